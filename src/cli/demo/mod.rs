@@ -1,0 +1,100 @@
+//! `evenkeel demo`: a balancer and its upstreams in one process, on loopback.
+//!
+//! The balancer is the real one, following a real file.
+
+mod upstream;
+
+use std::{
+    io::{self, Write},
+    net::{Ipv4Addr, TcpListener, UdpSocket},
+};
+
+use super::{Error, reload::Follow, run::Process};
+
+pub async fn run() -> Result<(), Error> {
+    let (a, b) = (upstream::start("a").await?, upstream::start("b").await?);
+    let [http, echo, admin] = free_ports([8080, 7000, 9900])?;
+    let directory = tempfile::Builder::new().prefix("evenkeel-demo-").tempdir()?;
+    let path = directory.path().join("evenkeel.toml");
+    std::fs::write(
+        &path,
+        format!(
+            r#"# Save this file, and the running demo follows it.
+
+[admin]
+listen = "127.0.0.1:{admin}"
+
+[shutdown]
+timeout = "2s"
+
+[[listener]]
+protocol = "http"
+listen = "127.0.0.1:{http}"
+pool = "web"
+
+[pool.web]
+upstreams = [
+  {{ address = "{}", weight = 1 }},  # a
+  {{ address = "{}", weight = 1 }},  # b
+]
+health = {{ check = "http", path = "/healthz", interval = "500ms" }}
+
+[[listener]]
+protocol = "tcp"
+listen = "127.0.0.1:{echo}"
+upstreams = ["{}", "{}"]
+
+[[listener]]
+protocol = "udp"
+listen = "127.0.0.1:{echo}"
+upstreams = ["{}", "{}"]
+"#,
+            a.http, b.http, a.tcp, b.tcp, a.udp, b.udp
+        ),
+    )?;
+
+    let process = Process::with_file(&path, Follow::Changes).await?;
+    let (path, sick) = (path.display(), b.http);
+    writeln!(
+        io::stdout(),
+        "
+evenkeel is balancing two built-in upstreams, a and b. In another terminal:
+
+  # HTTP requests take turns
+  curl 'http://127.0.0.1:{http}/[1-4]'
+
+  # so do TCP connections and UDP flows
+  echo hello | nc -w1 127.0.0.1 {echo}
+  echo hello | nc -w1 -u 127.0.0.1 {echo}
+
+  # make b fail its health check and leave the pool; then let it recover
+  curl http://{sick}/fail
+  curl http://{sick}/recover
+
+  # change the weights, or make a typo, while it runs
+  ${{EDITOR:-vi}} {path}
+
+  # see what it knows, or open http://127.0.0.1:{admin}/ in a browser
+  curl http://127.0.0.1:{admin}/status
+
+Ctrl-C stops it.
+"
+    )?;
+    process.serve().await
+}
+
+/// Each of the `preferred` ports, or another where that one is taken.
+fn free_ports<const N: usize>(mut preferred: [u16; N]) -> io::Result<[u16; N]> {
+    let bind = |port| {
+        let tcp = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        let address = tcp.local_addr()?;
+        io::Result::Ok((address.port(), tcp, UdpSocket::bind(address)?))
+    };
+    let mut held = Vec::new();
+    for port in &mut preferred {
+        let sockets = bind(*port).or_else(|_| bind(0)).or_else(|_| bind(0))?;
+        *port = sockets.0;
+        held.push(sockets);
+    }
+    Ok(preferred)
+}

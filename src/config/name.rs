@@ -1,0 +1,39 @@
+//! The names of listeners and pools.
+
+use std::{fmt, sync::Arc};
+
+use serde::Deserialize;
+
+/// A name that is safe to print: short, and free of control characters.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(Arc<str>);
+
+impl Name {
+    /// A name made of a protocol and an address, which need no checking.
+    pub(super) fn generated(text: &str) -> Self {
+        Self(text.into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        if !(1..=128).contains(&text.chars().count()) || text.contains(char::is_control) {
+            return Err("expected a name of 1 to 128 characters, with no control characters");
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

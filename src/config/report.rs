@@ -1,0 +1,132 @@
+//! Problems placed in their file, and written out for people.
+
+use std::{fmt, ops::Range};
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+/// All that is wrong with one file.
+///
+/// `Display` gives file, line and cause, and is safe for the admin listener. Only
+/// [`Report::render`] shows source text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    file: String,
+    entries: Vec<Entry>,
+    /// Whether there are, or may be, more problems than are listed.
+    cut_short: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Style {
+    Plain,
+    Coloured,
+}
+
+/// A cause, and the bytes of the source that it is about.
+pub(super) struct Finding {
+    pub span: Option<Range<usize>>,
+    pub message: String,
+}
+
+impl Report {
+    /// A fault of the file as a whole.
+    pub fn whole_file(file: &str, cause: impl fmt::Display) -> Self {
+        Self::new(file, "", vec![Finding { span: None, message: cause.to_string() }])
+    }
+
+    /// A fault at one byte of `text`.
+    pub fn at(file: &str, text: &str, offset: usize, cause: impl fmt::Display) -> Self {
+        Self::new(
+            file,
+            text,
+            vec![Finding { span: Some(offset..offset), message: cause.to_string() }],
+        )
+    }
+
+    pub(super) fn new(file: &str, text: &str, mut findings: Vec<Finding>) -> Self {
+        findings.sort_by_key(|finding| finding.span.as_ref().map(|span| span.start));
+        let cut_short = findings.len() > MAX_ENTRIES;
+        let entries = findings.into_iter().take(MAX_ENTRIES).map(|Finding { span, message }| {
+            Entry { place: span.map(|span| Place::find(text, &span)), message }
+        });
+        Self { file: file.to_owned(), entries: entries.collect(), cut_short }
+    }
+
+    pub(super) fn cut_short(self) -> Self {
+        Self { cut_short: true, ..self }
+    }
+
+    /// Each problem above its source line, as a compiler would show it.
+    pub fn render(&self, style: Style) -> String {
+        let renderer = match style {
+            Style::Plain => Renderer::plain(),
+            Style::Coloured => Renderer::styled(),
+        };
+        let mut blocks: Vec<_> =
+            self.entries.iter().map(|entry| renderer.render(&[entry.group(&self.file)])).collect();
+        blocks.extend(self.cut_short.then(|| CUT_SHORT.to_owned()));
+        blocks.join("\n\n")
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines = self.entries.iter().map(|Entry { place, message }| match place {
+            Some(place) => format!("{}:{}: {message}", self.file, place.line),
+            None => format!("{}: {message}", self.file),
+        });
+        let lines: Vec<_> = lines.chain(self.cut_short.then(|| CUT_SHORT.to_owned())).collect();
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Entry {
+    place: Option<Place>,
+    message: String,
+}
+
+impl Entry {
+    fn group<'a>(&'a self, file: &'a str) -> Group<'a> {
+        let Some(place) = &self.place else {
+            return Group::with_title(
+                Level::ERROR.primary_title(format!("{file}: {}", self.message)),
+            );
+        };
+        let snippet = Snippet::source(&place.text).path(file).line_start(place.line);
+        let mark = AnnotationKind::Primary.span(place.marked.clone());
+        Level::ERROR.primary_title(&self.message).element(snippet.annotation(mark))
+    }
+}
+
+/// One line of the source, or a window into a very long one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Place {
+    line: usize,
+    text: String,
+    marked: Range<usize>,
+}
+
+impl Place {
+    fn find(source: &str, span: &Range<usize>) -> Self {
+        let at = source.floor_char_boundary(span.start);
+        let (before, after) = source.split_at(at);
+        let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
+        let line_end = at + after.find(['\r', '\n']).unwrap_or(after.len());
+        let start = source.floor_char_boundary(line_start.max(at.saturating_sub(WINDOW)));
+        let end = source.floor_char_boundary(line_end.min(at + WINDOW));
+        Self {
+            line: before.matches('\n').count() + 1,
+            text: source[start..end].to_owned(),
+            marked: at - start..source.floor_char_boundary(span.end.clamp(at, end)) - start,
+        }
+    }
+}
+
+/// More than anyone reads, and a bound on what a broken generator can put into the log.
+pub(super) const MAX_ENTRIES: usize = 100;
+
+/// Bytes of a line kept on each side of a problem.
+const WINDOW: usize = 400;
+
+const CUT_SHORT: &str = "there may be more problems; mend these first";

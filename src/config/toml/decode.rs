@@ -1,0 +1,238 @@
+//! A serde deserializer over parsed TOML, written for people's files.
+//!
+//! Beyond what the `toml` crate's own does, it expands the environment in strings, takes keywords
+//! in any case and scalars with or without quotes, suggests the nearest key, and never puts a value
+//! into a message.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Unexpected, Visitor};
+use toml::de::DeValue;
+
+use super::env::{Environment, expand};
+use crate::config::{
+    KeyPath, Problem,
+    problem::{Step, alternatives, nearest},
+};
+
+pub fn decode<T: DeserializeOwned>(
+    value: &DeValue<'_>,
+    environment: Environment<'_>,
+) -> Result<T, DecodeError> {
+    T::deserialize(Decoder { value, environment })
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}", problem.message)]
+pub struct DecodeError {
+    pub problem: Problem,
+    pub blame: Blame,
+}
+
+/// Which half of `key = value` is at fault.
+#[derive(Clone, Copy, Debug)]
+pub enum Blame {
+    Key,
+    Value,
+}
+
+impl DecodeError {
+    fn under(mut self, step: Step) -> Self {
+        self.problem.path.0.insert(0, step);
+        self
+    }
+}
+
+impl de::Error for DecodeError {
+    fn custom<T: fmt::Display>(message: T) -> Self {
+        Self { problem: KeyPath::default().problem(message.to_string()), blame: Blame::Value }
+    }
+
+    fn invalid_type(found: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        let found = match found {
+            Unexpected::Seq => "a list",
+            Unexpected::Map => "a table",
+            _ => "a single value",
+        };
+        Self::custom(format_args!("expected {expected}, found {found}"))
+    }
+
+    fn invalid_value(_: Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        Self::custom(format_args!("expected {expected}"))
+    }
+
+    fn unknown_variant(written: &str, known: &'static [&'static str]) -> Self {
+        let expected = alternatives(known);
+        match nearest(written, known.iter().copied()) {
+            Some(word) => Self::custom(format_args!("expected {expected}; did you mean `{word}`?")),
+            None => Self::custom(format_args!("expected {expected}")),
+        }
+    }
+
+    fn unknown_field(written: &str, known: &'static [&'static str]) -> Self {
+        let key: String = written.escape_debug().take(64).collect();
+        match nearest(written, known.iter().copied()) {
+            Some(word) => Self::custom(format_args!("unknown key `{key}`; did you mean `{word}`?")),
+            None => {
+                Self::custom(format_args!("unknown key `{key}`; expected {}", alternatives(known)))
+            }
+        }
+    }
+
+    fn missing_field(key: &'static str) -> Self {
+        Self::custom(format_args!("the key `{key}` is missing"))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Decoder<'a> {
+    value: &'a DeValue<'a>,
+    environment: Environment<'a>,
+}
+
+impl Decoder<'_> {
+    /// Any scalar as text. Each type parses its own, so `2` and `"${WORKERS}"` are read alike.
+    fn text(self) -> Result<String, DecodeError> {
+        match self.value {
+            DeValue::String(text) => expand(text, self.environment).map_err(DecodeError::custom),
+            DeValue::Integer(number) => Ok(i128::from_str_radix(number.as_str(), number.radix())
+                .map_or_else(|_| number.to_string(), |number| number.to_string())),
+            DeValue::Float(number) => Ok(number.to_string()),
+            DeValue::Boolean(flag) => Ok(flag.to_string()),
+            DeValue::Datetime(moment) => Ok(moment.to_string()),
+            DeValue::Array(_) | DeValue::Table(_) => Err(self.mismatch("a single value")),
+        }
+    }
+
+    fn mismatch(self, expected: &str) -> DecodeError {
+        let found = match self.value {
+            DeValue::Array(_) => Unexpected::Seq,
+            DeValue::Table(_) => Unexpected::Map,
+            _ => Unexpected::Unit,
+        };
+        DecodeError::invalid_type(found, &expected)
+    }
+}
+
+impl<'de> de::Deserializer<'de> for Decoder<'_> {
+    type Error = DecodeError;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        match self.value {
+            DeValue::Array(_) => self.deserialize_seq(visitor),
+            DeValue::Table(_) => self.deserialize_map(visitor),
+            _ => self.deserialize_string(visitor),
+        }
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        visitor.visit_string(self.text()?)
+    }
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        let flag = self.text()?.trim().to_ascii_lowercase().parse();
+        visitor.visit_bool(flag.map_err(|_| DecodeError::custom("expected `true` or `false`"))?)
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        visitor.visit_some(self)
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        known: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, DecodeError> {
+        let text = self.text()?;
+        let word = known.iter().find(|word| word.eq_ignore_ascii_case(text.trim()));
+        visitor.visit_enum(word.copied().unwrap_or(&text).into_deserializer())
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        match self.value {
+            DeValue::Array(list) => {
+                visitor.visit_seq(Items { items: list.iter().enumerate(), list: self })
+            }
+            DeValue::Table(_) => Err(DecodeError::custom(
+                "expected a list, found a table; a list of tables has double brackets, as in `[[listener]]`",
+            )),
+            _ => Err(self.mismatch("a list in square brackets")),
+        }
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
+        let DeValue::Table(table) = self.value else { return Err(self.mismatch("a table")) };
+        let entries = table.iter().map(|(key, value)| (&**key.get_ref(), value.get_ref()));
+        visitor.visit_map(Entries { entries: entries.peekable(), table: self })
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        _keys: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, DecodeError> {
+        self.deserialize_map(visitor)
+    }
+
+    serde::forward_to_deserialize_any! {
+        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct
+        newtype_struct tuple tuple_struct identifier ignored_any
+    }
+}
+
+struct Items<'a> {
+    items: std::iter::Enumerate<std::slice::Iter<'a, toml::Spanned<DeValue<'a>>>>,
+    list: Decoder<'a>,
+}
+
+impl<'de> de::SeqAccess<'de> for Items<'_> {
+    type Error = DecodeError;
+
+    fn next_element_seed<S: de::DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, DecodeError> {
+        let Some((index, item)) = self.items.next() else { return Ok(None) };
+        let item = seed.deserialize(Decoder { value: item.get_ref(), ..self.list });
+        item.map(Some).map_err(|error| error.under(Step::Index(index)))
+    }
+}
+
+struct Entries<'a, I: Iterator> {
+    entries: std::iter::Peekable<I>,
+    table: Decoder<'a>,
+}
+
+impl<'de, 'a, I: Iterator<Item = (&'a str, &'a DeValue<'a>)>> de::MapAccess<'de>
+    for Entries<'a, I>
+{
+    type Error = DecodeError;
+
+    fn next_key_seed<S: de::DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, DecodeError> {
+        let Some(&(key, _)) = self.entries.peek() else { return Ok(None) };
+        // Names are trimmed, so two such keys would silently become one.
+        let decoded = if key == key.trim() {
+            seed.deserialize(key.into_deserializer())
+        } else {
+            Err(DecodeError::custom("expected a key with no spaces round it"))
+        };
+        decoded.map(Some).map_err(|error| {
+            DecodeError { blame: Blame::Key, ..error }.under(Step::Key(key.to_owned()))
+        })
+    }
+
+    fn next_value_seed<S: de::DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<S::Value, DecodeError> {
+        let (key, value) =
+            self.entries.next().ok_or_else(|| DecodeError::custom("a key has no value"))?;
+        seed.deserialize(Decoder { value, ..self.table })
+            .map_err(|error| error.under(Step::Key(key.to_owned())))
+    }
+}

@@ -1,0 +1,102 @@
+//! `${NAME}` and `${NAME:-default}` in strings. `$${` stands for a plain `${`.
+//!
+//! Expansion comes after parsing and happens once, so a variable's value is never read as TOML or
+//! as another reference.
+
+use std::ffi::OsString;
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ExpandError {
+    #[error("expected `${{NAME}}` or `${{NAME:-default}}`; write `$${{` for a plain `${{`")]
+    Malformed,
+    #[error("the environment variable {0} is not set; set it, or write `${{{0}:-default}}`")]
+    Unset(String),
+    #[error("the environment variable {0} is not UTF-8")]
+    NotUnicode(String),
+    #[error("this string grows past {MAX_LENGTH} bytes once its variables are expanded")]
+    TooLong,
+}
+
+pub fn expand(mut text: &str, environment: Environment<'_>) -> Result<String, ExpandError> {
+    let mut expanded = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        expanded.push_str(before);
+        if before.ends_with('$') {
+            expanded.push('{');
+            text = after;
+            continue;
+        }
+        let (reference, rest) = after.split_once('}').ok_or(ExpandError::Malformed)?;
+        expanded.push_str(&look_up(reference, environment)?);
+        if expanded.len() > MAX_LENGTH {
+            return Err(ExpandError::TooLong);
+        }
+        text = rest;
+    }
+    Ok(expanded + text)
+}
+
+fn look_up(reference: &str, environment: Environment<'_>) -> Result<String, ExpandError> {
+    let (name, default) = match reference.split_once(":-") {
+        Some((name, default)) => (name, Some(default)),
+        None => (reference, None),
+    };
+    let well_formed = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    if !well_formed || reference.contains("${") {
+        return Err(ExpandError::Malformed);
+    }
+    match (environment(name), default) {
+        // As in the shell, `:-` also replaces an empty value.
+        (value, Some(default)) if value.as_ref().is_none_or(|value| value.is_empty()) => {
+            Ok(default.to_owned())
+        }
+        (Some(value), _) => {
+            value.into_string().map_err(|_| ExpandError::NotUnicode(name.to_owned()))
+        }
+        (None, _) => Err(ExpandError::Unset(name.to_owned())),
+    }
+}
+
+/// Keeps a short file that repeats a long variable from filling memory.
+const MAX_LENGTH: usize = 1 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn expanded(text: &str) -> Result<String, ExpandError> {
+        expand(text, &|name| match name {
+            "HOST" => Some("app".into()),
+            "EMPTY" => Some("".into()),
+            "SLY" => Some("${HOST}".into()),
+            "LONG" => Some("x".repeat(100_000).into()),
+            _ => None,
+        })
+    }
+
+    #[test]
+    fn references_defaults_and_escapes_are_expanded_once() {
+        for (text, expected) in [
+            ("${HOST}:${PORT:-80}", "app:80"),
+            ("${HOST:-other}", "app"),
+            ("[${EMPTY}] ${EMPTY:-x} ${NONE:-}", "[] x "),
+            ("$${HOST} $HOST $$ {}", "${HOST} $HOST $$ {}"),
+            ("${SLY}", "${HOST}"),
+        ] {
+            assert_eq!(expanded(text).as_deref(), Ok(expected));
+        }
+    }
+
+    #[test]
+    fn bad_references_are_refused() {
+        assert_eq!(expanded("${NONE}"), Err(ExpandError::Unset("NONE".into())));
+        assert_eq!(expanded(&"${LONG}".repeat(11)), Err(ExpandError::TooLong));
+        for text in ["${", "${}", "${HOST", "${1A}", "${A B}", "${A:-${HOST}}"] {
+            assert_eq!(expanded(text), Err(ExpandError::Malformed), "{text}");
+        }
+    }
+}

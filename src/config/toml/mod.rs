@@ -1,0 +1,49 @@
+//! TOML text in, a valid [`Config`] or a [`Report`] of all its problems out.
+//!
+//! serde stops at its first error. To find the rest, the offending value is cut out of the parsed
+//! document, which is then decoded again; what remains in the end is validated.
+
+mod decode;
+mod document;
+mod env;
+#[cfg(test)]
+mod tests;
+
+use self::{decode::decode, document::Document};
+use super::{
+    Config, Problem, Report,
+    report::{Finding, MAX_ENTRIES},
+};
+pub use env::Environment;
+
+/// Reads and validates a config. `file` is only for messages.
+pub fn parse(file: &str, text: &str, environment: Environment<'_>) -> Result<Config, Report> {
+    let mut document =
+        Document::parse(text).map_err(|error| Report::new(file, text, vec![error]))?;
+    let mut findings = Vec::new();
+    for _ in 0..(DECODING_BUDGET / text.len().max(1)).clamp(1, 2 * MAX_ENTRIES) {
+        match decode::<Config>(document.root(), environment) {
+            Ok(config) => {
+                findings.extend(
+                    config.problems().into_iter().filter_map(|problem| document.place(problem)),
+                );
+                return if findings.is_empty() {
+                    Ok(config)
+                } else {
+                    Err(Report::new(file, text, findings))
+                };
+            }
+            Err(error) => findings.extend(document.cut_out(error)),
+        }
+    }
+    Err(Report::new(file, text, findings).cut_short())
+}
+
+/// Places a problem that came to light after [`parse`] had accepted `text`, such as a port in use.
+pub fn report(file: &str, text: &str, problem: Problem) -> Report {
+    let span = Document::parse(text).ok().and_then(|document| document.span(&problem.path));
+    Report::new(file, text, vec![Finding { span, message: problem.message }])
+}
+
+/// Bytes of source decoded in all passes together: eight passes over the largest file.
+const DECODING_BUDGET: usize = 128 << 20;

@@ -1,0 +1,102 @@
+//! Numbers with a range, and durations with a unit.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Bounded<const MIN: u32, const MAX: u32>(u32);
+
+impl<const MIN: u32, const MAX: u32> Bounded<MIN, MAX> {
+    pub const fn of<const VALUE: u32>() -> Self {
+        const { assert!(MIN <= VALUE && VALUE <= MAX) };
+        Self(VALUE)
+    }
+
+    pub const fn get(self) -> u32 {
+        self.0
+    }
+}
+
+impl<const MIN: u32, const MAX: u32> TryFrom<String> for Bounded<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().parse() {
+            Ok(value) if (MIN..=MAX).contains(&value) => Ok(Self(value)),
+            _ => Err(format!("expected a whole number from {MIN} to {MAX}")),
+        }
+    }
+}
+
+/// A length of time that may be zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Delay(pub Duration);
+
+impl TryFrom<String> for Delay {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        // humantime reads "5M" as five months, which nobody means by a timeout.
+        let duration = humantime::parse_duration(&text.trim().to_lowercase()).map_err(
+            |_| r#"expected a duration with a unit, such as "250ms", "2s", "5m" or "1h""#,
+        )?;
+        if duration > LONGEST {
+            return Err(r#"expected a duration of at most "365d""#);
+        }
+        Ok(Self(duration))
+    }
+}
+
+/// A length of time that a timer can measure: a millisecond or more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Period(Duration);
+
+impl Period {
+    pub const fn get(self) -> Duration {
+        self.0
+    }
+}
+
+impl TryFrom<String> for Period {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let Delay(duration) = text.try_into()?;
+        if duration < Duration::from_millis(1) {
+            return Err(r#"expected a duration of at least "1ms""#);
+        }
+        Ok(Self(duration))
+    }
+}
+
+/// Keeps `Instant + duration` far from overflow.
+const LONGEST: Duration = Duration::from_hours(365 * 24);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn period(text: &str) -> Result<Duration, &'static str> {
+        Period::try_from(text.to_owned()).map(Period::get)
+    }
+
+    #[test]
+    fn durations_are_read_in_any_case_and_spacing() {
+        assert_eq!(period("250ms"), Ok(Duration::from_millis(250)));
+        assert_eq!(period(" 1.5s "), Ok(Duration::from_millis(1500)));
+        assert_eq!(period("5M"), Ok(Duration::from_secs(300)));
+        assert_eq!(period("1h 30m"), Ok(Duration::from_secs(5400)));
+    }
+
+    #[test]
+    fn durations_without_a_unit_or_out_of_range_are_refused() {
+        for text in ["30", "", "-1s", "0s", "10us", "366d", "99999999999999999999h"] {
+            assert!(period(text).is_err(), "{text:?}");
+        }
+    }
+}

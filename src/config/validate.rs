@@ -1,0 +1,154 @@
+//! The rules that relate one setting to another. Each value's own rules are in its type.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{
+    Config, KeyPath, Listener, Name, Pool, Problem, Protocol, SocketKey, Upstream,
+    problem::{alternatives, nearest},
+    report::MAX_ENTRIES,
+};
+
+impl Config {
+    /// Everything that is wrong with this config. It may be served if nothing is.
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut validator = Validator { config: self, problems: Vec::new() };
+        validator.listeners();
+        validator.addresses();
+        validator.pools();
+        validator.problems
+    }
+}
+
+struct Validator<'a> {
+    config: &'a Config,
+    problems: Vec<Problem>,
+}
+
+impl Validator<'_> {
+    fn listeners(&mut self) {
+        if self.config.listeners.is_empty() {
+            self.refuse(
+                KeyPath::default(),
+                "there is no listener; expected a `[[listener]]` table",
+            );
+        }
+        let mut names = HashMap::new();
+        for (index, (name, listener)) in self.config.named_listeners().enumerate() {
+            let path = KeyPath::of("listener").index(index);
+            // Two generated names are equal only where the addresses are, which has its own message.
+            let other = names.insert(name.clone(), listener);
+            if other.is_some_and(|other| other.name.is_some() || listener.name.is_some()) {
+                self.refuse(path.key("name"), format!("another listener is named `{name}`"));
+            }
+            self.pool_choice(&path, &name, listener);
+            for (key, protocols) in listener.protocol_keys() {
+                if !protocols.contains(&listener.protocol) {
+                    let message = format!("`{key}` needs protocol {}", alternatives(protocols));
+                    self.refuse(path.key(key), message);
+                }
+            }
+        }
+    }
+
+    fn pool_choice(&mut self, path: &KeyPath, name: &Name, listener: &Listener) {
+        let pools = &self.config.pools;
+        match (&listener.pool, &listener.upstreams) {
+            (None, None) => self.refuse(path.clone(), "a listener needs `pool` or `upstreams`"),
+            (Some(_), Some(_)) => {
+                self.refuse(path.key("pool"), "a listener takes `pool` or `upstreams`, not both");
+            }
+            (Some(pool), None) if pools.contains_key(pool) => {}
+            (Some(pool), None) => {
+                // A search through every pool for every listener would take quadratic time.
+                let known = pools
+                    .keys()
+                    .map(Name::as_str)
+                    .take_while(|_| self.problems.len() < MAX_ENTRIES);
+                let cure = match nearest(pool.as_str(), known) {
+                    Some(other) => format!("did you mean `{other}`?"),
+                    None => "expected the NAME of a `[pool.NAME]` table".to_owned(),
+                };
+                self.refuse(path.key("pool"), format!("no pool is named `{pool}`; {cure}"));
+            }
+            (None, Some(upstreams)) => {
+                if pools.contains_key(name) {
+                    let message = format!(
+                        "these upstreams form a pool with the listener's name, `{name}`, \
+                         and another pool has that name"
+                    );
+                    self.refuse(path.key("upstreams"), message);
+                }
+                self.upstreams(&path.key("upstreams"), upstreams);
+            }
+        }
+    }
+
+    fn addresses(&mut self) {
+        let admin = self.config.admin.map(|admin| (KeyPath::of("admin"), vec![admin.socket()]));
+        let listeners = self.config.listeners.iter().enumerate().map(|(index, listener)| {
+            (KeyPath::of("listener").index(index), listener.sockets().collect())
+        });
+        let mut by_port = HashMap::<u16, Vec<SocketKey>>::new();
+        for (path, sockets) in admin.into_iter().chain(listeners) {
+            let clash = sockets.into_iter().find_map(|socket| {
+                let taken = by_port.entry(socket.address.port()).or_default();
+                let clash = taken.iter().find(|other| other.overlaps(socket)).copied();
+                taken.extend(clash.is_none().then_some(socket));
+                clash
+            });
+            if let Some(other) = clash {
+                self.refuse(path.key("listen"), format!("this config already listens on {other}"));
+            }
+        }
+    }
+
+    fn pools(&mut self) {
+        let mut users = HashMap::<&Name, Vec<Protocol>>::new();
+        for listener in &self.config.listeners {
+            if let Some(pool) = &listener.pool {
+                users.entry(pool).or_default().push(listener.protocol);
+            }
+        }
+        for (name, pool) in &self.config.pools {
+            let path = KeyPath::of("pool").key(name.as_str());
+            self.upstreams(&path.key("upstreams"), &pool.upstreams);
+            self.health(&path.key("health"), pool, users.get(name).map_or(&[], Vec::as_slice));
+        }
+    }
+
+    fn health(&mut self, path: &KeyPath, pool: &Pool, protocols: &[Protocol]) {
+        let check = pool.health.check(protocols.first().copied());
+        if let Some(other) =
+            protocols.iter().find(|&&other| pool.health.check(Some(other)) != check)
+        {
+            let message = format!(
+                "{} and {other} listeners share this pool but have different default checks; \
+                 set `health.check`",
+                protocols[0]
+            );
+            return self.refuse(path.clone(), message);
+        }
+        for (key, needed) in pool.health.check_keys() {
+            if needed != check {
+                self.refuse(path.key(key), format!("`{key}` needs `check = \"{needed}\"`"));
+            }
+        }
+    }
+
+    fn upstreams(&mut self, path: &KeyPath, upstreams: &[Upstream]) {
+        if upstreams.is_empty() {
+            self.refuse(path.clone(), "expected at least one address in `upstreams`");
+        }
+        let mut seen = HashSet::new();
+        for (index, Upstream { address, .. }) in upstreams.iter().enumerate() {
+            if !seen.insert(address) {
+                let message = format!("{address} is listed twice; give it a `weight` instead");
+                self.refuse(path.index(index), message);
+            }
+        }
+    }
+
+    fn refuse(&mut self, path: KeyPath, message: impl Into<String>) {
+        self.problems.push(path.problem(message));
+    }
+}

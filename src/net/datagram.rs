@@ -1,0 +1,130 @@
+//! Datagram sockets: a listener's own, and the many to upstreams that one task watches.
+
+use std::{
+    cell::RefCell,
+    io,
+    mem::MaybeUninit,
+    os::fd::AsFd,
+    task::{Context, Poll},
+};
+
+use rustix::event::{Timespec, epoll};
+use socket2::Socket;
+
+use crate::sys::{self, BATCH, Inbox, Outgoing, Readable};
+
+/// The socket that clients send to.
+pub struct ClientSocket(Readable);
+
+impl ClientSocket {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        Readable::new(socket.into()).map(Self)
+    }
+
+    pub fn send(&self, replies: &[Outgoing<'_>]) -> Delivery {
+        send_all(&self.0, replies)
+    }
+
+    /// Receives one batch into `inbox`, if the event loop has seen any arrive.
+    pub fn poll_receive(&self, cx: &mut Context<'_>, inbox: &mut Inbox) -> Poll<()> {
+        let Poll::Ready(Ok(mut readable)) = self.0.poll(cx) else { return Poll::Pending };
+        inbox.clear();
+        // An unconnected socket is told of no peer's errors, so a failure is only an empty queue.
+        let _ = inbox.receive(self.0.as_fd());
+        if !inbox.is_full() {
+            readable.clear_ready();
+        }
+        Poll::Ready(())
+    }
+}
+
+/// An epoll set of upstream sockets, itself watched by the event loop.
+///
+/// With it, one task owns all the sockets of a listener: there is no task or registration for each,
+/// replies from many can leave in one batch, and closing one is a single call that frees its
+/// descriptor at once. It also reports ICMP errors, which waiting for readability alone would miss.
+pub struct SocketSet(Readable);
+
+/// What the owner of a [`SocketSet`] calls one of its sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+impl SocketSet {
+    pub fn new() -> io::Result<Self> {
+        Readable::new(epoll::create(epoll::CreateFlags::CLOEXEC)?).map(Self)
+    }
+
+    /// Watches `socket` until it is closed.
+    pub fn add(&self, socket: &Socket, token: Token) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, epoll::EventData::new_u64(token.0), epoll::EventFlags::IN)?)
+    }
+
+    /// Calls `read` once for each of a batch of sockets that have datagrams or an error waiting.
+    pub fn poll_each(&self, cx: &mut Context<'_>, mut read: impl FnMut(Token) -> Left) -> Poll<()> {
+        let Poll::Ready(Ok(mut readable)) = self.0.poll(cx) else { return Poll::Pending };
+        let mut events = [MaybeUninit::uninit(); 2 * BATCH];
+        let Ok((events, unused)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default()))
+        else {
+            return Poll::Ready(());
+        };
+        let mut more = unused.is_empty();
+        for &mut epoll::Event { flags, data, .. } in events {
+            // One read gives datagrams or an error, never both.
+            more |= read(Token(data.u64())) == Left::More || flags.contains(epoll::EventFlags::ERR);
+        }
+        if !more {
+            readable.clear_ready();
+        }
+        Poll::Ready(())
+    }
+}
+
+/// What a read left waiting in a socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Left {
+    Nothing,
+    More,
+}
+
+/// Lends the worker's receive buffers.
+pub fn with_inbox<R>(use_it: impl FnOnce(&mut Inbox) -> R) -> R {
+    thread_local!(static INBOX: RefCell<Inbox> = RefCell::new(Inbox::new()));
+    INBOX.with_borrow_mut(use_it)
+}
+
+/// What became of some datagrams.
+#[derive(Default)]
+pub struct Delivery {
+    /// How many the kernel would not take, say for a full buffer. The rest went on regardless.
+    pub dropped: u64,
+    /// On a connected socket: the index at which a refusal stopped the sending.
+    pub refused: Option<(usize, io::Error)>,
+}
+
+/// Sends `datagrams` in order, without blocking.
+pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> Delivery {
+    let mut delivery = Delivery::default();
+    let mut next = 0;
+    while let Some(datagram) = datagrams.get(next) {
+        match sys::send_batch(socket.as_fd(), &datagrams[next..]) {
+            Ok(sent) => next += sent.max(1),
+            Err(error) if datagram.path.is_none() && is_refusal(&error) => {
+                delivery.refused = Some((next, error));
+                break;
+            }
+            Err(_) => {
+                delivery.dropped += 1;
+                next += 1;
+            }
+        }
+    }
+    delivery
+}
+
+/// Whether ICMP has said that an earlier datagram reached nobody.
+pub fn is_refusal(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH)
+    )
+}

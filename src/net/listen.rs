@@ -1,0 +1,143 @@
+//! Binding one address for every worker, without ever sharing it with another process.
+//!
+//! Workers share an address by `SO_REUSEPORT`, which would also let a second instance bind it and
+//! take half the traffic. So the first socket is bound without that option, which fails if anyone
+//! is there, and gets it only afterwards, for its siblings.
+
+use std::{
+    fmt, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::fd::AsFd,
+};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::{
+    config::{ListenAddress, SocketKey, Transport},
+    sys,
+};
+
+/// Binds `copies` sockets to `key`. `held` are the sockets that this process already has on that port.
+pub fn bind(key: SocketKey, copies: usize, held: &[SocketKey]) -> Result<Vec<Socket>, BindError> {
+    let overlaps_own = |key: SocketKey| held.iter().any(|own| own.overlaps(key));
+    let bind_all = || {
+        if !overlaps_own(key) {
+            let first = open(key, Claim::Alone)?;
+            first.set_reuse_port(true)?;
+            return [Ok(first)]
+                .into_iter()
+                .chain((1..copies).map(|_| open(key, Claim::Shared)))
+                .collect();
+        }
+        // Our own socket is in the way of binding alone, except in a family that we do not use yet.
+        for ip in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {
+            let family =
+                SocketKey { address: ListenAddress::At((ip, key.address.port()).into()), ..key };
+            if key.covers(family) && !overlaps_own(family) {
+                match open(family, Claim::Alone) {
+                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+                    _ => {}
+                }
+            }
+        }
+        (0..copies).map(|_| open(key, Claim::Shared)).collect()
+    };
+    bind_all().map_err(|cause| BindError { key, cause })
+}
+
+/// Binds a socket that nothing will ever share.
+pub fn bind_alone(key: SocketKey) -> Result<Socket, BindError> {
+    open(key, Claim::Alone).map_err(|cause| BindError { key, cause })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Claim {
+    Alone,
+    Shared,
+}
+
+fn open(key: SocketKey, claim: Claim) -> io::Result<Socket> {
+    let kind = match key.transport {
+        Transport::Tcp => Type::STREAM.nonblocking(),
+        Transport::Udp => Type::DGRAM.nonblocking(),
+    };
+    let everywhere = matches!(key.address, ListenAddress::Everywhere(_));
+    let mut address = key.address.socket_address();
+    let socket = match Socket::new(Domain::for_address(address), kind, None) {
+        Err(error) if everywhere && error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()));
+            Socket::new(Domain::IPV4, kind, None)?
+        }
+        socket => socket?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(!everywhere)?;
+    }
+    socket.set_reuse_port(claim == Claim::Shared)?;
+    match key.transport {
+        Transport::Tcp => {
+            socket.set_reuse_address(true)?;
+            // Accepted sockets inherit this, which saves a call on each.
+            socket.set_tcp_nodelay(true)?;
+            socket.bind(&address.into())?;
+            // The kernel lowers the backlog to net.core.somaxconn.
+            socket.listen(i32::from(u16::MAX))?;
+        }
+        Transport::Udp => {
+            if address.ip().is_unspecified() {
+                sys::report_local_ip(socket.as_fd(), address.ip())?;
+            }
+            socket.bind(&address.into())?;
+        }
+    }
+    Ok(socket)
+}
+
+/// Names the address, the cause and the cure.
+#[derive(Debug)]
+pub struct BindError {
+    pub key: SocketKey,
+    pub cause: io::Error,
+}
+
+impl fmt::Display for BindError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot listen on {}: ", self.key)?;
+        let port = self.key.address.port();
+        match self.cause.raw_os_error() {
+            Some(libc::EADDRINUSE) => write!(
+                f,
+                "the address is already in use; stop the process that holds it \
+                 (`ss -lntup sport = :{port}` shows which), or choose another port"
+            ),
+            Some(libc::EACCES) if port < 1024 => write!(
+                f,
+                "permission denied; a port below 1024 needs the capability CAP_NET_BIND_SERVICE, \
+                 or the sysctl net.ipv4.ip_unprivileged_port_start set to {port} or lower"
+            ),
+            Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => write!(
+                f,
+                "this host has no such address; use one that it has, or \":{port}\" for all of them"
+            ),
+            Some(libc::EMFILE) => write!(f, "too many open files; raise the limit (`ulimit -n`)"),
+            _ => self.cause.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for BindError {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_low_port_names_the_capability_and_the_sysctl() {
+        let key = SocketKey { transport: Transport::Udp, address: ListenAddress::Everywhere(53) };
+        let message =
+            BindError { key, cause: io::Error::from_raw_os_error(libc::EACCES) }.to_string();
+        for part in ["UDP :53", "CAP_NET_BIND_SERVICE", "net.ipv4.ip_unprivileged_port_start"] {
+            assert!(message.contains(part), "{message}");
+        }
+    }
+}

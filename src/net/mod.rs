@@ -1,0 +1,7 @@
+//! Sockets: binding, dialling, and moving bytes and datagrams. Nothing here knows of pools or logs.
+
+pub mod datagram;
+pub mod dial;
+pub mod listen;
+mod pipe;
+pub mod relay;

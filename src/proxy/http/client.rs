@@ -1,0 +1,204 @@
+//! One client connection: hyper's server, and the one timer that watches over it.
+
+use std::{
+    cell::Cell,
+    convert::Infallible,
+    io,
+    net::IpAddr,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use hyper::{server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use super::{KeepAlive, exchange, headers::Origin};
+use crate::{
+    net::relay::reset_on_close,
+    proxy::LiveListener,
+    runtime::{Alarm, Task},
+};
+
+/// What a connection shares with the request that it is serving.
+pub struct Client {
+    pub origin: Origin,
+    pub listener: Rc<LiveListener>,
+    pub keep_alive: Rc<KeepAlive>,
+    /// Sends the rest of an upload whose response has already begun.
+    pub late_upload: Cell<Option<Task>>,
+    /// Whether the client may still be sending a body that nobody will read.
+    pub unread_body: Cell<bool>,
+    phase: Cell<Phase>,
+    progressed: Cell<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Between requests. Bytes that trickle in do not extend the wait for a head.
+    Idle,
+    /// The exchange keeps its own time, so that it can answer with a status.
+    Forwarding,
+    Responding,
+}
+
+impl Client {
+    pub fn phase(&self) -> Phase {
+        self.phase.get()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.phase.set(phase);
+        self.progressed.set(true);
+    }
+}
+
+pub async fn serve(
+    mut stream: TcpStream,
+    ip: IpAddr,
+    listener: Rc<LiveListener>,
+    keep_alive: Rc<KeepAlive>,
+) {
+    let client = Rc::new(Client {
+        origin: Origin::new(ip),
+        listener,
+        keep_alive,
+        late_upload: Cell::new(None),
+        unread_body: Cell::new(false),
+        phase: Cell::new(Phase::Idle),
+        progressed: Cell::new(false),
+    });
+    let ending = converse(&mut stream, &client).await;
+    client.late_upload.take();
+    match ending {
+        // Without a length, only a reset tells a cut response from a whole one.
+        Ending::CutShort => reset_on_close(&stream),
+        Ending::Closed if client.unread_body.get() => Box::pin(linger(stream)).await,
+        Ending::Closed | Ending::TimedOut => {}
+    }
+}
+
+enum Ending {
+    Closed,
+    TimedOut,
+    CutShort,
+}
+
+async fn converse(stream: &mut TcpStream, client: &Rc<Client>) -> Ending {
+    let service = service_fn(|request| {
+        client.enter(Phase::Forwarding);
+        async { Ok::<_, Infallible>(exchange::respond(client, request).await) }
+    });
+    let mut connection = http1::Builder::new()
+        .half_close(true)
+        .header_read_timeout(None)
+        .max_header_size(MAX_HEAD)
+        .serve_connection(TokioIo::new(Watched { stream, client }), service);
+
+    let mut last_progress = Instant::now();
+    let mut told_to_close = false;
+    let sleep = pin!(tokio::time::sleep(client.listener.get().config.idle_timeout()));
+    let mut alarm = Alarm::new(sleep);
+    let poll = |cx: &mut Context<'_>| loop {
+        if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
+            // To hyper, an upstream's body is the user's.
+            return Poll::Ready(if result.is_err_and(|error| error.is_user()) {
+                Ending::CutShort
+            } else {
+                Ending::Closed
+            });
+        }
+        if client.progressed.take() {
+            last_progress = Instant::now();
+        }
+        let deadline = last_progress + client.listener.get().config.idle_timeout();
+        match (client.phase(), client.listener.closing_since()) {
+            (Phase::Forwarding, _) => return Poll::Pending,
+            (Phase::Idle, Some(since)) if !told_to_close => {
+                ready!(alarm.poll(cx, deadline.min(last_progress.max(since) + CLOSING_GRACE)));
+                told_to_close = true;
+                Pin::new(&mut connection).graceful_shutdown();
+            }
+            (Phase::Idle, _) => return alarm.poll(cx, deadline).map(|()| Ending::TimedOut),
+            (Phase::Responding, _) => return alarm.poll(cx, deadline).map(|()| Ending::CutShort),
+        }
+    };
+    client.listener.drive(poll).await
+}
+
+/// Closing on unread input sends a reset, which can overtake the response that says what was wrong.
+async fn linger(mut stream: TcpStream) {
+    let _ =
+        tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}
+
+/// The client's socket, noting when bytes move.
+struct Watched<'a> {
+    stream: &'a mut TcpStream,
+    client: &'a Client,
+}
+
+impl Watched<'_> {
+    fn note<T>(&self, poll: Poll<T>) -> Poll<T> {
+        if poll.is_ready() {
+            self.client.progressed.set(true);
+        }
+        poll
+    }
+}
+
+impl AsyncRead for Watched<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let poll = Pin::new(&mut *self.stream).poll_read(cx, buffer);
+        if self.client.phase() == Phase::Idle { poll } else { self.note(poll) }
+    }
+}
+
+impl AsyncWrite for Watched<'_> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let poll = Pin::new(&mut *self.stream).poll_write(cx, bytes);
+        self.note(poll)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let poll = Pin::new(&mut *self.stream).poll_write_vectored(cx, parts);
+        self.note(poll)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream).poll_shutdown(cx)
+    }
+}
+
+const MAX_HEAD: usize = 64 << 10;
+
+/// How long an idle connection outlives its listener. A busy client's next request is then answered
+/// with `Connection: close`, where closing at once would race with it.
+const CLOSING_GRACE: Duration = Duration::from_secs(1);
+
+const LINGER: Duration = Duration::from_secs(2);

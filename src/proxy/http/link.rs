@@ -1,0 +1,85 @@
+//! One HTTP/1.1 connection to an upstream.
+//!
+//! It has no task of its own. Whoever waits for something from it drives it, which saves two task
+//! switches on every request.
+
+use std::{
+    future::poll_fn,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::{Arc, Weak},
+    task::{Context, Poll, Waker},
+};
+
+use http::{Request, Response};
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1},
+};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+use super::body::RequestBody;
+use crate::upstream::Upstream;
+
+pub struct Link {
+    pub address: SocketAddr,
+    /// Gone once no config names the upstream any more.
+    upstream: Weak<Upstream>,
+    sender: http1::SendRequest<RequestBody>,
+    /// `None` once it has ended.
+    connection: Option<http1::Connection<TokioIo<TcpStream>, RequestBody>>,
+}
+
+/// The error holds the request if none of it was written.
+pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
+
+impl Link {
+    pub async fn new(stream: TcpStream, upstream: &Arc<Upstream>) -> hyper::Result<Box<Self>> {
+        let (sender, connection) =
+            http1::Builder::new().max_header_size(MAX_HEAD).handshake(TokioIo::new(stream)).await?;
+        let (address, upstream) = (upstream.address, Arc::downgrade(upstream));
+        Ok(Box::new(Self { address, upstream, sender, connection: Some(connection) }))
+    }
+
+    /// Sends a request, and drives the connection until the head of the response is in.
+    pub async fn send(&mut self, request: Request<RequestBody>) -> Sent {
+        let mut response = pin!(self.sender.try_send_request(request));
+        poll_fn(|cx| {
+            drive(&mut self.connection, cx);
+            response.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        drive(&mut self.connection, cx);
+    }
+
+    /// Ready once the connection is free for another request, or has ended.
+    pub fn poll_settled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.drive(cx);
+        self.sender.poll_ready(cx).map(drop)
+    }
+
+    /// Whether the last exchange is over in both directions, and the connection still open.
+    pub fn is_reusable(&mut self) -> bool {
+        if !self.sender.is_ready() {
+            self.drive(&mut Context::from_waker(Waker::noop()));
+        }
+        self.sender.is_ready()
+    }
+
+    /// Whether an idle link is still worth keeping. This notices an upstream that has hung up.
+    pub fn is_alive(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.connection.is_some() && self.upstream.strong_count() > 0
+    }
+}
+
+/// Errors reach whoever waits for the response or its body, once the connection is dropped.
+fn drive<C: Future + Unpin>(connection: &mut Option<C>, cx: &mut Context<'_>) {
+    connection.take_if(|connection| Pin::new(connection).poll(cx).is_ready());
+}
+
+const MAX_HEAD: usize = 64 << 10;

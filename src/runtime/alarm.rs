@@ -1,0 +1,34 @@
+//! One timer for a deadline that keeps moving.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use tokio::time::Sleep;
+
+/// A deadline that moves later costs nothing: the timer stays where it is, and is corrected when it
+/// fires. So a busy connection never touches the timer wheel.
+pub struct Alarm<'a>(Pin<&'a mut Sleep>);
+
+impl<'a> Alarm<'a> {
+    pub fn new(sleep: Pin<&'a mut Sleep>) -> Self {
+        Self(sleep)
+    }
+
+    /// Ready once `deadline` has passed.
+    pub fn poll(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        let deadline = deadline.into();
+        if deadline < self.0.deadline() {
+            self.0.as_mut().reset(deadline);
+        }
+        loop {
+            ready!(self.0.as_mut().poll(cx));
+            if deadline <= self.0.deadline() {
+                return Poll::Ready(());
+            }
+            self.0.as_mut().reset(deadline);
+        }
+    }
+}

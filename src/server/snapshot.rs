@@ -1,0 +1,106 @@
+//! A config compiled for the data path. It is immutable, and points at state that outlives it.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    num::NonZeroUsize,
+    sync::Arc,
+};
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::{
+    config::{Config, Name, Protocol, SocketKey},
+    observe::PerWorker,
+    proxy::Listener,
+    upstream::{Pool, Resolver},
+};
+
+#[derive(Default)]
+pub struct Snapshot {
+    /// In the order of the config.
+    pub listeners: Vec<Arc<Listener>>,
+    pub pools: BTreeMap<Name, Arc<Pool>>,
+    by_name: HashMap<Name, Arc<Listener>>,
+    by_port: HashMap<u16, Vec<Arc<Listener>>>,
+}
+
+/// What the process has to work with.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub workers: NonZeroUsize,
+    descriptors: usize,
+}
+
+impl Limits {
+    pub fn new(workers: NonZeroUsize) -> Self {
+        let descriptors =
+            getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok());
+        Self { workers, descriptors: descriptors.unwrap_or(usize::MAX) }
+    }
+}
+
+impl Snapshot {
+    /// Compiles a valid config, carrying on the state of `previous`.
+    pub fn new(config: &Config, previous: &Self, resolver: &Resolver, limits: Limits) -> Self {
+        let mut snapshot = Self::default();
+        for (name, (pool, protocol)) in config.all_pools() {
+            let previous = previous.pools.get(&name).map(Arc::as_ref);
+            let pool = Pool::new(&name, (&pool, protocol), previous, resolver, limits.workers);
+            snapshot.pools.insert(name, Arc::new(pool));
+        }
+
+        // Flows take at most half the descriptors, so that they cannot starve the other listeners.
+        let with_flows =
+            config.listeners.iter().filter(|listener| listener.protocol == Protocol::Udp).count();
+        let default_flows = (limits.descriptors / 2 / with_flows.max(1)).min(MAX_DEFAULT_FLOWS);
+
+        for (name, config) in config.named_listeners() {
+            let Some(pool) = snapshot.pools.get(config.pool.as_ref().unwrap_or(&name)) else {
+                continue;
+            };
+            let counters = previous.named(&name).map(|listener| listener.counters.clone());
+            let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
+            let listener = Arc::new(Listener {
+                name: name.clone(),
+                config: config.clone(),
+                pool: pool.clone(),
+                counters: counters.unwrap_or_else(|| Arc::new(PerWorker::new(limits.workers))),
+                flows_per_worker: (flows / limits.workers).max(1),
+            });
+            snapshot.by_name.insert(name, listener.clone());
+            snapshot.by_port.entry(config.listen.port()).or_default().push(listener.clone());
+            snapshot.listeners.push(listener);
+        }
+        snapshot
+    }
+
+    pub fn named(&self, name: &Name) -> Option<&Arc<Listener>> {
+        self.by_name.get(name)
+    }
+
+    /// The listener that all traffic on `socket` is for.
+    pub fn behind(&self, socket: SocketKey) -> Option<&Arc<Listener>> {
+        let on_port = self.by_port.get(&socket.address.port())?;
+        on_port.iter().find(|listener| listener.config.sockets().any(|own| own.covers(socket)))
+    }
+
+    pub fn log_changes_since(&self, previous: &Self) {
+        for listener in self.listeners_not_in(previous) {
+            let (protocol, listen) = (listener.config.protocol, listener.config.listen);
+            tracing::info!(listener = %listener.name, %protocol, %listen, "listening");
+        }
+        for listener in previous.listeners_not_in(self) {
+            tracing::info!(listener = %listener.name, listen = %listener.config.listen, "no longer listening");
+        }
+    }
+
+    fn listeners_not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Arc<Listener>> {
+        let place = |listener: &Arc<Listener>| (listener.config.protocol, listener.config.listen);
+        self.listeners
+            .iter()
+            .filter(move |listener| other.named(&listener.name).map(place) != Some(place(listener)))
+    }
+}
+
+/// Each flow takes a source port, of which Linux has about 28,000.
+const MAX_DEFAULT_FLOWS: usize = 16_384;

@@ -1,0 +1,113 @@
+//! Which listening sockets a new config needs opened and closed.
+//!
+//! Closing a socket resets the clients that are halfway in, so a socket stays for as long as any
+//! listener wants all its traffic. When `127.0.0.1:80` becomes `:80`, the old socket serves on beside
+//! the new one.
+
+use std::{collections::HashMap, io};
+
+use socket2::Socket;
+use tokio::net::TcpListener;
+
+use super::worker::Workers;
+use crate::{
+    config::{Config, KeyPath, Problem, SocketKey, Transport},
+    net::listen::{self, BindError},
+    proxy::udp,
+};
+
+/// The sockets that the workers hold, by port.
+#[derive(Default)]
+pub struct Bound(HashMap<u16, Vec<SocketKey>>);
+
+#[derive(Default)]
+pub struct Change {
+    /// For each worker.
+    opened: Vec<Vec<(SocketKey, Opened)>>,
+    pub closing: Vec<SocketKey>,
+    /// Whether a new socket takes over part of the traffic of one that is closing.
+    pub hands_over: bool,
+}
+
+/// A bound socket, already registered with its worker's event loop.
+pub enum Opened {
+    Tcp(TcpListener),
+    Udp(udp::Sockets),
+}
+
+impl Bound {
+    /// Binds all that `config` adds, or nothing. The caller must commit the change.
+    pub fn prepare(&mut self, config: &Config, workers: &Workers) -> Result<Change, Problem> {
+        let listeners = config.listeners.iter().enumerate();
+        let wanted: Vec<_> = listeners
+            .flat_map(|(index, listener)| listener.sockets().map(move |key| (index, key)))
+            .collect();
+        let mut missing: Vec<_> =
+            wanted.iter().copied().filter(|&(_, key)| !self.on_port(key).contains(&key)).collect();
+        // A socket that overlaps one of ours takes its traffic at once, so those come last, when
+        // little is left that could fail.
+        missing.sort_by_key(|&(_, key)| self.overlaps(key));
+
+        let mut change =
+            Change { opened: workers.threads().map(|_| Vec::new()).collect(), ..Change::default() };
+        for &(index, key) in &missing {
+            let problem = |error: BindError| {
+                KeyPath::of("listener").index(index).key("listen").problem(error.to_string())
+            };
+            let sockets =
+                listen::bind(key, change.opened.len(), self.on_port(key)).map_err(problem)?;
+            for ((socket, thread), opened) in
+                sockets.into_iter().zip(workers.threads()).zip(&mut change.opened)
+            {
+                let socket = thread.register(|| Opened::new(key, socket));
+                opened.push((key, socket.map_err(|cause| problem(BindError { key, cause }))?));
+            }
+        }
+
+        let wanted: Self = wanted.into_iter().map(|(_, key)| key).collect();
+        let held = self
+            .0
+            .drain()
+            .flat_map(|(_, keys)| keys)
+            .chain(missing.into_iter().map(|(_, key)| key));
+        let (kept, closing): (Vec<_>, Vec<_>) =
+            held.partition(|&key| wanted.on_port(key).iter().any(|wanted| wanted.covers(key)));
+        change.hands_over = closing.iter().any(|&key| wanted.overlaps(key));
+        change.closing = closing;
+        *self = kept.into_iter().collect();
+        Ok(change)
+    }
+
+    fn on_port(&self, key: SocketKey) -> &[SocketKey] {
+        self.0.get(&key.address.port()).map_or(&[], Vec::as_slice)
+    }
+
+    fn overlaps(&self, key: SocketKey) -> bool {
+        self.on_port(key).iter().any(|other| other.overlaps(key))
+    }
+}
+
+impl FromIterator<SocketKey> for Bound {
+    fn from_iter<I: IntoIterator<Item = SocketKey>>(keys: I) -> Self {
+        let mut bound = Self::default();
+        for key in keys {
+            bound.0.entry(key.address.port()).or_default().push(key);
+        }
+        bound
+    }
+}
+
+impl Change {
+    pub fn take_opened(&mut self, worker: usize) -> Vec<(SocketKey, Opened)> {
+        self.opened.get_mut(worker).map(std::mem::take).unwrap_or_default()
+    }
+}
+
+impl Opened {
+    fn new(key: SocketKey, socket: Socket) -> io::Result<Self> {
+        match key.transport {
+            Transport::Tcp => TcpListener::from_std(socket.into()).map(Self::Tcp),
+            Transport::Udp => udp::Sockets::new(socket).map(Self::Udp),
+        }
+    }
+}

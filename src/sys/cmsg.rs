@@ -1,0 +1,120 @@
+//! The control messages that tell which of our addresses a datagram was sent to, and that make a
+//! reply leave from it. Without them, a wildcard socket answers from whichever address routing likes.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use super::sockaddr::{in_addr, ipv4};
+
+/// The address of ours that a client used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LocalIp {
+    pub ip: IpAddr,
+    /// Set only for a link-local address, which means nothing without it.
+    interface: u32,
+}
+
+/// Makes a wildcard UDP socket report the [`LocalIp`] of each datagram.
+pub fn report_local_ip(socket: BorrowedFd<'_>, bound_to: IpAddr) -> io::Result<()> {
+    // A dual-stack socket needs both: only the IPv4 message gives a usable source for a broadcast.
+    enable(socket, libc::IPPROTO_IP, libc::IP_PKTINFO)?;
+    if bound_to.is_ipv6() {
+        enable(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)?;
+    }
+    Ok(())
+}
+
+fn enable(socket: BorrowedFd<'_>, level: libc::c_int, option: libc::c_int) -> io::Result<()> {
+    let on: libc::c_int = 1;
+    // SAFETY: the descriptor is open, and the pointer is to four bytes that outlive the call.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), 4) }
+    {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Room for both kinds of packet info (32 and 40 bytes), aligned for a `cmsghdr`.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub struct Control([u8; Self::CAPACITY]);
+
+impl Control {
+    pub const CAPACITY: usize = 72;
+    pub const EMPTY: Self = Self([0; Self::CAPACITY]);
+}
+
+/// Reads the packet info of a received message.
+///
+/// # Safety
+/// The control fields of `header` must describe a live [`Control`] that the kernel has filled.
+pub unsafe fn local_ip(header: &libc::msghdr) -> Option<LocalIp> {
+    let mut found = None;
+    // SAFETY: the macros stay within the control buffer, which holds whole messages because it has
+    // room for all that we ask for; level and type say which struct each one carries.
+    unsafe {
+        let mut next = libc::CMSG_FIRSTHDR(header);
+        while let Some(message) = next.as_ref() {
+            let data = libc::CMSG_DATA(next);
+            match (message.cmsg_level, message.cmsg_type) {
+                (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
+                    let info = std::ptr::read_unaligned(data.cast::<libc::in_pktinfo>());
+                    return Some(LocalIp { ip: ipv4(info.ipi_spec_dst).into(), interface: 0 });
+                }
+                (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
+                    let info = std::ptr::read_unaligned(data.cast::<libc::in6_pktinfo>());
+                    let ip = Ipv6Addr::from(info.ipi6_addr.s6_addr);
+                    let interface = if ip.is_unicast_link_local() { info.ipi6_ifindex } else { 0 };
+                    found = (!ip.is_multicast()).then_some(LocalIp { ip: ip.into(), interface });
+                }
+                _ => {}
+            }
+            next = libc::CMSG_NXTHDR(header, next);
+        }
+    }
+    found
+}
+
+/// Points `header` at `control`, filled so that the message leaves from `source`.
+pub fn set_source(header: &mut libc::msghdr, control: &mut Control, source: LocalIp) {
+    match source.ip {
+        IpAddr::V4(ip) => {
+            let ipi_addr = in_addr(Ipv4Addr::UNSPECIFIED);
+            let info = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: in_addr(ip), ipi_addr };
+            attach(header, control, (libc::IPPROTO_IP, libc::IP_PKTINFO), info);
+        }
+        IpAddr::V6(ip) => {
+            let ipi6_addr = libc::in6_addr { s6_addr: ip.octets() };
+            let info = libc::in6_pktinfo { ipi6_addr, ipi6_ifindex: source.interface };
+            attach(header, control, (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO), info);
+        }
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "the size is checked")]
+fn attach<T>(
+    header: &mut libc::msghdr,
+    control: &mut Control,
+    (level, kind): (libc::c_int, libc::c_int),
+    value: T,
+) {
+    const {
+        assert!(
+            size_of::<libc::cmsghdr>() + size_of::<T>().next_multiple_of(8) <= Control::CAPACITY
+        )
+    };
+    let size = size_of::<T>() as libc::c_uint;
+    header.msg_control = std::ptr::from_mut(control).cast();
+    // SAFETY: `control` is aligned for a `cmsghdr`, and has room for one with a `T` behind it.
+    unsafe {
+        header.msg_controllen = libc::CMSG_SPACE(size) as _;
+        let message = libc::CMSG_FIRSTHDR(header);
+        (*message).cmsg_level = level;
+        (*message).cmsg_type = kind;
+        (*message).cmsg_len = libc::CMSG_LEN(size) as _;
+        libc::CMSG_DATA(message).cast::<T>().write_unaligned(value);
+    }
+}

@@ -1,0 +1,180 @@
+//! `recvmmsg` and `sendmmsg`: many datagrams for the price of one system call.
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    net::SocketAddr,
+    os::fd::{AsRawFd, BorrowedFd},
+};
+
+use super::{
+    cmsg::{self, Control, LocalIp},
+    sockaddr::RawAddress,
+};
+
+/// The most datagrams in one call. More would save little, and delay the first of them.
+pub const BATCH: usize = 32;
+
+/// Who sent a datagram, and to which of our addresses: all that a reply needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ReturnPath {
+    /// As the socket reported it, so IPv4-mapped on a dual-stack socket.
+    pub peer: SocketAddr,
+    /// Known only on a wildcard socket, and needed only there.
+    pub local: Option<LocalIp>,
+}
+
+pub struct Datagram<'a> {
+    pub path: ReturnPath,
+    pub payload: &'a mut [u8],
+}
+
+/// Room for one batch of datagrams of any size. Only the pages that datagrams reach take memory.
+pub struct Inbox {
+    payloads: Box<[u8]>,
+    received: Vec<(ReturnPath, usize)>,
+    // The kernel's view of the batch. Its pointers are set afresh for each call.
+    headers: Vec<libc::mmsghdr>,
+    envelopes: Vec<Envelope>,
+}
+
+#[derive(Clone, Copy)]
+struct Envelope {
+    address: RawAddress,
+    control: Control,
+    parts: [libc::iovec; 1],
+}
+
+impl Envelope {
+    const EMPTY: Self = Self {
+        address: RawAddress::EMPTY,
+        control: Control::EMPTY,
+        parts: [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }],
+    };
+}
+
+// SAFETY: a C struct of integers and pointers, for which zero is valid.
+const EMPTY_HEADER: libc::mmsghdr = unsafe { std::mem::zeroed() };
+
+impl Inbox {
+    pub fn new() -> Self {
+        Self {
+            payloads: vec![0; BATCH * SLOT].into(),
+            received: Vec::with_capacity(BATCH),
+            headers: vec![EMPTY_HEADER; BATCH],
+            envelopes: vec![Envelope::EMPTY; BATCH],
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.received.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.received.len() == BATCH
+    }
+
+    pub fn clear(&mut self) {
+        self.received.clear();
+    }
+
+    /// Adds what `socket` has waiting, up to a full batch, and never blocks.
+    #[expect(clippy::cast_possible_truncation, reason = "small constants")]
+    pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let first = self.received.len();
+        let headers = &mut self.headers[first..];
+        let slots = self.payloads.chunks_exact_mut(SLOT).zip(&mut self.envelopes).skip(first);
+        for (header, (slot, envelope)) in headers.iter_mut().zip(slots) {
+            envelope.parts[0] = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: SLOT };
+            let header = &mut header.msg_hdr;
+            header.msg_name = (&raw mut envelope.address).cast();
+            header.msg_namelen = RawAddress::LENGTH;
+            header.msg_iov = envelope.parts.as_mut_ptr();
+            header.msg_iovlen = 1;
+            header.msg_control = (&raw mut envelope.control).cast();
+            header.msg_controllen = Control::CAPACITY as _;
+        }
+        // SAFETY: each header points at buffers of the lengths that it states, all owned by `self`.
+        let count = outcome(unsafe {
+            let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT as _);
+            libc::recvmmsg(
+                fd,
+                headers.as_mut_ptr(),
+                headers.len() as _,
+                flags,
+                std::ptr::null_mut(),
+            )
+        })?;
+        for (header, envelope) in headers.iter().zip(&self.envelopes[first..]).take(count) {
+            // SAFETY: the kernel has just filled this header's control buffer.
+            let local = unsafe { cmsg::local_ip(&header.msg_hdr) };
+            self.received.push((
+                ReturnPath { peer: envelope.address.get(), local },
+                header.msg_len as usize,
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn datagrams(&mut self) -> impl Iterator<Item = Datagram<'_>> {
+        let slots = self.payloads.chunks_exact_mut(SLOT);
+        self.received
+            .iter()
+            .zip(slots)
+            .map(|(&(path, length), slot)| Datagram { path, payload: &mut slot[..length] })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Outgoing<'a> {
+    /// `None` on a connected socket.
+    pub path: Option<ReturnPath>,
+    pub payload: &'a [u8],
+}
+
+/// Sends up to [`BATCH`] datagrams without blocking, and says how many went. An error is about the
+/// first one; the error of a later one comes when it is tried again.
+#[expect(clippy::cast_possible_truncation, reason = "at most BATCH")]
+pub fn send_batch(socket: BorrowedFd<'_>, datagrams: &[Outgoing<'_>]) -> io::Result<usize> {
+    let mut headers = [MaybeUninit::<libc::mmsghdr>::uninit(); BATCH];
+    let mut envelopes = [MaybeUninit::<Envelope>::uninit(); BATCH];
+    for (datagram, (header, envelope)) in
+        datagrams.iter().zip(headers.iter_mut().zip(&mut envelopes))
+    {
+        let (header, envelope) =
+            (&mut header.write(EMPTY_HEADER).msg_hdr, envelope.write(Envelope::EMPTY));
+        envelope.parts = [datagram.payload].map(|part| libc::iovec {
+            iov_base: part.as_ptr().cast_mut().cast(),
+            iov_len: part.len(),
+        });
+        header.msg_iovlen = envelope.parts.len() as _;
+        header.msg_iov = envelope.parts.as_mut_ptr();
+        if let Some(ReturnPath { peer, local }) = datagram.path {
+            envelope.address.set(peer);
+            header.msg_name = (&raw mut envelope.address).cast();
+            header.msg_namelen = RawAddress::LENGTH;
+            if let Some(local) = local {
+                cmsg::set_source(header, &mut envelope.control, local);
+            }
+        }
+    }
+    let count = datagrams.len().min(BATCH);
+    // SAFETY: the first `count` headers are set, and point at envelopes and payloads that outlive
+    // the call. The kernel only reads the payloads.
+    outcome(unsafe {
+        libc::sendmmsg(
+            socket.as_raw_fd(),
+            headers.as_mut_ptr().cast(),
+            count as _,
+            libc::MSG_DONTWAIT as _,
+        )
+    })
+}
+
+fn outcome(returned: libc::c_int) -> io::Result<usize> {
+    usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+}
+
+/// Any UDP payload fits, so none is ever cut. The odd 2 KiB keep the starts of the slots, where
+/// small datagrams land, from all competing for the same cache sets.
+const SLOT: usize = 65_536 + 2048 + 64;

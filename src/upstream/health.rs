@@ -1,0 +1,160 @@
+//! Whether an upstream is up, decided from what checks and real traffic report.
+//!
+//! It is down while its checks fail, or while it is ejected for failing real traffic.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Passive;
+
+#[derive(Debug, Default)]
+pub struct Health {
+    /// Why the checks count as failing.
+    failing: Option<String>,
+    /// Checks in a row that disagree with the present state.
+    streak: u32,
+    /// Failures of real traffic in a row, and the time of the last.
+    failures: Option<(u32, Instant)>,
+    ejection: Option<Ejection>,
+}
+
+#[derive(Debug)]
+struct Ejection {
+    until: Instant,
+    reason: String,
+}
+
+/// How many checks in a row it takes to change the state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Thresholds {
+    pub fall: u32,
+    pub rise: u32,
+}
+
+impl Health {
+    /// Why the upstream is down, or `None` if it is up.
+    pub fn reason(&self) -> Option<&str> {
+        self.failing.as_deref().or(self.ejection.as_ref().map(|ejection| ejection.reason.as_str()))
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.failures.is_some()
+    }
+
+    /// When [`Self::handle_time`] is next due.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.ejection.as_ref().map(|ejection| ejection.until)
+    }
+
+    pub fn handle_check_passed(&mut self, thresholds: Thresholds) {
+        self.streak = if self.reason().is_some() { self.streak + 1 } else { 0 };
+        if self.streak >= thresholds.rise {
+            *self = Self::default();
+        }
+    }
+
+    pub fn handle_check_failed(&mut self, reason: String, thresholds: Thresholds) {
+        // With an ejection in force the streak counts passes, and one failure settles the matter.
+        self.streak += 1;
+        if self.reason().is_some() || self.streak >= thresholds.fall {
+            self.failing = Some(reason);
+            self.streak = 0;
+        }
+    }
+
+    /// Checks were turned off, so nothing would ever take their last word back.
+    pub fn handle_checks_ended(&mut self) {
+        self.failing = None;
+        self.streak = 0;
+    }
+
+    pub fn handle_success(&mut self) {
+        self.failures = None;
+    }
+
+    pub fn handle_failure(&mut self, now: Instant, cause: &dyn std::fmt::Display, policy: Passive) {
+        if policy.failures() == 0 || self.reason().is_some() {
+            return;
+        }
+        let recent = self.failures.filter(|&(_, last)| now < last + MEMORY);
+        let count = recent.map_or(0, |(count, _)| count).saturating_add(1);
+        self.failures = Some((count, now));
+        if count >= policy.failures() {
+            let reason = match count {
+                1 => format!("ejected after a failure: {cause}"),
+                _ => format!("ejected after {count} failures in a row: {cause}"),
+            };
+            self.ejection = Some(Ejection { until: now + policy.eject_for(), reason });
+            self.streak = 0;
+        }
+    }
+
+    /// Ends an ejection that has run its time. The failures still stand, so one more renews it.
+    pub fn handle_time(&mut self, now: Instant) {
+        if self.ejection.take_if(|ejection| ejection.until <= now).is_some() {
+            self.failures = self.failures.map(|(count, _)| (count, now));
+            if self.failing.is_none() {
+                self.streak = 0;
+            }
+        }
+    }
+}
+
+/// Failures further apart than this are not in a row. One-way UDP never sees a success, and would
+/// otherwise add up failures over days.
+const MEMORY: Duration = Duration::from_secs(120);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const THRESHOLDS: Thresholds = Thresholds { fall: 2, rise: 3 };
+
+    /// Plays one event a second: `+` and `-` are checks, `o` and `x` real traffic, `.` ten seconds
+    /// of silence. Gives `U` or `D` for the state after each.
+    fn play(events: &str) -> String {
+        let (mut health, mut now) = (Health::default(), Instant::now());
+        let step = |event| {
+            now += Duration::from_secs(if event == '.' { 10 } else { 1 });
+            health.handle_time(now);
+            match event {
+                '+' => health.handle_check_passed(THRESHOLDS),
+                '-' => health.handle_check_failed("check".into(), THRESHOLDS),
+                'o' => health.handle_success(),
+                'x' => health.handle_failure(now, &"refused", Passive::default()),
+                _ => {}
+            }
+            if health.reason().is_some() { 'D' } else { 'U' }
+        };
+        events.chars().map(step).collect()
+    }
+
+    #[test]
+    fn only_checks_in_a_row_change_the_state() {
+        assert_eq!(play("-+-+--++-+++-"), "UUUUUDDDDDDUU");
+    }
+
+    #[test]
+    fn only_failures_in_a_row_eject() {
+        assert_eq!(play("xxoxxoxxx"), "UUUUUUUUD");
+    }
+
+    #[test]
+    fn an_ejection_ends_by_itself_but_one_more_failure_renews_it() {
+        assert_eq!(play("xxx.x.ox"), "UUDUDUUU");
+    }
+
+    #[test]
+    fn passing_checks_end_an_ejection_early() {
+        assert_eq!(play("++xxx+++x"), "UUUUDDDUU");
+    }
+
+    #[test]
+    fn an_upstream_that_fails_its_check_stays_down_after_its_ejection() {
+        assert_eq!(play("xxx-.o+++"), "UUDDDDDDU");
+    }
+
+    #[test]
+    fn failures_minutes_apart_do_not_add_up() {
+        assert!(!play("xx............xx............x").contains('D'));
+    }
+}

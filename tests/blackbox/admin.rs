@@ -1,0 +1,59 @@
+use sha2::{Digest, Sha256};
+
+use crate::kit::*;
+
+#[test]
+fn status_names_the_file_its_listeners_and_its_pools() {
+    let (upstream, port) = (HttpUpstream::named("a"), free_port());
+    let balancer = Balancer::start(&listener("http", port, &[upstream.address]));
+    let status = balancer.status();
+    let digest = Sha256::digest(std::fs::read(&balancer.path).unwrap());
+    let sha256 = digest.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat();
+    let name = format!("http-{port}");
+    let expected = serde_json::json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "draining": false,
+        "config": { "generation": 1, "sha256": sha256, "error": null, "needs_restart": [] },
+        "listeners": [{ "name": name, "protocol": "http", "listen": format!("[::]:{port}"), "pool": name }],
+        "pools": [{ "name": name, "upstreams": [
+            { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false },
+        ]}],
+    });
+    assert_eq!(status, expected);
+}
+
+#[test]
+fn names_stay_text_in_the_page_and_the_metrics() {
+    let name = r#"<b>café "x" \ &"#;
+    let balancer = Balancer::start(
+        &(listener("tcp", free_address(), &[free_address()]) + &format!("name = '{name}'")),
+    );
+    assert_eq!(balancer.status()["listeners"][0]["name"], name);
+    assert!(
+        get(balancer.admin, "/").text().contains(r"<td>&#60;b&#62;café &#34;x&#34; \ &#38;<td>")
+    );
+    assert!(
+        get(balancer.admin, "/metrics").text().contains(r#"{listener="<b>café \"x\" \\ &"} 0"#)
+    );
+}
+
+#[test]
+fn series_of_a_removed_upstream_go_away() {
+    let [front, old, new] = [(); 3].map(|()| free_address());
+    let balancer = Balancer::start(&listener("tcp", front, &[old]));
+    balancer.reload(&listener("tcp", front, &[new]));
+    let metrics = get(balancer.admin, "/metrics").text();
+    assert!(metrics.contains(&new.to_string()) && !metrics.contains(&old.to_string()), "{metrics}");
+}
+
+#[test]
+fn other_paths_and_methods_are_refused() {
+    let balancer = Balancer::start(&listener("tcp", free_address(), &[free_address()]));
+    assert_eq!(get(balancer.admin, "/nothing").status(), 404);
+    assert_eq!(
+        HttpClient::connect(balancer.admin)
+            .request("POST /status HTTP/1.1\r\nHost: x\r\n\r\n")
+            .status(),
+        405
+    );
+}

@@ -1,0 +1,160 @@
+//! Exchanges that go wrong, and what the client is told.
+
+use std::io::{BufReader, Read, Write};
+
+use crate::{http::in_front_of, kit::*};
+
+/// Reads a request's head, says `answer`, and hangs up.
+fn saying(answer: &'static str) -> TcpUpstream {
+    TcpUpstream::scripted(move |mut stream| {
+        Message::read_head(&mut BufReader::new(&stream))?;
+        stream.write_all(answer.as_bytes())
+    })
+}
+
+/// Reads for ever, after saying `answer` to the first head.
+fn stalling_after(answer: &'static str) -> TcpUpstream {
+    TcpUpstream::scripted(move |mut stream| {
+        Message::read_head(&mut BufReader::new(&stream))?;
+        stream.write_all(answer.as_bytes())?;
+        stream.read_to_end(&mut Vec::new()).map(drop)
+    })
+}
+
+#[test]
+fn an_upstream_that_refuses_hangs_up_or_talks_nonsense_gives_502() {
+    let upstreams = [saying(""), saying("SSH-2.0\r\n"), saying("HTTP/1.1 101 Switching\r\n\r\n")];
+    for address in upstreams.iter().map(|upstream| upstream.address).chain([free_address()]) {
+        let (balancer, front) = in_front_of(address, "");
+        let mut client = HttpClient::connect(front);
+        assert_eq!([client.get("/").status(), client.get("/").status()], [502, 502]);
+        assert_eq!(balancer.metric(r#"evenkeel_listener_requests_total{class="5xx"}"#), 2);
+    }
+}
+
+#[test]
+fn an_upstream_too_slow_to_connect_or_to_answer_gives_504() {
+    let (hole, silent) = (BlackHole::new(), stalling_after(""));
+    for (address, key) in [
+        (hole.address, "connect_timeout"),
+        (hole.address, "idle_timeout"),
+        (silent.address, "response_timeout"),
+        (silent.address, "idle_timeout"),
+    ] {
+        let (_balancer, front) = in_front_of(address, &format!("{key} = '1s'"));
+        assert_eq!(get(front, "/").status(), 504, "{key}");
+    }
+}
+
+#[test]
+fn a_response_that_is_cut_short_or_stalls_never_looks_complete() {
+    const CHUNKED: &str = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n";
+    for upstream in [
+        saying(CHUNKED),
+        stalling_after(CHUNKED),
+        saying("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhi"),
+    ] {
+        let (_balancer, front) = in_front_of(upstream.address, "idle_timeout = '1s'");
+        // An HTTP/1.0 client has only the way in which the connection ends to go by.
+        let mut client = HttpClient::connect(front);
+        client.write("GET / HTTP/1.0\r\n\r\n");
+        assert_eq!(client.rest().unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+    }
+}
+
+#[test]
+fn a_stale_connection_costs_no_get_and_repeats_no_post() {
+    let (report, methods) = std::sync::mpsc::channel();
+    let upstream = TcpUpstream::scripted(move |stream| {
+        let mut reader = BufReader::new(&stream);
+        report.send(Message::read(&mut reader)?.first_line).unwrap();
+        (&stream).write_all(&response(200, "first"))?;
+        report.send(Message::read(&mut reader)?.first_line).map_err(std::io::Error::other)
+    });
+    let (balancer, front) = in_front_of(upstream.address, "");
+    let mut client = HttpClient::connect(front);
+    (0..5).for_each(|_| assert_eq!(client.get("/").status(), 200));
+    assert_eq!(
+        client.request("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 0\r\n\r\n").status(),
+        502
+    );
+    assert_eq!(methods.try_iter().filter(|line| line.starts_with("POST")).count(), 1);
+    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+}
+
+#[test]
+fn a_post_is_not_lost_to_a_connection_that_closed_while_idle() {
+    let (report, closed) = std::sync::mpsc::channel();
+    let upstream = TcpUpstream::scripted(move |mut stream| {
+        Message::read(&mut BufReader::new(&stream))?;
+        stream.write_all(&response(200, "once"))?;
+        stream.shutdown(std::net::Shutdown::Both)?;
+        report.send(()).map_err(std::io::Error::other)
+    });
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    let mut client = HttpClient::connect(front);
+    for _ in 0..20 {
+        assert_eq!(
+            client.request("POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n\r\nhi").text(),
+            "once"
+        );
+        closed.recv_timeout(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn requests_that_cannot_be_passed_on_safely_are_refused() {
+    let upstream = HttpUpstream::named("a");
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    let huge = format!("GET / HTTP/1.1\r\nHost: x\r\nBig: {}\r\n\r\n", "x".repeat(66_000));
+    for (request, status) in [
+        ("GET / HTTP/1.1\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a/b\r\n\r\n", 400),
+        ("GET http://user@a/ HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", 501),
+        ("CONNECT a:443 HTTP/1.1\r\nHost: a\r\n\r\n", 405),
+        ("\u{16}\u{3}\u{1} hello\r\n\r\n", 400),
+        (&huge, 431),
+    ] {
+        assert_eq!(HttpClient::connect(front).request(request).status(), status, "{request:.80}");
+    }
+    assert_eq!(upstream.requests(), 0);
+}
+
+#[test]
+fn a_stalled_upload_gives_408_and_is_not_held_against_the_upstream() {
+    let upstream = HttpUpstream::named("a");
+    let (balancer, front) = in_front_of(upstream.address, "idle_timeout = '1s'");
+    let mut client = HttpClient::connect(front);
+    let response = client.request("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf");
+    assert_eq!((response.status(), response.header("connection")), (408, Some("close")));
+    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+}
+
+#[test]
+fn a_slow_but_steady_upload_outlasts_the_timeouts() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = in_front_of(upstream.address, "idle_timeout = '2s'");
+    let mut client = HttpClient::connect(front);
+    client.write("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 60\r\n\r\n");
+    for _ in 0..60 {
+        let_pass(50);
+        client.write(".");
+    }
+    assert_eq!(client.response().mirrored().body.len(), 60);
+}
+
+#[test]
+fn silent_idle_and_trickling_clients_are_closed_at_the_idle_timeout() {
+    let upstream = HttpUpstream::named("a");
+    let (balancer, front) = in_front_of(upstream.address, "idle_timeout = '1s'");
+    let [mut silent, mut idle, mut trickling] = [(); 3].map(|()| HttpClient::connect(front));
+    assert_eq!(idle.get("/").text(), "a");
+    trickling.write("GET / HTTP/1.1\r\nSlow: ");
+    until("the trickle is cut off", || trickling.0.get_mut().write_all(b"x").is_err());
+    assert_eq!((silent.rest().unwrap(), idle.rest().unwrap()), (String::new(), String::new()));
+    until("all are gone", || balancer.metric("evenkeel_listener_open_connections") == 0);
+}

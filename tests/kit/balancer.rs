@@ -1,0 +1,211 @@
+//! The real binary, started on a config and watched through its admin listener.
+
+use std::{
+    fmt::Display,
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Process, free_address, get, until};
+
+pub fn evenkeel() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_evenkeel"));
+    command.env_remove("EVENKEEL_CONFIG").env_remove("EVENKEEL_LOG_LEVEL");
+    command
+}
+
+/// A `[[listener]]` with an unnamed pool. More of its keys may follow.
+pub fn listener(protocol: &str, listen: impl Display, upstreams: &[SocketAddr]) -> String {
+    format!(
+        "\n[[listener]]\nprotocol = '{protocol}'\nlisten = '{listen}'\nupstreams = {}\n",
+        list(upstreams)
+    )
+}
+
+/// A `[[listener]]` in front of the pool that [`pool`] writes. More of its keys may follow.
+pub fn pooled_listener(protocol: &str, listen: impl Display) -> String {
+    format!("\n[[listener]]\nprotocol = '{protocol}'\nlisten = '{listen}'\npool = 'main'\n")
+}
+
+/// A pool named `main`. More of its keys may follow.
+pub fn pool(upstreams: &[SocketAddr]) -> String {
+    format!("\n[pool.main]\nupstreams = {}\n", list(upstreams))
+}
+
+fn list(addresses: &[SocketAddr]) -> String {
+    format!("{:?}", addresses.iter().map(ToString::to_string).collect::<Vec<_>>())
+}
+
+/// A balancer that is yet to be started, for tests that need more than [`Balancer::start`].
+pub struct Launch {
+    pub command: Command,
+    pub directory: TempDir,
+    pub admin: SocketAddr,
+    pub workers: usize,
+}
+
+impl Launch {
+    pub fn new() -> Self {
+        Self::by(evenkeel())
+    }
+
+    /// Under a shell that first lowers the limit on descriptors.
+    pub fn with_descriptors(limit: usize) -> Self {
+        let mut shell = Command::new("sh");
+        shell.args([
+            "-c",
+            &format!("ulimit -n {limit} && exec \"$0\" \"$@\""),
+            env!("CARGO_BIN_EXE_evenkeel"),
+        ]);
+        Self::by(shell)
+    }
+
+    /// `command` must end in the path of the binary.
+    pub fn by(mut command: Command) -> Self {
+        command.arg("run");
+        Self { command, directory: tempfile::tempdir().unwrap(), admin: free_address(), workers: 2 }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.directory.path().join("evenkeel.toml")
+    }
+
+    /// What goes before a test's own tables.
+    pub fn preamble(&self) -> String {
+        format!("workers = {}\nadmin.listen = '{}'\n", self.workers, self.admin)
+    }
+
+    #[track_caller]
+    pub fn start(self, config: &str) -> Balancer {
+        fs::write(self.path(), self.preamble() + config).unwrap();
+        self.start_on_existing_file()
+    }
+
+    #[track_caller]
+    pub fn start_on_existing_file(mut self) -> Balancer {
+        let (path, preamble) = (self.path(), self.preamble());
+        let mut process = Process::spawn(self.command.arg("-c").arg(&path));
+        until("the balancer has started", || {
+            assert!(process.is_running(), "the balancer has exited");
+            process.stderr().contains("admin is listening")
+        });
+        Balancer { process, admin: self.admin, path, preamble, directory: self.directory }
+    }
+}
+
+pub struct Balancer {
+    pub process: Process,
+    pub admin: SocketAddr,
+    pub path: PathBuf,
+    pub preamble: String,
+    pub directory: TempDir,
+}
+
+impl Balancer {
+    /// Two workers and an admin listener, serving `config`.
+    #[track_caller]
+    pub fn start(config: &str) -> Self {
+        Launch::new().start(config)
+    }
+
+    /// Replaces the whole file in one step.
+    pub fn replace_file(&self, content: impl AsRef<[u8]>) {
+        let draft = self.path.with_extension("draft");
+        fs::write(&draft, content).unwrap();
+        fs::rename(draft, &self.path).unwrap();
+    }
+
+    /// Changes the config, and waits until it is being served.
+    #[track_caller]
+    pub fn reload(&self, config: &str) {
+        let generation = self.generation();
+        self.replace_file(self.preamble.clone() + config);
+        self.await_generation(generation + 1);
+    }
+
+    /// Makes a `change` that has to be rejected, and gives the error from `/status`.
+    #[track_caller]
+    pub fn rejection_of(&self, change: impl FnOnce()) -> String {
+        let rejected = || self.metric(r#"evenkeel_config_reloads_total{result="rejected"}"#);
+        let before = rejected();
+        change();
+        until("the change is rejected", || rejected() > before);
+        self.status()["config"]["error"].as_str().unwrap().to_owned()
+    }
+
+    pub fn hang_up(&self) {
+        self.process.signal(Signal::HUP);
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_slice(&get(self.admin, "/status").body).unwrap()
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.status()["config"]["generation"].as_u64().unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_generation(&self, generation: u64) {
+        until(&format!("generation {generation} is served"), || self.generation() >= generation);
+        assert_eq!(self.generation(), generation);
+    }
+
+    /// The entry in `/status` for `address`, in whichever pool.
+    pub fn upstream(&self, address: impl Display) -> Value {
+        let (status, address) = (self.status(), address.to_string());
+        let pools = status["pools"].as_array().unwrap().iter();
+        let mut upstreams = pools.flat_map(|pool| pool["upstreams"].as_array().unwrap());
+        upstreams.find(|upstream| upstream["address"] == address).cloned().unwrap_or_default()
+    }
+
+    /// Waits for an upstream to be `up` or `down`, and gives the reason.
+    #[track_caller]
+    pub fn await_state(&self, address: SocketAddr, state: &str) -> String {
+        let mut upstream = Value::Null;
+        until(&format!("{address} is {state}"), || {
+            upstream = self.upstream(address);
+            upstream["state"] == state
+        });
+        upstream["reason"].as_str().unwrap_or_default().to_owned()
+    }
+
+    /// The sum of the series of one metric that have the label given, as in `name{key="value"}`.
+    #[track_caller]
+    pub fn metric(&self, selector: &str) -> u64 {
+        let (name, label) =
+            selector.trim_end_matches('}').split_once('{').unwrap_or((selector, ""));
+        let page = get(self.admin, "/metrics").text();
+        let series = page
+            .lines()
+            .filter(|line| line.split(['{', ' ']).next() == Some(name) && line.contains(label));
+        let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap());
+        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {selector} in\n{page}"))
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, text: &str) {
+        until(&format!("the log says {text:?}"), || self.process.stderr().contains(text));
+    }
+
+    pub fn times_logged(&self, text: &str) -> usize {
+        self.process.stderr().matches(text).count()
+    }
+}
+
+impl Drop for Balancer {
+    fn drop(&mut self) {
+        // A panic in a task ends only that task, so no other assertion need notice it.
+        assert!(
+            std::thread::panicking() || self.times_logged("panicked") == 0,
+            "{}",
+            self.process.stderr()
+        );
+    }
+}

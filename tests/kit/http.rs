@@ -1,0 +1,223 @@
+//! HTTP/1.1 by hand, so that tests control and see every byte.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpStream},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use super::{TcpUpstream, connect};
+
+/// A request or a response.
+#[derive(Debug, Default)]
+pub struct Message {
+    pub first_line: String,
+    /// With names in lower case.
+    pub headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
+}
+
+impl Message {
+    pub fn read_head(reader: &mut impl BufRead) -> io::Result<Self> {
+        let mut message = Self { first_line: line(reader)?, ..Self::default() };
+        while let Some((name, value)) = line(reader)?.split_once(':') {
+            message.headers.push((name.to_ascii_lowercase(), value.trim().to_owned()));
+        }
+        Ok(message)
+    }
+
+    /// Reads a body that has a length or comes in chunks. Trailers join the headers.
+    pub fn read_body(&mut self, reader: &mut impl BufRead) -> io::Result<()> {
+        if self.header("transfer-encoding").is_some() {
+            while let Some(chunk) = read_chunk(reader)? {
+                self.body.extend(chunk);
+            }
+            while let Some((name, value)) = line(reader)?.split_once(':') {
+                self.headers.push((name.to_ascii_lowercase(), value.trim().to_owned()));
+            }
+        } else if let Some(length) = self.header("content-length") {
+            self.body = vec![0; length.parse().unwrap()];
+            reader.read_exact(&mut self.body)?;
+        }
+        Ok(())
+    }
+
+    pub fn read(reader: &mut impl BufRead) -> io::Result<Self> {
+        let mut message = Self::read_head(reader)?;
+        message.read_body(reader).map(|()| message)
+    }
+
+    /// The value of a header that stands once at most.
+    #[track_caller]
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut values =
+            self.headers.iter().filter(|(key, _)| key == name).map(|(_, value)| value.as_str());
+        let value = values.next();
+        assert_eq!(values.next(), None, "{name} is repeated");
+        value
+    }
+
+    /// A request's target, or a response's status.
+    pub fn second_word(&self) -> &str {
+        self.first_line.split(' ').nth(1).unwrap()
+    }
+
+    pub fn status(&self) -> u16 {
+        self.second_word().parse().unwrap()
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    /// The head that [`HttpUpstream::mirror`] put into this response.
+    pub fn mirrored(&self) -> Self {
+        let mut rest = self.body.as_slice();
+        Self { body: Vec::new(), ..Self::read_head(&mut rest).unwrap() }.with_body(rest)
+    }
+
+    fn with_body(self, body: &[u8]) -> Self {
+        Self { body: body.to_vec(), ..self }
+    }
+}
+
+fn line(reader: &mut impl BufRead) -> io::Result<String> {
+    let mut line = String::new();
+    reader.read_line(&mut line)?;
+    line.strip_suffix("\r\n").map(str::to_owned).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+}
+
+/// `None` for the last chunk.
+pub fn read_chunk(reader: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    let mut chunk = vec![0; usize::from_str_radix(&line(reader)?, 16).unwrap()];
+    if chunk.is_empty() {
+        return Ok(None);
+    }
+    reader.read_exact(&mut chunk)?;
+    line(reader).map(|_| Some(chunk))
+}
+
+pub fn response(status: u16, body: impl AsRef<[u8]>) -> Vec<u8> {
+    let body = body.as_ref();
+    [
+        format!("HTTP/1.1 {status} Whatever\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(),
+        body,
+    ]
+    .concat()
+}
+
+/// A keep-alive server. It answers `/healthz` by itself, and counts all other requests.
+pub struct HttpUpstream {
+    pub address: SocketAddr,
+    counts: Arc<Counts>,
+    _server: TcpUpstream,
+}
+
+#[derive(Default)]
+struct Counts {
+    sick: AtomicBool,
+    requests: AtomicUsize,
+    connections: AtomicUsize,
+}
+
+impl HttpUpstream {
+    /// `answer` gives the bytes of each response.
+    pub fn scripted(answer: impl Fn(&Message) -> Vec<u8> + Send + Sync + 'static) -> Self {
+        let counts = Arc::new(Counts::default());
+        let shared = counts.clone();
+        let server = TcpUpstream::scripted(move |stream| {
+            let mut reader = BufReader::new(&stream);
+            let mut fresh = true;
+            loop {
+                let request = Message::read(&mut reader)?;
+                if request.second_word() == "/healthz" {
+                    return (&stream).write_all(&response(
+                        if shared.sick.load(SeqCst) { 503 } else { 200 },
+                        "check",
+                    ));
+                }
+                shared.requests.fetch_add(1, SeqCst);
+                shared.connections.fetch_add(std::mem::take(&mut fresh).into(), SeqCst);
+                (&stream).write_all(&answer(&request))?;
+            }
+        });
+        Self { address: server.address, counts, _server: server }
+    }
+
+    /// Answers with its name.
+    pub fn named(name: &'static str) -> Self {
+        Self::scripted(move |_| response(200, name))
+    }
+
+    /// Answers with the request as it arrived; see [`Message::mirrored`].
+    pub fn mirror() -> Self {
+        Self::scripted(|request| {
+            let headers =
+                request.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n"));
+            let head =
+                format!("{}\r\n{}\r\n", request.first_line, headers.collect::<Vec<_>>().concat());
+            response(200, [head.as_bytes(), &request.body].concat())
+        })
+    }
+
+    pub fn fail_checks(&self) {
+        self.counts.sick.store(true, SeqCst);
+    }
+
+    pub fn pass_checks(&self) {
+        self.counts.sick.store(false, SeqCst);
+    }
+
+    pub fn requests(&self) -> usize {
+        self.counts.requests.load(SeqCst)
+    }
+
+    /// Connections that have carried a counted request.
+    pub fn connections(&self) -> usize {
+        self.counts.connections.load(SeqCst)
+    }
+}
+
+pub struct HttpClient(pub BufReader<TcpStream>);
+
+impl HttpClient {
+    #[track_caller]
+    pub fn connect(address: SocketAddr) -> Self {
+        Self(BufReader::new(connect(address)))
+    }
+
+    #[track_caller]
+    pub fn write(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.get_mut().write_all(bytes.as_ref()).unwrap();
+    }
+
+    #[track_caller]
+    pub fn response(&mut self) -> Message {
+        Message::read(&mut self.0).unwrap()
+    }
+
+    #[track_caller]
+    pub fn request(&mut self, bytes: impl AsRef<[u8]>) -> Message {
+        self.write(bytes);
+        self.response()
+    }
+
+    #[track_caller]
+    pub fn get(&mut self, target: &str) -> Message {
+        self.request(format!("GET {target} HTTP/1.1\r\nHost: test\r\n\r\n"))
+    }
+
+    /// All that comes before the other side closes.
+    pub fn rest(&mut self) -> io::Result<String> {
+        io::read_to_string(&mut self.0)
+    }
+}
+
+/// One request on a connection of its own.
+#[track_caller]
+pub fn get(address: SocketAddr, target: &str) -> Message {
+    HttpClient::connect(address).get(target)
+}

@@ -1,0 +1,50 @@
+//! The shared test kit: the real binary, scripted upstreams, and plain blocking clients.
+//!
+//! All traffic stays on loopback, and every wait has a deadline.
+
+#![allow(dead_code, unused_imports, reason = "each test target uses a part of the kit")]
+
+mod balancer;
+mod config_map;
+mod http;
+mod load;
+mod ports;
+mod process;
+mod tcp;
+mod udp;
+
+use std::time::{Duration, Instant};
+
+pub use balancer::{Balancer, Launch, evenkeel, listener, pool, pooled_listener};
+pub use config_map::ConfigMap;
+pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
+pub use load::Load;
+pub use ports::{free_address, free_port};
+pub use process::{Finished, Process};
+pub use tcp::{BlackHole, TcpUpstream, connect, greeting, is_refused, read_line};
+pub use udp::{UdpClient, UdpUpstream};
+
+/// Only a failing test waits this long, so it can allow for a very busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Waits until `condition` holds.
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Lets time go by, where that is the very thing under test: a slow peer, or nothing happening.
+pub fn let_pass(milliseconds: u64) {
+    std::thread::sleep(Duration::from_millis(milliseconds));
+}
+
+/// Bytes in which any loss, repeat or swap shows.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
+}

@@ -1,0 +1,34 @@
+//! Ports that stay free until the test uses them.
+//!
+//! They come from below the range that the kernel hands to outgoing connections, and each is
+//! reserved against other test processes by an abstract Unix socket named after it.
+
+use std::{
+    net::{SocketAddr, TcpListener, UdpSocket},
+    os::{linux::net::SocketAddrExt, unix::net as unix},
+    sync::{Mutex, PoisonError},
+};
+
+use super::process::FORKING;
+
+static RESERVED: Mutex<Vec<unix::UnixDatagram>> = Mutex::new(Vec::new());
+
+/// A port that is free for TCP and UDP on every address.
+pub fn free_port() -> u16 {
+    let reserve = |port: u16| {
+        let name =
+            unix::SocketAddr::from_abstract_name(format!("evenkeel-test-port-{port}")).ok()?;
+        let reservation = unix::UnixDatagram::bind_addr(&name).ok()?;
+        // A child that is forked meanwhile would hold these sockets a little longer than we do.
+        let _no_fork = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
+        TcpListener::bind(("0.0.0.0", port)).and(UdpSocket::bind(("0.0.0.0", port))).ok()?;
+        RESERVED.lock().unwrap().push(reservation);
+        Some(port)
+    };
+    (0..1000).find_map(|_| reserve(fastrand::u16(12_000..30_000))).expect("no free port")
+}
+
+/// A loopback address that nothing listens on.
+pub fn free_address() -> SocketAddr {
+    ([127, 0, 0, 1], free_port()).into()
+}

@@ -11,14 +11,14 @@ use std::{
 use rustix::event::{Timespec, epoll};
 use socket2::Socket;
 
-use crate::sys::{self, BATCH, Inbox, Outgoing, Readable};
+use crate::sys::{self, BATCH, Inbox, Outgoing, Watched};
 
 /// The socket that clients send to.
-pub struct ClientSocket(Readable);
+pub struct ClientSocket(Watched);
 
 impl ClientSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Readable::new(socket.into()).map(Self)
+        Watched::new(socket.into()).map(Self)
     }
 
     pub fn send(&self, replies: &[Outgoing<'_>]) -> Delivery {
@@ -27,7 +27,7 @@ impl ClientSocket {
 
     /// Receives one batch into `inbox`, if the event loop has seen any arrive.
     pub fn poll_receive(&self, cx: &mut Context<'_>, inbox: &mut Inbox) -> Poll<()> {
-        let Poll::Ready(Ok(mut readable)) = self.0.poll(cx) else { return Poll::Pending };
+        let Poll::Ready(Ok(mut readable)) = self.0.poll_readable(cx) else { return Poll::Pending };
         inbox.clear();
         // An unconnected socket is told of no peer's errors, so a failure is only an empty queue.
         let _ = inbox.receive(self.0.as_fd());
@@ -43,7 +43,7 @@ impl ClientSocket {
 /// With it, one task owns all the sockets of a listener: there is no task or registration for each,
 /// replies from many can leave in one batch, and closing one is a single call that frees its
 /// descriptor at once. It also reports ICMP errors, which waiting for readability alone would miss.
-pub struct SocketSet(Readable);
+pub struct SocketSet(Watched);
 
 /// What the owner of a [`SocketSet`] calls one of its sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,7 +51,7 @@ pub struct Token(pub u64);
 
 impl SocketSet {
     pub fn new() -> io::Result<Self> {
-        Readable::new(epoll::create(epoll::CreateFlags::CLOEXEC)?).map(Self)
+        Watched::new(epoll::create(epoll::CreateFlags::CLOEXEC)?).map(Self)
     }
 
     /// Watches `socket` until it is closed.
@@ -61,7 +61,7 @@ impl SocketSet {
 
     /// Calls `read` once for each of a batch of sockets that have datagrams or an error waiting.
     pub fn poll_each(&self, cx: &mut Context<'_>, mut read: impl FnMut(Token) -> Left) -> Poll<()> {
-        let Poll::Ready(Ok(mut readable)) = self.0.poll(cx) else { return Poll::Pending };
+        let Poll::Ready(Ok(mut readable)) = self.0.poll_readable(cx) else { return Poll::Pending };
         let mut events = [MaybeUninit::uninit(); 2 * BATCH];
         let Ok((events, unused)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default()))
         else {

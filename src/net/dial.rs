@@ -3,7 +3,8 @@
 use std::{io, net::SocketAddr};
 
 use socket2::{Domain, Socket, Type};
-use tokio::{io::Interest, net::TcpStream};
+
+use super::stream::Stream;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -32,7 +33,7 @@ impl From<io::Error> for DialError {
 }
 
 /// The caller bounds the time that this takes.
-pub async fn tcp(address: SocketAddr) -> Result<TcpStream, DialError> {
+pub async fn tcp(address: SocketAddr) -> Result<Stream, DialError> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_nodelay(true)?;
     match socket.connect(&address.into()) {
@@ -44,15 +45,11 @@ pub async fn tcp(address: SocketAddr) -> Result<TcpStream, DialError> {
         }
         result => result?,
     }
-    let stream = TcpStream::from_std(socket.into())?;
-    let ready = stream.ready(Interest::WRITABLE).await?;
-    // A failed connect shows as a closed socket, so a good one needs no call to ask.
-    if ready.is_write_closed()
-        && let Some(error) = stream.take_error()?
-    {
-        return Err(error.into());
+    // On loopback the handshake is over by the time `connect` returns.
+    if address.ip().is_loopback() && socket.peer_addr().is_ok() {
+        return Ok(Stream::new(socket)?);
     }
-    Ok(stream)
+    Ok(Stream::connecting(socket).await?)
 }
 
 /// A connected socket: it hears only from `address`, and is told of ICMP refusals.

@@ -1,7 +1,9 @@
 //! Sockets: binding, dialling, and moving bytes and datagrams. Nothing here knows of pools or logs.
 
+pub mod accept;
 pub mod datagram;
 pub mod dial;
 pub mod listen;
 mod pipe;
 pub mod relay;
+pub mod stream;

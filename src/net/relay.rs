@@ -7,29 +7,29 @@
 use std::{
     cell::RefCell,
     io,
-    pin::{Pin, pin},
+    os::fd::{AsFd, BorrowedFd},
+    pin::pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
-use socket2::SockRef;
-use tokio::{
-    io::{AsyncRead, Interest, ReadBuf},
-    net::TcpStream,
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags, recv, send},
 };
 
-use super::pipe::Pipe;
+use super::{pipe::Pipe, stream::Stream};
+use crate::sys::Readiness;
 
 pub struct Relay {
-    client: TcpStream,
-    upstream: TcpStream,
+    client: Stream,
+    upstream: Stream,
     to_upstream: Direction,
     to_client: Direction,
 }
 
 impl Relay {
-    pub fn new(client: TcpStream, upstream: TcpStream) -> Self {
+    pub fn new(client: Stream, upstream: Stream) -> Self {
         Self {
             client,
             upstream,
@@ -47,7 +47,7 @@ impl Relay {
         // A side that takes no more may have had its last say, such as an error message, so the
         // other direction runs on to its end. A side that cannot be read is simply gone.
         let states = [to_upstream.state, to_client.state];
-        if states.contains(&State::ReadFailed) || states.iter().all(|state| *state != State::Open) {
+        if states.contains(&State::ReadFailed) || !states.contains(&State::Open) {
             return Poll::Ready(());
         }
         to_upstream.pass_on_end(upstream);
@@ -72,15 +72,10 @@ impl Drop for Relay {
             let source_failed = direction.state == State::ReadFailed
                 || (opposite.state == State::WriteFailed && direction.state != State::EndPassedOn);
             if source_failed || direction.backlog.is_some() {
-                reset_on_close(receiver);
+                receiver.reset_on_close();
             }
         }
     }
-}
-
-pub fn reset_on_close(stream: &TcpStream) {
-    // This fails only on a socket that is dead already.
-    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
 }
 
 #[derive(Default)]
@@ -109,7 +104,7 @@ enum Backlog {
 }
 
 impl Direction {
-    fn advance(&mut self, cx: &mut Context<'_>, from: &mut TcpStream, to: &TcpStream) {
+    fn advance(&mut self, cx: &mut Context<'_>, from: &Stream, to: &mut Stream) {
         for _ in 0..ROUNDS_PER_TURN {
             if self.state != State::Open {
                 return;
@@ -123,69 +118,67 @@ impl Direction {
         let _ = pin!(tokio::task::yield_now()).poll(cx);
     }
 
-    fn poll_round(
-        &mut self,
-        cx: &mut Context<'_>,
-        from: &mut TcpStream,
-        to: &TcpStream,
-    ) -> Poll<State> {
+    fn poll_round(&mut self, cx: &mut Context<'_>, from: &Stream, to: &mut Stream) -> Poll<State> {
         if self.backlog.is_some() {
-            let writable = ready!(to.poll_write_ready(cx));
-            return Poll::Ready(after_write(
-                writable.and_then(|()| to.try_io(Interest::WRITABLE, || self.flush(to))),
-            ));
+            let written = ready!(to.poll_write_with(cx, |to| self.flush(to)));
+            return Poll::Ready(if written.is_ok() { State::Open } else { State::WriteFailed });
         }
-        if self.bulk
-            && ready!(from.poll_read_ready(cx)).is_ok()
-            && let Some(state) = self.splice(from, to)
-        {
-            return Poll::Ready(state);
-        }
-        SCRATCH.with_borrow_mut(|scratch| self.poll_copy(cx, from, to, scratch))
+        let Ok(mut readable) = ready!(from.poll_readable(cx)) else {
+            return Poll::Ready(State::ReadFailed);
+        };
+        let (from, to) = (from.as_fd(), to.as_fd());
+        let spliced = if self.bulk { self.splice(from, to, &mut readable) } else { None };
+        Poll::Ready(spliced.unwrap_or_else(|| {
+            SCRATCH.with_borrow_mut(|scratch| {
+                let (length, behind) = read(from, scratch, &mut readable);
+                self.write(to, &scratch[..length], behind)
+            })
+        }))
     }
 
-    fn poll_copy(
-        &mut self,
-        cx: &mut Context<'_>,
-        from: &mut TcpStream,
-        to: &TcpStream,
-        scratch: &mut [u8],
-    ) -> Poll<State> {
-        let mut buffer = ReadBuf::new(scratch);
-        if ready!(Pin::new(from).poll_read(cx, &mut buffer)).is_err() {
-            return Poll::Ready(State::ReadFailed);
+    /// Writes freshly read `bytes`, and keeps what the socket does not take.
+    fn write(&mut self, to: BorrowedFd<'_>, bytes: &[u8], behind: State) -> State {
+        if bytes.is_empty() {
+            return behind;
         }
-        let read = buffer.filled();
-        if read.is_empty() {
-            return Poll::Ready(State::Ended);
+        self.note_read(bytes.len());
+        // The last bytes are held back for the FIN that follows at once, which saves a packet.
+        let flags = if behind == State::Ended { SendFlags::MORE } else { SendFlags::empty() };
+        let written = send(to, bytes, flags | SendFlags::NOSIGNAL);
+        let rest = &bytes[written.unwrap_or(0)..];
+        if rest.is_empty() || behind == State::ReadFailed {
+            return behind;
         }
-        self.note_read(read.len());
-        // A socket nearly always has room, so this does not ask the event loop first.
-        let written = send(to, read);
-        let rest = &read[*written.as_ref().unwrap_or(&0)..];
-        if !rest.is_empty() {
-            self.backlog = Some(Backlog::Copied(Bytes::copy_from_slice(rest)));
-        }
-        Poll::Ready(after_write(written.map(drop)))
+        self.backlog = Some(Backlog::Copied(Bytes::copy_from_slice(rest)));
+        after_write(written.map(drop).map_err(Into::into))
     }
 
     /// `None` if nothing was moved. A plain read must then decide why, because `splice` reports
     /// urgent data just as it does an empty socket or the end of input.
-    fn splice(&mut self, from: &TcpStream, to: &TcpStream) -> Option<State> {
+    fn splice(
+        &mut self,
+        from: BorrowedFd<'_>,
+        to: BorrowedFd<'_>,
+        readable: &mut Readiness<'_>,
+    ) -> Option<State> {
         let mut pipe = Pipe::take()?;
-        match pipe.fill(from) {
-            Ok(length @ 1..) => {
-                self.note_read(length);
-                self.backlog = Some(Backlog::Spliced(pipe));
-                Some(after_write(self.flush(to)))
-            }
+        let length = match pipe.fill(from) {
+            Ok(length @ 1..) => length,
             nothing => {
                 pipe.give_back();
-                nothing
-                    .is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock)
-                    .then_some(State::ReadFailed)
+                return nothing.is_err_and(|error| is_fatal(&error)).then_some(State::ReadFailed);
             }
+        };
+        self.note_read(length);
+        self.backlog = Some(Backlog::Spliced(pipe));
+        let state = after_write(self.flush(to));
+        // A short splice may only mean a full pipe. A peek is the cheapest way to find out.
+        match recv(from, &mut [0], RecvFlags::PEEK) {
+            Ok(_) => {}
+            Err(Errno::AGAIN) => readable.clear_ready(),
+            Err(_) => return Some(State::ReadFailed),
         }
+        Some(state)
     }
 
     fn note_read(&mut self, length: usize) {
@@ -194,9 +187,9 @@ impl Direction {
     }
 
     /// Writes the backlog once.
-    fn flush(&mut self, to: &TcpStream) -> io::Result<()> {
+    fn flush(&mut self, to: BorrowedFd<'_>) -> io::Result<()> {
         match &mut self.backlog {
-            Some(Backlog::Copied(bytes)) => bytes.advance(send(to, bytes)?),
+            Some(Backlog::Copied(bytes)) => bytes.advance(send(to, bytes, SendFlags::NOSIGNAL)?),
             Some(Backlog::Spliced(pipe)) => pipe.drain(to)?,
             None => {}
         }
@@ -212,24 +205,41 @@ impl Direction {
         Ok(())
     }
 
-    fn pass_on_end(&mut self, to: &TcpStream) {
+    fn pass_on_end(&mut self, to: &Stream) {
         if self.state == State::Ended {
             self.state = State::EndPassedOn;
-            // If the peer is gone, the other direction finds out.
-            let _ = SockRef::from(to).shutdown(std::net::Shutdown::Write);
+            to.end_writing();
         }
     }
 }
 
-fn send(to: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    SockRef::from(to).send_with_flags(bytes, libc::MSG_NOSIGNAL)
+/// Fills `scratch` with what the socket has, and says what lies behind those bytes.
+fn read(from: BorrowedFd<'_>, scratch: &mut [u8], readable: &mut Readiness<'_>) -> (usize, State) {
+    let mut length = 0;
+    while length < scratch.len() {
+        match recv(from, &mut scratch[length..], RecvFlags::empty()) {
+            Ok((0, _)) => return (length, State::Ended),
+            Ok((more, _)) => length += more,
+            Err(Errno::AGAIN) => break,
+            Err(_) => return (length, State::ReadFailed),
+        }
+        // A short read has emptied the socket. Only a closed one is read on, to see how it ends.
+        if !readable.ready().is_read_closed() {
+            break;
+        }
+    }
+    if length < scratch.len() {
+        readable.clear_ready();
+    }
+    (length, State::Open)
 }
 
 fn after_write(result: io::Result<()>) -> State {
-    match result {
-        Err(error) if error.kind() != io::ErrorKind::WouldBlock => State::WriteFailed,
-        _ => State::Open,
-    }
+    if result.is_err_and(|error| is_fatal(&error)) { State::WriteFailed } else { State::Open }
+}
+
+fn is_fatal(error: &io::Error) -> bool {
+    error.kind() != io::ErrorKind::WouldBlock
 }
 
 thread_local! {

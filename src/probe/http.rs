@@ -4,13 +4,12 @@ use bytes::Bytes;
 use http::{Request, header, uri::PathAndQuery};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 
 use super::ProbeError;
-use crate::{config::UpstreamAddress, runtime::Task};
+use crate::{config::UpstreamAddress, net::stream::Stream, runtime::Task};
 
 pub async fn check(
-    stream: TcpStream,
+    stream: Stream,
     host: &UpstreamAddress,
     path: &PathAndQuery,
 ) -> Result<(), ProbeError> {

@@ -4,20 +4,25 @@
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Instant};
 
-use tokio::net::TcpStream;
+use socket2::Socket;
 
 use super::{Listener, LocalListener};
 use crate::{
-    net::relay::Relay,
+    net::{relay::Relay, stream::Stream},
     runtime::Alarm,
     upstream::{Failover, Unreachable},
 };
 
-pub async fn serve(client: TcpStream, listener: LocalListener) {
+pub async fn serve(client: Socket, listener: LocalListener) {
     // Boxed, so that a connection does not carry the state of dialling for the rest of its life.
     let upstream = match Box::pin(connect(&listener)).await {
         Ok(upstream) => upstream,
         Err(why) => return listener.drop_unreachable(&why),
+    };
+    // Registered only now, so that the client's first bytes wake nobody before they can be sent on.
+    let client = match Stream::new(client) {
+        Ok(client) => client,
+        Err(error) => return listener.drop_unreachable(&Unreachable::Dial(error.into())),
     };
     let idle_timeout = listener.config.idle_timeout();
     // A stream may last for days, and must not keep an old config in memory.
@@ -39,7 +44,7 @@ pub async fn serve(client: TcpStream, listener: LocalListener) {
     .await;
 }
 
-async fn connect(listener: &Listener) -> Result<TcpStream, Unreachable> {
+async fn connect(listener: &Listener) -> Result<Stream, Unreachable> {
     let mut failover = Failover::new(&listener.pool, listener.config.connect_timeout());
     loop {
         let upstream = failover.pick()?;
@@ -56,7 +61,7 @@ mod tests {
 
     #[test]
     fn an_idle_connection_costs_less_than_half_a_kibibyte() {
-        fn size_of_future<F: Future>(_: impl Fn(TcpStream, LocalListener) -> F) -> usize {
+        fn size_of_future<F: Future>(_: impl Fn(Socket, LocalListener) -> F) -> usize {
             size_of::<F>()
         }
         assert!(size_of_future(serve) <= 512, "{} bytes", size_of_future(serve));

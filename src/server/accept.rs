@@ -1,11 +1,10 @@
 //! Accepts connections, and starts the proxy for each.
 
-use std::{io, net::SocketAddr, rc::Rc, sync::Arc, time::Duration};
-
-use tokio::net::{TcpListener, TcpStream};
+use std::{io, rc::Rc, sync::Arc, time::Duration};
 
 use crate::{
     config::Protocol,
+    net::accept::{AcceptQueue, Accepted},
     observe::{ListenerCounters, PerWorker, warn_rarely},
     proxy::{LiveListener, http, tcp},
     runtime::TaskGroup,
@@ -19,25 +18,19 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub async fn run(self, socket: Rc<TcpListener>, live: Rc<LiveListener>) {
+    pub async fn run(self, queue: Rc<AcceptQueue>, live: Rc<LiveListener>) {
         loop {
-            let (stream, peer) = next(&socket).await;
-            self.start(stream, peer, &live);
+            self.start(next(&queue).await, &live);
         }
     }
 
-    /// Serves the clients still in the socket's queue, which closing it would reset.
-    pub fn close(&self, socket: Rc<TcpListener>, live: &Rc<LiveListener>) {
-        let Some(Ok(socket)) = Rc::into_inner(socket).map(TcpListener::into_std) else { return };
-        let queued: Vec<_> =
-            std::iter::from_fn(|| socket.accept().ok()).take(usize::from(u16::MAX)).collect();
-        drop(socket);
-        for (stream, peer) in queued {
-            if let Ok(stream) =
-                stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))
-            {
-                self.start(stream, peer, live);
-            }
+    /// Serves the clients still in the queue, which closing the socket would reset.
+    pub fn close(&self, queue: Rc<AcceptQueue>, live: &Rc<LiveListener>) {
+        let waiting: Vec<_> =
+            std::iter::from_fn(|| queue.try_accept().ok()).take(u16::MAX.into()).collect();
+        drop(queue);
+        for accepted in waiting {
+            self.start(accepted, live);
         }
     }
 
@@ -45,22 +38,22 @@ impl Acceptor {
         self.connections.until_empty().await;
     }
 
-    fn start(&self, stream: TcpStream, peer: SocketAddr, live: &Rc<LiveListener>) {
+    fn start(&self, accepted: Accepted, live: &Rc<LiveListener>) {
         let listener = live.get();
         let open = OpenConnection::count(listener.counters.clone());
         if listener.config.protocol == Protocol::Http {
             let (live, keep_alive) = (live.clone(), self.keep_alive.clone());
-            self.connections.spawn(open, move || http::serve(stream, peer.ip(), live, keep_alive));
+            self.connections.spawn(open, move || http::serve(accepted, live, keep_alive));
         } else {
-            self.connections.spawn(open, move || tcp::serve(stream, listener));
+            self.connections.spawn(open, move || tcp::serve(accepted.socket, listener));
         }
     }
 }
 
 /// The next connection. No error is final: when descriptors run out, clients wait in the queue.
-pub async fn next(socket: &TcpListener) -> (TcpStream, SocketAddr) {
+pub async fn next(queue: &AcceptQueue) -> Accepted {
     loop {
-        match socket.accept().await {
+        match queue.accept().await {
             Ok(accepted) => return accepted,
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {

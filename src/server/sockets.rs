@@ -7,12 +7,14 @@
 use std::{collections::HashMap, io};
 
 use socket2::Socket;
-use tokio::net::TcpListener;
 
 use super::worker::Workers;
 use crate::{
     config::{Config, KeyPath, Problem, SocketKey, Transport},
-    net::listen::{self, BindError},
+    net::{
+        accept::AcceptQueue,
+        listen::{self, BindError},
+    },
     proxy::udp,
 };
 
@@ -31,7 +33,7 @@ pub struct Change {
 
 /// A bound socket, already registered with its worker's event loop.
 pub enum Opened {
-    Tcp(TcpListener),
+    Tcp(AcceptQueue),
     Udp(udp::Sockets),
 }
 
@@ -106,7 +108,7 @@ impl Change {
 impl Opened {
     fn new(key: SocketKey, socket: Socket) -> io::Result<Self> {
         match key.transport {
-            Transport::Tcp => TcpListener::from_std(socket.into()).map(Self::Tcp),
+            Transport::Tcp => AcceptQueue::new(socket).map(Self::Tcp),
             Transport::Udp => udp::Sockets::new(socket).map(Self::Udp),
         }
     }

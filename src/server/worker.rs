@@ -9,14 +9,12 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use tokio::{
-    net::TcpListener,
-    sync::{mpsc, oneshot},
-};
+use tokio::sync::{mpsc, oneshot};
 
 use super::{accept::Acceptor, snapshot::Snapshot, sockets::Opened};
 use crate::{
     config::SocketKey,
+    net::accept::AcceptQueue,
     observe,
     proxy::{Listener, LiveListener, udp},
     runtime::{Live, Task, Thread},
@@ -102,7 +100,7 @@ struct Post {
 }
 
 enum Socket {
-    Tcp(Rc<TcpListener>),
+    Tcp(Rc<AcceptQueue>),
     Udp(Rc<udp::Sockets>),
 }
 

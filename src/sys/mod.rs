@@ -4,9 +4,9 @@
 
 mod cmsg;
 mod mmsg;
-mod readable;
 mod sockaddr;
+mod watched;
 
 pub use cmsg::report_local_ip;
 pub use mmsg::{BATCH, Inbox, Outgoing, ReturnPath, send_batch};
-pub use readable::Readable;
+pub use watched::{Readiness, Watched};

@@ -2,10 +2,11 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::net::TcpStream;
-
 use super::{Pool, Upstream};
-use crate::net::dial::{self, DialError};
+use crate::net::{
+    dial::{self, DialError},
+    stream::Stream,
+};
 
 /// The attempts made for one connection or request. No upstream is tried twice.
 pub struct Failover<'p> {
@@ -37,7 +38,7 @@ impl<'p> Failover<'p> {
     }
 
     /// Connects to an upstream from [`Self::pick`]. On `None`, pick again.
-    pub async fn dial(&mut self, upstream: &Upstream) -> Option<TcpStream> {
+    pub async fn dial(&mut self, upstream: &Upstream) -> Option<Stream> {
         let dialled = tokio::time::timeout(self.connect_timeout, dial::tcp(upstream.address));
         let error = match dialled.await.unwrap_or(Err(DialError::TimedOut)) {
             Ok(stream) => {

@@ -4,7 +4,6 @@ use std::{
     cell::Cell,
     convert::Infallible,
     io,
-    net::IpAddr,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, ready},
@@ -13,14 +12,12 @@ use std::{
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{KeepAlive, exchange, headers::Origin};
 use crate::{
-    net::relay::reset_on_close,
+    net::{accept::Accepted, stream::Stream},
+    observe::warn_rarely,
     proxy::LiveListener,
     runtime::{Alarm, Task},
 };
@@ -59,13 +56,16 @@ impl Client {
 }
 
 pub async fn serve(
-    mut stream: TcpStream,
-    ip: IpAddr,
+    Accepted { socket, peer }: Accepted,
     listener: Rc<LiveListener>,
     keep_alive: Rc<KeepAlive>,
 ) {
+    let mut stream = match Stream::new(socket) {
+        Ok(stream) => stream,
+        Err(error) => return warn_rarely!("cannot serve a connection: {error}"),
+    };
     let client = Rc::new(Client {
-        origin: Origin::new(ip),
+        origin: Origin::new(peer.ip()),
         listener,
         keep_alive,
         late_upload: Cell::new(None),
@@ -77,7 +77,7 @@ pub async fn serve(
     client.late_upload.take();
     match ending {
         // Without a length, only a reset tells a cut response from a whole one.
-        Ending::CutShort => reset_on_close(&stream),
+        Ending::CutShort => stream.reset_on_close(),
         Ending::Closed if client.unread_body.get() => Box::pin(linger(stream)).await,
         Ending::Closed | Ending::TimedOut => {}
     }
@@ -89,7 +89,7 @@ enum Ending {
     CutShort,
 }
 
-async fn converse(stream: &mut TcpStream, client: &Rc<Client>) -> Ending {
+async fn converse(stream: &mut Stream, client: &Rc<Client>) -> Ending {
     let service = service_fn(|request| {
         client.enter(Phase::Forwarding);
         async { Ok::<_, Infallible>(exchange::respond(client, request).await) }
@@ -98,7 +98,7 @@ async fn converse(stream: &mut TcpStream, client: &Rc<Client>) -> Ending {
         .half_close(true)
         .header_read_timeout(None)
         .max_header_size(MAX_HEAD)
-        .serve_connection(TokioIo::new(Watched { stream, client }), service);
+        .serve_connection(TokioIo::new(Noted { stream, client }), service);
 
     let mut last_progress = Instant::now();
     let mut told_to_close = false;
@@ -132,18 +132,18 @@ async fn converse(stream: &mut TcpStream, client: &Rc<Client>) -> Ending {
 }
 
 /// Closing on unread input sends a reset, which can overtake the response that says what was wrong.
-async fn linger(mut stream: TcpStream) {
+async fn linger(mut stream: Stream) {
     let _ =
         tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 
 /// The client's socket, noting when bytes move.
-struct Watched<'a> {
-    stream: &'a mut TcpStream,
+struct Noted<'a> {
+    stream: &'a mut Stream,
     client: &'a Client,
 }
 
-impl Watched<'_> {
+impl Noted<'_> {
     fn note<T>(&self, poll: Poll<T>) -> Poll<T> {
         if poll.is_ready() {
             self.client.progressed.set(true);
@@ -152,7 +152,7 @@ impl Watched<'_> {
     }
 }
 
-impl AsyncRead for Watched<'_> {
+impl AsyncRead for Noted<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -163,7 +163,7 @@ impl AsyncRead for Watched<'_> {
     }
 }
 
-impl AsyncWrite for Watched<'_> {
+impl AsyncWrite for Noted<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

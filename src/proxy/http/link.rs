@@ -17,10 +17,9 @@ use hyper::{
     client::conn::{TrySendError, http1},
 };
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 
 use super::body::RequestBody;
-use crate::upstream::Upstream;
+use crate::{net::stream::Stream, upstream::Upstream};
 
 pub struct Link {
     pub address: SocketAddr,
@@ -28,14 +27,14 @@ pub struct Link {
     upstream: Weak<Upstream>,
     sender: http1::SendRequest<RequestBody>,
     /// `None` once it has ended.
-    connection: Option<http1::Connection<TokioIo<TcpStream>, RequestBody>>,
+    connection: Option<http1::Connection<TokioIo<Stream>, RequestBody>>,
 }
 
 /// The error holds the request if none of it was written.
 pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
 
 impl Link {
-    pub async fn new(stream: TcpStream, upstream: &Arc<Upstream>) -> hyper::Result<Box<Self>> {
+    pub async fn new(stream: Stream, upstream: &Arc<Upstream>) -> hyper::Result<Box<Self>> {
         let (sender, connection) =
             http1::Builder::new().max_header_size(MAX_HEAD).handshake(TokioIo::new(stream)).await?;
         let (address, upstream) = (upstream.address, Arc::downgrade(upstream));

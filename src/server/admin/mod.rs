@@ -9,23 +9,27 @@ use std::{convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::sync::Semaphore;
 
 use self::status::Status;
 use super::{accept, state::State};
 use crate::{
     config::SocketKey,
-    net::listen::{self, BindError},
+    net::{
+        accept::AcceptQueue,
+        listen::{self, BindError},
+        stream::Stream,
+    },
 };
 
-pub fn bind(key: SocketKey) -> Result<TcpListener, BindError> {
-    TcpListener::from_std(listen::bind_alone(key)?.into()).map_err(|cause| BindError { key, cause })
+pub fn bind(key: SocketKey) -> Result<AcceptQueue, BindError> {
+    AcceptQueue::new(listen::bind_alone(key)?).map_err(|cause| BindError { key, cause })
 }
 
-pub async fn serve(socket: TcpListener, state: Rc<State>) {
+pub async fn serve(socket: AcceptQueue, state: Rc<State>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
-        let (stream, _) = accept::next(&socket).await;
+        let Ok(stream) = Stream::new(accept::next(&socket).await.socket) else { continue };
         let state = state.clone();
         tokio::task::spawn_local(async move {
             let service = service_fn(|request| {

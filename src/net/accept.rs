@@ -1,0 +1,60 @@
+//! A listening TCP socket.
+
+use std::{
+    future::poll_fn,
+    io,
+    net::SocketAddr,
+    task::{Poll, ready},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::{SocketFlags, acceptfrom_with},
+};
+use socket2::Socket;
+
+use crate::sys::Watched;
+
+pub struct AcceptQueue(Watched);
+
+/// A connection that the event loop does not know of yet.
+pub struct Accepted {
+    pub socket: Socket,
+    pub peer: SocketAddr,
+}
+
+impl AcceptQueue {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        Watched::new(socket.into()).map(Self)
+    }
+
+    pub async fn accept(&self) -> io::Result<Accepted> {
+        poll_fn(|cx| {
+            loop {
+                let mut readable = ready!(self.0.poll_readable(cx))?;
+                let accepted = self.try_accept();
+                // `accept` builds a socket before it finds the queue empty; `poll` is far cheaper.
+                if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default()))
+                    == Ok(0)
+                {
+                    readable.clear_ready();
+                }
+                if !accepted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+                {
+                    return Poll::Ready(accepted);
+                }
+            }
+        })
+        .await
+    }
+
+    /// Takes a connection that is waiting, whether or not the event loop has seen it arrive.
+    pub fn try_accept(&self) -> io::Result<Accepted> {
+        let (socket, peer) =
+            acceptfrom_with(&self.0, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
+        Ok(Accepted {
+            socket: socket.into(),
+            peer: peer.ok_or(io::ErrorKind::ConnectionAborted)?.try_into()?,
+        })
+    }
+}

@@ -10,6 +10,7 @@ mod http;
 mod load;
 mod ports;
 mod process;
+mod servers;
 mod tcp;
 mod udp;
 
@@ -21,6 +22,7 @@ pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
 pub use load::Load;
 pub use ports::{free_address, free_port};
 pub use process::{Finished, Process};
+pub use servers::{ROOT_QUERY, Server, find_tool, iperf3_bytes, tool, wrk_requests};
 pub use tcp::{BlackHole, TcpUpstream, connect, greeting, is_refused, read_line};
 pub use udp::{UdpClient, UdpUpstream};
 

@@ -71,6 +71,21 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Signals the process and all that it has forked.
+    pub fn signal_family(&self, signal: Signal) {
+        let mut family = vec![self.id()];
+        let mut next = 0;
+        while let Some(id) = family.get(next) {
+            let children =
+                fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+            family.extend(children.split_whitespace().map(|child| child.parse::<u32>().unwrap()));
+            next += 1;
+        }
+        for pid in family.into_iter().filter_map(|id| Pid::from_raw(id.cast_signed())) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }
@@ -114,7 +129,9 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
+        if self.is_running() {
+            self.signal_family(Signal::KILL);
+        }
         let _ = self.child.wait();
         if std::thread::panicking() {
             eprintln!("--- stderr of process {} ---\n{}", self.id(), self.stderr());
@@ -134,8 +151,9 @@ impl Finished {
 fn collect(pipe: impl Read + Send + 'static, text: &Arc<Mutex<String>>) -> JoinHandle<()> {
     let text = text.clone();
     std::thread::spawn(move || {
-        for line in BufReader::new(pipe).split(b'\n').map_while(Result::ok) {
-            text.lock().unwrap().extend([&String::from_utf8_lossy(&line), "\n"]);
+        let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+        while let Ok(1..) = pipe.read_until(b'\n', &mut line) {
+            text.lock().unwrap().push_str(&String::from_utf8_lossy(&std::mem::take(&mut line)));
         }
     })
 }

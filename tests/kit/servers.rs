@@ -1,0 +1,174 @@
+//! Real servers from the distribution, each one process with its files in a scratch directory.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use tempfile::TempDir;
+
+use super::{Process, UdpClient, free_address, is_refused, until};
+
+/// Servers live in `sbin`, which is not on every user's `PATH`.
+pub fn find_tool(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let directories = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
+    directories.map(|directory| directory.join(name)).find(|path| path.is_file())
+}
+
+#[track_caller]
+pub fn tool(name: &str) -> Command {
+    Command::new(
+        find_tool(name)
+            .unwrap_or_else(|| panic!("{name} is not installed; .ci/run lists the packages")),
+    )
+}
+
+pub struct Server {
+    pub process: Process,
+    pub address: SocketAddr,
+    pub directory: TempDir,
+}
+
+impl Server {
+    /// Writes `files`, and runs `command` among them.
+    pub fn spawn(command: &mut Command, address: SocketAddr, files: &[(&str, &[u8])]) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            fs::write(directory.path().join(name), content).unwrap();
+        }
+        Self { process: Process::spawn(command.current_dir(&directory)), address, directory }
+    }
+
+    #[track_caller]
+    pub fn ready_when(mut self, mut ready: impl FnMut(&Self) -> bool) -> Self {
+        until("the server is ready", || {
+            assert!(self.process.is_running(), "the server has exited: {}", self.process.stdout());
+            ready(&self)
+        });
+        self
+    }
+
+    #[track_caller]
+    pub fn accepting(self) -> Self {
+        self.ready_when(|server| !is_refused(server.address))
+    }
+
+    #[track_caller]
+    pub fn answering(self, datagram: &[u8]) -> Self {
+        let client = UdpClient::to(self.address);
+        self.ready_when(|_| {
+            client.send(datagram);
+            client.receive_within(Duration::from_millis(100)).is_some()
+        })
+    }
+
+    /// nginx with `body` inside its `http` block.
+    pub fn nginx_http(address: SocketAddr, body: &str) -> Self {
+        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path {kind};"))
+            .concat();
+        let http =
+            format!("http {{ access_log off; keepalive_requests 100000000; {temporary} {body} }}");
+        Self::nginx(address, "", &http).accepting()
+    }
+
+    /// nginx with `body` inside its `stream` block.
+    pub fn nginx_stream(address: SocketAddr, body: &str) -> Self {
+        let module = Path::new("/usr/lib/nginx/modules/ngx_stream_module.so");
+        let load = if module.exists() {
+            format!("load_module {};", module.display())
+        } else {
+            String::new()
+        };
+        Self::nginx(address, &load, &format!("stream {{ {body} }}"))
+    }
+
+    fn nginx(address: SocketAddr, modules: &str, blocks: &str) -> Self {
+        let config = format!(
+            "{modules} daemon off; master_process off; pid nginx.pid; error_log stderr crit; \
+             events {{ worker_connections 8192; }} {blocks}"
+        );
+        let arguments = ["-p", "./", "-c", "nginx.conf", "-e", "stderr"];
+        Self::spawn(tool("nginx").args(arguments), address, &[("nginx.conf", config.as_bytes())])
+    }
+
+    /// nginx answering every request with `text`.
+    pub fn web(text: &str) -> Self {
+        let address = free_address();
+        Self::nginx_http(
+            address,
+            &format!("server {{ listen {address} backlog=4096; return 200 '{text}'; }}"),
+        )
+    }
+
+    /// One thread of HAProxy, with `sections` after its defaults.
+    pub fn haproxy(address: SocketAddr, sections: &str) -> Self {
+        let config = format!(
+            "global\n nbthread 1\n maxconn 4096\n\
+             defaults\n timeout connect 5s\n timeout client 60s\n timeout server 60s\n{sections}\n"
+        );
+        Self::spawn(
+            tool("haproxy").args(["-db", "-f", "haproxy.cfg"]),
+            address,
+            &[("haproxy.cfg", config.as_bytes())],
+        )
+        .accepting()
+    }
+
+    /// An iperf3 server, which takes one client at a time.
+    pub fn iperf3() -> Self {
+        let address = free_address();
+        let arguments =
+            format!("--server --bind {} --port {} --forceflush", address.ip(), address.port());
+        Self::spawn(tool("iperf3").args(arguments.split(' ')), address, &[])
+            .ready_when(|server| server.process.stdout().contains("listening"))
+    }
+
+    /// nsd for the zone `test.`, in which `who` is a TXT record with `name`, `big` one too large for
+    /// a plain datagram, and every other name has the address 192.0.2.1.
+    pub fn nsd(name: &str) -> Self {
+        let address = free_address();
+        let config = format!(
+            "server:\n ip-address: {}@{}\n server-count: 1\n username: \"\"\n zonesdir: \".\"\n database: \"\"\n \
+             pidfile: \"\"\n zonelistfile: \"zones\"\n xfrdfile: \"\"\n xfrdir: \".\"\n rrl-ratelimit: 0\n\
+             remote-control:\n control-enable: no\n\
+             zone:\n name: test\n zonefile: test.zone\n provide-xfr: 127.0.0.1 NOKEY\n",
+            address.ip(),
+            address.port()
+        );
+        let big = format!(" \"{}\"", "x".repeat(250)).repeat(8);
+        let zone = format!(
+            "$ORIGIN test.\n$TTL 60\n@ SOA ns admin 1 60 60 60 60\n@ NS ns\n* A 192.0.2.1\nwho TXT \"{name}\"\nbig TXT{big}\n"
+        );
+        let files = [("nsd.conf", config.as_bytes()), ("test.zone", zone.as_bytes())];
+        Self::spawn(tool("nsd").args(["-d", "-c", "nsd.conf"]), address, &files)
+            .answering(ROOT_QUERY)
+    }
+}
+
+/// A DNS query for the name servers of the root.
+pub const ROOT_QUERY: &[u8] = &[0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 1];
+
+/// The number of requests in a report of wrk, or the report if any of them failed.
+pub fn wrk_requests(report: &str) -> Result<u64, String> {
+    let count = report
+        .split(" requests in")
+        .next()
+        .and_then(|before| before.rsplit(' ').next()?.parse().ok());
+    count
+        .filter(|&count| {
+            count > 0 && !report.contains("Socket errors") && !report.contains("Non-2xx")
+        })
+        .ok_or_else(|| report.to_owned())
+}
+
+/// The bytes that arrived, by iperf3's JSON report.
+pub fn iperf3_bytes(report: &str) -> Result<u64, String> {
+    let report: serde_json::Value =
+        serde_json::from_str(report).map_err(|error| error.to_string())?;
+    report["end"]["sum_received"]["bytes"].as_u64().ok_or_else(|| report["error"].to_string())
+}

@@ -1,0 +1,16 @@
+//! Real clients and real servers, through the real binary: `cargo test --test peers`.
+//!
+//! A missing tool fails its test. `.ci/run` installs them all.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "that is how tests fail"
+)]
+
+#[path = "../kit/mod.rs"]
+mod kit;
+
+mod namespaces;
+mod traffic;

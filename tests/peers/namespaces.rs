@@ -1,0 +1,83 @@
+//! What only a mount or network namespace of our own can show.
+
+use std::{fs, process::Command};
+
+use crate::kit::*;
+
+/// Runs `script` in new namespaces, and then the binary with the arguments that are added.
+fn after(namespaces: &str, script: &str) -> Command {
+    let mut command = tool("unshare");
+    let script = format!("{script} \"$0\" \"$@\"");
+    command.args([
+        "--map-root-user",
+        namespaces,
+        "sh",
+        "-c",
+        &script,
+        env!("CARGO_BIN_EXE_evenkeel"),
+    ]);
+    command
+}
+
+#[test]
+fn a_file_mounted_by_itself_draws_one_warning_and_still_follows_writes_in_place() {
+    let ([a, b], front) = (["a", "b"].map(TcpUpstream::named), free_address());
+    let outside = tempfile::NamedTempFile::new().unwrap();
+    let mut launch = Launch::by(after("--mount", "mount --bind \"$OUTSIDE\" \"$3\" && exec"));
+    launch.command.env("OUTSIDE", outside.path());
+    fs::write(&outside, launch.preamble() + &listener("tcp", front, &[a.address])).unwrap();
+    let balancer = launch.start("");
+
+    fs::write(&outside, balancer.preamble.clone() + &listener("tcp", front, &[b.address])).unwrap();
+    balancer.await_generation(2);
+    assert_eq!(greeting(front), "b");
+    assert_eq!(balancer.times_logged("subPath"), 1);
+    assert_eq!(
+        Balancer::start(&listener("tcp", free_address(), &[a.address])).times_logged("subPath"),
+        0
+    );
+}
+
+#[test]
+fn a_low_port_without_the_capability_names_both_cures() {
+    let mut command = after("--net", "exec setpriv --bounding-set=-all --inh-caps=-all");
+    let finished = Process::run(command.args([
+        "run",
+        "--listen",
+        "udp://:53",
+        "--upstream",
+        "127.0.0.1:5353",
+    ]));
+    assert_eq!(finished.status.code(), Some(1));
+    for part in ["UDP :53", "CAP_NET_BIND_SERVICE", "net.ipv4.ip_unprivileged_port_start"] {
+        assert!(finished.stderr.contains(part), "{}", finished.stderr);
+    }
+}
+
+#[test]
+fn a_name_that_does_not_resolve_stops_nothing_and_is_picked_up_later() {
+    let (upstream, [front, waiting]) = (TcpUpstream::named("a"), [(); 2].map(|()| free_address()));
+    // With only a hosts file to ask, no query leaves the machine.
+    let files = tempfile::tempdir().unwrap();
+    fs::write(files.path().join("nsswitch.conf"), "hosts: files\n").unwrap();
+    fs::write(files.path().join("hosts"), "").unwrap();
+    let script = "for file in nsswitch.conf hosts; do mount --bind \"$FILES/$file\" /etc/$file || exit; done; exec";
+    let mut launch = Launch::by(after("--mount", script));
+    launch.command.env("FILES", files.path());
+    let name = format!("app.test:{}", upstream.address.port());
+    let by_name =
+        pooled_listener("tcp", waiting) + &format!("[pool.main]\nupstreams = ['{name}']\n");
+    let balancer = launch.start(&(by_name + &listener("tcp", front, &[upstream.address])));
+
+    assert_eq!((greeting(front), greeting(waiting)), ("a".into(), String::new()));
+    assert!(
+        balancer.upstream(&name)["reason"]
+            .as_str()
+            .unwrap()
+            .starts_with("the name does not resolve")
+    );
+
+    fs::write(files.path().join("hosts"), "127.0.0.1 app.test\n").unwrap();
+    until("the name is served", || greeting(waiting) == "a");
+    assert_eq!(balancer.generation(), 1);
+}

@@ -1,1 +1,94 @@
+//! Holds the manual against the binary.
 
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use crate::kit::*;
+
+fn files_in(directory: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(directory)).unwrap();
+    entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+fn page(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
+}
+
+/// Examples name addresses that are not ours, so they are only ever checked, never run.
+fn check(config: &str) -> Finished {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, config).unwrap();
+    Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(file.path()))
+}
+
+#[test]
+fn every_example_is_a_valid_config() {
+    let read = |path| fs::read_to_string(path).unwrap();
+    let pages: Vec<_> = files_in("docs").into_iter().map(read).chain([page("README.md")]).collect();
+    let blocks = pages.iter().flat_map(|page| {
+        page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned())
+    });
+    let examples: Vec<_> =
+        blocks.chain(files_in("config/examples").into_iter().map(read)).collect();
+    assert!(examples.len() > 5);
+    for example in examples {
+        check(&example).output();
+    }
+}
+
+#[test]
+fn every_key_is_in_the_reference() {
+    let reference = page("docs/configuration.md");
+    // The error for an unknown key lists the known ones.
+    let tables = [
+        "",
+        "[admin]",
+        "[shutdown]",
+        "[[listener]]",
+        "[pool.a]",
+        "[[pool.a.upstreams]]",
+        "[pool.a.health]",
+        "[pool.a.passive]",
+    ];
+    for table in tables {
+        let error = check(&format!("{table}\nzzz = 1")).stderr;
+        let known = error
+            .lines()
+            .find_map(|line| line.strip_prefix("error: unknown key `zzz`; expected "))
+            .unwrap();
+        for key in known.split('`').skip(1).step_by(2) {
+            let spellings = [
+                format!("| `{key}` |"),
+                format!(".{key}` |"),
+                format!("| `{key}."),
+                format!("{key}]"),
+                format!("[{key}."),
+            ];
+            assert!(spellings.iter().any(|spelling| reference.contains(spelling)), "{table} {key}");
+        }
+    }
+}
+
+#[test]
+fn the_documented_metrics_are_the_real_ones() {
+    let config = ["tcp", "udp", "http"]
+        .map(|protocol| listener(protocol, free_address(), &[free_address()]))
+        .concat();
+    let balancer = Balancer::start(&config);
+    let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/operating.md"));
+    let real: BTreeSet<_> = metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE evenkeel_")?.split(' ').next())
+        .collect();
+    let documented = manual
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `evenkeel_")?.split('`').next())
+        .collect();
+    assert_eq!(real, documented);
+    for reason in metrics.split("reason=\"").skip(1).map(|rest| rest.split('"').next().unwrap()) {
+        assert!(manual.contains(&format!("| `{reason}` |")), "{reason}");
+    }
+}

@@ -11,11 +11,13 @@ mod net;
 mod observe;
 mod probe;
 mod proxy;
+mod rules;
 mod runtime;
 mod server;
 mod source;
 mod sys;
 mod upstream;
+mod wire;
 
 /// The binary's entry point. It is no part of the API, and may change in any release.
 #[doc(hidden)]

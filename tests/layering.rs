@@ -6,9 +6,9 @@ use std::{fs, path::Path};
 
 /// From the bottom up. A module may use only itself and the layers below its own.
 const LAYERS: &[&[&str]] = &[
-    &["config", "sys"],
+    &["config", "wire", "sys"],
     &["net", "runtime", "observe"],
-    &["upstream"],
+    &["upstream", "rules"],
     &["proxy", "probe"],
     &["server", "source"],
     &["cli"],

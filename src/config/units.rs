@@ -1,4 +1,4 @@
-//! Numbers with a range, and durations with a unit.
+//! Numbers with a range, and durations and sizes with a unit.
 
 use std::time::Duration;
 
@@ -74,6 +74,27 @@ impl TryFrom<String> for Period {
     }
 }
 
+/// A number of bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Size(pub usize);
+
+impl TryFrom<String> for Size {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        let bytes =
+            text.parse::<bytesize::ByteSize>().ok().filter(|_| text.ends_with(char::is_alphabetic));
+        let bytes = bytes
+            .and_then(|size| usize::try_from(size.0).ok())
+            .filter(|bytes| (1..=1 << 30).contains(bytes));
+        bytes
+            .map(Self)
+            .ok_or(r#"expected a size with a unit, such as "256KiB" or "4MiB", of at most "1GiB""#)
+    }
+}
+
 /// Keeps `Instant + duration` far from overflow.
 const LONGEST: Duration = Duration::from_hours(365 * 24);
 
@@ -91,6 +112,16 @@ mod tests {
         assert_eq!(period(" 1.5s "), Ok(Duration::from_millis(1500)));
         assert_eq!(period("5M"), Ok(Duration::from_secs(300)));
         assert_eq!(period("1h 30m"), Ok(Duration::from_secs(5400)));
+    }
+
+    #[test]
+    fn sizes_need_a_unit() {
+        let size = |text: &str| Size::try_from(text.to_owned()).ok();
+        assert_eq!(
+            ["4MiB", " 1.5 kib", "2kB"].map(size),
+            [4 << 20, 1536, 2000].map(|bytes| Some(Size(bytes)))
+        );
+        assert_eq!(["4096", "0B", "2GiB", "-1KiB", "MiB"].map(size), [None; 5]);
     }
 
     #[test]

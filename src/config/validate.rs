@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    Config, KeyPath, Listener, Name, Pool, Problem, Protocol, SocketKey, Upstream,
+    Check, Config, Health, KeyPath, Listener, Name, Problem, Protocol, SocketKey, Spread, Upstream,
     problem::{alternatives, nearest},
     report::MAX_ENTRIES,
 };
@@ -47,6 +47,29 @@ impl Validator<'_> {
                     self.refuse(path.key(key), message);
                 }
             }
+            self.datagram_settings(&path, listener);
+        }
+    }
+
+    fn datagram_settings(&mut self, path: &KeyPath, listener: &Listener) {
+        let expects_replies = listener.replies.is_some() && !listener.is_one_way();
+        if listener.protocol == Protocol::Udp
+            && listener.response_timeout.is_some()
+            && !expects_replies
+        {
+            self.refuse(
+                path.key("response_timeout"),
+                "`response_timeout` needs `replies` of 1 or more",
+            );
+        }
+        let flow_keys = [
+            ("spread", listener.spread == Some(Spread::Flow)),
+            ("requests", listener.requests.is_some()),
+        ];
+        for (key, _) in flow_keys.into_iter().filter(|&(_, set)| set && listener.is_one_way()) {
+            let message = "one-way traffic has no flows; to keep each client on one upstream, \
+                           give the pool `balance = \"client-ip\"`";
+            self.refuse(path.key(key), message);
         }
     }
 
@@ -112,26 +135,60 @@ impl Validator<'_> {
         for (name, pool) in &self.config.pools {
             let path = KeyPath::of("pool").key(name.as_str());
             self.upstreams(&path.key("upstreams"), &pool.upstreams);
-            self.health(&path.key("health"), pool, users.get(name).map_or(&[], Vec::as_slice));
+            let protocols = users.get(name).map_or(&[][..], Vec::as_slice);
+            if pool.proxy_protocol.is_some() && protocols.contains(&Protocol::Http) {
+                self.refuse(
+                    path.key("proxy_protocol"),
+                    "an http listener uses this pool, and sends X-Forwarded-For instead",
+                );
+            }
+            self.agree(path.key("balance"), "`balance`", protocols, |protocol| {
+                pool.balance(protocol)
+            });
+            if let Some(check) =
+                self.agree(path.key("health"), "`health.check`", protocols, |protocol| {
+                    pool.health.check(protocol)
+                })
+            {
+                self.health(&path.key("health"), &pool.health, check);
+            }
         }
     }
 
-    fn health(&mut self, path: &KeyPath, pool: &Pool, protocols: &[Protocol]) {
-        let check = pool.health.check(protocols.first().copied());
-        if let Some(other) =
-            protocols.iter().find(|&&other| pool.health.check(Some(other)) != check)
-        {
-            let message = format!(
-                "{} and {other} listeners share this pool but have different default checks; \
-                 set `health.check`",
-                protocols[0]
-            );
-            return self.refuse(path.clone(), message);
-        }
-        for (key, needed) in pool.health.check_keys() {
+    /// The value of a pool's setting, if it is the same for all the protocols in front of the pool.
+    fn agree<T: PartialEq>(
+        &mut self,
+        path: KeyPath,
+        key: &str,
+        protocols: &[Protocol],
+        value: impl Fn(Option<Protocol>) -> T,
+    ) -> Option<T> {
+        let first = value(protocols.first().copied());
+        let Some(other) = protocols.iter().find(|&&other| value(Some(other)) != first) else {
+            return Some(first);
+        };
+        let message = format!(
+            "{} and {other} listeners share this pool but have different defaults; set {key}",
+            protocols[0]
+        );
+        self.refuse(path, message);
+        None
+    }
+
+    fn health(&mut self, path: &KeyPath, health: &Health, check: Check) {
+        for (key, needed) in health.check_keys() {
             if needed != check {
                 self.refuse(path.key(key), format!("`{key}` needs `check = \"{needed}\"`"));
             }
+        }
+        if check == Check::Udp && health.send.is_none() {
+            self.refuse(
+                path.clone(),
+                "a udp check needs `send`: a datagram that the upstream answers",
+            );
+        }
+        if health.accept_codes.as_ref().is_some_and(Vec::is_empty) {
+            self.refuse(path.key("accept_codes"), "expected at least one response code");
         }
     }
 

@@ -4,37 +4,53 @@ use std::{
     cell::RefCell,
     io,
     mem::MaybeUninit,
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     task::{Context, Poll},
 };
 
 use rustix::event::{Timespec, epoll};
 use socket2::Socket;
 
+use super::buffers::KernelDrops;
 use crate::sys::{self, BATCH, Inbox, Outgoing, Watched};
 
 /// The socket that clients send to.
-pub struct ClientSocket(Watched);
+pub struct ClientSocket {
+    socket: Watched,
+    kernel_drops: KernelDrops,
+}
 
 impl ClientSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Watched::new(socket.into()).map(Self)
+        Ok(Self { socket: Watched::new(socket.into())?, kernel_drops: KernelDrops::default() })
     }
 
     pub fn send(&self, replies: &[Outgoing<'_>]) -> Delivery {
-        send_all(&self.0, replies)
+        send_all(self, replies)
     }
 
     /// Receives one batch into `inbox`, if the event loop has seen any arrive.
     pub fn poll_receive(&self, cx: &mut Context<'_>, inbox: &mut Inbox) -> Poll<()> {
-        let Poll::Ready(Ok(mut readable)) = self.0.poll_readable(cx) else { return Poll::Pending };
+        let Poll::Ready(Ok(mut readable)) = self.socket.poll_readable(cx) else {
+            return Poll::Pending;
+        };
         inbox.clear();
         // An unconnected socket is told of no peer's errors, so a failure is only an empty queue.
-        let _ = inbox.receive(self.0.as_fd());
+        let _ = inbox.receive(self.as_fd());
         if !inbox.is_full() {
             readable.clear_ready();
         }
         Poll::Ready(())
+    }
+
+    pub fn take_kernel_drops(&self) -> u64 {
+        self.kernel_drops.take(self)
+    }
+}
+
+impl AsFd for ClientSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
@@ -46,7 +62,7 @@ impl ClientSocket {
 pub struct SocketSet(Watched);
 
 /// What the owner of a [`SocketSet`] calls one of its sockets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
 
 impl SocketSet {

@@ -1,6 +1,7 @@
 //! Sockets: binding, dialling, and moving bytes and datagrams. Nothing here knows of pools or logs.
 
 pub mod accept;
+pub mod buffers;
 pub mod datagram;
 pub mod dial;
 pub mod listen;

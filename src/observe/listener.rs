@@ -9,8 +9,11 @@ pub struct ListenerCounters {
     pub open_connections: Gauge,
     pub flows: Counter,
     pub open_flows: Gauge,
-    /// Flows ended early to make room for new ones.
+    /// Upstream sockets closed early to make room for new ones.
     pub evicted_flows: Counter,
+    /// Well-formed DNS queries and NTP requests from clients that may be served.
+    pub queries: Counter,
+    pub resends: Counter,
     /// HTTP responses, from 1xx to 5xx.
     pub responses: [Counter; 5],
     drops: [Counter; DropReason::ALL.len()],
@@ -22,32 +25,40 @@ impl ListenerCounters {
     }
 }
 
-/// Why a connection or a datagram was not passed on.
+/// Why a connection or a datagram was not passed on. `docs/operating.md` explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DropReason {
     NoUpstream,
-    /// The process ran out of descriptors, ports or memory.
     LocalLimit,
-    /// The kernel did not take a datagram: a full buffer, say, or no route.
+    Denied,
+    RateLimited,
     SendFailed,
+    Kernel,
+    UnmatchedReply,
+    Malformed,
+    NotARequest,
+    TimedOut,
+    TableFull,
+    ZoneOperation,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 3] = [Self::NoUpstream, Self::LocalLimit, Self::SendFailed];
-
-    /// Whether a listener of `protocol` can drop anything for this reason. HTTP answers instead.
-    pub fn applies_to(self, protocol: Protocol) -> bool {
-        match self {
-            Self::NoUpstream | Self::LocalLimit => protocol != Protocol::Http,
-            Self::SendFailed => protocol == Protocol::Udp,
-        }
-    }
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::NoUpstream => "no_upstream",
-            Self::LocalLimit => "local_limit",
-            Self::SendFailed => "send_failed",
-        }
-    }
+    /// Each with its label, and the protocols that can drop anything for it. HTTP answers instead.
+    pub const ALL: [(Self, &str, &[Protocol]); 12] = {
+        use Protocol::{Dns, Ntp, Tcp, Udp};
+        [
+            (Self::NoUpstream, "no_upstream", &[Tcp, Udp, Dns, Ntp]),
+            (Self::LocalLimit, "local_limit", &[Tcp, Udp, Dns, Ntp]),
+            (Self::Denied, "denied", &[Tcp, Udp, Dns, Ntp]),
+            (Self::RateLimited, "rate_limited", &[Udp, Dns, Ntp]),
+            (Self::SendFailed, "send_failed", &[Udp, Dns, Ntp]),
+            (Self::Kernel, "kernel", &[Udp, Dns, Ntp]),
+            (Self::UnmatchedReply, "unmatched_reply", &[Udp, Dns, Ntp]),
+            (Self::Malformed, "malformed", &[Dns, Ntp]),
+            (Self::NotARequest, "not_a_request", &[Dns, Ntp]),
+            (Self::TimedOut, "timed_out", &[Dns, Ntp]),
+            (Self::TableFull, "table_full", &[Dns, Ntp]),
+            (Self::ZoneOperation, "zone_operation", &[Dns]),
+        ]
+    };
 }

@@ -5,7 +5,7 @@ use http::{Request, header, uri::PathAndQuery};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 
-use super::ProbeError;
+use super::{ProbeError, unhealthy};
 use crate::{config::UpstreamAddress, net::stream::Stream, runtime::Task};
 
 pub async fn check(
@@ -36,10 +36,6 @@ pub async fn check(
     } else {
         Err(unhealthy(format_args!("status {}", status.as_u16())))
     }
-}
-
-fn unhealthy(cause: impl std::fmt::Display) -> ProbeError {
-    ProbeError::Unhealthy(cause.to_string())
 }
 
 const MAX_BODY: usize = 64 << 10;

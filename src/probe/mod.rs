@@ -1,24 +1,36 @@
 //! Active health checks. They run on the control thread, and report to each upstream's state.
 
+mod datagram;
+mod dns;
 mod http;
+mod ntp;
 mod schedule;
+mod udp;
 
 use std::net::SocketAddr;
 
-use ::http::uri::PathAndQuery;
 pub use schedule::Probes;
+use tokio::io::AsyncWriteExt;
 
 use crate::{
-    config::{Check, UpstreamAddress},
-    net::dial::{self, DialError},
-    upstream::{Member, Pool},
+    config::{self, Check, ProxyProtocol, UpstreamAddress},
+    net::{
+        dial::{self, DialError},
+        stream::Stream,
+    },
+    upstream::Reading,
+    wire::proxy_protocol,
 };
 
 /// One upstream's check, with all that it needs to run.
-#[derive(Clone, Debug, PartialEq)]
-enum Probe {
-    Tcp,
-    Http { host: UpstreamAddress, path: PathAndQuery },
+#[derive(Clone, PartialEq)]
+struct Probe {
+    check: Check,
+    settings: std::sync::Arc<config::Health>,
+    address: SocketAddr,
+    /// The address as it was written.
+    host: UpstreamAddress,
+    proxy_protocol: Option<ProxyProtocol>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -27,24 +39,43 @@ enum ProbeError {
     Dial(#[from] DialError),
     #[error("{0}")]
     Unhealthy(String),
+    #[error("the server sent the kiss code {0}")]
+    Kissed(String),
+    #[error("{0}")]
+    WrongTime(String),
 }
 
 impl Probe {
-    fn of(pool: &Pool, member: &Member) -> Option<Self> {
-        match pool.health.check(pool.protocol) {
-            Check::None => None,
-            Check::Tcp => Some(Self::Tcp),
+    /// The caller bounds the time that this takes. An NTP check also gives what it read.
+    async fn run(&self) -> Result<Option<Reading>, ProbeError> {
+        match self.check {
+            Check::None => {}
+            Check::Tcp => drop(self.connect().await?),
             Check::Http => {
-                Some(Self::Http { host: member.config.address.clone(), path: pool.health.path() })
+                http::check(self.connect().await?, &self.host, &self.settings.path()).await?
             }
+            Check::Udp => udp::check(self).await?,
+            Check::Dns => dns::check(self).await?,
+            Check::Ntp => return ntp::check(self).await.map(Some),
         }
+        Ok(None)
     }
 
-    /// The caller bounds the time that this takes.
-    async fn run(&self, address: SocketAddr) -> Result<(), ProbeError> {
-        match self {
-            Self::Tcp => Ok(dial::tcp(address).await.map(drop)?),
-            Self::Http { host, path } => http::check(dial::tcp(address).await?, host, path).await,
+    async fn connect(&self) -> Result<Stream, DialError> {
+        let mut stream = dial::tcp(self.address).await?;
+        stream.write_all(self.preamble()).await?;
+        Ok(stream)
+    }
+
+    /// An upstream that expects a PROXY header refuses a check without one.
+    fn preamble(&self) -> &'static [u8] {
+        match self.proxy_protocol {
+            Some(ProxyProtocol::V2) => proxy_protocol::LOCAL,
+            None => &[],
         }
     }
+}
+
+fn unhealthy(cause: impl std::fmt::Display) -> ProbeError {
+    ProbeError::Unhealthy(cause.to_string())
 }

@@ -1,6 +1,7 @@
 //! The data path: one proxy for each kind of traffic. They run on workers, and never import each other.
 
 pub mod http;
+mod screen;
 pub mod tcp;
 pub mod udp;
 
@@ -10,6 +11,7 @@ use crate::{
     config::{self, Name},
     net::dial::DialError,
     observe::{DropReason, ListenerCounters, PerWorker},
+    rules::RateTable,
     upstream::{Pool, Unreachable},
 };
 
@@ -20,8 +22,10 @@ pub struct Listener {
     pub pool: Arc<Pool>,
     /// Shared by every generation.
     pub counters: Arc<PerWorker<ListenerCounters>>,
-    /// The most UDP flows that one worker keeps.
-    pub flows_per_worker: usize,
+    /// Also shared, for as long as the listener has a `rate_limit`.
+    pub rates: Option<Arc<RateTable>>,
+    /// The most UDP sockets to upstreams that one worker keeps.
+    pub sockets_per_worker: usize,
 }
 
 /// A worker's view of a listener, which follows reloads.

@@ -41,11 +41,18 @@ impl Acceptor {
     fn start(&self, accepted: Accepted, live: &Rc<LiveListener>) {
         let listener = live.get();
         let open = OpenConnection::count(listener.counters.clone());
-        if listener.config.protocol == Protocol::Http {
-            let (live, keep_alive) = (live.clone(), self.keep_alive.clone());
-            self.connections.spawn(open, move || http::serve(accepted, live, keep_alive));
-        } else {
-            self.connections.spawn(open, move || tcp::serve(accepted.socket, listener));
+        match listener.config.protocol {
+            Protocol::Http => {
+                let (live, keep_alive) = (live.clone(), self.keep_alive.clone());
+                self.connections.spawn(open, move || http::serve(accepted, live, keep_alive));
+            }
+            Protocol::Dns => {
+                let live = live.clone();
+                self.connections.spawn(open, move || tcp::dns::serve(accepted, live));
+            }
+            Protocol::Tcp | Protocol::Udp | Protocol::Ntp => {
+                self.connections.spawn(open, move || tcp::serve(accepted, listener))
+            }
         }
     }
 }

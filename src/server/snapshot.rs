@@ -4,14 +4,16 @@ use std::{
     collections::{BTreeMap, HashMap},
     num::NonZeroUsize,
     sync::Arc,
+    time::Instant,
 };
 
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
-    config::{Config, Name, Protocol, SocketKey},
+    config::{Config, Name, SocketKey, Transport},
     observe::PerWorker,
     proxy::Listener,
+    rules::RateTable,
     upstream::{Pool, Resolver},
 };
 
@@ -49,23 +51,30 @@ impl Snapshot {
             snapshot.pools.insert(name, Arc::new(pool));
         }
 
-        // Flows take at most half the descriptors, so that they cannot starve the other listeners.
-        let with_flows =
-            config.listeners.iter().filter(|listener| listener.protocol == Protocol::Udp).count();
-        let default_flows = (limits.descriptors / 2 / with_flows.max(1)).min(MAX_DEFAULT_FLOWS);
+        // UDP takes at most half the descriptors, so that it cannot starve the other listeners.
+        let over_udp = config
+            .listeners
+            .iter()
+            .filter(|listener| listener.protocol.transports().contains(&Transport::Udp));
+        let default_flows =
+            (limits.descriptors / 2 / over_udp.count().max(1)).min(MAX_DEFAULT_FLOWS);
 
         for (name, config) in config.named_listeners() {
             let Some(pool) = snapshot.pools.get(config.pool.as_ref().unwrap_or(&name)) else {
                 continue;
             };
             let counters = previous.named(&name).map(|listener| listener.counters.clone());
+            let rates = previous.named(&name).and_then(|listener| listener.rates.clone());
             let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
             let listener = Arc::new(Listener {
                 name: name.clone(),
                 config: config.clone(),
                 pool: pool.clone(),
                 counters: counters.unwrap_or_else(|| Arc::new(PerWorker::new(limits.workers))),
-                flows_per_worker: (flows / limits.workers).max(1),
+                rates: config
+                    .rate_limit
+                    .map(|_| rates.unwrap_or_else(|| Arc::new(RateTable::new(Instant::now())))),
+                sockets_per_worker: (flows / limits.workers).max(1),
             });
             snapshot.by_name.insert(name, listener.clone());
             snapshot.by_port.entry(config.listen.port()).or_default().push(listener.clone());

@@ -14,7 +14,7 @@ use super::sockaddr::{in_addr, ipv4};
 pub struct LocalIp {
     pub ip: IpAddr,
     /// Set only for a link-local address, which means nothing without it.
-    interface: u32,
+    pub interface: u32,
 }
 
 /// Makes a wildcard UDP socket report the [`LocalIp`] of each datagram.

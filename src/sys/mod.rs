@@ -3,10 +3,17 @@
 #![allow(unsafe_code)]
 
 mod cmsg;
+mod meminfo;
 mod mmsg;
 mod sockaddr;
 mod watched;
 
+#[allow(
+    unused_imports,
+    reason = "the test kit's load generator, which includes this module, names it"
+)]
+pub use cmsg::LocalIp;
 pub use cmsg::report_local_ip;
-pub use mmsg::{BATCH, Inbox, Outgoing, ReturnPath, send_batch};
+pub use meminfo::dropped_datagrams;
+pub use mmsg::{BATCH, Datagram, Inbox, Outgoing, ReturnPath, send_batch};
 pub use watched::{Readiness, Watched};

@@ -1,6 +1,10 @@
 //! Trying one upstream after another until a connection stands.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Pool, Upstream};
 use crate::net::{
@@ -11,6 +15,7 @@ use crate::net::{
 /// The attempts made for one connection or request. No upstream is tried twice.
 pub struct Failover<'p> {
     pool: &'p Pool,
+    client: IpAddr,
     connect_timeout: Duration,
     failed: Vec<SocketAddr>,
     timeouts: u8,
@@ -19,21 +24,21 @@ pub struct Failover<'p> {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unreachable {
-    #[error("no name in the pool has an address")]
+    #[error("the pool has no upstream that may be used")]
     Empty,
     #[error("no upstream could be reached: {0}")]
     Dial(DialError),
 }
 
 impl<'p> Failover<'p> {
-    pub fn new(pool: &'p Pool, connect_timeout: Duration) -> Self {
-        Self { pool, connect_timeout, failed: Vec::new(), timeouts: 0, last_error: None }
+    pub fn new(pool: &'p Pool, client: IpAddr, connect_timeout: Duration) -> Self {
+        Self { pool, client, connect_timeout, failed: Vec::new(), timeouts: 0, last_error: None }
     }
 
     /// The upstream to try next, or why there is none.
     pub fn pick(&mut self) -> Result<&'p Arc<Upstream>, Unreachable> {
         let patient = self.failed.len() < MAX_ATTEMPTS && self.timeouts < MAX_TIMEOUTS;
-        let upstream = patient.then(|| self.pool.pick(&self.failed)).flatten();
+        let upstream = patient.then(|| self.pool.pick(self.client, &self.failed)).flatten();
         upstream.ok_or_else(|| self.last_error.take().map_or(Unreachable::Empty, Unreachable::Dial))
     }
 

@@ -10,6 +10,8 @@ use crate::config::Passive;
 pub struct Health {
     /// Why the checks count as failing.
     failing: Option<String>,
+    /// Whether a check has found its time wrong since it was last up.
+    wrong_time: bool,
     /// Checks in a row that disagree with the present state.
     streak: u32,
     /// Failures of real traffic in a row, and the time of the last.
@@ -21,6 +23,17 @@ pub struct Health {
 struct Ejection {
     until: Instant,
     reason: String,
+}
+
+/// What one check found. Each but the first has its reason.
+pub enum Verdict {
+    Passed,
+    /// This may be chance, so it takes several in a row.
+    Failed(String),
+    /// The upstream has told us to go away.
+    TurnedAway(String),
+    /// It would mislead its clients, so it is not even a last resort.
+    WrongTime(String),
 }
 
 /// How many checks in a row it takes to change the state.
@@ -36,6 +49,10 @@ impl Health {
         self.failing.as_deref().or(self.ejection.as_ref().map(|ejection| ejection.reason.as_str()))
     }
 
+    pub fn has_wrong_time(&self) -> bool {
+        self.wrong_time
+    }
+
     pub fn has_failures(&self) -> bool {
         self.failures.is_some()
     }
@@ -45,17 +62,28 @@ impl Health {
         self.ejection.as_ref().map(|ejection| ejection.until)
     }
 
-    pub fn handle_check_passed(&mut self, thresholds: Thresholds) {
+    pub fn handle_check(&mut self, verdict: Verdict, thresholds: Thresholds) {
+        self.wrong_time |= matches!(verdict, Verdict::WrongTime(_));
+        match verdict {
+            Verdict::Passed => self.handle_check_passed(thresholds),
+            Verdict::Failed(reason) => self.handle_check_failed(reason, thresholds.fall),
+            Verdict::TurnedAway(reason) | Verdict::WrongTime(reason) => {
+                self.handle_check_failed(reason, 1)
+            }
+        }
+    }
+
+    fn handle_check_passed(&mut self, thresholds: Thresholds) {
         self.streak = if self.reason().is_some() { self.streak + 1 } else { 0 };
         if self.streak >= thresholds.rise {
             *self = Self::default();
         }
     }
 
-    pub fn handle_check_failed(&mut self, reason: String, thresholds: Thresholds) {
+    fn handle_check_failed(&mut self, reason: String, fall: u32) {
         // With an ejection in force the streak counts passes, and one failure settles the matter.
         self.streak += 1;
-        if self.reason().is_some() || self.streak >= thresholds.fall {
+        if self.reason().is_some() || self.streak >= fall {
             self.failing = Some(reason);
             self.streak = 0;
         }
@@ -64,6 +92,7 @@ impl Health {
     /// Checks were turned off, so nothing would ever take their last word back.
     pub fn handle_checks_ended(&mut self) {
         self.failing = None;
+        self.wrong_time = false;
         self.streak = 0;
     }
 
@@ -109,21 +138,26 @@ mod tests {
 
     const THRESHOLDS: Thresholds = Thresholds { fall: 2, rise: 3 };
 
-    /// Plays one event a second: `+` and `-` are checks, `o` and `x` real traffic, `.` ten seconds
-    /// of silence. Gives `U` or `D` for the state after each.
+    /// Plays one event a second: `+`, `-` and `t` are checks, `o` and `x` real traffic, `.` ten seconds
+    /// of silence. Gives the state after each: up, down, or out for its time.
     fn play(events: &str) -> String {
         let (mut health, mut now) = (Health::default(), Instant::now());
         let step = |event| {
             now += Duration::from_secs(if event == '.' { 10 } else { 1 });
             health.handle_time(now);
             match event {
-                '+' => health.handle_check_passed(THRESHOLDS),
-                '-' => health.handle_check_failed("check".into(), THRESHOLDS),
+                '+' => health.handle_check(Verdict::Passed, THRESHOLDS),
+                '-' => health.handle_check(Verdict::Failed("check".into()), THRESHOLDS),
+                't' => health.handle_check(Verdict::WrongTime("time".into()), THRESHOLDS),
                 'o' => health.handle_success(),
                 'x' => health.handle_failure(now, &"refused", Passive::default()),
                 _ => {}
             }
-            if health.reason().is_some() { 'D' } else { 'U' }
+            match health.reason() {
+                Some(_) if health.has_wrong_time() => 'T',
+                Some(_) => 'D',
+                None => 'U',
+            }
         };
         events.chars().map(step).collect()
     }
@@ -131,6 +165,11 @@ mod tests {
     #[test]
     fn only_checks_in_a_row_change_the_state() {
         assert_eq!(play("-+-+--++-+++-"), "UUUUUDDDDDDUU");
+    }
+
+    #[test]
+    fn a_wrong_time_counts_at_once_and_stands_until_checks_pass() {
+        assert_eq!(play("+t--o.++-+++--"), "UTTTTTTTTTTUUD");
     }
 
     #[test]

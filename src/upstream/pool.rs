@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     num::NonZeroUsize,
     sync::{
         Arc,
@@ -13,16 +13,22 @@ use std::{
 use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 
-use super::{Resolver, Upstream, balance::round_robin, state::PoolState};
-use crate::config::{self, Name, Protocol};
+use super::{
+    Resolver, Upstream,
+    balance::rendezvous::Slot,
+    rotation::{Rotation, Ticket, Tier, best_tier},
+    state::PoolState,
+};
+use crate::config::{self, Balance, Check, Name, Protocol, ProxyProtocol};
 
 pub struct Pool {
-    pub health: config::Health,
-    /// The protocol of the listeners in front, which the defaults come from.
-    pub protocol: Option<Protocol>,
+    pub check: Check,
+    pub health: Arc<config::Health>,
+    pub proxy_protocol: Option<ProxyProtocol>,
     pub members: Vec<Member>,
     /// Names that have no address, each with the reason.
     pub unresolved: Vec<(config::Upstream, String)>,
+    balance: Balance,
     passive: config::Passive,
     by_address: HashMap<SocketAddr, usize>,
     state: Arc<PoolState>,
@@ -33,21 +39,6 @@ pub struct Pool {
 pub struct Member {
     pub upstream: Arc<Upstream>,
     pub config: config::Upstream,
-}
-
-/// Work goes to the first tier that has a member.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Tier {
-    Primary,
-    Backup,
-    Down,
-}
-
-/// The order of picks for one revision of the pool's health.
-struct Rotation {
-    revision: u64,
-    tier: Tier,
-    cycle: Box<[usize]>,
 }
 
 impl Pool {
@@ -65,8 +56,10 @@ impl Pool {
             revision: AtomicU64::new(0),
         };
         let mut pool = Self {
-            health: config.health.clone(),
-            protocol,
+            check: config.health.check(protocol),
+            health: Arc::new(config.health.clone()),
+            proxy_protocol: config.proxy_protocol,
+            balance: config.balance(protocol),
             members: Vec::new(),
             unresolved: Vec::new(),
             passive: config.passive,
@@ -112,20 +105,41 @@ impl Pool {
         self.by_address.get(&address).map(|&index| &self.members[index].upstream)
     }
 
-    /// Chooses an upstream that is not among those already `tried`.
-    pub fn pick(&self, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
-        #[expect(clippy::cast_possible_truncation, reason = "only the remainder matters")]
-        let turn = self.state.turn.fetch_add(1, Ordering::Relaxed) as usize;
+    /// Chooses an upstream for `client` that is not among those already `tried`.
+    pub fn pick(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
+        self.pick_down_to(Tier::Down, client, tried)
+    }
+
+    /// The same, for when staying with a tried upstream is better than going to one that is down.
+    pub fn pick_no_worse(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
+        self.pick_down_to(
+            self.with_rotation(|rotation| rotation.tier).max(Tier::Backup),
+            client,
+            tried,
+        )
+    }
+
+    fn pick_down_to(
+        &self,
+        worst: Tier,
+        client: IpAddr,
+        tried: &[SocketAddr],
+    ) -> Option<&Arc<Upstream>> {
+        let ticket = match self.balance {
+            #[expect(clippy::cast_possible_truncation, reason = "only the remainder matters")]
+            Balance::RoundRobin => {
+                Ticket::Turn(self.state.turn.fetch_add(1, Ordering::Relaxed) as usize)
+            }
+            Balance::ClientIp => Ticket::Slot(Slot::of(client)),
+        };
         let untried = |member: &&Member| !tried.contains(&member.upstream.address);
-        let due = self.with_rotation(|rotation| {
-            rotation.cycle.get(turn.checked_rem(rotation.cycle.len())?).copied()
-        })?;
-        let member = Some(&self.members[due]).filter(untried).or_else(|| {
-            let left: Vec<_> =
-                self.members.iter().filter(untried).map(|member| (member.tier(), member)).collect();
-            let best = left.iter().map(|&(tier, _)| tier).min()?;
-            let mut peers = left.iter().filter(|&&(tier, _)| tier == best);
-            peers.nth(turn % peers.clone().count()).map(|&(_, member)| member)
+        let due = self.with_rotation(|rotation| rotation.choose(&self.members, ticket))?;
+        let member = Some(due).filter(untried).or_else(|| {
+            let (tier, peers) =
+                best_tier(self.members.iter().filter(untried).map(|member| (member, member)))?;
+            ticket
+                .choose(peers.into_iter().map(|member| (member, member)))
+                .filter(|_| tier <= worst)
         })?;
         member.upstream.counters.local().picks.add(1);
         Some(&member.upstream)
@@ -133,9 +147,10 @@ impl Pool {
 
     /// Whether work that is tied to `address` should stay there.
     pub fn keeps(&self, address: SocketAddr) -> bool {
-        self.find(address).is_some_and(|upstream| {
-            upstream.is_up() || self.with_rotation(|rotation| rotation.tier == Tier::Down)
-        })
+        let last_resort = |upstream: &Upstream| {
+            !upstream.has_wrong_time() && self.with_rotation(|rotation| rotation.tier == Tier::Down)
+        };
+        self.find(address).is_some_and(|upstream| upstream.is_up() || last_resort(upstream))
     }
 
     pub fn report_failure(&self, upstream: &Upstream, cause: &dyn fmt::Display) {
@@ -151,32 +166,18 @@ impl Pool {
         {
             return read(rotation);
         }
-        let tiers: Vec<_> = self.members.iter().map(Member::tier).collect();
-        let tier = tiers.iter().copied().min().unwrap_or(Tier::Down);
-        let weights = self.members.iter().map(|member| member.config.weight.get());
-        let candidates: Vec<_> =
-            weights.enumerate().filter(|&(index, _)| tiers[index] == tier).collect();
-        let rotation =
-            Arc::new(Rotation { revision, tier, cycle: round_robin::cycle(&candidates) });
+        let rotation = Arc::new(Rotation::new(revision, &self.members, self.balance));
         self.rotation.store(Some(rotation.clone()));
         read(&rotation)
-    }
-}
-
-impl Member {
-    fn tier(&self) -> Tier {
-        match (self.upstream.is_up(), self.config.backup) {
-            (true, false) => Tier::Primary,
-            (true, true) => Tier::Backup,
-            (false, _) => Tier::Down,
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::upstream::Thresholds;
+    use crate::upstream::{Thresholds, Verdict};
+
+    const CLIENT: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
     /// Upstreams on ports 1 to 3, of which the last is a backup.
     fn pool(first_weight: u32, previous: Option<&Pool>) -> Pool {
@@ -194,12 +195,12 @@ mod tests {
         ([127, 0, 0, 1], port).into()
     }
 
-    fn check(pool: &Pool, port: u16, result: Result<(), String>) {
-        pool.find(address(port)).unwrap().report_check(result, Thresholds { fall: 1, rise: 1 });
+    fn check(pool: &Pool, port: u16, verdict: Verdict) {
+        pool.find(address(port)).unwrap().report_check(verdict, Thresholds { fall: 1, rise: 1 });
     }
 
     fn four_picks(pool: &Pool) -> [u16; 4] {
-        let mut ports = [(); 4].map(|()| pool.pick(&[]).unwrap().address.port());
+        let mut ports = [(); 4].map(|()| pool.pick(CLIENT, &[]).unwrap().address.port());
         ports.sort_unstable();
         ports
     }
@@ -207,35 +208,69 @@ mod tests {
     #[test]
     fn backups_serve_only_when_no_primary_does_and_all_serve_when_none_is_up() {
         let pool = pool(2, None);
-        check(&pool, 1, Err("down".into()));
+        check(&pool, 1, Verdict::Failed("down".into()));
         assert_eq!(four_picks(&pool), [2; 4]);
         assert!(!pool.keeps(address(1)));
-        check(&pool, 2, Err("down".into()));
+        check(&pool, 2, Verdict::Failed("down".into()));
         assert_eq!(four_picks(&pool), [3; 4]);
-        check(&pool, 3, Err("down".into()));
+        check(&pool, 3, Verdict::Failed("down".into()));
         assert_eq!(four_picks(&pool), [1, 1, 2, 3]);
         assert!(pool.keeps(address(1)) && !pool.keeps(address(4)));
-        check(&pool, 1, Ok(()));
+        check(&pool, 1, Verdict::Passed);
         assert_eq!(four_picks(&pool), [1; 4]);
     }
 
     #[test]
     fn retries_go_to_primaries_then_backups_then_those_that_are_down() {
         let pool = pool(1, None);
-        check(&pool, 1, Err("down".into()));
+        check(&pool, 1, Verdict::Failed("down".into()));
         let mut tried = Vec::new();
-        while let Some(upstream) = pool.pick(&tried) {
+        while let Some(upstream) = pool.pick(CLIENT, &tried) {
             tried.push(upstream.address);
         }
         assert_eq!(tried, [2, 3, 1].map(address));
     }
 
     #[test]
+    fn an_upstream_with_the_wrong_time_is_not_even_a_last_resort() {
+        let pool = pool(1, None);
+        check(&pool, 1, Verdict::WrongTime("wrong".into()));
+        check(&pool, 2, Verdict::Failed("down".into()));
+        assert!(pool.pick_no_worse(CLIENT, &[address(3)]).is_none());
+        check(&pool, 3, Verdict::WrongTime("wrong".into()));
+        assert_eq!(four_picks(&pool), [2; 4]);
+        assert!(pool.pick(CLIENT, &[address(2)]).is_none() && !pool.keeps(address(1)));
+        check(&pool, 2, Verdict::WrongTime("wrong".into()));
+        assert!(pool.pick(CLIENT, &[]).is_none());
+    }
+
+    #[test]
+    fn a_large_hashed_pool_gives_a_client_the_same_upstream_first_and_again_and_as_a_retry() {
+        let upstreams =
+            (1..=100).map(|port| config::UpstreamAddress::Ip(address(port)).into()).collect();
+        let config = config::Pool { upstreams, ..config::Pool::default() };
+        let name = Name::try_from("large".to_owned()).unwrap();
+        let pool = Pool::new(
+            &name,
+            (&config, Some(Protocol::Ntp)),
+            None,
+            &Resolver::default(),
+            NonZeroUsize::MIN,
+        );
+        let pick = |tried: &[SocketAddr]| pool.pick(CLIENT, tried).unwrap().address;
+        let first = pick(&[]);
+        let second = pick(&[first]);
+        assert_eq!(pick(&[]), first);
+        check(&pool, first.port(), Verdict::Failed("down".into()));
+        assert_eq!([pick(&[]), pick(&[])], [second; 2]);
+    }
+
+    #[test]
     fn a_new_weight_keeps_health_and_the_turn() {
         let first = pool(1, None);
-        assert_eq!(first.pick(&[]).unwrap().address, address(1));
-        assert_eq!(pool(1, Some(&first)).pick(&[]).unwrap().address, address(2));
-        check(&first, 1, Err("down".into()));
+        assert_eq!(first.pick(CLIENT, &[]).unwrap().address, address(1));
+        assert_eq!(pool(1, Some(&first)).pick(CLIENT, &[]).unwrap().address, address(2));
+        check(&first, 1, Verdict::Failed("down".into()));
         assert_eq!(four_picks(&pool(5, Some(&first))), [2; 4]);
     }
 }

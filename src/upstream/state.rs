@@ -13,7 +13,10 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::health::{Health, Thresholds};
+use super::{
+    Clock,
+    health::{Health, Thresholds, Verdict},
+};
 use crate::{
     config::{Name, Passive},
     observe::{Counter, PerWorker},
@@ -25,18 +28,22 @@ pub struct Upstream {
     pub counters: PerWorker<UpstreamCounters>,
     pool: Arc<PoolState>,
     up: AtomicBool,
+    wrong_time: AtomicBool,
     has_failures: AtomicBool,
     health: Mutex<Health>,
+    clock: Mutex<Clock>,
     went_down: Notify,
 }
 
 #[derive(Default)]
 pub struct UpstreamCounters {
-    /// Connections, requests and flows given to this upstream.
+    /// Connections, requests, queries and flows given to this upstream.
     pub picks: Counter,
     /// TCP connections opened to it for traffic.
     pub connections: Counter,
     pub failures: Counter,
+    /// Kiss codes that it has sent to NTP clients.
+    pub kisses: Counter,
 }
 
 /// What every generation of one pool shares.
@@ -55,7 +62,9 @@ impl Upstream {
             counters: PerWorker::new(workers),
             pool,
             up: AtomicBool::new(true),
+            wrong_time: AtomicBool::new(false),
             has_failures: AtomicBool::new(false),
+            clock: Mutex::default(),
             health: Mutex::default(),
             went_down: Notify::new(),
         }
@@ -63,6 +72,18 @@ impl Upstream {
 
     pub fn is_up(&self) -> bool {
         self.up.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn has_wrong_time(&self) -> bool {
+        self.wrong_time.load(Ordering::Relaxed)
+    }
+
+    pub fn clock(&self) -> Clock {
+        *self.clock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_clock(&self, clock: Clock) {
+        *self.clock.lock().unwrap_or_else(PoisonError::into_inner) = clock;
     }
 
     /// Why it is down, or `None` if it is up.
@@ -84,11 +105,8 @@ impl Upstream {
         }
     }
 
-    pub fn report_check(&self, result: Result<(), String>, thresholds: Thresholds) {
-        self.update(|health| match result {
-            Ok(()) => health.handle_check_passed(thresholds),
-            Err(reason) => health.handle_check_failed(reason, thresholds),
-        });
+    pub fn report_check(&self, verdict: Verdict, thresholds: Thresholds) {
+        self.update(|health| health.handle_check(verdict, thresholds));
     }
 
     pub fn report_checks_ended(&self) {
@@ -115,7 +133,12 @@ impl Upstream {
         change(&mut health);
         self.has_failures.store(health.has_failures(), Ordering::Relaxed);
         let up = health.reason().is_none();
-        if self.up.swap(up, Ordering::Relaxed) == up {
+        let wrong_time = health.has_wrong_time();
+        if (
+            self.up.swap(up, Ordering::Relaxed),
+            self.wrong_time.swap(wrong_time, Ordering::Relaxed),
+        ) == (up, wrong_time)
+        {
             return;
         }
         self.pool.revision.fetch_add(1, Ordering::Release);

@@ -12,13 +12,17 @@ mod kit;
 
 mod admin;
 mod cli;
+mod datagram_guards;
+mod dns;
 mod health;
 mod http;
 mod http_failures;
 mod manual;
+mod ntp;
 mod pools;
 mod reload;
 mod shutdown;
 mod tcp;
 mod udp;
+mod udp_modes;
 mod watch;

@@ -74,10 +74,16 @@ fn every_key_is_in_the_reference() {
 
 #[test]
 fn the_documented_metrics_are_the_real_ones() {
-    let config = ["tcp", "udp", "http"]
-        .map(|protocol| listener(protocol, free_address(), &[free_address()]))
-        .concat();
-    let balancer = Balancer::start(&config);
+    let clock = ntp::NtpUpstream::new(ntp::Clock::good("a"));
+    let config = ["tcp", "udp", "http", "dns", "ntp"].map(|protocol| {
+        listener(
+            protocol,
+            free_address(),
+            &[if protocol == "ntp" { clock.address } else { free_address() }],
+        )
+    });
+    let balancer = Balancer::start(&config.concat());
+    until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/operating.md"));
     let real: BTreeSet<_> = metrics
         .lines()

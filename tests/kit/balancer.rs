@@ -190,6 +190,11 @@ impl Balancer {
     }
 
     #[track_caller]
+    pub fn drops(&self, reason: &str) -> u64 {
+        self.metric(&format!(r#"evenkeel_listener_drops_total{{reason="{reason}"}}"#))
+    }
+
+    #[track_caller]
     pub fn await_log(&self, text: &str) {
         until(&format!("the log says {text:?}"), || self.process.stderr().contains(text));
     }

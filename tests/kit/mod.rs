@@ -6,11 +6,17 @@
 
 mod balancer;
 mod config_map;
+mod crowd;
+pub mod dns;
 mod http;
 mod load;
+pub mod ntp;
 mod ports;
 mod process;
 mod servers;
+/// The batched system calls, for [`Crowd`].
+#[path = "../../src/sys/mod.rs"]
+mod sys;
 mod tcp;
 mod udp;
 
@@ -18,13 +24,14 @@ use std::time::{Duration, Instant};
 
 pub use balancer::{Balancer, Launch, evenkeel, listener, pool, pooled_listener};
 pub use config_map::ConfigMap;
+pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
 pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
 pub use load::Load;
 pub use ports::{free_address, free_port};
 pub use process::{Finished, Process};
-pub use servers::{ROOT_QUERY, Server, find_tool, iperf3_bytes, tool, wrk_requests};
+pub use servers::{NSD_KEY, Server, dnsperf_queries, find_tool, iperf3_bytes, tool, wrk_requests};
 pub use tcp::{BlackHole, TcpUpstream, connect, greeting, is_refused, read_line};
-pub use udp::{UdpClient, UdpUpstream};
+pub use udp::{Request, UdpClient, UdpUpstream};
 
 /// Only a failing test waits this long, so it can allow for a very busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -10,7 +10,7 @@ use std::{
 
 use tempfile::TempDir;
 
-use super::{Process, UdpClient, free_address, is_refused, until};
+use super::{Process, UdpClient, dns, free_address, is_refused, until};
 
 /// Servers live in `sbin`, which is not on every user's `PATH`.
 pub fn find_tool(name: &str) -> Option<PathBuf> {
@@ -136,6 +136,7 @@ impl Server {
             "server:\n ip-address: {}@{}\n server-count: 1\n username: \"\"\n zonesdir: \".\"\n database: \"\"\n \
              pidfile: \"\"\n zonelistfile: \"zones\"\n xfrdfile: \"\"\n xfrdir: \".\"\n rrl-ratelimit: 0\n\
              remote-control:\n control-enable: no\n\
+             key:\n name: key\n algorithm: hmac-sha256\n secret: \"{NSD_KEY}\"\n\
              zone:\n name: test\n zonefile: test.zone\n provide-xfr: 127.0.0.1 NOKEY\n",
             address.ip(),
             address.port()
@@ -146,12 +147,21 @@ impl Server {
         );
         let files = [("nsd.conf", config.as_bytes()), ("test.zone", zone.as_bytes())];
         Self::spawn(tool("nsd").args(["-d", "-c", "nsd.conf"]), address, &files)
-            .answering(ROOT_QUERY)
+            .answering(&dns::query(1, "test", dns::A))
     }
 }
 
-/// A DNS query for the name servers of the root.
-pub const ROOT_QUERY: &[u8] = &[0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 2, 0, 1];
+/// The secret of the TSIG key named `key`.
+pub const NSD_KEY: &str = "ZXZlbmtlZWwgdGVzdCBrZXksIG5vIHNlY3JldA==";
+
+/// The number of queries in a report of dnsperf, or the report if any was lost or failed.
+pub fn dnsperf_queries(report: &str) -> Result<u64, String> {
+    let number_after =
+        |label: &str| report.split(label).nth(1)?.split_whitespace().next()?.parse().ok();
+    let sent = number_after("Queries sent:")
+        .filter(|&sent| sent > 0 && number_after("NOERROR") == Some(sent));
+    sent.ok_or_else(|| report.to_owned())
+}
 
 /// The number of requests in a report of wrk, or the report if any of them failed.
 pub fn wrk_requests(report: &str) -> Result<u64, String> {

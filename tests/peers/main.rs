@@ -12,5 +12,8 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod crowds;
+mod dns;
 mod namespaces;
+mod ntp;
 mod traffic;

@@ -119,8 +119,34 @@ fn clashing_names_and_defaults_are_refused() {
     let by_name = LISTENER.replace("upstreams = ['a:1']", "pool = 'p'");
     let shared =
         format!("{by_name}{}[pool.p]\nupstreams = ['a:1']\n", by_name.replace("tcp", "udp"));
-    assert!(problems(&shared)[0].contains("different default checks"));
+    assert!(problems(&shared)[0].contains("different defaults; set `health.check`"));
     assert!(read(&(shared + "health.check = 'tcp'")).is_ok());
+}
+
+#[test]
+fn datagram_settings_that_make_no_sense_are_refused() {
+    let udp = |keys: &str| {
+        format!("[[listener]]\nprotocol = 'udp'\nlisten = 1\npool = 'p'\n{keys}")
+            .replace('|', "\n[pool.p]\nupstreams = ['a:1']\n")
+    };
+    for (keys, message) in [
+        ("response_timeout = '1s'|", "5: `response_timeout` needs `replies`"),
+        ("replies = 0\nspread = 'flow'|", "6: one-way traffic has no flows"),
+        ("resend_after = '1s'|", "5: `resend_after` needs protocol `dns`"),
+        ("rate_limit.rate = 100|", "5: expected a rate"),
+        ("|health.check = 'udp'", "8: a udp check needs `send`"),
+        ("|health = { check = 'udp', send.hex = 'f' }", "8: expected pairs of hex digits"),
+        ("|health = { check = 'dns', query_name = 'a..b' }", "8: expected a domain name"),
+        ("|health = { check = 'dns', accept_codes = [] }", "8: expected at least one"),
+        ("|health.max_stratum = 3", "8: `max_stratum` needs `check = \"ntp\"`"),
+        (
+            "|health.check = 'none'\n[[listener]]\nprotocol = 'ntp'\nlisten = 2\npool = 'p'",
+            "6: udp and ntp listeners share this pool but have different defaults; set `balance`",
+        ),
+    ] {
+        let found = problems(&udp(keys));
+        assert!(found.len() == 1 && found[0].starts_with(message), "{keys}: {found:?}");
+    }
 }
 
 #[test]

@@ -79,7 +79,7 @@ impl Exchange<'_> {
         headers::prepare_request(&mut head, &self.client.origin, config.trusted_proxies.as_ref())?;
         let mut request = Request::from_parts(head, body);
 
-        let mut failover = Failover::new(pool, config.connect_timeout());
+        let mut failover = Failover::new(pool, self.client.origin.ip, config.connect_timeout());
         loop {
             let upstream = failover.pick()?;
             if hostless {

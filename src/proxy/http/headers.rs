@@ -14,7 +14,7 @@ use crate::config::Networks;
 
 /// A client's address, written out once for all its requests.
 pub struct Origin {
-    ip: IpAddr,
+    pub ip: IpAddr,
     text: HeaderValue,
 }
 

@@ -1,6 +1,10 @@
 //! Which flow a datagram belongs to, and which flow has been idle longest. No I/O.
 
-use std::{collections::HashMap, hash::Hash, time::Instant};
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    time::{Duration, Instant},
+};
 
 use hashlink::LinkedHashMap;
 
@@ -52,6 +56,14 @@ impl<K: Copy + Eq + Hash, F> FlowTable<K, F> {
         Some((token, &self.flows.get(&token)?.flow))
     }
 
+    pub fn get(&self, token: Token) -> Option<&F> {
+        self.flows.get(&token).map(|entry| &entry.flow)
+    }
+
+    pub fn get_mut(&mut self, token: Token) -> Option<&mut F> {
+        self.flows.get_mut(&token).map(|entry| &mut entry.flow)
+    }
+
     /// Marks a flow as used now.
     pub fn touch(&mut self, token: Token, now: Instant) -> Option<&mut F> {
         let entry = self.flows.to_back(&token)?;
@@ -72,8 +84,73 @@ impl<K: Copy + Eq + Hash, F> FlowTable<K, F> {
         self.flows.front().map(|(&token, entry)| (token, entry.last_used))
     }
 
+    /// Removes the flows that have been idle for `timeout`, and says when the next one will have been.
+    pub fn expire(&mut self, now: Instant, timeout: Duration) -> Option<Instant> {
+        loop {
+            let (token, idle_since) = self.oldest()?;
+            if now < idle_since + timeout {
+                return Some(idle_since + timeout);
+            }
+            self.remove(token);
+        }
+    }
+
     /// The flows, most recently used first.
     pub fn newest_first(&self) -> impl Iterator<Item = (&F, Instant)> {
         self.flows.values().rev().map(|entry| (&entry.flow, entry.last_used))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Random use, held against a plain list of (token, key if attached, last use), longest idle first.
+    #[test]
+    fn in_a_simulation_the_table_agrees_with_a_plain_list() {
+        const TIMEOUT: Duration = Duration::from_millis(100);
+        for seed in 0..20 {
+            let (mut random, mut now) = (fastrand::Rng::with_seed(seed), Instant::now());
+            let (mut table, mut list) =
+                (FlowTable::new(), Vec::<(Token, Option<u8>, Instant)>::new());
+            for _ in 0..5000 {
+                now += Duration::from_millis(random.u64(0..4));
+                let (key, token) = (
+                    random.u8(0..16),
+                    Token(table.next_token().0.saturating_sub(random.u64(0..30))),
+                );
+                let position = list.iter().position(|entry| entry.0 == token);
+                match random.u8(0..4) {
+                    0 => {
+                        list.iter_mut()
+                            .filter(|entry| entry.1 == Some(key))
+                            .for_each(|entry| entry.1 = None);
+                        list.push((table.insert(key, table.next_token(), now), Some(key), now));
+                    }
+                    1 => assert_eq!(table.remove(token), position.map(|at| list.remove(at).0)),
+                    _ => {
+                        assert_eq!(table.touch(token, now).copied(), position.map(|_| token));
+                        let touched = position.map(|at| list.remove(at));
+                        list.extend(touched.map(|(token, key, _)| (token, key, now)));
+                    }
+                }
+                list.retain(|entry| now < entry.2 + TIMEOUT);
+                assert_eq!(
+                    table.expire(now, TIMEOUT),
+                    list.first().map(|entry| entry.2 + TIMEOUT),
+                    "seed {seed}"
+                );
+                let attached = list.iter().find(|entry| entry.1 == Some(key));
+                assert_eq!(
+                    table.find(&key).map(|(token, _)| token),
+                    attached.map(|entry| entry.0),
+                    "seed {seed}"
+                );
+                assert_eq!(
+                    (table.len(), table.tokens.len()),
+                    (list.len(), list.iter().filter_map(|entry| entry.1).count())
+                );
+            }
+        }
     }
 }

@@ -1,46 +1,76 @@
-//! `protocol = "udp"`: each client socket gets an upstream socket of its own, until it falls idle.
+//! `protocol = "udp"`: a client's datagrams leave on a socket of its own, which its replies come back on.
 
-use std::{
-    io,
-    net::SocketAddr,
-    os::fd::AsFd,
-    sync::Arc,
-    task::{Context, Poll},
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, io, net::SocketAddr, os::fd::AsFd, sync::Arc, time::Instant};
 
 use socket2::Socket;
 
-use super::{Sockets, flow_table::FlowTable};
+use super::{Forwarder, Turn, earliest, flow_table::FlowTable};
 use crate::{
+    config::{Bounded, Spread},
     net::{
-        datagram::{Left, Token, is_refusal, send_all},
-        dial::{self, DialError},
+        buffers::{Buffers, KernelDrops},
+        datagram::{Token, is_refusal, send_all},
+        dial::DialError,
     },
     observe::{DropReason, ListenerCounters, PerWorker},
-    proxy::Listener,
-    sys::{Inbox, Outgoing, ReturnPath},
+    sys::{Datagram, Inbox, Outgoing, ReturnPath},
     upstream::Unreachable,
 };
 
-pub struct Flows<'s> {
-    sockets: &'s Sockets,
-    table: FlowTable<ReturnPath, Flow>,
+pub struct Flows {
+    table: FlowTable<Key, Flow>,
+    /// When each flow that waits for an expected reply counts as unanswered.
+    timers: BTreeSet<(Instant, Token)>,
+    kernel_drops: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    /// All of a client's datagrams.
+    Client(ReturnPath),
+    /// Those that were spread to one upstream.
+    Spread(ReturnPath, SocketAddr),
+    /// Every client's: with no replies to sort out, one socket serves them all.
+    OneWay(SocketAddr),
 }
 
 struct Flow {
     socket: Socket,
-    client: ReturnPath,
+    /// Who gets the replies.
+    client: Option<ReturnPath>,
     upstream: SocketAddr,
-    /// Whether the client had the last word.
-    unanswered: bool,
+    requests: u64,
+    replies: u64,
+    wait: Wait,
     /// Kept while it is the only datagram of the flow, to go elsewhere if the upstream refuses it.
     opener: Option<Box<Opener>>,
+    kernel_drops: KernelDrops,
     counters: Arc<PerWorker<ListenerCounters>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    /// The upstream had the last word, or need not say any.
+    No,
+    /// The client had the last word, and nothing says that a reply must come.
+    Maybe,
+    Until(Instant),
+    /// The client's next datagram goes elsewhere, but a late reply is still passed on.
+    InVain,
+}
+
 struct Opener {
+    client: ReturnPath,
     payload: Box<[u8]>,
+    refused_by: Vec<SocketAddr>,
+}
+
+/// Datagrams that go the same way.
+struct Parcel<'a> {
+    client: ReturnPath,
+    datagrams: &'a [Outgoing<'a>],
+    /// The upstream, if it has been picked already.
+    picked: Option<SocketAddr>,
     refused_by: Vec<SocketAddr>,
 }
 
@@ -50,235 +80,262 @@ impl Drop for Flow {
     }
 }
 
-impl<'s> Flows<'s> {
-    pub fn new(sockets: &'s Sockets) -> Self {
-        Self { sockets, table: FlowTable::new() }
-    }
-
-    pub fn handle_requests(&mut self, listener: &Listener, inbox: &mut Inbox, now: Instant) {
-        let (clients, datagrams): (Vec<_>, Vec<_>) = inbox
-            .datagrams()
-            .map(|datagram| (datagram.path, Outgoing { path: None, payload: datagram.payload }))
-            .unzip();
-        let mut rest = datagrams.as_slice();
-        for run in clients.chunk_by(|a, b| a == b) {
-            let (datagrams, later) = rest.split_at(run.len());
-            rest = later;
-            self.forward(listener, run[0], datagrams, now);
-        }
-    }
-
-    /// Sends on consecutive datagrams of one client.
-    fn forward(
-        &mut self,
-        listener: &Listener,
-        client: ReturnPath,
-        datagrams: &[Outgoing<'_>],
-        now: Instant,
-    ) {
-        let known = self.table.find(&client).filter(|(_, flow)| listener.pool.keeps(flow.upstream));
-        let Some((token, _)) = known else {
-            return self.open(listener, client, datagrams, Vec::new(), now);
+impl Forwarder for Flows {
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]) {
+        let framed = turn.listener.pool.proxy_protocol.map(|_| {
+            let frame = |request: &Datagram<'_>| {
+                let mut framed = Vec::new();
+                turn.frame(&mut framed, request.path, request.payload);
+                framed
+            };
+            requests.iter().map(frame).collect::<Vec<_>>()
+        });
+        let pick = |client: ReturnPath| {
+            turn.listener.pool.pick(client.peer.ip(), &[]).map(|upstream| upstream.address)
         };
-        if let Some((unsent, refused_by)) = self.send(listener, token, datagrams, now) {
-            self.open(listener, client, &datagrams[unsent..], vec![refused_by], now);
+        let mut sorted: Vec<_> = (0..requests.len())
+            .map(|index| (index, is_spread(turn).then(|| pick(requests[index].path)).flatten()))
+            .collect();
+        // The sort is stable, so each upstream still gets its datagrams in order.
+        sorted.sort_by_key(|&(_, picked)| picked);
+
+        let one_way = turn.listener.config.is_one_way();
+        for run in sorted
+            .chunk_by(|a, b| a.1 == b.1 && (one_way || requests[a.0].path == requests[b.0].path))
+        {
+            let payload = |index: usize| {
+                framed.as_ref().map_or(&*requests[index].payload, |framed| &framed[index])
+            };
+            let datagrams: Vec<_> = run
+                .iter()
+                .map(|&(index, _)| Outgoing { path: None, payload: payload(index) })
+                .collect();
+            self.forward(
+                turn,
+                Parcel {
+                    client: requests[run[0].0].path,
+                    datagrams: &datagrams,
+                    picked: run[0].1,
+                    refused_by: Vec::new(),
+                },
+            );
         }
     }
 
-    /// Starts a flow with `datagrams`, on an upstream that has not refused them yet.
-    fn open(
+    fn receive(
         &mut self,
-        listener: &Listener,
-        client: ReturnPath,
-        mut datagrams: &[Outgoing<'_>],
-        mut refused_by: Vec<SocketAddr>,
-        now: Instant,
+        turn: Turn<'_>,
+        token: Token,
+        inbox: &mut Inbox,
+        clients: &mut Vec<Option<ReturnPath>>,
     ) {
-        let mut why = if refused_by.is_empty() {
+        let Some(flow) = self.table.touch(token, turn.now) else { return };
+        if let Err(error) = inbox.receive(flow.socket.as_fd()) {
+            return self.handle_error(turn, token, error);
+        }
+        let count = inbox.len() - clients.len();
+        clients.resize(inbox.len(), flow.client);
+        // Asking costs a call, and fewer datagrams cannot have filled a buffer of the default size.
+        if count > 2 || inbox.is_full() || turn.listener.config.receive_buffer.is_some() {
+            self.kernel_drops += flow.kernel_drops.take(&flow.socket);
+        }
+        turn.report_success(flow.upstream);
+        flow.replies += count as u64;
+        flow.opener = None;
+        if let Wait::Until(due) = std::mem::replace(&mut flow.wait, Wait::No) {
+            self.timers.remove(&(due, token));
+        }
+        let expected =
+            turn.listener.config.replies.map_or(0, |each| flow.requests * u64::from(each.get()));
+        if (1..=flow.replies).contains(&expected) {
+            self.table.remove(token);
+        } else if flow.replies < expected {
+            flow.wait = Wait::Maybe;
+        }
+    }
+
+    fn handle_time(&mut self, turn: Turn<'_>) -> Option<Instant> {
+        // The timer of a flow that has ended stays until it is due, so evictions could pile them up.
+        if self.timers.len() > 2 * turn.listener.sockets_per_worker {
+            self.timers.retain(|&(_, token)| self.table.get(token).is_some());
+        }
+        while let Some(&(due, token)) = self.timers.first().filter(|&&(due, _)| due <= turn.now) {
+            self.timers.remove(&(due, token));
+            if let Some(flow) = self.table.get_mut(token) {
+                flow.wait = Wait::InVain;
+                turn.report_failure(flow.upstream, &"no reply in time");
+            }
+        }
+        let next_expiry = self.table.expire(turn.now, turn.listener.config.idle_timeout());
+        earliest([next_expiry, self.timers.first().map(|&(due, _)| due)])
+    }
+
+    fn awaits_reply(&self, since: Instant) -> bool {
+        self.table
+            .newest_first()
+            .take_while(|&(_, used)| used >= since)
+            .any(|(flow, _)| flow.wait != Wait::No)
+    }
+
+    fn take_kernel_drops(&mut self) -> u64 {
+        std::mem::take(&mut self.kernel_drops)
+    }
+}
+
+impl Flows {
+    pub fn new() -> Self {
+        Self { table: FlowTable::new(), timers: BTreeSet::new(), kernel_drops: 0 }
+    }
+
+    fn forward(&mut self, turn: Turn<'_>, mut parcel: Parcel<'_>) {
+        let mut why = if parcel.refused_by.is_empty() {
             Unreachable::Empty
         } else {
             Unreachable::Dial(DialError::Refused)
         };
-        while refused_by.len() < MAX_ATTEMPTS
-            && let Some(upstream) = listener.pool.pick(&refused_by)
-        {
-            let error = match self.insert(listener, client, upstream.address, now) {
-                Ok(token) => match self.send(listener, token, datagrams, now) {
-                    None => return self.keep_opener(token, datagrams, refused_by, now),
-                    Some((unsent, _)) => {
-                        datagrams = &datagrams[unsent..];
-                        DialError::Refused
-                    }
-                },
-                Err(error @ DialError::Local(_)) => error,
-                Err(error) => {
-                    listener.pool.report_failure(upstream, &error);
-                    error
-                }
-            };
-            refused_by.push(upstream.address);
-            why = Unreachable::Dial(error);
+        while !parcel.datagrams.is_empty() && parcel.refused_by.len() < MAX_ATTEMPTS {
+            let Some((key, upstream, known)) = self.choose(turn, &mut parcel) else { break };
+            let token = known.map_or_else(|| self.open(turn, key, upstream), Ok);
+            if let Err(error) = token.and_then(|token| self.send(turn, token, &mut parcel)) {
+                parcel.refused_by.push(upstream);
+                why = Unreachable::Dial(error);
+            }
         }
-        for _ in datagrams {
-            listener.drop_unreachable(&why);
+        for _ in parcel.datagrams {
+            turn.listener.drop_unreachable(&why);
         }
     }
 
-    /// New clients are never locked out: at any limit, the flow that has been idle longest gives way.
-    fn insert(
-        &mut self,
-        listener: &Listener,
-        client: ReturnPath,
-        upstream: SocketAddr,
-        now: Instant,
-    ) -> Result<Token, DialError> {
-        while self.table.len() >= listener.flows_per_worker && self.evict_oldest(listener) {}
-        let socket = match dial::udp(upstream) {
-            Err(DialError::Local(_)) if self.evict_oldest(listener) => dial::udp(upstream)?,
-            socket => socket?,
+    /// The parcel's key and upstream, and its flow if it has one that may go on.
+    fn choose(
+        &self,
+        turn: Turn<'_>,
+        parcel: &mut Parcel<'_>,
+    ) -> Option<(Key, SocketAddr, Option<Token>)> {
+        let (config, pool, ip) =
+            (&turn.listener.config, &turn.listener.pool, parcel.client.peer.ip());
+        let has_room =
+            |flow: &Flow| config.requests.is_none_or(|most| flow.requests < most.get().into());
+        let pick = |tried: &[SocketAddr]| pool.pick(ip, tried).map(|upstream| upstream.address);
+        if is_spread(turn) {
+            let upstream = parcel.picked.take().or_else(|| pick(&parcel.refused_by))?;
+            let key = if config.is_one_way() {
+                Key::OneWay(upstream)
+            } else {
+                Key::Spread(parcel.client, upstream)
+            };
+            return Some((
+                key,
+                upstream,
+                self.table.find(&key).filter(|(_, flow)| has_room(flow)).map(|(token, _)| token),
+            ));
+        }
+        let key = Key::Client(parcel.client);
+        let upstream = match self.table.find(&key) {
+            Some((_, flow)) if flow.wait == Wait::InVain && parcel.refused_by.is_empty() => pool
+                .pick_no_worse(ip, &[flow.upstream])
+                .map(|other| other.address)
+                .or_else(|| pick(&[])),
+            Some((token, flow))
+                if has_room(flow)
+                    && pool.keeps(flow.upstream)
+                    && !parcel.refused_by.contains(&flow.upstream) =>
+            {
+                return Some((key, flow.upstream, Some(token)));
+            }
+            _ => pick(&parcel.refused_by),
         };
-        self.sockets.upstreams.add(&socket, self.table.next_token())?;
-        let counters = listener.counters.clone();
+        Some((key, upstream?, None))
+    }
+
+    fn open(&mut self, turn: Turn<'_>, key: Key, upstream: SocketAddr) -> Result<Token, DialError> {
+        let socket = turn.dial(upstream, &mut self.table, Buffers::of(&turn.listener.config))?;
+        let client = match key {
+            Key::Client(client) | Key::Spread(client, _) => Some(client),
+            Key::OneWay(_) => None,
+        };
+        let counters = turn.listener.counters.clone();
         counters.local().flows.add(1);
         counters.local().open_flows.raise();
-        Ok(self.table.insert(
+        let kernel_drops = KernelDrops::default();
+        let flow = Flow {
+            socket,
             client,
-            Flow { socket, client, upstream, unanswered: false, opener: None, counters },
-            now,
-        ))
+            upstream,
+            requests: 0,
+            replies: 0,
+            wait: Wait::No,
+            opener: None,
+            kernel_drops,
+            counters,
+        };
+        Ok(self.table.insert(key, flow, turn.now))
     }
 
-    fn evict_oldest(&mut self, listener: &Listener) -> bool {
-        let evicted = self.table.oldest().and_then(|(token, _)| self.table.remove(token));
-        evicted.inspect(|_| listener.counters.local().evicted_flows.add(1)).is_some()
-    }
-
-    fn keep_opener(
-        &mut self,
-        token: Token,
-        datagrams: &[Outgoing<'_>],
-        refused_by: Vec<SocketAddr>,
-        now: Instant,
-    ) {
-        if let ([only], Some(flow)) = (datagrams, self.table.touch(token, now))
-            && only.payload.len() <= MAX_OPENER
-        {
-            flow.opener = Some(Box::new(Opener { payload: only.payload.into(), refused_by }));
-        }
-    }
-
-    /// If the upstream turns out to have refused the flow, ends it, and gives the index of the first
-    /// datagram not sent and the upstream's address.
+    /// Sends as much of the parcel as the flow may take. A refusal ends the flow.
     fn send(
         &mut self,
-        listener: &Listener,
+        turn: Turn<'_>,
         token: Token,
-        datagrams: &[Outgoing<'_>],
-        now: Instant,
-    ) -> Option<(usize, SocketAddr)> {
-        let flow = self.table.touch(token, now)?;
-        flow.unanswered = true;
-        flow.opener = None;
+        parcel: &mut Parcel<'_>,
+    ) -> Result<(), DialError> {
+        let config = &turn.listener.config;
+        let flow = self.table.touch(token, turn.now).ok_or(DialError::Refused)?;
+        let room = config
+            .requests
+            .and_then(|most| usize::try_from(u64::from(most.get()) - flow.requests).ok());
+        let datagrams = &parcel.datagrams[..parcel.datagrams.len().min(room.unwrap_or(usize::MAX))];
         let delivery = send_all(&flow.socket, datagrams);
-        listener.count_drops(DropReason::SendFailed, delivery.dropped);
-        let (index, error) = delivery.refused?;
-        Some((index, self.end_refused(listener, token, error)?.upstream))
-    }
-
-    fn end_refused(&mut self, listener: &Listener, token: Token, error: io::Error) -> Option<Flow> {
-        let flow = self.table.remove(token)?;
-        if let Some(upstream) = listener.pool.find(flow.upstream) {
-            listener.pool.report_failure(upstream, &DialError::from(error));
-        }
-        Some(flow)
-    }
-
-    /// Passes on the replies that are waiting, those of many flows in one batch.
-    pub fn poll_replies(
-        &mut self,
-        cx: &mut Context<'_>,
-        listener: &Listener,
-        inbox: &mut Inbox,
-        now: Instant,
-    ) -> Poll<()> {
-        let sockets = self.sockets;
-        let mut clients = Vec::new();
-        inbox.clear();
-        let polled = sockets.upstreams.poll_each(cx, |token| {
-            self.receive(listener, token, inbox, &mut clients, now);
-            if !inbox.is_full() {
-                return Left::Nothing;
-            }
-            sockets.reply(listener, inbox, &mut clients);
-            Left::More
-        });
-        sockets.reply(listener, inbox, &mut clients);
-        polled
-    }
-
-    /// Adds one flow's replies to `inbox`, and for each its client to `clients`.
-    fn receive(
-        &mut self,
-        listener: &Listener,
-        token: Token,
-        inbox: &mut Inbox,
-        clients: &mut Vec<ReturnPath>,
-        now: Instant,
-    ) {
-        let Some(flow) = self.table.touch(token, now) else { return };
-        match inbox.receive(flow.socket.as_fd()) {
-            Ok(()) => {
-                clients.resize(inbox.len(), flow.client);
-                flow.unanswered = false;
-                flow.opener = None;
-                if let Some(upstream) = listener.pool.find(flow.upstream) {
-                    upstream.report_success();
-                }
-            }
-            Err(error) if is_refusal(&error) => {
-                let Some(mut flow) = self.end_refused(listener, token, error) else { return };
-                if let Some(mut opener) = flow.opener.take() {
-                    opener.refused_by.push(flow.upstream);
-                    let datagram = Outgoing { path: None, payload: &opener.payload };
-                    self.open(listener, flow.client, &[datagram], opener.refused_by, now);
-                }
-            }
-            Err(_) => {}
-        }
-    }
-
-    pub fn handle_time(&mut self, listener: &Listener, now: Instant) {
-        while let Some((token, idle_since)) = self.table.oldest()
-            && idle_since + listener.config.idle_timeout() <= now
-        {
+        turn.listener.count_drops(DropReason::SendFailed, delivery.dropped);
+        if let Some((sent, error)) = delivery.refused {
+            parcel.datagrams = &parcel.datagrams[sent..];
+            let error = error.into();
+            turn.blame(flow.upstream, &error);
             self.table.remove(token);
+            return Err(error);
         }
+        parcel.datagrams = &parcel.datagrams[datagrams.len()..];
+
+        flow.requests += datagrams.len() as u64;
+        flow.opener = (flow.requests == 1 && datagrams[0].payload.len() <= MAX_OPENER).then(|| {
+            Box::new(Opener {
+                client: parcel.client,
+                payload: datagrams[0].payload.into(),
+                refused_by: parcel.refused_by.clone(),
+            })
+        });
+        flow.wait = match (config.replies.map(Bounded::get), flow.wait) {
+            (None, _) => Wait::Maybe,
+            (Some(0), _) => Wait::No,
+            // More datagrams do not put off the time at which silence counts.
+            (Some(_), wait @ Wait::Until(_)) => wait,
+            (Some(_), _) => {
+                let due = turn.now + config.response_timeout();
+                self.timers.insert((due, token));
+                Wait::Until(due)
+            }
+        };
+        Ok(())
     }
 
-    /// When [`Self::handle_time`] is next due.
-    pub fn deadline(&self, listener: &Listener) -> Option<Instant> {
-        self.table.oldest().map(|(_, idle_since)| idle_since + listener.config.idle_timeout())
-    }
-
-    /// Whether a datagram sent within the last `span` is still unanswered.
-    pub fn awaits_reply(&self, now: Instant, span: Duration) -> bool {
-        self.table
-            .newest_first()
-            .take_while(|&(_, used)| now < used + span)
-            .any(|(flow, _)| flow.unanswered)
+    fn handle_error(&mut self, turn: Turn<'_>, token: Token, error: io::Error) {
+        let Some(mut flow) = is_refusal(&error).then(|| self.table.remove(token)).flatten() else {
+            return;
+        };
+        turn.blame(flow.upstream, &error.into());
+        if let Some(Opener { client, payload, mut refused_by }) =
+            flow.opener.take().map(|opener| *opener)
+        {
+            refused_by.push(flow.upstream);
+            let datagrams = &[Outgoing { path: None, payload: &payload }];
+            self.forward(turn, Parcel { client, datagrams, picked: None, refused_by });
+        }
     }
 }
 
-impl Sockets {
-    /// Sends each datagram of `inbox` to the client at its index, and empties both.
-    fn reply(&self, listener: &Listener, inbox: &mut Inbox, clients: &mut Vec<ReturnPath>) {
-        let replies = inbox.datagrams().zip(clients.drain(..));
-        let replies: Vec<_> = replies
-            .map(|(reply, client)| Outgoing { path: Some(client), payload: reply.payload })
-            .collect();
-        listener.count_drops(DropReason::SendFailed, self.clients.send(&replies).dropped);
-        inbox.clear();
-    }
+/// Whether each datagram gets an upstream of its own.
+fn is_spread(turn: Turn<'_>) -> bool {
+    turn.listener.config.is_one_way() || turn.listener.config.spread == Some(Spread::Packet)
 }
 
 /// Upstreams tried for one datagram.

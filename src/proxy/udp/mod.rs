@@ -1,7 +1,15 @@
 //! Datagram listeners. On each worker, one task serves a listener's socket and all its upstream sockets.
+//!
+//! This file is that task: it receives in batches, turns away clients that may not be served, and
+//! sends replies. What becomes of a datagram in between is up to a [`Forwarder`]: `flows`, `dns` or `ntp`.
 
+mod dns;
 mod flow_table;
 mod flows;
+mod lanes;
+mod ntp;
+mod pending;
+mod turn;
 
 use std::{
     io,
@@ -13,11 +21,17 @@ use std::{
 
 use socket2::Socket;
 
-use self::flows::Flows;
-use super::LiveListener;
+use self::turn::Turn;
+use super::{Listener, LiveListener};
 use crate::{
-    net::datagram::{ClientSocket, SocketSet, with_inbox},
+    config::Protocol,
+    net::{
+        buffers::Buffers,
+        datagram::{ClientSocket, Left, SocketSet, Token, with_inbox},
+    },
+    observe::{DropReason, warn_rarely},
     runtime::Alarm,
+    sys::{BATCH, Datagram, Inbox, Outgoing, ReturnPath},
 };
 
 /// One worker's descriptors for one listening address.
@@ -32,37 +46,62 @@ impl Sockets {
     }
 }
 
+trait Forwarder {
+    /// Sends on what clients have sent.
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]);
+
+    /// Reads one upstream socket into `inbox`. For each datagram that this adds, `clients` gets the
+    /// client to pass it to, if any.
+    fn receive(
+        &mut self,
+        turn: Turn<'_>,
+        token: Token,
+        inbox: &mut Inbox,
+        clients: &mut Vec<Option<ReturnPath>>,
+    );
+
+    /// Called after each round. Says when it is next due if nothing arrives.
+    fn handle_time(&mut self, turn: Turn<'_>) -> Option<Instant>;
+
+    /// Whether something sent `since` then may still be answered.
+    fn awaits_reply(&self, since: Instant) -> bool;
+
+    /// What the kernel has dropped from upstream sockets, and has not been counted yet.
+    fn take_kernel_drops(&mut self) -> u64;
+}
+
 /// Serves until the listener is closing and no reply is awaited any more.
 pub async fn serve(sockets: Rc<Sockets>, live: Rc<LiveListener>) {
-    let mut flows = Flows::new(&sockets);
+    let forwarder: Box<dyn Forwarder> = match live.get().config.protocol {
+        Protocol::Dns => Box::new(dns::Dns::new()),
+        Protocol::Ntp => Box::new(ntp::Ntp::new()),
+        Protocol::Udp | Protocol::Tcp | Protocol::Http => Box::new(flows::Flows::new()),
+    };
+    let mut driver = Driver { forwarder, buffers: None, audit: None, clients: Vec::new() };
     let sleep = pin!(tokio::time::sleep(Duration::ZERO));
     let mut alarm = Alarm::new(sleep);
     let poll = |cx: &mut Context<'_>| {
-        let listener = live.get();
-        let closing = live.closing_since();
+        let (listener, closing) = (live.get(), live.closing_since());
+        driver.size_buffers(&sockets, &listener);
         for _ in 0..ROUNDS_PER_TURN {
-            let now = Instant::now();
+            let turn = Turn { listener: &listener, sockets: &sockets, now: Instant::now() };
             // Replies go first: they are work already paid for.
             let busy = with_inbox(|inbox| {
-                let replied = flows.poll_replies(cx, &listener, inbox, now).is_ready();
-                let asked = closing.is_none() && sockets.clients.poll_receive(cx, inbox).is_ready();
-                if asked {
-                    flows.handle_requests(&listener, inbox, now);
-                }
-                replied || asked
+                let replied = driver.poll_replies(cx, turn, inbox).is_ready();
+                (closing.is_none() && driver.poll_requests(cx, turn, inbox).is_ready()) || replied
             });
-            flows.handle_time(&listener, now);
-
-            let deadline = match closing {
-                Some(since)
-                    if now >= since + LAST_REPLIES || !flows.awaits_reply(now, LAST_REPLIES) =>
-                {
-                    return Poll::Ready(());
-                }
-                Some(since) => Some(since + LAST_REPLIES),
-                None => flows.deadline(&listener),
-            };
-            if !busy && deadline.is_none_or(|deadline| alarm.poll(cx, deadline).is_pending()) {
+            if busy {
+                driver.audit.get_or_insert(turn.now + AUDIT);
+            }
+            let due = driver.handle_time(turn);
+            let end = closing.map(|since| since + LAST_REPLIES);
+            let recently = turn.now.checked_sub(LAST_REPLIES).unwrap_or(turn.now);
+            if end.is_some_and(|end| end <= turn.now || !driver.forwarder.awaits_reply(recently)) {
+                return Poll::Ready(());
+            }
+            if !busy
+                && earliest([due, end]).is_none_or(|deadline| alarm.poll(cx, deadline).is_pending())
+            {
                 return Poll::Pending;
             }
         }
@@ -72,8 +111,92 @@ pub async fn serve(sockets: Rc<Sockets>, live: Rc<LiveListener>) {
     live.drive(poll).await;
 }
 
+struct Driver {
+    forwarder: Box<dyn Forwarder>,
+    /// As last set on the listener's socket.
+    buffers: Option<Buffers>,
+    /// When to ask the kernel what it has dropped.
+    audit: Option<Instant>,
+    /// Who gets each datagram in the inbox.
+    clients: Vec<Option<ReturnPath>>,
+}
+
+impl Driver {
+    fn poll_requests(
+        &mut self,
+        cx: &mut Context<'_>,
+        turn: Turn<'_>,
+        inbox: &mut Inbox,
+    ) -> Poll<()> {
+        turn.sockets.clients.poll_receive(cx, inbox).map(|()| {
+            let admitted = inbox.datagrams().filter(|datagram| {
+                turn.listener.admits_datagram(datagram.path.peer.ip(), turn.now)
+            });
+            let mut requests = Vec::with_capacity(BATCH);
+            requests.extend(admitted);
+            self.forwarder.handle_requests(turn, &requests);
+        })
+    }
+
+    /// Passes on the replies that are waiting, those from many sockets in one batch.
+    fn poll_replies(
+        &mut self,
+        cx: &mut Context<'_>,
+        turn: Turn<'_>,
+        inbox: &mut Inbox,
+    ) -> Poll<()> {
+        inbox.clear();
+        let polled = turn.sockets.upstreams.poll_each(cx, |token| {
+            self.forwarder.receive(turn, token, inbox, &mut self.clients);
+            if !inbox.is_full() {
+                return Left::Nothing;
+            }
+            self.send_replies(turn, inbox);
+            Left::More
+        });
+        self.send_replies(turn, inbox);
+        polled
+    }
+
+    fn send_replies(&mut self, turn: Turn<'_>, inbox: &mut Inbox) {
+        let received = self.clients.len();
+        let addressed =
+            inbox.datagrams().zip(self.clients.drain(..)).filter(|(_, client)| client.is_some());
+        let mut replies = Vec::with_capacity(received);
+        replies.extend(addressed.map(|(reply, path)| Outgoing { path, payload: reply.payload }));
+        turn.listener.count_drops(DropReason::UnmatchedReply, (received - replies.len()) as u64);
+        turn.reply(&replies);
+        inbox.clear();
+    }
+
+    fn handle_time(&mut self, turn: Turn<'_>) -> Option<Instant> {
+        if self.audit.take_if(|audit| *audit <= turn.now).is_some() {
+            let dropped =
+                turn.sockets.clients.take_kernel_drops() + self.forwarder.take_kernel_drops();
+            turn.listener.count_drops(DropReason::Kernel, dropped);
+        }
+        earliest([self.forwarder.handle_time(turn), self.audit])
+    }
+
+    fn size_buffers(&mut self, sockets: &Sockets, listener: &Listener) {
+        let buffers = Buffers::of(&listener.config);
+        if self.buffers.replace(buffers) != Some(buffers)
+            && let Err(capped) = buffers.or_large().apply(&sockets.clients)
+        {
+            warn_rarely!(listener = %listener.name, "{capped}");
+        }
+    }
+}
+
+fn earliest<const N: usize>(times: [Option<Instant>; N]) -> Option<Instant> {
+    times.into_iter().flatten().min()
+}
+
 /// Bounds how long a flood keeps the worker from its other listeners.
 const ROUNDS_PER_TURN: usize = 4;
 
 /// How long a shutdown waits for replies. UDP cannot tell whether any will come.
 const LAST_REPLIES: Duration = Duration::from_secs(2);
+
+/// How far the count of the kernel's drops lags behind.
+const AUDIT: Duration = Duration::from_secs(1);

@@ -9,7 +9,7 @@ use prometheus::{
 };
 
 use crate::{
-    config::{Protocol, Transport},
+    config::{Check, Protocol, Transport},
     observe::DropReason,
     proxy::Listener,
     server::state::{ConfigStatus, State},
@@ -41,15 +41,24 @@ const OPEN_FLOWS: Metric = ("listener_open_flows", "UDP flows open now.");
 const EVICTED_FLOWS: Metric =
     ("listener_evicted_flows_total", "UDP flows ended early to make room for new ones.");
 const REQUESTS: Metric = ("listener_requests_total", "HTTP requests answered, by status class.");
+const QUERIES: Metric = ("listener_queries_total", "DNS queries and NTP requests accepted.");
+const RESENDS: Metric = ("listener_resends_total", "DNS queries sent again, to another upstream.");
 const DROPS: Metric =
     ("listener_drops_total", "Connections and datagrams that were not passed on, by reason.");
 const UP: Metric = ("upstream_up", "1 if the upstream is up, 0 if it is down.");
 const PICKS: Metric =
-    ("upstream_picks_total", "Connections, requests and flows given to the upstream.");
+    ("upstream_picks_total", "Connections, requests, queries and flows given to the upstream.");
 const DIALS: Metric =
     ("upstream_connections_total", "TCP connections opened to the upstream for traffic.");
 const FAILURES: Metric =
     ("upstream_failures_total", "Failures of the upstream that real traffic met.");
+const KISSES: Metric =
+    ("upstream_ntp_kisses_total", "Kiss codes that the upstream has sent to clients.");
+const STRATUM: Metric = ("upstream_ntp_stratum", "The upstream's stratum at its last check.");
+const OFFSET: Metric = (
+    "upstream_ntp_offset_seconds",
+    "How far the upstream's clock was ahead of this host's at its last check.",
+);
 
 #[derive(Default)]
 struct Families(BTreeMap<&'static str, MetricFamily>);
@@ -83,6 +92,12 @@ impl Families {
                     counters.sum(|counters| counters.evicted_flows.get()),
                 );
             }
+            Protocol::Dns | Protocol::Ntp => {
+                self.add(QUERIES, &[name], counters.sum(|counters| counters.queries.get()));
+                if config.protocol == Protocol::Dns {
+                    self.add(RESENDS, &[name], counters.sum(|counters| counters.resends.get()));
+                }
+            }
             Protocol::Http => {
                 for (index, class) in ["1xx", "2xx", "3xx", "4xx", "5xx"].into_iter().enumerate() {
                     self.add(
@@ -93,14 +108,14 @@ impl Families {
                 }
             }
         }
-        for reason in
-            DropReason::ALL.into_iter().filter(|reason| reason.applies_to(config.protocol))
-        {
-            self.add(
-                DROPS,
-                &[name, ("reason", reason.label())],
-                counters.sum(|counters| counters.drops(reason).get()),
-            );
+        for (reason, label, protocols) in DropReason::ALL {
+            if protocols.contains(&config.protocol) {
+                self.add(
+                    DROPS,
+                    &[name, ("reason", label)],
+                    counters.sum(|counters| counters.drops(reason).get()),
+                );
+            }
         }
     }
 
@@ -113,6 +128,14 @@ impl Families {
             self.add(PICKS, labels, upstream.counters.sum(|counters| counters.picks.get()));
             self.add(DIALS, labels, upstream.counters.sum(|counters| counters.connections.get()));
             self.add(FAILURES, labels, upstream.counters.sum(|counters| counters.failures.get()));
+            let kisses = upstream.counters.sum(|counters| counters.kisses.get());
+            if pool.check == Check::Ntp || kisses > 0 {
+                self.add(KISSES, labels, kisses);
+            }
+            if let Some(reading) = upstream.clock().reading {
+                self.add(STRATUM, labels, reading.stratum.into());
+                self.add_float(OFFSET, labels, reading.offset);
+            }
         }
         for (entry, _) in &pool.unresolved {
             self.add(UP, &[name, ("upstream", &entry.address.to_string())], 0);
@@ -120,7 +143,11 @@ impl Families {
     }
 
     #[expect(clippy::cast_precision_loss, reason = "Prometheus has only floats")]
-    fn add(&mut self, (name, help): Metric, labels: &[(&str, &str)], value: u64) {
+    fn add(&mut self, metric: Metric, labels: &[(&str, &str)], value: u64) {
+        self.add_float(metric, labels, value as f64);
+    }
+
+    fn add_float(&mut self, (name, help): Metric, labels: &[(&str, &str)], value: f64) {
         let pairs = labels.iter().map(|&(name, value)| {
             let mut pair = proto::LabelPair::default();
             pair.set_name(name.to_owned());
@@ -130,12 +157,12 @@ impl Families {
         let mut series = proto::Metric::from_label(pairs.collect());
         let kind = if name.ends_with("_total") {
             let mut counter = proto::Counter::default();
-            counter.set_value(value as f64);
+            counter.set_value(value);
             series.set_counter(counter);
             MetricType::COUNTER
         } else {
             let mut gauge = proto::Gauge::default();
-            gauge.set_value(value as f64);
+            gauge.set_value(value);
             series.set_gauge(gauge);
             MetricType::GAUGE
         };

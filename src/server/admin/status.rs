@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::{
-    config::UpstreamAddress,
+    config::{self, UpstreamAddress},
     server::state::{ConfigStatus, State},
     upstream::{Member, Pool},
 };
@@ -41,6 +41,11 @@ pub struct UpstreamStatus {
     pub reason: Option<String>,
     pub weight: u32,
     pub backup: bool,
+    /// These two are there if its last check was an NTP check that read a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stratum: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset_seconds: Option<f64>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -72,13 +77,24 @@ impl Status {
 impl PoolStatus {
     fn of(pool: &Pool) -> Self {
         let members = pool.members.iter().map(|Member { upstream, config }| {
-            (upstream.address.to_string(), config, upstream.reason())
+            let reading = upstream.clock().reading;
+            UpstreamStatus {
+                stratum: reading.map(|reading| reading.stratum),
+                offset_seconds: reading.map(|reading| (reading.offset * 1e6).round() / 1e6),
+                ..UpstreamStatus::new(upstream.address.to_string(), config, upstream.reason())
+            }
         });
-        let unresolved = pool
-            .unresolved
-            .iter()
-            .map(|(config, reason)| (config.address.to_string(), config, Some(reason.clone())));
-        let upstreams = members.chain(unresolved).map(|(address, config, reason)| UpstreamStatus {
+        let unresolved = pool.unresolved.iter().map(|(config, reason)| {
+            UpstreamStatus::new(config.address.to_string(), config, Some(reason.clone()))
+        });
+        let upstreams = members.chain(unresolved);
+        Self { name: pool.name().to_string(), upstreams: upstreams.collect() }
+    }
+}
+
+impl UpstreamStatus {
+    fn new(address: String, config: &config::Upstream, reason: Option<String>) -> Self {
+        Self {
             address,
             host: match &config.address {
                 UpstreamAddress::Host(name, _) => Some(name.as_str().to_owned()),
@@ -88,7 +104,8 @@ impl PoolStatus {
             reason,
             weight: config.weight.get(),
             backup: config.backup,
-        });
-        Self { name: pool.name().to_string(), upstreams: upstreams.collect() }
+            stratum: None,
+            offset_seconds: None,
+        }
     }
 }

@@ -1,0 +1,95 @@
+//! The words of DNS that a config can use.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+/// A name to ask about, in the letter case given and without its final dot. The root is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct DomainName(String);
+
+impl DomainName {
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.0.split_terminator('.')
+    }
+}
+
+impl TryFrom<String> for DomainName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        let name = text.strip_suffix('.').unwrap_or(text);
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len()) && label.bytes().all(|byte| byte.is_ascii_graphic())
+        };
+        if text == "." || (name.len() <= 253 && name.split('.').all(is_label)) {
+            Ok(Self(name.to_owned()))
+        } else {
+            Err(r#"expected a domain name in ASCII, such as "example.com", or "." for the root"#)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct RecordType(pub u16);
+
+impl RecordType {
+    pub const NS: Self = Self(2);
+}
+
+impl TryFrom<String> for RecordType {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        by_name_or_number(&text, RECORD_TYPES)
+            .map(Self)
+            .ok_or(r#"expected a record type such as "A", "AAAA" or "SOA", or its number"#)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ResponseCode(pub u8);
+
+impl ResponseCode {
+    pub const SERVFAIL: Self = Self(2);
+}
+
+impl TryFrom<String> for ResponseCode {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let code = by_name_or_number(&text, RESPONSE_CODES).filter(|&code| code < 16);
+        code.map(Self).ok_or(r#"expected a response code such as "NOERROR", "NXDOMAIN" or "REFUSED", or a number up to 15"#)
+    }
+}
+
+impl fmt::Display for ResponseCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match RESPONSE_CODES.iter().find(|&&(_, code)| code == self.0) {
+            Some((name, _)) => f.write_str(name),
+            None => write!(f, "code {}", self.0),
+        }
+    }
+}
+
+fn by_name_or_number<T: Copy + std::str::FromStr>(text: &str, names: &[(&str, T)]) -> Option<T> {
+    let named = names.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+    named.map(|&(_, number)| number).or_else(|| text.trim().parse().ok())
+}
+
+#[rustfmt::skip]
+const RECORD_TYPES: &[(&str, u16)] = &[
+    ("A", 1), ("NS", 2), ("CNAME", 5), ("SOA", 6), ("PTR", 12), ("MX", 15), ("TXT", 16), ("AAAA", 28),
+    ("SRV", 33), ("NAPTR", 35), ("DS", 43), ("DNSKEY", 48), ("TLSA", 52), ("SVCB", 64), ("HTTPS", 65),
+    ("ANY", 255), ("CAA", 257),
+];
+
+#[rustfmt::skip]
+const RESPONSE_CODES: &[(&str, u8)] = &[
+    ("NOERROR", 0), ("FORMERR", 1), ("SERVFAIL", 2), ("NXDOMAIN", 3), ("NOTIMP", 4), ("REFUSED", 5),
+    ("NOTAUTH", 9),
+];

@@ -1,0 +1,53 @@
+//! `rate_limit`: how much one client may send.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::units::Bounded;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RateLimit {
+    pub rate: Rate,
+    pub burst: Option<Bounded<1, 1_000_000>>,
+}
+
+impl RateLimit {
+    /// The time that each datagram uses up.
+    pub fn interval(self) -> Duration {
+        self.rate.per / self.rate.count.get()
+    }
+
+    /// How many may come at once after a pause.
+    pub fn burst(self) -> u32 {
+        self.burst.map_or(self.rate.count.get(), Bounded::get)
+    }
+}
+
+/// Such as `"100/s"` or `"10/m"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Rate {
+    count: Bounded<1, 100_000>,
+    per: Duration,
+}
+
+impl TryFrom<String> for Rate {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        const EXPECTED: &str =
+            r#"expected a rate such as "100/s" or "10/m", with a number from 1 to 100000"#;
+        let (count, unit) = text.split_once('/').ok_or(EXPECTED)?;
+        let seconds = match unit.trim() {
+            "s" | "S" => 1,
+            "m" | "M" => 60,
+            _ => return Err(EXPECTED),
+        };
+        Ok(Self {
+            count: count.to_owned().try_into().map_err(|_| EXPECTED)?,
+            per: Duration::from_secs(seconds),
+        })
+    }
+}

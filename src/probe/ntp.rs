@@ -1,0 +1,100 @@
+//! `check = "ntp"`: the server must have the time, and that time must fit its pool's.
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::{Duration, SystemTime},
+};
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Probe, ProbeError, unhealthy};
+use crate::{
+    upstream::{Clock, Jury, Reading, Thresholds, Upstream, Verdict},
+    wire::ntp::{self, Packet, Standing, Timestamp},
+};
+
+pub async fn check(probe: &Probe) -> Result<Reading, ProbeError> {
+    // A random transmit timestamp, as the server only echoes it, is one that nobody else can guess.
+    let nonce = Timestamp(rand::random());
+    let sent = counter();
+    let reply = probe.exchange(&ntp::request(nonce)).await?;
+    let (received, host_time) = (counter(), host_time());
+
+    let reply =
+        Packet::reply(&reply).ok_or_else(|| unhealthy("the reply is not an NTP server's"))?;
+    if reply.origin() != nonce {
+        return Err(unhealthy("the reply has the wrong origin timestamp"));
+    }
+    let limit = probe.settings.max_stratum();
+    let stratum = match reply.standing() {
+        Standing::Kiss(code) => return Err(ProbeError::Kissed(code.to_owned())),
+        Standing::Unsynchronised => {
+            return Err(ProbeError::WrongTime("the server is unsynchronised".into()));
+        }
+        Standing::Synchronised { stratum } if u32::from(stratum) > limit => {
+            return Err(ProbeError::WrongTime(format!(
+                "stratum {stratum} is above the limit of {limit}"
+            )));
+        }
+        Standing::Synchronised { stratum } => stratum,
+    };
+
+    // The reply left the server between our sending and our receiving.
+    let round_trip = received.seconds_since(sent);
+    let in_server = reply.transmit().seconds_since(reply.receive()).min(round_trip).max(0.0);
+    let one_way = (round_trip - in_server) / 2.0;
+    Ok(Reading {
+        stratum,
+        offset: reply.transmit().seconds_since(host_time) + one_way,
+        skew: reply.transmit().seconds_since(received) + one_way,
+        uncertainty: one_way,
+        taken: received.seconds_since(*ORIGIN),
+    })
+}
+
+/// Judges a whole pool after a new reading of `checked`, and gives the verdict on that one. Another
+/// that it shows to be wrong goes out now, rather than at its own next check.
+pub fn compare_clocks(
+    checked: &Upstream,
+    pool: &[Arc<Upstream>],
+    max_offset: Duration,
+    thresholds: Thresholds,
+) -> Verdict {
+    let clocks: Vec<_> = pool.iter().map(|upstream| upstream.clock()).collect();
+    let undecided = pool
+        .iter()
+        .zip(&clocks)
+        .filter(|(upstream, clock)| upstream.is_up() && clock.reading.is_none());
+    let jury = Jury::new(&clocks, undecided.count(), max_offset);
+    let judge = |upstream: &Upstream, clock: Clock| {
+        let disputed_by = jury.dispute(clock);
+        upstream.set_clock(Clock { disputed_by, ..clock });
+        let error = clock.reading?.skew - disputed_by?;
+        let way = if error > 0.0 { "ahead of" } else { "behind" };
+        Some(Verdict::WrongTime(format!(
+            "ntp check failed: its clock is {:.3} s {way} the majority's",
+            error.abs()
+        )))
+    };
+    for (other, &clock) in pool.iter().zip(&clocks) {
+        if other.address != checked.address
+            && clock.disputed_by.is_none()
+            && let Some(verdict) = judge(other, clock)
+        {
+            other.report_check(verdict, thresholds);
+        }
+    }
+    judge(checked, checked.clock()).unwrap_or(Verdict::Passed)
+}
+
+fn host_time() -> Timestamp {
+    Timestamp::UNIX_EPOCH.after(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+/// A time that nothing sets or slews.
+fn counter() -> Timestamp {
+    ORIGIN.after(clock_gettime(ClockId::MonotonicRaw).try_into().unwrap_or_default())
+}
+
+/// Any time within decades of now will do: it keeps skews far from the wrap.
+static ORIGIN: LazyLock<Timestamp> = LazyLock::new(host_time);

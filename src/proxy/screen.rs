@@ -1,0 +1,66 @@
+//! What a listener turns away before any upstream hears of it. All of it is counted.
+
+use std::{net::IpAddr, time::Instant};
+
+use super::Listener;
+use crate::{
+    observe::{DropReason, warn_rarely},
+    wire::dns::{BadQuery, Message},
+};
+
+/// What to do with a DNS message from a client.
+pub enum Screened {
+    Pass,
+    /// Send this answer instead.
+    Refuse(Vec<u8>),
+    Drop,
+}
+
+impl Listener {
+    /// Applies `allow` and `deny`. A client that is turned away gets no answer, as its address may be forged.
+    pub fn admits(&self, client: IpAddr) -> bool {
+        let Some(bar) = self.config.bars(client) else { return true };
+        self.count_drops(DropReason::Denied, 1);
+        warn_rarely!(listener = %self.name, client = %client.to_canonical(), "refused a client: {bar}");
+        false
+    }
+
+    /// Applies `rate_limit` as well.
+    pub(super) fn admits_datagram(&self, client: IpAddr, now: Instant) -> bool {
+        if !self.admits(client) {
+            return false;
+        }
+        let Some((limit, table)) = self.config.rate_limit.zip(self.rates.as_ref()) else {
+            return true;
+        };
+        let admitted = table.admit(client, limit, now);
+        if !admitted {
+            self.count_drops(DropReason::RateLimited, 1);
+            warn_rarely!(listener = %self.name, client = %client.to_canonical(), "a client is over the listener's `rate_limit`");
+        }
+        admitted
+    }
+
+    pub(super) fn screen_query(&self, client: IpAddr, message: &[u8]) -> Screened {
+        let (reason, screened) = match Message::query(message) {
+            Err(BadQuery::Malformed) => (DropReason::Malformed, Screened::Drop),
+            Err(BadQuery::IsResponse) => (DropReason::NotARequest, Screened::Drop),
+            Ok(query)
+                if query.is_zone_operation() && !self.config.allows_zone_operations(client) =>
+            {
+                warn_rarely!(
+                    listener = %self.name,
+                    client = %client.to_canonical(),
+                    "refused a zone transfer, UPDATE or NOTIFY; to permit it, add the client to the listener's `allow_zone_operations`"
+                );
+                (DropReason::ZoneOperation, Screened::Refuse(query.refusal()))
+            }
+            Ok(_) => {
+                self.counters.local().queries.add(1);
+                return Screened::Pass;
+            }
+        };
+        self.count_drops(reason, 1);
+        screened
+    }
+}

@@ -1,0 +1,184 @@
+//! `protocol = "dns"` over TCP: one upstream for the connection, and a look at every query.
+//!
+//! Messages pass unchanged and in any number at once. They are only framed, so that a zone transfer
+//! cannot hide behind an ordinary query, and so that our refusal never lands inside an answer.
+
+use std::{
+    io,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use bytes::{Buf, BufMut, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::{
+    net::{accept::Accepted, stream::Stream},
+    proxy::{Listener, LiveListener, screen::Screened},
+    runtime::Alarm,
+};
+
+pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
+    let ip = accepted.peer.ip();
+    let Some((client, upstream)) = Box::pin(super::connect(accepted, &live.get())).await else {
+        return;
+    };
+    let mut session = Session {
+        client: Side::new(client),
+        upstream: Side::new(upstream),
+        ip,
+        unanswered: 0,
+        progressed: false,
+    };
+
+    let mut last_progress = Instant::now();
+    let sleep = pin!(tokio::time::sleep(live.get().config.idle_timeout()));
+    let mut alarm = Alarm::new(sleep);
+    let poll = |cx: &mut Context<'_>| {
+        let listener = live.get();
+        if session.poll(cx, &listener).is_ready() {
+            return Poll::Ready(());
+        }
+        if std::mem::take(&mut session.progressed) {
+            last_progress = Instant::now();
+        }
+        let winding_down = live.closing_since().is_some() && session.is_at_rest();
+        alarm.poll(
+            cx,
+            last_progress
+                + if winding_down { CLOSING_GRACE } else { listener.config.idle_timeout() },
+        )
+    };
+    live.drive(poll).await;
+}
+
+struct Session {
+    client: Side,
+    upstream: Side,
+    ip: std::net::IpAddr,
+    /// An estimate, since a zone transfer is answered by many messages.
+    unanswered: usize,
+    /// Bytes that trickle in from the client do not count until they make a message.
+    progressed: bool,
+}
+
+impl Session {
+    /// Ready when the upstream has ended and the client has all that it said, or on any error.
+    fn poll(&mut self, cx: &mut Context<'_>, listener: &Listener) -> Poll<io::Result<()>> {
+        loop {
+            // An upstream that takes no more queries may still have answers for us.
+            let sent = self
+                .upstream
+                .poll_flush(cx)
+                .inspect_err(|_| self.client.stop_reading())
+                .unwrap_or(false);
+            self.progressed |= sent | self.client.poll_flush(cx)?;
+            if self.client.input == Input::Ended && self.upstream.outgoing.is_empty() {
+                self.client.input = Input::EndPassedOn;
+                self.upstream.stream.end_writing();
+            }
+            if self.upstream.input != Input::Open && self.client.outgoing.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            // Each read waits for room for all that it can cause, which bounds every buffer.
+            let room = self.client.outgoing.is_empty();
+            let answered = room && self.upstream.poll_fill(cx).is_ready();
+            let asked =
+                room && self.upstream.outgoing.is_empty() && self.client.poll_fill(cx)?.is_ready();
+            if !answered && !asked {
+                return Poll::Pending;
+            }
+            self.pass_on(listener);
+        }
+    }
+
+    fn pass_on(&mut self, listener: &Listener) {
+        while let Some(frame) = self.upstream.take_frame() {
+            self.unanswered = self.unanswered.saturating_sub(1);
+            self.client.outgoing.put(frame);
+        }
+        while let Some(frame) = self.client.take_frame() {
+            match listener.screen_query(self.ip, &frame[2..]) {
+                Screened::Pass => {
+                    self.unanswered += 1;
+                    self.upstream.outgoing.put(frame);
+                }
+                Screened::Refuse(refusal) => {
+                    self.client.outgoing.put_u16(u16::try_from(refusal.len()).unwrap_or(u16::MAX));
+                    self.client.outgoing.put_slice(&refusal);
+                }
+                // This is not DNS. What was asked before still gets its answers.
+                Screened::Drop => self.client.stop_reading(),
+            }
+        }
+    }
+
+    fn is_at_rest(&self) -> bool {
+        self.unanswered == 0 && self.client.outgoing.is_empty()
+    }
+}
+
+struct Side {
+    stream: Stream,
+    input: Input,
+    incoming: BytesMut,
+    outgoing: BytesMut,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Open,
+    Ended,
+    EndPassedOn,
+}
+
+impl Side {
+    fn new(stream: Stream) -> Self {
+        Self { stream, input: Input::Open, incoming: BytesMut::new(), outgoing: BytesMut::new() }
+    }
+
+    /// Reads once. Ready if that changed anything; an error also ends the input.
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.input != Input::Open {
+            return Poll::Pending;
+        }
+        let mut space = [std::mem::MaybeUninit::uninit(); 16 << 10];
+        let mut buffer = ReadBuf::uninit(&mut space);
+        let result = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer));
+        self.incoming.put_slice(buffer.filled());
+        if buffer.filled().is_empty() {
+            self.input = Input::Ended;
+        }
+        Poll::Ready(result)
+    }
+
+    /// Writes what it can, and says whether that was anything. An error discards the rest.
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let before = self.outgoing.len();
+        while !self.outgoing.is_empty()
+            && let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(cx, &self.outgoing)
+        {
+            let written = written.inspect_err(|_| self.outgoing.clear())?;
+            self.outgoing.advance(written);
+        }
+        Ok(self.outgoing.len() < before)
+    }
+
+    /// A whole message, with the two bytes of its length.
+    fn take_frame(&mut self) -> Option<BytesMut> {
+        let length = 2 + usize::from(u16::from_be_bytes(*self.incoming.first_chunk()?));
+        (self.incoming.len() >= length).then(|| self.incoming.split_to(length))
+    }
+
+    fn stop_reading(&mut self) {
+        self.incoming.clear();
+        if self.input == Input::Open {
+            self.input = Input::Ended;
+        }
+    }
+}
+
+/// How long a connection with nothing to wait for outlives its listener.
+const CLOSING_GRACE: Duration = Duration::from_secs(1);

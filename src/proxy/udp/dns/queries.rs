@@ -1,0 +1,268 @@
+//! The life of a query: sent, perhaps resent, and answered once or given up. No I/O.
+//!
+//! Every attempt stays live until the query ends, so the first valid answer wins, whoever gives it.
+
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::patience::Patience;
+use crate::{
+    net::datagram::Token,
+    proxy::udp::pending::{Claim, Lapse, Pending, RequestId},
+    upstream::Unreachable,
+    wire::dns::{self, Message},
+};
+
+/// All that [`Queries`] needs from outside. `C` is a client.
+pub trait Network<C> {
+    fn now(&self) -> Instant;
+    fn settings(&self) -> Settings;
+    fn random_id(&mut self) -> u16;
+    /// An upstream that is not among those `tried`.
+    fn route(&mut self, client: C, tried: &[SocketAddr]) -> Result<Route, Unreachable>;
+    fn send(&mut self, route: Route, client: C, query: &[u8]);
+    /// Whether the upstream is down or has been removed.
+    fn is_written_off(&self, upstream: SocketAddr) -> bool;
+    fn note(&mut self, event: Event);
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub resend_after: Duration,
+    /// Resends, as a percentage of queries.
+    pub budget: u32,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub upstream: SocketAddr,
+    pub lane: Token,
+}
+
+pub enum Event {
+    Unroutable(Unreachable),
+    Lapsed(Lapse),
+    Resent,
+    /// This upstream said nothing, while another answered its query.
+    Silent(SocketAddr),
+}
+
+pub struct Queries<C> {
+    pending: Pending<Query<C>>,
+    /// When to think about resending each query that may be.
+    timers: BTreeSet<(Instant, RequestId)>,
+    /// For each upstream, the queries that a refusal from it would be about.
+    sent: HashMap<SocketAddr, Vec<RequestId>>,
+    patience: Patience,
+    next_tidy: Option<Instant>,
+}
+
+struct Query<C> {
+    client: C,
+    client_id: u16,
+    /// With the ID of the last attempt.
+    message: Box<[u8]>,
+    resendable: bool,
+    attempts: SmallVec<[Attempt; 1]>,
+    timer: Option<Instant>,
+}
+
+struct Attempt {
+    upstream: SocketAddr,
+    sent: Instant,
+    refused: bool,
+}
+
+impl<C: Copy> Queries<C> {
+    pub fn new() -> Self {
+        Self {
+            pending: Pending::new(),
+            timers: BTreeSet::new(),
+            sent: HashMap::default(),
+            patience: Patience::new(),
+            next_tidy: None,
+        }
+    }
+
+    /// Takes a query that has been screened.
+    pub fn handle_query(&mut self, network: &mut impl Network<C>, client: C, message: &[u8]) {
+        let Some(parsed) = Message::parse(message) else { return };
+        let route = match network.route(client, &[]) {
+            Ok(route) => route,
+            Err(why) => return network.note(Event::Unroutable(why)),
+        };
+        self.patience.handle_query(network.settings().budget);
+        let (client_id, resendable) = (parsed.id(), parsed.is_standard());
+        let query = Query {
+            client,
+            client_id,
+            message: message.into(),
+            resendable,
+            attempts: SmallVec::new(),
+            timer: None,
+        };
+        let id = self.pending.insert(query, message.len(), network.now());
+        self.attempt(network, id, route);
+    }
+
+    /// If `reply` is the first valid answer to a query, gives it the client's ID, and says whose it is.
+    pub fn handle_reply(
+        &mut self,
+        network: &mut impl Network<C>,
+        from: Route,
+        reply: &mut [u8],
+    ) -> Option<C> {
+        let (now, resend_after) = (network.now(), network.settings().resend_after);
+        self.patience.handle_reply(from.upstream, now);
+        let parsed = Message::parse(reply)?;
+        let id = self.pending.claimant(Claim { lane: from.lane, key: parsed.id().into() })?;
+        // Compared before anything is freed, so that a forgery cannot cost the real answer.
+        if !parsed.answers(Message::parse(&self.pending.get(id)?.message)?) {
+            return None;
+        }
+        let query = self.pending.remove(id)?;
+        self.cancel_timer(id, query.timer);
+
+        let winner = query.attempts.iter().position(|attempt| attempt.upstream == from.upstream)?;
+        if now < query.attempts[winner].sent + resend_after {
+            for loser in query.attempts[..winner].iter().filter(|attempt| !attempt.refused) {
+                if self.patience.handle_rescue(loser.upstream, now, resend_after) {
+                    network.note(Event::Silent(loser.upstream));
+                }
+            }
+        }
+        dns::set_id(reply, query.client_id);
+        Some(query.client)
+    }
+
+    /// Nothing listens at `upstream`, so all that waits for it goes elsewhere at once.
+    pub fn handle_refusal(&mut self, network: &mut impl Network<C>, upstream: SocketAddr) {
+        for id in self.sent.remove(&upstream).unwrap_or_default() {
+            let last = self.pending.get_mut(id).and_then(|query| query.attempts.last_mut());
+            if let Some(attempt) = last.filter(|attempt| attempt.upstream == upstream) {
+                attempt.refused = true;
+                self.resend(network, id);
+            }
+        }
+    }
+
+    pub fn handle_time(&mut self, network: &mut impl Network<C>) {
+        let (now, Settings { resend_after, timeout, .. }) = (network.now(), network.settings());
+        while let Some((id, query, lapse)) = self.pending.pop_lapsed(now, timeout) {
+            self.cancel_timer(id, query.timer);
+            network.note(Event::Lapsed(lapse));
+        }
+        while let Some(&(due, id)) = self.timers.first().filter(|&&(due, _)| due <= now) {
+            self.timers.remove(&(due, id));
+            let Some(last) = self.pending.get(id).and_then(|query| query.attempts.last()) else {
+                continue;
+            };
+            if last.refused
+                || network.is_written_off(last.upstream)
+                || self.patience.allow_resend(last.upstream, now, resend_after)
+            {
+                self.resend(network, id);
+            } else {
+                // A scout may soon show the upstream to be dead.
+                self.set_timer(id, now + resend_after / 4);
+            }
+        }
+        if self.next_tidy.is_none_or(|due| due <= now) {
+            self.next_tidy = Some(now + TIDY);
+            self.sent.retain(|_, ids| ids.iter().any(|&id| self.pending.get(id).is_some()));
+            self.patience.retain(|upstream| !network.is_written_off(upstream));
+        }
+    }
+
+    /// When [`Self::handle_time`] is next due.
+    pub fn deadline(&self, timeout: Duration) -> Option<Instant> {
+        self.timers
+            .first()
+            .map(|&(due, _)| due)
+            .into_iter()
+            .chain(self.pending.deadline(timeout))
+            .min()
+    }
+
+    pub fn any_since(&self, since: Instant) -> bool {
+        self.pending.any_since(since)
+    }
+
+    fn resend(&mut self, network: &mut impl Network<C>, id: RequestId) {
+        let Some(query) = self.pending.get(id).filter(|query| query.may_be_resent()) else {
+            return;
+        };
+        let tried: Vec<_> = query.attempts.iter().map(|attempt| attempt.upstream).collect();
+        if let Ok(route) = network.route(query.client, &tried) {
+            network.note(Event::Resent);
+            self.attempt(network, id, route);
+        } else {
+            // Another upstream may be up by then.
+            self.set_timer(id, network.now() + network.settings().resend_after);
+        }
+    }
+
+    fn attempt(&mut self, network: &mut impl Network<C>, id: RequestId, route: Route) {
+        // Three quarters of a lane's IDs are always free, so this does not fail in practice.
+        let claim = |wire_id: u16| Claim { lane: route.lane, key: wire_id.into() };
+        let mut candidates = std::iter::repeat_with(|| network.random_id()).take(64);
+        let Some(wire_id) = candidates.find(|&wire_id| self.pending.is_free(claim(wire_id))) else {
+            return;
+        };
+        self.pending.claim(id, claim(wire_id));
+
+        let Some(query) = self.pending.get_mut(id) else { return };
+        dns::set_id(&mut query.message, wire_id);
+        network.send(route, query.client, &query.message);
+        query.attempts.push(Attempt {
+            upstream: route.upstream,
+            sent: network.now(),
+            refused: false,
+        });
+        if !query.may_be_resent() {
+            let timer = query.timer.take();
+            return self.cancel_timer(id, timer);
+        }
+        self.set_timer(id, network.now() + network.settings().resend_after);
+
+        // Answered queries are weeded out only when the list would have to grow.
+        let sent = self.sent.entry(route.upstream).or_default();
+        if sent.len() == sent.capacity() {
+            sent.retain(|&id| self.pending.get(id).is_some());
+            sent.reserve(sent.len());
+        }
+        sent.push(id);
+    }
+
+    fn set_timer(&mut self, id: RequestId, due: Instant) {
+        let Some(query) = self.pending.get_mut(id) else { return };
+        let old = query.timer.replace(due);
+        self.cancel_timer(id, old);
+        self.timers.insert((due, id));
+    }
+
+    fn cancel_timer(&mut self, id: RequestId, due: Option<Instant>) {
+        if let Some(due) = due {
+            self.timers.remove(&(due, id));
+        }
+    }
+}
+
+impl<C> Query<C> {
+    fn may_be_resent(&self) -> bool {
+        self.resendable && self.attempts.len() < MAX_ATTEMPTS
+    }
+}
+
+/// Upstreams that one query can go to.
+pub const MAX_ATTEMPTS: usize = 8;
+
+/// How often what is kept about each upstream is checked for ones that have gone.
+const TIDY: Duration = Duration::from_secs(60);

@@ -1,0 +1,156 @@
+//! Requests that wait for a reply on shared sockets. No I/O.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use hashlink::LinkedHashMap;
+use smallvec::SmallVec;
+
+use crate::net::datagram::Token;
+
+/// What a reply has to show: the socket that it came on, and a DNS ID or an NTP timestamp.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Claim {
+    pub lane: Token,
+    pub key: u64,
+}
+
+/// Never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(u64);
+
+/// A claim belongs to one request at most, and goes when that request does.
+pub struct Pending<R> {
+    /// Oldest first.
+    requests: LinkedHashMap<RequestId, Entry<R>>,
+    /// Peers choose some of these keys, so this map keeps the standard, flood-proof hasher.
+    claims: HashMap<Claim, RequestId>,
+    next_id: u64,
+    bytes: usize,
+}
+
+struct Entry<R> {
+    request: R,
+    arrived: Instant,
+    bytes: usize,
+    claims: SmallVec<[Claim; 2]>,
+}
+
+/// Why a request is given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lapse {
+    TimedOut,
+    TableFull,
+}
+
+impl<R> Pending<R> {
+    pub fn new() -> Self {
+        Self { requests: LinkedHashMap::new(), claims: HashMap::new(), next_id: 0, bytes: 0 }
+    }
+
+    /// Adds a request that keeps `bytes` of a client's data. [`Self::pop_lapsed`] enforces the bounds.
+    pub fn insert(&mut self, request: R, bytes: usize, now: Instant) -> RequestId {
+        self.next_id += 1;
+        self.bytes += bytes;
+        let id = RequestId(self.next_id);
+        self.requests.insert(id, Entry { request, arrived: now, bytes, claims: SmallVec::new() });
+        id
+    }
+
+    pub fn is_free(&self, claim: Claim) -> bool {
+        !self.claims.contains_key(&claim)
+    }
+
+    /// Gives a request a claim that [`Self::is_free`].
+    pub fn claim(&mut self, id: RequestId, claim: Claim) {
+        if let Some(entry) = self.requests.get_mut(&id) {
+            entry.claims.push(claim);
+            self.claims.insert(claim, id);
+        }
+    }
+
+    pub fn claimant(&self, claim: Claim) -> Option<RequestId> {
+        self.claims.get(&claim).copied()
+    }
+
+    pub fn get(&self, id: RequestId) -> Option<&R> {
+        self.requests.get(&id).map(|entry| &entry.request)
+    }
+
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut R> {
+        self.requests.get_mut(&id).map(|entry| &mut entry.request)
+    }
+
+    pub fn remove(&mut self, id: RequestId) -> Option<R> {
+        let entry = self.requests.remove(&id)?;
+        self.bytes -= entry.bytes;
+        for claim in &entry.claims {
+            self.claims.remove(claim);
+        }
+        Some(entry.request)
+    }
+
+    /// Removes the oldest request, if its time is up or the table is over its bounds.
+    pub fn pop_lapsed(&mut self, now: Instant, timeout: Duration) -> Option<(RequestId, R, Lapse)> {
+        let (&id, oldest) = self.requests.front()?;
+        let lapse = if oldest.arrived + timeout <= now {
+            Lapse::TimedOut
+        } else if self.requests.len() > MAX_REQUESTS || self.bytes > MAX_BYTES {
+            Lapse::TableFull
+        } else {
+            return None;
+        };
+        Some((id, self.remove(id)?, lapse))
+    }
+
+    /// When the oldest request times out.
+    pub fn deadline(&self, timeout: Duration) -> Option<Instant> {
+        self.requests.front().map(|(_, oldest)| oldest.arrived + timeout)
+    }
+
+    pub fn any_since(&self, since: Instant) -> bool {
+        self.requests.back().is_some_and(|(_, newest)| newest.arrived >= since)
+    }
+}
+
+impl From<Lapse> for crate::observe::DropReason {
+    fn from(lapse: Lapse) -> Self {
+        match lapse {
+            Lapse::TimedOut => Self::TimedOut,
+            Lapse::TableFull => Self::TableFull,
+        }
+    }
+}
+
+/// Half a second of a worker's full load, so a frozen upstream's queries last until they are resent.
+const MAX_REQUESTS: usize = 65_536;
+
+const MAX_BYTES: usize = 16 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn at_either_bound_the_oldest_requests_go_and_free_their_claims() {
+        for (bytes, room) in [(0, MAX_REQUESTS), (1 << 16, 256)] {
+            let (mut pending, now) = (Pending::new(), Instant::now());
+            let claim = |number: usize| Claim { lane: Token(0), key: number as u64 };
+            for number in 0..room + 10 {
+                let id = pending.insert(number, bytes, now);
+                pending.claim(id, claim(number));
+                let lapsed = pending
+                    .pop_lapsed(now, Duration::from_secs(1))
+                    .map(|(_, number, lapse)| (number, lapse));
+                assert_eq!(
+                    lapsed,
+                    number.checked_sub(room).map(|oldest| (oldest, Lapse::TableFull))
+                );
+            }
+            assert!(pending.is_free(claim(9)) && !pending.is_free(claim(10)));
+            assert_eq!(pending.claims.len(), room);
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! As much of a DNS message (RFC 1035, section 4) as a balancer needs: its header, its question, and
+//! whether the rest is whole. Messages are only ever read in place, so all else passes through.
+
+/// A well-formed message.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    header: &'a [u8; HEADER],
+    /// Name, type and class; empty if there is no question.
+    question: &'a [u8],
+    records: &'a [u8],
+}
+
+/// Why a client's message is not passed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadQuery {
+    Malformed,
+    /// Passing these on would let two servers be set to answer each other for ever.
+    IsResponse,
+}
+
+impl<'a> Message<'a> {
+    /// Reads a client's message, all of it.
+    pub fn query(bytes: &'a [u8]) -> Result<Self, BadQuery> {
+        if bytes.len() >= HEADER && bytes[2] & RESPONSE != 0 {
+            return Err(BadQuery::IsResponse);
+        }
+        // A query with no question asks for a cookie, which takes a record (RFC 7873, section 5.4).
+        let asks_something = |message: &Self| {
+            !message.question.is_empty() || !message.is_standard() || message.count(3) > 0
+        };
+        Self::parse(bytes).filter(asks_something).filter(Self::is_whole).ok_or(BadQuery::Malformed)
+    }
+
+    /// Reads the header and the question.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let (header, body) = bytes.split_first_chunk()?;
+        // More than one question is an error (RFC 9619), and could hide a zone transfer from us.
+        let length = match u16::from_be_bytes([header[4], header[5]]) {
+            0 => 0,
+            1 => name_length(body, Pointers::Refused)? + 4,
+            _ => return None,
+        };
+        let (question, records) = body.split_at_checked(length)?;
+        Some(Self { header, question, records })
+    }
+
+    pub fn id(self) -> u16 {
+        u16::from_be_bytes([self.header[0], self.header[1]])
+    }
+
+    pub fn response_code(self) -> u8 {
+        self.header[3] & 0x0f
+    }
+
+    pub fn is_truncated(self) -> bool {
+        self.header[2] & TRUNCATED != 0
+    }
+
+    /// Whether the opcode is QUERY, which changes nothing on a server.
+    pub fn is_standard(self) -> bool {
+        self.opcode() == QUERY
+    }
+
+    /// Whether this transfers a zone, changes one, or says that one has changed.
+    pub fn is_zone_operation(self) -> bool {
+        let record_type =
+            self.question.last_chunk().map(|&[high, low, _, _]| u16::from_be_bytes([high, low]));
+        matches!(self.opcode(), NOTIFY | UPDATE) || matches!(record_type, Some(IXFR | AXFR))
+    }
+
+    /// Whether this is a response to `query`, whatever their IDs.
+    pub fn answers(self, query: Self) -> bool {
+        if self.header[2] & RESPONSE == 0 || self.opcode() != query.opcode() {
+            return false;
+        }
+        match (self.question.split_last_chunk::<4>(), query.question.split_last_chunk::<4>()) {
+            // Lengths are below 64, so ignoring case changes only letters.
+            (Some((name, kind)), Some((asked, kind_asked))) => {
+                kind == kind_asked && name.eq_ignore_ascii_case(asked)
+            }
+            (Some(_), None) => false,
+            (None, None) => true,
+            // Servers leave the question out of errors, truncated answers and answers to UPDATE.
+            (None, Some(_)) => {
+                !matches!(self.response_code(), NOERROR | NXDOMAIN)
+                    || self.is_truncated()
+                    || !self.is_standard()
+            }
+        }
+    }
+
+    /// Whether every record that the header counts is there.
+    pub fn is_whole(&self) -> bool {
+        let skip_record = |rest: &'a [u8], _| {
+            let (fixed, data) =
+                rest.get(name_length(rest, Pointers::Allowed)?..)?.split_first_chunk::<10>()?;
+            data.get(usize::from(u16::from_be_bytes([fixed[8], fixed[9]]))..)
+        };
+        (0..self.count(1) + self.count(2) + self.count(3))
+            .try_fold(self.records, skip_record)
+            .is_some()
+    }
+
+    /// The REFUSED that answers this query. It is never longer than the query.
+    pub fn refusal(self) -> Vec<u8> {
+        let mut header = [0; HEADER];
+        header[..6].copy_from_slice(&self.header[..6]);
+        header[2] = RESPONSE | (header[2] & (OPCODE | RECURSION_DESIRED));
+        header[3] = REFUSED;
+        [&header, self.question].concat()
+    }
+
+    fn opcode(self) -> u8 {
+        (self.header[2] & OPCODE) >> 3
+    }
+
+    /// The number of entries in a section, from 0 for the questions to 3 for the additional records.
+    fn count(self, section: usize) -> u32 {
+        u16::from_be_bytes([self.header[4 + 2 * section], self.header[5 + 2 * section]]).into()
+    }
+}
+
+pub fn set_id(message: &mut [u8], id: u16) {
+    if let Some(field) = message.first_chunk_mut() {
+        *field = id.to_be_bytes();
+    }
+}
+
+/// A recursive query in class IN. Each label must have 1 to 63 bytes.
+pub fn query<'a>(id: u16, labels: impl Iterator<Item = &'a str>, record_type: u16) -> Vec<u8> {
+    let mut message = vec![0, 0, RECURSION_DESIRED, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    set_id(&mut message, id);
+    for label in labels {
+        message.push(u8::try_from(label.len()).unwrap_or(u8::MAX));
+        message.extend(label.as_bytes());
+    }
+    [&message, &[0][..], &record_type.to_be_bytes(), &[0, 1]].concat()
+}
+
+#[derive(Clone, Copy)]
+enum Pointers {
+    Allowed,
+    /// Nothing comes before the question for it to point at.
+    Refused,
+}
+
+/// The bytes that the name at the start of `bytes` takes there. A pointer ends it, and is not followed.
+fn name_length(bytes: &[u8], pointers: Pointers) -> Option<usize> {
+    let mut at = 0;
+    while at < MAX_NAME {
+        match (*bytes.get(at)?, pointers) {
+            (0, _) => return Some(at + 1),
+            (label @ 1..=63, _) => at += 1 + usize::from(label),
+            (0xc0.., Pointers::Allowed) => return Some(at + 2),
+            _ => return None,
+        }
+    }
+    None
+}
+
+const HEADER: usize = 12;
+const MAX_NAME: usize = 255;
+
+// Bits of the header's third byte.
+const RESPONSE: u8 = 0x80;
+const OPCODE: u8 = 0x78;
+const TRUNCATED: u8 = 0x02;
+const RECURSION_DESIRED: u8 = 0x01;
+
+const QUERY: u8 = 0;
+const NOTIFY: u8 = 4;
+const UPDATE: u8 = 5;
+
+const NOERROR: u8 = 0;
+const NXDOMAIN: u8 = 3;
+const REFUSED: u8 = 5;
+
+const IXFR: u16 = 251;
+const AXFR: u16 = 252;
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn asking(name: &str, record_type: u16) -> Vec<u8> {
+        query(7, name.split('.'), record_type)
+    }
+
+    fn with(mut message: Vec<u8>, changes: &[(usize, u8)]) -> Vec<u8> {
+        for &(at, byte) in changes {
+            message[at] = byte;
+        }
+        message
+    }
+
+    fn answers(reply: &[u8], query: &[u8]) -> bool {
+        Message::parse(reply).is_some_and(|reply| reply.answers(Message::query(query).unwrap()))
+    }
+
+    /// An OPT record with two bytes of data.
+    const EDNS: &[u8] = &[0, 0, 41, 4, 208, 0, 0, 0, 0, 0, 2, 9, 9];
+
+    #[test]
+    fn a_reply_must_repeat_the_question_but_may_change_its_case() {
+        let reply = |name, record_type| with(asking(name, record_type), &[(2, RESPONSE)]);
+        let query = asking("Ab.example", 65);
+        assert!(answers(&reply("aB.EXAMPLE", 65), &query));
+        assert!(!answers(&reply("ac.example", 65), &query));
+        // Types 65 and 97 differ as `A` and `a` do.
+        assert!(!answers(&reply("Ab.example", 97), &query));
+        assert!(!answers(&query, &query));
+        assert!(!answers(&with(reply("Ab.example", 65), &[(2, RESPONSE | UPDATE << 3)]), &query));
+    }
+
+    #[test]
+    fn only_errors_truncations_and_updates_may_leave_the_question_out() {
+        let bare = |flags: u8, code| with(vec![0; HEADER], &[(2, RESPONSE | flags), (3, code)]);
+        let query = asking("a", 1);
+        assert!(answers(&bare(0, 1), &query) && answers(&bare(TRUNCATED, NOERROR), &query));
+        assert!(!answers(&bare(0, NOERROR), &query) && !answers(&bare(0, NXDOMAIN), &query));
+        assert!(answers(&bare(UPDATE << 3, NOERROR), &with(query, &[(2, UPDATE << 3)])));
+    }
+
+    #[test]
+    fn malformed_queries_and_responses_are_told_apart() {
+        let fault = |bytes: &[u8]| Message::query(bytes).err();
+        assert_eq!(fault(&with(asking("a", 1), &[(2, RESPONSE)])), Some(BadQuery::IsResponse));
+        for bytes in [
+            vec![0; HEADER],
+            with([asking("a", 1), asking("a", AXFR).split_off(HEADER)].concat(), &[(5, 2)]),
+            with(asking("a", 1), &[(HEADER, 0xc0)]),
+            with(asking("a", 1), &[(11, 1)]),
+            asking(&["a"; 128].join("."), 1),
+        ] {
+            assert_eq!(fault(&bytes), Some(BadQuery::Malformed), "{bytes:?}");
+        }
+        assert_eq!(fault(&asking(&["a"; 127].join("."), 1)), None);
+        assert_eq!(fault(&with([&[0; HEADER], EDNS].concat(), &[(11, 1)])), None);
+    }
+
+    #[test]
+    fn transfers_updates_and_notifies_are_zone_operations() {
+        let is = |bytes: Vec<u8>| Message::query(&bytes).unwrap().is_zone_operation();
+        assert!(is(asking("a", AXFR)) && is(asking("a", IXFR)) && !is(asking("a", 6)));
+        assert!(
+            is(with(asking("a", 6), &[(2, UPDATE << 3)]))
+                && is(with(asking("a", 6), &[(2, NOTIFY << 3)]))
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::wire::seeded())]
+
+        #[test]
+        fn a_query_is_read_when_whole_and_refused_when_cut(name in "[a-zA-Z0-9_-]{1,40}(\\.[a-z]{1,40}){0,4}", record_type: u16, cut: prop::sample::Index) {
+            let bytes = with([&asking(&name, record_type), EDNS].concat(), &[(11, 1)]);
+            prop_assert_eq!(Message::query(&bytes).map(Message::id), Ok(7));
+            prop_assert_eq!(Message::query(&bytes[..cut.index(bytes.len())]).err(), Some(BadQuery::Malformed));
+        }
+
+        #[test]
+        fn any_query_that_is_accepted_can_be_refused_without_amplifying(changes in prop::collection::vec((0..40_usize, prop_oneof![0..4_u8, any::<u8>()]), 0..6)) {
+            let bytes = with(with([&asking("abc.example", 1), EDNS].concat(), &[(11, 1)]), &changes);
+            if let Ok(query) = Message::query(&bytes) {
+                let refusal = query.refusal();
+                let read = Message::parse(&refusal).unwrap();
+                prop_assert!(read.answers(query) && read.is_whole() && refusal.len() <= bytes.len());
+                prop_assert_eq!((read.id(), read.response_code()), (query.id(), REFUSED));
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The formats on the wire that we look into. Every parser takes any bytes, and never panics.
+
+pub mod dns;
+pub mod ntp;
+pub mod proxy_protocol;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, cases: 2000, ..Default::default() }
+}

@@ -1,0 +1,166 @@
+//! The fixed header of an NTP packet (RFC 5905, section 7.3). Extensions and MACs are never read.
+
+use std::time::Duration;
+
+/// Seconds since 1900 in the high half, and their fraction in the low. It wraps in 2036.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timestamp(pub u64);
+
+impl Timestamp {
+    /// The timestamp that lies `elapsed` after this one.
+    pub fn after(self, elapsed: Duration) -> Self {
+        let fraction = (u64::from(elapsed.subsec_nanos()) << 32) / 1_000_000_000;
+        Self(self.0.wrapping_add(elapsed.as_secs() << 32 | fraction))
+    }
+
+    /// Right across the wrap, for two timestamps within 68 years of each other.
+    #[expect(clippy::cast_precision_loss, reason = "it keeps microseconds over 68 years")]
+    pub fn seconds_since(self, earlier: Self) -> f64 {
+        self.0.wrapping_sub(earlier.0).cast_signed() as f64 / 2_f64.powi(32)
+    }
+
+    pub const UNIX_EPOCH: Self = Self(2_208_988_800 << 32);
+}
+
+#[derive(Clone, Copy)]
+pub struct Packet<'a>(&'a [u8; HEADER]);
+
+/// Why a client's packet is not passed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadRequest {
+    Malformed,
+    /// Control and peer packets would reach the server from an address that it may trust.
+    NotClientMode,
+}
+
+/// What a server says of itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing<'a> {
+    Synchronised {
+        stratum: u8,
+    },
+    Unsynchronised,
+    /// A kiss-o'-death, such as RATE. The code is four capital letters or digits.
+    Kiss(&'a str),
+}
+
+impl<'a> Packet<'a> {
+    pub fn request(bytes: &'a [u8]) -> Result<Self, BadRequest> {
+        match (bytes.first().map(|first| first & 7), Self::parse(bytes)) {
+            (Some(CLIENT), Some(packet)) => Ok(packet),
+            (Some(CLIENT) | None, _) => Err(BadRequest::Malformed),
+            (Some(_), _) => Err(BadRequest::NotClientMode),
+        }
+    }
+
+    pub fn reply(bytes: &'a [u8]) -> Option<Self> {
+        Self::parse(bytes).filter(|packet| packet.0[0] & 7 == SERVER)
+    }
+
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        bytes.first_chunk().filter(|header| (1..=4).contains(&(header[0] >> 3 & 7))).map(Self)
+    }
+
+    pub fn origin(self) -> Timestamp {
+        self.timestamp(24)
+    }
+
+    pub fn receive(self) -> Timestamp {
+        self.timestamp(32)
+    }
+
+    pub fn transmit(self) -> Timestamp {
+        self.timestamp(40)
+    }
+
+    /// The origins that a reply to this request can have: its transmit timestamp, or in interleaved
+    /// mode its receive timestamp. A request that refers to no earlier reply cannot be interleaved.
+    pub fn echoes(self) -> impl Iterator<Item = Timestamp> + Clone {
+        let follows_a_reply = self.origin().0 != 0 || self.receive().0 != 0;
+        let interleaved =
+            (follows_a_reply && self.receive() != self.transmit()).then(|| self.receive());
+        [self.transmit()].into_iter().chain(interleaved)
+    }
+
+    pub fn standing(self) -> Standing<'a> {
+        let (leap, stratum, reference) = (self.0[0] >> 6, self.0[1], &self.0[12..16]);
+        let is_code =
+            reference.iter().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit());
+        match (stratum, str::from_utf8(reference)) {
+            // ntpd uses these two codes to say that it has no time yet.
+            (0, Ok(code)) if is_code && !matches!(code, "INIT" | "STEP") => Standing::Kiss(code),
+            (1..=15, _) if leap != ALARM && self.transmit().0 != 0 => {
+                Standing::Synchronised { stratum }
+            }
+            _ => Standing::Unsynchronised,
+        }
+    }
+
+    fn timestamp(self, at: usize) -> Timestamp {
+        Timestamp(u64::from_be_bytes(std::array::from_fn(|byte| self.0[at + byte])))
+    }
+}
+
+/// A version 4 request that says nothing but `transmit`.
+pub fn request(transmit: Timestamp) -> [u8; HEADER] {
+    let mut packet = [0; HEADER];
+    packet[0] = 4 << 3 | CLIENT;
+    packet[40..].copy_from_slice(&transmit.0.to_be_bytes());
+    packet
+}
+
+const HEADER: usize = 48;
+
+const CLIENT: u8 = 3;
+const SERVER: u8 = 4;
+
+/// The leap indicator of a clock that is not synchronised.
+const ALARM: u8 = 3;
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_server_is_judged_by_leap_stratum_and_reference() {
+        for (leap, stratum, reference, expected) in [
+            (0, 2, b"RATE", Standing::Synchronised { stratum: 2 }),
+            (1, 15, b"\0\0\0\0", Standing::Synchronised { stratum: 15 }),
+            (3, 2, b"\0\0\0\0", Standing::Unsynchronised),
+            (0, 16, b"\0\0\0\0", Standing::Unsynchronised),
+            (3, 0, b"INIT", Standing::Unsynchronised),
+            (3, 0, b"\n<a>", Standing::Unsynchronised),
+            (3, 0, b"RATE", Standing::Kiss("RATE")),
+        ] {
+            let mut bytes = request(Timestamp(1));
+            (bytes[0], bytes[1]) = (leap << 6 | 4 << 3 | SERVER, stratum);
+            bytes[12..16].copy_from_slice(reference);
+            assert_eq!(Packet::reply(&bytes).unwrap().standing(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::wire::seeded())]
+
+        #[test]
+        fn only_a_whole_client_mode_packet_is_a_request(bytes in prop::collection::vec(any::<u8>(), 0..100)) {
+            let expected = bytes.len() >= 48 && [0x0b, 0x13, 0x1b, 0x23].contains(&(bytes[0] & 0x3f));
+            prop_assert_eq!(Packet::request(&bytes).is_ok(), expected);
+            if let Ok(packet) = Packet::request(&bytes) {
+                let echoes: Vec<_> = packet.echoes().map(|echo| echo.0.to_be_bytes()).collect();
+                prop_assert_eq!(echoes, [&bytes[40..48], &bytes[32..40]]);
+                prop_assert!(Packet::reply(&bytes).is_none());
+            }
+        }
+
+        #[test]
+        fn differences_hold_across_the_wrap(start in u64::MAX - (1 << 40)..=u64::MAX, milliseconds in 0..1_000_000_u32) {
+            let later = Timestamp(start).after(Duration::from_millis(milliseconds.into()));
+            let seconds = f64::from(milliseconds) / 1000.0;
+            prop_assert!((later.seconds_since(Timestamp(start)) - seconds).abs() < 1e-6);
+            prop_assert!((Timestamp(start).seconds_since(later) + seconds).abs() < 1e-6);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Very many UDP clients from one socket: each datagram leaves from another address in 127.0.0.0/8.
+//!
+//! It batches its system calls, so that it costs less than any proxy that it loads.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::sys::{self, BATCH, Inbox, LocalIp, Outgoing, ReturnPath};
+
+pub struct Crowd {
+    socket: UdpSocket,
+    inbox: Inbox,
+    /// Counts requests, and so numbers the clients.
+    sent: u32,
+}
+
+/// Every client's request, and how to tell its reply.
+#[derive(Clone, Copy)]
+pub struct Script {
+    pub request: fn(client: u32) -> Vec<u8>,
+    pub is_reply_to: fn(reply: &[u8], client: u32) -> bool,
+}
+
+impl Script {
+    pub const NTP: Self = Self {
+        request: |client| super::ntp::request(client.into()),
+        is_reply_to: |reply, client| reply.get(24..32) == Some(&u64::from(client).to_be_bytes()),
+    };
+
+    pub const DNS: Self = Self {
+        request: |client| super::dns::query(7, &format!("{client:08x}.test"), super::dns::A),
+        is_reply_to: |reply, client| {
+            reply.starts_with(&[0, 7])
+                && reply.get(13..21) == Some(format!("{client:08x}").as_bytes())
+        },
+    };
+}
+
+impl Crowd {
+    pub fn new() -> Self {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap();
+        sys::report_local_ip(socket.as_fd(), Ipv4Addr::UNSPECIFIED.into()).unwrap();
+        Self { socket, inbox: Inbox::new(), sent: 0 }
+    }
+
+    /// Has new clients ask `target`, a window of them at a time, until `most` have or `time` is up.
+    /// Gives their number, if each got its own reply.
+    pub fn run(
+        &mut self,
+        target: SocketAddr,
+        script: Script,
+        most: u32,
+        time: Duration,
+    ) -> Result<u32, String> {
+        assert!(target.ip().is_loopback());
+        let (first, deadline) = (self.sent, Instant::now() + time);
+        let mut waiting = 0;
+        loop {
+            let left = if Instant::now() < deadline { most - (self.sent - first) } else { 0 };
+            let count = left.min(WINDOW - waiting).min(u32::try_from(BATCH).unwrap());
+            waiting += self.send(target, script, count)?;
+            if waiting == 0 {
+                return Ok(self.sent - first);
+            }
+            if (waiting == WINDOW || left == 0)
+                && !await_input(&self.socket, Duration::from_secs(5))
+            {
+                return Err(format!("{waiting} requests got no reply"));
+            }
+            self.inbox.clear();
+            let _ = self.inbox.receive(self.socket.as_fd());
+            for reply in self.inbox.datagrams() {
+                let Some(LocalIp { ip: std::net::IpAddr::V4(ip), .. }) = reply.path.local else {
+                    unreachable!()
+                };
+                if !(script.is_reply_to)(reply.payload, ip.to_bits() - FIRST_CLIENT) {
+                    return Err(format!("{ip} got another client's reply"));
+                }
+                waiting = waiting.checked_sub(1).ok_or("a reply came twice")?;
+            }
+        }
+    }
+
+    fn send(&mut self, target: SocketAddr, script: Script, count: u32) -> Result<u32, String> {
+        let clients = (self.sent..self.sent + count).map(|number| number % CLIENTS);
+        let requests: Vec<_> = clients
+            .map(|client| (Ipv4Addr::from_bits(FIRST_CLIENT + client), (script.request)(client)))
+            .collect();
+        let path = |ip: Ipv4Addr| {
+            Some(ReturnPath { peer: target, local: Some(LocalIp { ip: ip.into(), interface: 0 }) })
+        };
+        let datagrams: Vec<_> =
+            requests.iter().map(|(ip, payload)| Outgoing { path: path(*ip), payload }).collect();
+        let sent = if count == 0 {
+            0
+        } else {
+            sys::send_batch(self.socket.as_fd(), &datagrams).map_err(|error| error.to_string())?
+        };
+        let sent = u32::try_from(sent).unwrap();
+        self.sent += sent;
+        Ok(sent)
+    }
+}
+
+/// Answers each datagram on `socket` in place and in batches, until none has come for a minute.
+pub fn answer_quickly(socket: UdpSocket, answer: fn(&mut [u8])) {
+    std::thread::spawn(move || {
+        let mut inbox = Inbox::new();
+        while await_input(&socket, Duration::from_secs(60)) {
+            inbox.clear();
+            let _ = inbox.receive(socket.as_fd());
+            let replies = inbox.datagrams().map(|datagram| {
+                answer(datagram.payload);
+                Outgoing { path: Some(datagram.path), payload: datagram.payload }
+            });
+            let _ = sys::send_batch(socket.as_fd(), &replies.collect::<Vec<_>>());
+        }
+    });
+}
+
+/// Turns an NTP request into its reply, at stratum 2 and at a time that never changes.
+pub fn answer_ntp(packet: &mut [u8]) {
+    packet.copy_within(40..48, 24);
+    packet[32..48].fill(0xe0);
+    (packet[0], packet[1]) = (0x24, 2);
+}
+
+fn await_input(socket: &UdpSocket, time: Duration) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::try_from(time).unwrap()))
+        != Ok(0)
+}
+
+/// Requests in flight. They fit the kernel's default buffers, so none is lost to a stall.
+const WINDOW: u32 = 128;
+
+/// 127.1.0.0 and the 16 million addresses after it.
+const FIRST_CLIENT: u32 = 0x7f01_0000;
+const CLIENTS: u32 = 0x00fe_0000;

@@ -1,0 +1,125 @@
+//! DNS messages by hand, and scripted DNS servers.
+
+use std::{
+    io::{self, Read},
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use super::{UdpClient, UdpUpstream, free_address, udp::Request};
+
+pub const A: u16 = 1;
+pub const AAAA: u16 = 28;
+pub const AXFR: u16 = 252;
+
+pub const SERVFAIL: u8 = 2;
+pub const REFUSED: u8 = 5;
+
+pub fn query(id: u16, name: &str, record_type: u16) -> Vec<u8> {
+    let mut message = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
+    for label in name.split_terminator('.') {
+        message.push(label.len().try_into().unwrap());
+        message.extend(label.as_bytes());
+    }
+    [&message, &[0][..], &record_type.to_be_bytes(), &[0, 1]].concat()
+}
+
+pub fn with_opcode(mut message: Vec<u8>, opcode: u8) -> Vec<u8> {
+    message[2] |= opcode << 3;
+    message
+}
+
+/// The query, made a response with `code`.
+pub fn response(query: &[u8], code: u8) -> Vec<u8> {
+    let mut message = query.to_vec();
+    message[2] |= 0x80;
+    message[3] = code;
+    message
+}
+
+/// A response with one TXT record that holds `text`.
+pub fn answer(query: &[u8], text: &str) -> Vec<u8> {
+    let (mut message, length) = (response(query, 0), u8::try_from(text.len()).unwrap());
+    message[7] = 1;
+    [&message, &[0xc0, 12, 0, 16, 0, 1, 0, 0, 0, 0, 0, length + 1, length][..], text.as_bytes()]
+        .concat()
+}
+
+/// Asks for `name`, and gives the text of the [`answer`].
+#[track_caller]
+pub fn ask(client: &UdpClient, name: &str) -> String {
+    let query = query(fastrand::u16(..), name, A);
+    let reply = client.exchange(&query);
+    let text =
+        String::from_utf8_lossy(reply.get(query.len() + 13..).unwrap_or_default()).into_owned();
+    assert_eq!(reply, answer(&query, &text));
+    text
+}
+
+/// With the length that it has before it over TCP.
+pub fn framed(message: &[u8]) -> Vec<u8> {
+    [&u16::try_from(message.len()).unwrap().to_be_bytes(), message].concat()
+}
+
+pub fn read_frame(mut stream: impl Read) -> io::Result<Vec<u8>> {
+    let mut length = [0; 2];
+    stream.read_exact(&mut length)?;
+    let mut message = vec![0; u16::from_be_bytes(length).into()];
+    stream.read_exact(&mut message).map(|()| message)
+}
+
+#[derive(Clone, Copy)]
+pub enum Mood {
+    Answering,
+    Silent,
+    Failing(u8),
+}
+
+/// A UDP server that answers with its name, while it is in the mood.
+pub struct DnsUpstream {
+    pub address: SocketAddr,
+    state: Arc<Mutex<(Mood, Vec<Request>)>>,
+    _server: UdpUpstream,
+}
+
+impl DnsUpstream {
+    pub fn named(name: &'static str) -> Self {
+        Self::named_at(free_address(), name)
+    }
+
+    /// Names that begin with `held` are never answered, unless the test does so.
+    pub fn named_at(address: SocketAddr, name: &'static str) -> Self {
+        let state = Arc::new(Mutex::new((Mood::Answering, Vec::new())));
+        let shared = state.clone();
+        let server = UdpUpstream::scripted_at(address, move |request| {
+            let (mood, seen) = &mut *shared.lock().unwrap();
+            match *mood {
+                _ if request.payload[13..].starts_with(b"held") => {}
+                Mood::Answering => request.reply(&answer(&request.payload, name)),
+                Mood::Failing(code) => request.reply(&response(&request.payload, code)),
+                Mood::Silent => {}
+            }
+            // The default check asks about the root.
+            if request.payload[12] != 0 {
+                seen.push(request);
+            }
+        });
+        Self { address, state, _server: server }
+    }
+
+    pub fn set(&self, mood: Mood) {
+        self.state.lock().unwrap().0 = mood;
+    }
+
+    /// The queries so far, default checks apart.
+    pub fn seen(&self) -> Vec<Request> {
+        self.state.lock().unwrap().1.clone()
+    }
+
+    /// Waits for query number `index`.
+    #[track_caller]
+    pub fn nth(&self, index: usize) -> Request {
+        super::until("the upstream has the query", || self.state.lock().unwrap().1.len() > index);
+        self.seen().swap_remove(index)
+    }
+}

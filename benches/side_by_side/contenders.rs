@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::{
-    kit::{Server, evenkeel, find_tool, free_address, pool, pooled_listener},
+    kit::{Server, dns, evenkeel, find_tool, free_address, ntp, pool, pooled_listener, tool},
     workloads::Workload,
 };
 
@@ -13,14 +13,18 @@ pub enum Contender {
     Evenkeel,
     Nginx,
     Haproxy,
+    Dnsdist,
 }
 
 impl Contender {
-    /// evenkeel, and then each peer that is installed.
-    pub fn all() -> Vec<Self> {
-        let peers = [Self::Nginx, Self::Haproxy]
-            .into_iter()
-            .filter(|peer| find_tool(peer.name()).is_some());
+    /// evenkeel, and then each peer that can do the work and is installed.
+    pub fn all_for(workload: Workload) -> Vec<Self> {
+        let able: &[Self] = match workload {
+            Workload::Dns => &[Self::Nginx, Self::Dnsdist],
+            Workload::Ntp => &[Self::Nginx],
+            _ => &[Self::Nginx, Self::Haproxy],
+        };
+        let peers = able.iter().copied().filter(|peer| find_tool(peer.name()).is_some());
         [Self::Evenkeel].into_iter().chain(peers).collect()
     }
 
@@ -29,6 +33,7 @@ impl Contender {
             Self::Evenkeel => "evenkeel",
             Self::Nginx => "nginx",
             Self::Haproxy => "haproxy",
+            Self::Dnsdist => "dnsdist",
         }
     }
 
@@ -37,6 +42,7 @@ impl Contender {
             Self::Evenkeel => start_evenkeel,
             Self::Nginx => start_nginx,
             Self::Haproxy => start_haproxy,
+            Self::Dnsdist => start_dnsdist,
         };
         start(workload, free_address(), upstream)
     }
@@ -46,6 +52,8 @@ fn start_evenkeel(workload: Workload, front: SocketAddr, upstream: SocketAddr) -
     let (protocol, settings) = match workload {
         Workload::Http => ("http", ""),
         Workload::TcpExchange | Workload::TcpConnect => ("tcp", ""),
+        Workload::Dns => ("dns", ""),
+        Workload::Ntp => ("ntp", ""),
         // iperf3 would take a health check for a client.
         Workload::TcpBulk => ("tcp", "health.check = 'none'"),
     };
@@ -71,6 +79,16 @@ fn start_nginx(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> S
         )
         .accepting()
     };
+    let datagrams = |balance: &str, tuning: &str, probe: &[u8]| {
+        let server = format!(
+            "server {{ listen {front} udp reuseport rcvbuf=4m; proxy_pass app; {tuning} }}"
+        );
+        Server::nginx_stream(
+            front,
+            &format!("upstream app {{ {balance} server {upstream}; }} {server}"),
+        )
+        .answering(probe)
+    };
     match workload {
         Workload::Http => Server::nginx_http(
             front,
@@ -85,6 +103,9 @@ fn start_nginx(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> S
         ),
         Workload::TcpExchange | Workload::TcpConnect => stream(""),
         Workload::TcpBulk => stream("proxy_buffer_size 256k;"),
+        // Keeping a session for each client is its cheapest way, though it balances no single query.
+        Workload::Dns => datagrams("", "", &dns::query(1, "test", dns::A)),
+        Workload::Ntp => datagrams("hash $remote_addr consistent;", "proxy_responses 1; proxy_timeout 1s;", &ntp::request(1)),
     }
 }
 
@@ -95,6 +116,7 @@ fn start_haproxy(workload: Workload, front: SocketAddr, upstream: SocketAddr) ->
             "mode http\n http-reuse always\n option forwardfor\n http-request set-header X-Forwarded-Proto http",
         ),
         Workload::TcpExchange | Workload::TcpConnect => ("", "mode tcp"),
+        Workload::Dns | Workload::Ntp => unreachable!("HAProxy does not pass on UDP"),
         Workload::TcpBulk => {
             ("tune.pipesize 524288", "mode tcp\n option splice-request\n option splice-response")
         }
@@ -105,4 +127,17 @@ fn start_haproxy(workload: Workload, front: SocketAddr, upstream: SocketAddr) ->
             "global\n {global}\nlisten bench\n bind {front}\n {tuning}\n server app {upstream}"
         ),
     )
+}
+
+fn start_dnsdist(_: Workload, front: SocketAddr, upstream: SocketAddr) -> Server {
+    // Without the first line, dnsdist asks its makers' name servers about its version.
+    let config = format!(
+        "setSecurityPollSuffix('')
+         setLocal('{front}')
+         setUDPMultipleMessagesVectorSize(32)
+         newServer({{ address = '{upstream}', checkName = 'www.test.' }})"
+    );
+    let arguments = ["--supervised", "--disable-syslog", "-C", "dnsdist.conf"];
+    Server::spawn(tool("dnsdist").args(arguments), front, &[("dnsdist.conf", config.as_bytes())])
+        .answering(&dns::query(1, "test", dns::A))
 }

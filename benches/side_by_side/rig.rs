@@ -4,7 +4,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{
     contenders::Contender,
-    kit::{Server, let_pass},
+    kit::{Crowd, Server, let_pass},
     results::{Measurement, Sample},
     workloads::Workload,
 };
@@ -25,7 +25,7 @@ impl Rig {
     }
 
     pub fn measure(&self, workload: Workload, rounds: usize) -> Measurement {
-        let contenders = Contender::all();
+        let contenders = Contender::all_for(workload);
         run_on(self.load_core);
         let upstream = workload.upstream();
         run_on(self.proxy_core);
@@ -35,6 +35,7 @@ impl Rig {
             .collect();
         run_on(self.load_core);
 
+        let mut crowd = Crowd::new();
         let mut measurement = Measurement { workload, contenders, rounds: Vec::new(), voided: 0 };
         // Round 0 warms up.
         for round in 0..=rounds {
@@ -42,7 +43,10 @@ impl Rig {
             // Each round starts with another contender, so that none always follows the same one.
             let first = round % proxies.len();
             let order = proxies.iter().cycle().skip(first).take(proxies.len());
-            match order.map(|proxy| sample(workload, proxy)).collect::<Result<Vec<_>, _>>() {
+            match order
+                .map(|proxy| sample(proxy, || workload.load(proxy.address, &upstream, &mut crowd)))
+                .collect::<Result<Vec<_>, _>>()
+            {
                 _ if round == 0 => {}
                 Ok(mut samples) => {
                     samples.rotate_right(first);
@@ -59,9 +63,9 @@ impl Rig {
     }
 }
 
-fn sample(workload: Workload, proxy: &Server) -> Result<Sample, String> {
+fn sample(proxy: &Server, load: impl FnOnce() -> Result<f64, String>) -> Result<Sample, String> {
     let before = proxy.process.cpu_time();
-    let units = workload.load(proxy.address);
+    let units = load();
     // Closing the load's connections is part of its cost, and no part of the next one's.
     let_pass(50);
     let cpu = proxy.process.cpu_time().saturating_sub(before);

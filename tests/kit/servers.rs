@@ -90,7 +90,7 @@ impl Server {
     fn nginx(address: SocketAddr, modules: &str, blocks: &str) -> Self {
         let config = format!(
             "{modules} daemon off; master_process off; pid nginx.pid; error_log stderr crit; \
-             events {{ worker_connections 8192; }} {blocks}"
+             events {{ worker_connections 8192; multi_accept on; }} {blocks}"
         );
         let arguments = ["-p", "./", "-c", "nginx.conf", "-e", "stderr"];
         Self::spawn(tool("nginx").args(arguments), address, &[("nginx.conf", config.as_bytes())])

@@ -98,22 +98,22 @@ async fn read_on_cue(
 ) {
     // A large file takes a while, and health checks must not wait for it.
     let read = async |cause| {
-        let path = path.clone();
+        let (path, file) = (path.clone(), path.display().to_string());
         let content = tokio::task::spawn_blocking(move || {
             let source = Source::read(&path)?;
             let config = source.parse();
             Ok((source, config))
         });
-        content.await.ok().map(|content| Reading { cause, content })
+        let panicked =
+            |_| Err(Report::whole_file(&file, "evenkeel failed while reading it; this is a bug"));
+        Reading { cause, content: content.await.unwrap_or_else(panicked) }
     };
     loop {
         let reading = tokio::select! {
             _ = hang_up.recv() => read(Cause::Hup).await,
-            Some(reading) = async { watcher.as_mut()?.next(async || read(Cause::Change).await).await } => Some(reading),
+            Some(reading) = async { Some(watcher.as_mut()?.next(async || read(Cause::Change).await).await) } => reading,
         };
-        if let Some(reading) = reading
-            && readings.send(reading).await.is_err()
-        {
+        if readings.send(reading).await.is_err() {
             return;
         }
     }

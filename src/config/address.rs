@@ -35,6 +35,20 @@ impl ListenAddress {
         }
     }
 
+    /// Whether dialling `upstream` reaches this address, on any host.
+    pub(super) fn surely_receives(self, upstream: &UpstreamAddress) -> bool {
+        let dialled = match *upstream {
+            UpstreamAddress::Ip(address) => address,
+            UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
+                (Ipv4Addr::LOCALHOST, port).into()
+            }
+            UpstreamAddress::Host(..) => return false,
+        };
+        self == Self::At(dialled)
+            || ((dialled.ip().is_loopback() || dialled.ip().is_unspecified())
+                && self.covers(Self::At(dialled)))
+    }
+
     /// Whether all traffic for `other` is also traffic for this address.
     fn covers(self, other: Self) -> bool {
         match (self, other) {

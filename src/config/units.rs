@@ -40,10 +40,14 @@ impl TryFrom<String> for Delay {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        // humantime reads "5M" as five months, which nobody means by a timeout.
-        let duration = humantime::parse_duration(&text.trim().to_lowercase()).map_err(
-            |_| r#"expected a duration with a unit, such as "250ms", "2s", "5m" or "1h""#,
-        )?;
+        // humantime reads "5M" as five months, which nobody means by a timeout. It also panics on
+        // some sums near 2^64 seconds, which a short text of short numbers cannot reach.
+        let text = text.trim().to_lowercase();
+        let is_short =
+            text.len() <= 40 && text.split(char::is_alphabetic).all(|number| number.len() <= 11);
+        let duration = is_short.then(|| humantime::parse_duration(&text).ok()).flatten();
+        let duration = duration
+            .ok_or(r#"expected a duration with a unit, such as "250ms", "2s", "5m" or "1h""#)?;
         if duration > LONGEST {
             return Err(r#"expected a duration of at most "365d""#);
         }
@@ -126,7 +130,9 @@ mod tests {
 
     #[test]
     fn durations_without_a_unit_or_out_of_range_are_refused() {
-        for text in ["30", "", "-1s", "0s", "10us", "366d", "99999999999999999999h"] {
+        for text in
+            ["30", "", "-1s", "0s", "10us", "366d", "99999999999y", "18446744073709551615s 1000ms"]
+        {
             assert!(period(text).is_err(), "{text:?}");
         }
     }

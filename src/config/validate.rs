@@ -17,6 +17,18 @@ impl Config {
         validator.pools();
         validator.problems
     }
+
+    /// What to say if no pool has this name.
+    pub(super) fn missing_pool(&self, name: &Name) -> Option<String> {
+        (!self.pools.contains_key(name)).then(|| {
+            match nearest(name.as_str(), self.pools.keys().map(Name::as_str)) {
+                Some(other) => format!("no pool is named `{name}`; did you mean `{other}`?"),
+                None => {
+                    format!("no pool is named `{name}`; expected the NAME of a `[pool.NAME]` table")
+                }
+            }
+        })
+    }
 }
 
 struct Validator<'a> {
@@ -48,6 +60,24 @@ impl Validator<'_> {
                 }
             }
             self.datagram_settings(&path, listener);
+            self.no_loop(&path, listener);
+        }
+    }
+
+    /// The first health check would go round such a loop until no descriptor is left.
+    fn no_loop(&mut self, path: &KeyPath, listener: &Listener) {
+        let pool = listener.pool.as_ref().and_then(|name| self.config.pools.get(name));
+        let upstreams = pool.map(|pool| &pool.upstreams).or(listener.upstreams.as_ref());
+        if let Some(own) = upstreams
+            .into_iter()
+            .flatten()
+            .find(|upstream| listener.listen.surely_receives(&upstream.address))
+        {
+            let message = format!(
+                "the upstream {} is this listener itself; give one of them another port",
+                own.address
+            );
+            self.refuse(path.key("listen"), message);
         }
     }
 
@@ -80,18 +110,12 @@ impl Validator<'_> {
             (Some(_), Some(_)) => {
                 self.refuse(path.key("pool"), "a listener takes `pool` or `upstreams`, not both");
             }
-            (Some(pool), None) if pools.contains_key(pool) => {}
+            // Each message searches every pool, so a flood of them would take quadratic time.
+            (Some(_), None) if self.problems.len() > MAX_ENTRIES => {}
             (Some(pool), None) => {
-                // A search through every pool for every listener would take quadratic time.
-                let known = pools
-                    .keys()
-                    .map(Name::as_str)
-                    .take_while(|_| self.problems.len() < MAX_ENTRIES);
-                let cure = match nearest(pool.as_str(), known) {
-                    Some(other) => format!("did you mean `{other}`?"),
-                    None => "expected the NAME of a `[pool.NAME]` table".to_owned(),
-                };
-                self.refuse(path.key("pool"), format!("no pool is named `{pool}`; {cure}"));
+                if let Some(message) = self.config.missing_pool(pool) {
+                    self.refuse(path.key("pool"), message);
+                }
             }
             (None, Some(upstreams)) => {
                 if pools.contains_key(name) {

@@ -39,8 +39,13 @@ fn check_binds_nothing_and_dials_nothing() {
     let taken = std::net::TcpListener::bind(free_address()).unwrap();
     let address = taken.local_addr().unwrap();
     assert_eq!(
-        with_file("check", listener("tcp", address, &[address])).output(),
-        "lb.toml: ok (1 listener, 1 pool)\n"
+        with_file(
+            "check",
+            listener("tcp", address, &[free_address()])
+                + &listener("tcp", free_address(), &[address])
+        )
+        .output(),
+        "lb.toml: ok (2 listeners, 2 pools)\n"
     );
     taken.set_nonblocking(true).unwrap();
     assert!(taken.accept().is_err());

@@ -15,6 +15,8 @@ pub struct Document<'t> {
     /// The spans of tables and lists that have lost a part. A complaint about one of these, such
     /// as a missing key, only echoes the error that removed the part.
     damaged: HashSet<Range<usize>>,
+    /// The `pool` of each listener that has been cut out whole.
+    pub stray_pools: Vec<Node<'t>>,
 }
 
 type Node<'t> = Spanned<DeValue<'t>>;
@@ -24,7 +26,7 @@ impl<'t> Document<'t> {
         let table = DeTable::parse(text)
             .map_err(|error| Finding { span: error.span(), message: error.message().to_owned() })?;
         let root = Spanned::new(ROOT_SPAN, DeValue::Table(table.into_inner()));
-        Ok(Self { root, damaged: HashSet::new() })
+        Ok(Self { root, damaged: HashSet::new(), stray_pools: Vec::new() })
     }
 
     pub fn root(&self) -> &DeValue<'t> {
@@ -58,8 +60,15 @@ impl<'t> Document<'t> {
                 {
                     finding.span = Some(key.span());
                 }
+                // The other keys of a check make sense only once it is known which check it is.
+                if key == "check" {
+                    self.damaged.extend(table.values().map(Spanned::span));
+                }
             }
             (Some(DeValue::Array(items)), Step::Index(index)) => {
+                // A listener that cannot be read can still name a pool that does not exist.
+                let pool = items.get(*index).and_then(|item| item.get_ref().get("pool"));
+                self.stray_pools.extend(pool.cloned());
                 let others = items.iter().enumerate().filter(|(at, _)| at != index);
                 *items = others.map(|(_, item)| item.clone()).collect();
             }

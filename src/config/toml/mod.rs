@@ -27,6 +27,11 @@ pub fn parse(file: &str, text: &str, environment: Environment<'_>) -> Result<Con
                 findings.extend(
                     config.problems().into_iter().filter_map(|problem| document.place(problem)),
                 );
+                findings.extend(document.stray_pools.iter().filter_map(|pool| {
+                    let message =
+                        config.missing_pool(&decode(pool.get_ref(), environment).ok()?)?;
+                    Some(Finding { span: Some(pool.span()), message })
+                }));
                 return if findings.is_empty() {
                     Ok(config)
                 } else {

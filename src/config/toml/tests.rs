@@ -108,6 +108,35 @@ fn one_slip_gives_one_message() {
 }
 
 #[test]
+fn a_bad_value_neither_hides_a_missing_pool_nor_casts_doubt_on_its_neighbours() {
+    let text = "[[listener]]\nprotocol = 'tcp'\nlisten = 99999\npool = 'nope'\n[pool.p]\nupstreams = ['a:1']\nhealth = { check = 'htp', path = '/' }";
+    let found = problems(text);
+    let starts: Vec<_> = found.iter().map(|line| &line[..13]).collect();
+    assert_eq!(starts, ["3: expected a", "4: no pool is", "7: expected `"]);
+}
+
+#[test]
+fn a_listener_that_is_its_own_upstream_is_refused() {
+    let config = |listen, upstream| LISTENER.replace(":80", listen).replace("a:1", upstream);
+    for (listen, upstream) in [
+        (":80", "localhost:80"),
+        (":80", "[::1]:80"),
+        ("0.0.0.0:80", "127.0.0.9:80"),
+        ("192.0.2.1:80", "192.0.2.1:80"),
+    ] {
+        assert!(
+            problems(&config(listen, upstream))[0].contains("is this listener itself"),
+            "{listen} {upstream}"
+        );
+    }
+    for (listen, upstream) in
+        [(":80", "192.0.2.1:80"), ("192.0.2.1:80", "127.0.0.1:80"), (":80", "127.0.0.1:81")]
+    {
+        assert!(read(&config(listen, upstream)).is_ok(), "{listen} {upstream}");
+    }
+}
+
+#[test]
 fn clashing_names_and_defaults_are_refused() {
     let named = |port: &str| LISTENER.replace(":80", port) + "name = 'web'\n";
     assert_eq!(problems(&(named(":1") + &named(":2"))), ["10: another listener is named `web`"]);

@@ -6,12 +6,13 @@
 
 use std::{
     fmt, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     os::fd::AsFd,
 };
 
 use socket2::{Domain, Socket, Type};
 
+use super::census;
 use crate::{
     config::{ListenAddress, SocketKey, Transport},
     sys,
@@ -19,30 +20,43 @@ use crate::{
 
 /// Binds `copies` sockets to `key`. `held` are the sockets that this process already has on that port.
 pub fn bind(key: SocketKey, copies: usize, held: &[SocketKey]) -> Result<Vec<Socket>, BindError> {
-    let overlaps_own = |key: SocketKey| held.iter().any(|own| own.overlaps(key));
+    let shared =
+        |count| (0..count).map(|_| open(key, Claim::Shared)).collect::<io::Result<Vec<_>>>();
     let bind_all = || {
-        if !overlaps_own(key) {
+        if !held.iter().any(|own| own.overlaps(key)) {
             let first = open(key, Claim::Alone)?;
             first.set_reuse_port(true)?;
-            return [Ok(first)]
-                .into_iter()
-                .chain((1..copies).map(|_| open(key, Claim::Shared)))
-                .collect();
+            return Ok([first].into_iter().chain(shared(copies - 1)?).collect());
         }
-        // Our own socket is in the way of binding alone, except in a family that we do not use yet.
-        for ip in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {
-            let family =
-                SocketKey { address: ListenAddress::At((ip, key.address.port()).into()), ..key };
-            if key.covers(family) && !overlaps_own(family) {
-                match open(family, Claim::Alone) {
-                    Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
-                    _ => {}
-                }
-            }
-        }
-        (0..copies).map(|_| open(key, Claim::Shared)).collect()
+        // A socket of our own is in the way of binding alone, so we look instead: before, so as not
+        // to disturb a stranger, and after, in case one is doing the same at this moment.
+        refuse_strangers(key, copies, held)?;
+        let sockets = shared(copies)?;
+        refuse_strangers(key, copies, &[held, &[key]].concat()).map(|()| sockets)
     };
     bind_all().map_err(|cause| BindError { key, cause })
+}
+
+/// Fails if more sockets overlap `key` than the `copies` that we have of each that is `held`.
+fn refuse_strangers(key: SocketKey, copies: usize, held: &[SocketKey]) -> io::Result<()> {
+    let overlapping =
+        |address| key.overlaps(SocketKey { address: ListenAddress::At(address), ..key });
+    let found = census::listeners(key.transport, key.address.port());
+    // The tables show a socket for every address as `[::]`, or without IPv6 as `0.0.0.0`.
+    let is_at = |own: &SocketKey, address: SocketAddr| match own.address {
+        _ if own.transport != key.transport => false,
+        ListenAddress::Everywhere(_) => address.ip().is_unspecified(),
+        ListenAddress::At(at) => at.ip() == address.ip(),
+    };
+    let has_stranger = |&address: &SocketAddr| {
+        let ours = held.iter().filter(|own| is_at(own, address)).count() * copies;
+        overlapping(address) && found.iter().filter(|&&other| other == address).count() > ours
+    };
+    if found.iter().any(has_stranger) {
+        Err(io::Error::from_raw_os_error(libc::EADDRINUSE))
+    } else {
+        Ok(())
+    }
 }
 
 /// Binds a socket that nothing will ever share.

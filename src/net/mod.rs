@@ -2,6 +2,7 @@
 
 pub mod accept;
 pub mod buffers;
+mod census;
 pub mod datagram;
 pub mod dial;
 pub mod listen;

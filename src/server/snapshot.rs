@@ -10,7 +10,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
-    config::{Config, Name, SocketKey, Transport},
+    config::{self, Config, Name, SocketKey, Transport},
     observe::PerWorker,
     proxy::Listener,
     rules::RateTable,
@@ -45,10 +45,17 @@ impl Snapshot {
     /// Compiles a valid config, carrying on the state of `previous`.
     pub fn new(config: &Config, previous: &Self, resolver: &Resolver, limits: Limits) -> Self {
         let mut snapshot = Self::default();
-        for (name, (pool, protocol)) in config.all_pools() {
-            let previous = previous.pools.get(&name).map(Arc::as_ref);
-            let pool = Pool::new(&name, (&pool, protocol), previous, resolver, limits.workers);
-            snapshot.pools.insert(name, Arc::new(pool));
+        let renamed = previous.renamed_by(config);
+        let pools = config.all_pools();
+        for (name, (pool, protocol)) in &pools {
+            // An unnamed pool is renamed with its listener.
+            let inherited = renamed
+                .get(name)
+                .filter(|old| old.config.pool.is_none() && !pools.contains_key(&old.name));
+            let previous =
+                previous.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
+            let pool = Pool::new(name, (pool, *protocol), previous, resolver, limits.workers);
+            snapshot.pools.insert(name.clone(), Arc::new(pool));
         }
 
         // UDP takes at most half the descriptors, so that it cannot starve the other listeners.
@@ -63,8 +70,9 @@ impl Snapshot {
             let Some(pool) = snapshot.pools.get(config.pool.as_ref().unwrap_or(&name)) else {
                 continue;
             };
-            let counters = previous.named(&name).map(|listener| listener.counters.clone());
-            let rates = previous.named(&name).and_then(|listener| listener.rates.clone());
+            let old = previous.named(&name).or(renamed.get(&name).copied());
+            let counters = old.map(|listener| listener.counters.clone());
+            let rates = old.and_then(|listener| listener.rates.clone());
             let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
             let listener = Arc::new(Listener {
                 name: name.clone(),
@@ -81,6 +89,20 @@ impl Snapshot {
             snapshot.listeners.push(listener);
         }
         snapshot
+    }
+
+    /// Our listeners that `config` has under another name, by that name. A generated name changes
+    /// when another listener takes the same port.
+    fn renamed_by(&self, config: &Config) -> HashMap<Name, &Arc<Listener>> {
+        let new: HashMap<_, _> = config.named_listeners().collect();
+        let former = |listener: &config::Listener| {
+            let old = self.behind(listener.sockets().next()?)?;
+            (old.config.listen == listener.listen
+                && old.config.protocol == listener.protocol
+                && !new.contains_key(&old.name))
+            .then_some(old)
+        };
+        new.iter().filter_map(|(name, listener)| Some((name.clone(), former(listener)?))).collect()
     }
 
     pub fn named(&self, name: &Name) -> Option<&Arc<Listener>> {

@@ -111,7 +111,7 @@ impl Watcher {
 
     async fn until_closed_and_quiet(&mut self) {
         let mut warn_at = Some(Instant::now() + LONG_WRITE);
-        while self.shared.writes().is_recent() {
+        while self.is_being_written() {
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 tracing::warn!(
                     "{} is still being written; it applies once it is closed, or on HUP",
@@ -125,6 +125,14 @@ impl Watcher {
                 self.rewatch();
             }
         }
+    }
+
+    /// Events alone can mislead: `touch` closes a file that another still writes to, and `truncate`
+    /// changes one without ever closing it. So the kernel's word counts where it gives one.
+    fn is_being_written(&self) -> bool {
+        let Writes { open, last, .. } = *self.shared.writes();
+        last.is_some_and(|last| last.elapsed() < QUIET)
+            || crate::sys::is_open_for_writing(&self.path).unwrap_or(open)
     }
 
     fn stamp(&self) -> Option<Stamp> {
@@ -195,12 +203,6 @@ impl Shared {
 
     fn writes(&self) -> MutexGuard<'_, Writes> {
         self.writes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Writes {
-    fn is_recent(&self) -> bool {
-        self.open || self.last.is_some_and(|last| last.elapsed() < QUIET)
     }
 }
 

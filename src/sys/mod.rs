@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod cmsg;
+mod lease;
 mod meminfo;
 mod mmsg;
 mod sockaddr;
@@ -14,6 +15,7 @@ mod watched;
 )]
 pub use cmsg::LocalIp;
 pub use cmsg::report_local_ip;
+pub use lease::is_open_for_writing;
 pub use meminfo::dropped_datagrams;
 pub use mmsg::{BATCH, Datagram, Inbox, Outgoing, ReturnPath, send_batch};
 pub use watched::{Readiness, Watched};

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use foldhash::HashMap;
 
 use super::{
@@ -22,6 +22,7 @@ use super::{
 use crate::config::{self, Balance, Check, Name, Protocol, ProxyProtocol};
 
 pub struct Pool {
+    name: Name,
     pub check: Check,
     pub health: Arc<config::Health>,
     pub proxy_protocol: Option<ProxyProtocol>,
@@ -51,11 +52,12 @@ impl Pool {
         workers: NonZeroUsize,
     ) -> Self {
         let fresh = || PoolState {
-            name: name.clone(),
+            name: ArcSwap::from_pointee(name.clone()),
             turn: AtomicU64::new(0),
             revision: AtomicU64::new(0),
         };
         let mut pool = Self {
+            name: name.clone(),
             check: config.health.check(protocol),
             health: Arc::new(config.health.clone()),
             proxy_protocol: config.proxy_protocol,
@@ -67,6 +69,9 @@ impl Pool {
             state: previous.map_or_else(|| Arc::new(fresh()), |previous| previous.state.clone()),
             rotation: ArcSwapOption::empty(),
         };
+        if **pool.state.name.load() != *name {
+            pool.state.name.store(Arc::new(name.clone()));
+        }
         for entry in &config.upstreams {
             match resolver.addresses(&entry.address) {
                 Ok(addresses) => addresses
@@ -98,7 +103,7 @@ impl Pool {
     }
 
     pub fn name(&self) -> &Name {
-        &self.state.name
+        &self.name
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Upstream>> {

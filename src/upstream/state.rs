@@ -11,6 +11,7 @@ use std::{
     time::Instant,
 };
 
+use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::{
@@ -48,7 +49,8 @@ pub struct UpstreamCounters {
 
 /// What every generation of one pool shares.
 pub(super) struct PoolState {
-    pub name: Name,
+    /// For the log. An unnamed pool is renamed with its listener.
+    pub name: ArcSwap<Name>,
     /// Counts picks on all workers, so that the pool as a whole takes turns.
     pub turn: AtomicU64,
     /// Counts the times that an upstream went up or down.
@@ -99,7 +101,7 @@ impl Upstream {
 
     pub(super) fn report_failure(&self, cause: &dyn fmt::Display, policy: Passive) {
         self.counters.local().failures.add(1);
-        tracing::debug!(pool = %self.pool.name, upstream = %self.address, "{cause}");
+        tracing::debug!(pool = %self.pool.name.load(), upstream = %self.address, "{cause}");
         if self.is_up() {
             self.update(|health| health.handle_failure(Instant::now(), cause, policy));
         }
@@ -145,7 +147,7 @@ impl Upstream {
         let reason = health.reason().map(str::to_owned);
         drop(health);
 
-        let (pool, upstream) = (&self.pool.name, self.address);
+        let (pool, upstream) = (self.pool.name.load(), self.address);
         if let Some(reason) = reason {
             self.went_down.notify_one();
             tracing::warn!(%pool, %upstream, reason, "upstream is down");

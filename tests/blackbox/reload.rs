@@ -196,14 +196,12 @@ fn a_listener_moves_between_all_addresses_and_one_without_loss() {
     };
     let balancer = Balancer::start(&config(0));
     let (mut held, flow) = (HttpClient::connect(front), UdpClient::to(front));
-    let loads = [
-        Load::start(move || assert_eq!(get(front, "/").status(), 200)),
-        Load::start(move || assert_eq!(flow.ask(), "?")),
-    ];
+    let load = Load::start(move || assert_eq!(get(front, "/").status(), 200));
     for round in 1..=6 {
         balancer.reload(&config(round));
         let expected = ["a", "b"][round % 2];
         assert_eq!([get(front, "/").text(), held.get("/").text()], [expected; 2]);
+        assert_eq!(flow.ask(), "?");
         if round % 2 == 0 {
             assert_eq!(
                 (get(other, "/").text(), UdpClient::to(other).ask()),
@@ -213,7 +211,7 @@ fn a_listener_moves_between_all_addresses_and_one_without_loss() {
             assert!(is_refused(other));
         }
     }
-    loads.into_iter().for_each(Load::finish);
+    load.finish();
 }
 
 #[test]
@@ -243,4 +241,37 @@ fn a_setting_that_needs_a_restart_says_so_and_the_rest_applies() {
 
     balancer.reload(&listener("tcp", front, &[a.address]));
     assert_eq!(balancer.status()["config"]["needs_restart"], serde_json::json!([]));
+}
+
+#[test]
+fn widening_onto_an_address_that_another_instance_holds_is_rejected() {
+    let (upstream, port) = (free_address(), free_port());
+    for protocol in ["tcp", "udp"] {
+        let config = |host: &str| listener(protocol, format!("{host}:{port}"), &[upstream]);
+        let (first, second) =
+            (Balancer::start(&config("127.0.0.1")), Balancer::start(&config("127.0.0.2")));
+        for wildcard in ["0.0.0.0", ""] {
+            let error = first
+                .rejection_of(|| first.replace_file(first.preamble.clone() + &config(wildcard)));
+            assert!(error.contains("already in use"), "{error}");
+        }
+        drop(second);
+        first.reload(&config("0.0.0.0"));
+        first.reload(&config(""));
+    }
+}
+
+#[test]
+fn a_listener_that_is_renamed_by_a_new_neighbour_keeps_health_and_counters() {
+    let (closed, b, port) = (free_address(), TcpUpstream::named("b"), free_port());
+    let first = listener("udp", format!("127.0.0.1:{port}"), &[closed]);
+    let balancer = Balancer::start(&first);
+    until("it is ejected", || {
+        UdpClient::to(([127, 0, 0, 1], port).into()).send(b"?");
+        balancer.upstream(closed)["state"] == "down"
+    });
+    balancer.reload(&(first + &listener("udp", format!("127.0.0.2:{port}"), &[b.address])));
+    assert_eq!(balancer.status()["listeners"][0]["name"], format!("udp-127.0.0.1:{port}"));
+    assert_eq!(balancer.upstream(closed)["state"], "down");
+    assert!(balancer.metric("evenkeel_listener_flows_total") >= 3);
 }

@@ -89,6 +89,8 @@ fn half_a_file_does_not_apply_while_its_writer_has_it_open() {
     let balancer = Balancer::start(&stage.config(0));
     let mut file = File::create(&balancer.path).unwrap();
     file.write_all((balancer.preamble.clone() + &stage.config(1)).as_bytes()).unwrap();
+    // As `touch` does.
+    drop(File::options().append(true).open(&balancer.path).unwrap());
     balancer.await_log("is still being written");
     assert_eq!(stage.serving(), 0);
 
@@ -97,6 +99,16 @@ fn half_a_file_does_not_apply_while_its_writer_has_it_open() {
     balancer.await_generation(2);
     assert_eq!((stage.serving(), greeting(second)), (1, "2".into()));
     assert_eq!(balancer.metric("evenkeel_config_reloads_total"), 1);
+}
+
+#[test]
+fn a_change_of_time_that_is_followed_by_no_close_holds_nothing_up() {
+    let stage = Stage::new();
+    let balancer = Balancer::start(&stage.config(0));
+    fs::write(&balancer.path, balancer.preamble.clone() + &stage.config(1)).unwrap();
+    File::open(&balancer.path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    balancer.await_generation(2);
+    assert_eq!(stage.serving(), 1);
 }
 
 #[test]

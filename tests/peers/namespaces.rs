@@ -22,9 +22,9 @@ fn after(namespaces: &str, script: &str) -> Command {
 #[test]
 fn a_file_mounted_by_itself_draws_one_warning_and_still_follows_writes_in_place() {
     let ([a, b], front) = (["a", "b"].map(TcpUpstream::named), free_address());
-    let outside = tempfile::NamedTempFile::new().unwrap();
+    let outside = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     let mut launch = Launch::by(after("--mount", "mount --bind \"$OUTSIDE\" \"$3\" && exec"));
-    launch.command.env("OUTSIDE", outside.path());
+    launch.command.env("OUTSIDE", &outside);
     fs::write(&outside, launch.preamble() + &listener("tcp", front, &[a.address])).unwrap();
     let balancer = launch.start("");
 

@@ -1,0 +1,43 @@
+//! Who listens on a port, by the kernel's tables in `/proc/net`.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    net::{IpAddr, SocketAddr},
+};
+
+use crate::config::Transport;
+
+/// The address of every listening socket on `port`, ours included. Empty without `/proc`.
+pub fn listeners(transport: Transport, port: u16) -> Vec<SocketAddr> {
+    let tables = match transport {
+        Transport::Tcp => ["tcp", "tcp6"],
+        Transport::Udp => ["udp", "udp6"],
+    };
+    let files =
+        tables.into_iter().filter_map(|table| File::open(format!("/proc/net/{table}")).ok());
+    let rows = files.flat_map(|file| {
+        let lines = BufReader::new(file).lines().map_while(Result::ok).skip(1);
+        // TCP's listeners come first, and there may be a million connections after them.
+        lines.take_while(move |line| {
+            transport == Transport::Udp || line.split_whitespace().nth(3) == Some("0A")
+        })
+    });
+    rows.filter_map(|line| local_address(&line)).filter(|address| address.port() == port).collect()
+}
+
+/// The second column: 32-bit words in hex, each in the machine's byte order, and a port.
+fn local_address(line: &str) -> Option<SocketAddr> {
+    let (ip, port) = line.split_whitespace().nth(1)?.split_once(':')?;
+    let bytes = hex::decode(ip).ok()?;
+    let bytes: Vec<_> = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .flat_map(|&word| u32::from_be_bytes(word).to_ne_bytes())
+        .collect();
+    let ip = <[u8; 4]>::try_from(&*bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from));
+    Some((ip.ok()?.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
+}

@@ -55,6 +55,13 @@ impl Relay {
         Poll::Pending
     }
 
+    /// Ends a connection that has only fallen idle, which is no reason for a reset.
+    pub fn time_out(&mut self) {
+        for direction in [&mut self.to_upstream, &mut self.to_client] {
+            direction.state = State::EndPassedOn;
+        }
+    }
+
     /// Whether any byte has moved since this was last asked.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.to_upstream.progressed)
@@ -69,7 +76,7 @@ impl Drop for Relay {
         for (direction, opposite, receiver) in
             [(&to_upstream, &to_client, upstream), (&to_client, &to_upstream, client)]
         {
-            let source_failed = direction.state == State::ReadFailed
+            let source_failed = matches!(direction.state, State::Open | State::ReadFailed)
                 || (opposite.state == State::WriteFailed && direction.state != State::EndPassedOn);
             if source_failed || direction.backlog.is_some() {
                 receiver.reset_on_close();
@@ -126,8 +133,8 @@ impl Direction {
         let Ok(mut readable) = ready!(from.poll_readable(cx)) else {
             return Poll::Ready(State::ReadFailed);
         };
-        let (from, to) = (from.as_fd(), to.as_fd());
-        let spliced = if self.bulk { self.splice(from, to, &mut readable) } else { None };
+        let to = to.as_fd();
+        let spliced = if self.bulk { self.splice(from.as_fd(), to, &mut readable) } else { None };
         Poll::Ready(spliced.unwrap_or_else(|| {
             SCRATCH.with_borrow_mut(|scratch| {
                 let (length, behind) = read(from, scratch, &mut readable);
@@ -214,7 +221,7 @@ impl Direction {
 }
 
 /// Fills `scratch` with what the socket has, and says what lies behind those bytes.
-fn read(from: BorrowedFd<'_>, scratch: &mut [u8], readable: &mut Readiness<'_>) -> (usize, State) {
+fn read(from: &Stream, scratch: &mut [u8], readable: &mut Readiness<'_>) -> (usize, State) {
     let mut length = 0;
     while length < scratch.len() {
         match recv(from, &mut scratch[length..], RecvFlags::empty()) {
@@ -223,8 +230,7 @@ fn read(from: BorrowedFd<'_>, scratch: &mut [u8], readable: &mut Readiness<'_>) 
             Err(Errno::AGAIN) => break,
             Err(_) => return (length, State::ReadFailed),
         }
-        // A short read has emptied the socket. Only a closed one is read on, to see how it ends.
-        if !readable.ready().is_read_closed() {
+        if !from.may_hold_more() {
             break;
         }
     }

@@ -46,6 +46,22 @@ impl Stream {
         self.socket.poll_readable(cx)
     }
 
+    /// Whether a short read is no proof that the socket is empty.
+    pub fn may_hold_more(&self) -> bool {
+        self.socket.may_hold_more()
+    }
+
+    /// Ready with an error once the peer has reset the connection. It reads nothing.
+    pub fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        // A reset wakes whoever waits for input.
+        let _ = self.socket.poll_readable(cx);
+        if self.socket.has_failed() {
+            Poll::Ready(io::ErrorKind::ConnectionReset.into())
+        } else {
+            Poll::Pending
+        }
+    }
+
     /// Calls `write`, which makes one system call, until that does not say EAGAIN.
     pub fn poll_write_with<T>(
         &mut self,
@@ -72,7 +88,8 @@ impl Stream {
     }
 
     pub fn reset_on_close(&self) {
-        // This fails only on a socket that is dead already.
+        // The first call sends what was held back for a FIN. Both fail only on a socket that is dead already.
+        let _ = sockopt::set_tcp_nodelay(self, true);
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 }
@@ -92,11 +109,12 @@ impl AsyncRead for Stream {
         loop {
             let mut readable = ready!(self.socket.poll_readable(cx))?;
             let received = self.socket.receive(buffer);
-            // A closed socket stays ready through this.
-            if buffer.remaining() > 0 {
+            let empty =
+                received.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+            if empty || (buffer.remaining() > 0 && !self.may_hold_more()) {
                 readable.clear_ready();
             }
-            if !received.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            if !empty {
                 return Poll::Ready(received);
             }
         }

@@ -48,6 +48,23 @@ impl Watched {
         self.registration.as_ref().ok_or(io::ErrorKind::NotConnected)?.poll_write_ready(cx)
     }
 
+    /// Whether a read may have stopped short of what is waiting: at urgent data, or before the end of
+    /// input. A connection that has ever had urgent data stays under this suspicion.
+    pub fn may_hold_more(&self) -> bool {
+        self.has_seen(Interest::PRIORITY)
+    }
+
+    /// Whether the event loop has seen an error, such as a reset.
+    pub fn has_failed(&self) -> bool {
+        self.has_seen(Interest::ERROR)
+    }
+
+    fn has_seen(&self, interest: Interest) -> bool {
+        self.registration
+            .as_ref()
+            .is_none_or(|registration| registration.try_io(interest, |_| Ok(())).is_ok())
+    }
+
     /// One `recv` into memory that need not be initialised.
     pub fn receive(&self, buffer: &mut ReadBuf<'_>) -> io::Result<()> {
         // SAFETY: the kernel only ever writes bytes, and has written as many as it says.
@@ -63,8 +80,9 @@ impl Watched {
     fn register(&mut self, interest: Interest) -> io::Result<()> {
         self.registration = None;
         // SAFETY: `self.fd` is never replaced, and outlives the registration.
-        self.registration =
-            Some(unsafe { AsyncFd::register_with_interest(self.fd.as_raw_fd(), interest) }?);
+        self.registration = Some(unsafe {
+            AsyncFd::register_with_interest(self.fd.as_raw_fd(), interest | Interest::PRIORITY)
+        }?);
         self.watches_writes = interest.is_writable();
         Ok(())
     }

@@ -6,8 +6,6 @@ use std::{
     sync::mpsc,
 };
 
-use rustix::process::Signal;
-
 use crate::kit::*;
 
 /// Each protocol, with a request that it passes on.
@@ -158,9 +156,9 @@ fn what_overflows_a_small_receive_buffer_is_counted() {
         let balancer =
             Balancer::start(&config(protocol, front, "receive_buffer = '4KiB'", upstream.address));
         let client = from(1, front);
-        balancer.process.signal(Signal::STOP);
-        (0..200).for_each(|_| client.send(&request));
-        balancer.process.signal(Signal::CONT);
+        balancer.process.while_frozen(|| {
+            (0..200).for_each(|_| client.send(&request));
+        });
         until("the drops are counted", || balancer.drops("kernel") > 0);
         if protocol != "udp" {
             until("each is either dropped or served", || {

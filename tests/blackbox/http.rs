@@ -236,3 +236,13 @@ fn a_client_that_waits_for_100_continue_gets_it() {
     );
     assert_eq!(client.request("hi").mirrored().body, b"hi");
 }
+
+#[test]
+fn trailers_pass_but_cannot_carry_forwarding_headers() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    let request = "POST / HTTP/1.1\r\nHost: x\r\nTrailer: X-Sum, X-Real-IP\r\nTransfer-Encoding: chunked\r\n\r\n\
+        2\r\nhi\r\n0\r\nX-Sum: 1\r\nX-Real-IP: 192.0.2.1\r\n\r\n";
+    let seen = HttpClient::connect(front).request(request).mirrored();
+    assert_eq!((seen.header("x-sum"), seen.header("x-real-ip")), (Some("1"), None));
+}

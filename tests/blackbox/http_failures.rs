@@ -158,3 +158,86 @@ fn silent_idle_and_trickling_clients_are_closed_at_the_idle_timeout() {
     assert_eq!((silent.rest().unwrap(), idle.rest().unwrap()), (String::new(), String::new()));
     until("all are gone", || balancer.metric("evenkeel_listener_open_connections") == 0);
 }
+
+#[test]
+fn an_early_answer_to_an_upload_always_arrives() {
+    let upstream =
+        saying("HTTP/1.1 413 Too Large\r\nContent-Length: 3\r\nConnection: close\r\n\r\nbig");
+    let (balancer, front) = in_front_of(upstream.address, "");
+    for _ in 0..100 {
+        let mut client = HttpClient::connect(front);
+        client.write("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 5000000\r\n\r\n");
+        let mut uploader = client.0.get_ref().try_clone().unwrap();
+        let upload = std::thread::spawn(move || {
+            std::io::copy(&mut std::io::repeat(0).take(5_000_000), &mut uploader)
+        });
+        let response = client.response();
+        assert_eq!((response.status(), response.text().as_str()), (413, "big"));
+        let _ = upload.join().unwrap();
+    }
+    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+}
+
+#[test]
+fn a_client_that_resets_its_connection_cancels_its_request() {
+    for answer in ["", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"] {
+        let (report, events) = std::sync::mpsc::channel();
+        let upstream = TcpUpstream::scripted(move |mut stream| {
+            Message::read_head(&mut BufReader::new(&stream))?;
+            stream.write_all(answer.as_bytes())?;
+            report.send("asked").unwrap();
+            let _ = stream.read(&mut [0]);
+            report.send("cancelled").map_err(std::io::Error::other)
+        });
+        let (balancer, front) = in_front_of(upstream.address, "idle_timeout = '1h'");
+        let mut client = HttpClient::connect(front);
+        client.write("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+        assert_eq!(events.recv_timeout(PATIENCE), Ok("asked"));
+        if !answer.is_empty() {
+            Message::read_head(&mut client.0).unwrap();
+        }
+        socket2::SockRef::from(client.0.get_ref())
+            .set_linger(Some(std::time::Duration::ZERO))
+            .unwrap();
+        drop(client);
+        assert_eq!(events.recv_timeout(PATIENCE), Ok("cancelled"));
+        assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+    }
+}
+
+#[test]
+fn a_steady_upload_goes_on_after_its_response_has_ended() {
+    let (report, received) = std::sync::mpsc::channel();
+    let upstream = TcpUpstream::scripted(move |stream| {
+        let mut reader = BufReader::new(&stream);
+        let mut request = Message::read_head(&mut reader)?;
+        (&stream).write_all(&response(202, ""))?;
+        request.read_body(&mut reader)?;
+        report.send(request.body.len()).map_err(std::io::Error::other)
+    });
+    let (_balancer, front) = in_front_of(upstream.address, "idle_timeout = '2s'");
+    let mut client = HttpClient::connect(front);
+    assert_eq!(
+        client.request("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 60\r\n\r\n").status(),
+        202
+    );
+    for _ in 0..60 {
+        let_pass(50);
+        client.write(".");
+    }
+    assert_eq!(received.recv_timeout(PATIENCE), Ok(60));
+}
+
+#[test]
+fn odd_framing_from_an_upstream_is_mended_or_gives_502() {
+    for (method, answer, status) in [
+        ("HEAD", "HTTP/1.1 200 OK\r\nContent-Length: 2\r\nContent-Length: 2\r\n\r\n", 200),
+        ("GET", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked,\r\n\r\n0\r\n\r\n", 502),
+    ] {
+        let upstream = saying(answer);
+        let (_balancer, front) = in_front_of(upstream.address, "");
+        let mut client = HttpClient::connect(front);
+        client.write(format!("{method} / HTTP/1.1\r\nHost: x\r\n\r\n"));
+        assert_eq!(Message::read_head(&mut client.0).unwrap().status(), status);
+    }
+}

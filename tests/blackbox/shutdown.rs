@@ -103,15 +103,41 @@ fn during_the_delay_readiness_fails_and_traffic_flows_until_a_second_signal() {
 }
 
 #[test]
-fn the_timeout_ends_what_is_left() {
-    let (stream, front) = (TcpUpstream::named("a"), free_address());
-    let mut balancer = Balancer::start(
-        &(listener("tcp", front, &[stream.address]) + "[shutdown]\ntimeout = '200ms'"),
-    );
-    let held = connect(front);
-    read_line(&held);
+fn the_timeout_resets_what_is_left_so_that_it_cannot_pass_for_complete() {
+    let endless = HttpUpstream::scripted(|_| b"HTTP/1.1 200 OK\r\n\r\nhi".to_vec());
+    let (stream, [tcp, http]) = (TcpUpstream::named("a"), [(); 2].map(|()| free_address()));
+    let config =
+        listener("tcp", tcp, &[stream.address]) + &listener("http", http, &[endless.address]);
+    let mut balancer = Balancer::start(&(config + "[shutdown]\ntimeout = '200ms'"));
+    let [mut held, mut reading] = [tcp, http].map(HttpClient::connect);
+    read_line(held.0.get_ref());
+    reading.request("GET / HTTP/1.0\r\n\r\n");
     balancer.process.signal(Signal::TERM);
     let finished = balancer.process.finish();
-    assert_eq!(finished.status.code(), Some(0));
-    assert!(finished.stderr.contains("shutdown.timeout has passed"));
+    assert!(finished.status.success() && finished.stderr.contains("shutdown.timeout has passed"));
+    assert_eq!(
+        [held.rest(), reading.rest()].map(|rest| rest.unwrap_err().kind()),
+        [std::io::ErrorKind::ConnectionReset; 2]
+    );
+}
+
+#[test]
+fn a_pipelined_request_that_is_never_served_does_not_cut_the_response_before_it() {
+    let (release, released) = mpsc::channel::<()>();
+    let released = Mutex::new(released);
+    let web = HttpUpstream::scripted(move |_| {
+        let _ = released.lock().unwrap().recv();
+        response(200, noise(1 << 20))
+    });
+    let front = free_address();
+    let balancer = Balancer::start(&listener("http", front, &[web.address]));
+    let mut client = HttpClient::connect(front);
+    client.write("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+    until("the request is in flight", || web.requests() == 1);
+    client.write("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+    balancer.process.signal(Signal::TERM);
+    until("the port is closed", || (0..20).all(|_| is_refused(front)));
+    drop(release);
+    let_pass(500);
+    assert!(client.response().body == noise(1 << 20));
 }

@@ -177,3 +177,34 @@ fn running_out_of_descriptors_ejects_nobody_and_passes() {
     assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
     assert!(balancer.times_logged("WARN") < 20);
 }
+
+#[test]
+fn what_follows_urgent_data_arrives_with_no_more_to_push_it() {
+    let (hand_over, streams) = mpsc::channel();
+    let upstream =
+        TcpUpstream::scripted(move |stream| hand_over.send(stream).map_err(io::Error::other));
+    let (balancer, front) = in_front_of(&upstream, "");
+    let (client, mut server) = (connect(front), streams.recv_timeout(PATIENCE).unwrap());
+    balancer.process.while_frozen(|| {
+        SockRef::from(&server).send_out_of_band(b"abc!").unwrap();
+        server.write_all(b"def\n").unwrap();
+    });
+    assert_eq!(read_line(&client), "abcdef");
+}
+
+#[test]
+fn the_last_words_of_an_upstream_that_hangs_up_on_an_upload_arrive() {
+    let (hand_over, streams) = mpsc::channel();
+    let upstream =
+        TcpUpstream::scripted(move |stream| hand_over.send(stream).map_err(io::Error::other));
+    let (balancer, front) = in_front_of(&upstream, "");
+    let (mut client, mut server) = (connect(front), streams.recv_timeout(PATIENCE).unwrap());
+    client.write_all(b"unread").unwrap();
+    server.peek(&mut [0]).unwrap();
+    balancer.process.while_frozen(|| {
+        server.write_all(b"ERR\n").unwrap();
+        drop(server);
+        client.write_all(b"more").unwrap();
+    });
+    assert_eq!(read_line(&client), "ERR");
+}

@@ -51,8 +51,11 @@ fn ten_thousand_small_flows_take_little_memory() {
         assert_eq!(UdpClient::between(source.into(), front).ask(), "?");
     }
     assert_eq!(balancer.metric("evenkeel_listener_flows_total"), 10_000);
-    // A low limit on descriptors keeps fewer of them open.
     let open = balancer.metric("evenkeel_listener_open_flows");
+    // Only a low limit on descriptors, which the balancer shares with us, keeps fewer of them open.
+    let limit =
+        rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
+    assert!(open >= 10_000.min(limit / 2), "{open} flows");
     let grown = balancer.process.resident_kib().saturating_sub(before);
     assert!(grown < 4096 + open, "{grown} KiB for {open} flows");
 }
@@ -73,11 +76,11 @@ fn a_burst_from_several_clients_comes_back_complete_and_in_order() {
     let balancer = one_worker(&listener("udp", front, &[upstream.address]));
     let clients = [(); 3].map(|()| UdpClient::to(front));
     // While the balancer stands still, more than a batch piles up.
-    balancer.process.signal(rustix::process::Signal::STOP);
-    for number in 0..40 {
-        (0..).zip(&clients).for_each(|(index, client)| client.send(&[index, number]));
-    }
-    balancer.process.signal(rustix::process::Signal::CONT);
+    balancer.process.while_frozen(|| {
+        for number in 0..40 {
+            (0..).zip(&clients).for_each(|(index, client)| client.send(&[index, number]));
+        }
+    });
     for (index, client) in (0..).zip(&clients) {
         (0..40).for_each(|number| assert_eq!(client.receive(), [index, number]));
     }

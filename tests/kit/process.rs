@@ -71,6 +71,20 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Has `events` happen while the process stands still, so that it finds them all at once.
+    pub fn while_frozen(&self, events: impl FnOnce()) {
+        self.signal(Signal::STOP);
+        until("every thread has stopped", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+            threads.all(|thread| {
+                fs::read_to_string(thread.path().join("stat"))
+                    .map_or(true, |stat| stat.contains(") T "))
+            })
+        });
+        events();
+        self.signal(Signal::CONT);
+    }
+
     /// Signals the process and all that it has forked.
     pub fn signal_family(&self, signal: Signal) {
         let mut family = vec![self.id()];

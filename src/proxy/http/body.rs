@@ -14,6 +14,7 @@ use hyper::body::Incoming;
 
 use super::{
     client::{Client, Phase},
+    headers,
     link::Link,
 };
 
@@ -58,7 +59,12 @@ impl Body for RequestBody {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let Some((body, upload)) = &mut self.0 else { return Poll::Ready(None) };
-        let polled = Pin::new(&mut *body).poll_frame(cx);
+        let mut polled = Pin::new(&mut *body).poll_frame(cx);
+        if let Poll::Ready(Some(Ok(frame))) = &mut polled
+            && let Some(trailers) = frame.trailers_mut()
+        {
+            headers::prepare_request_trailers(trailers);
+        }
         let before = upload.state.replace(match &polled {
             Poll::Pending => UploadState::WaitingForClient,
             Poll::Ready(Some(Err(_))) => UploadState::Failed,

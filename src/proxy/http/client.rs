@@ -1,12 +1,12 @@
 //! One client connection: hyper's server, and the one timer that watches over it.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     convert::Infallible,
     io,
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
     time::{Duration, Instant},
 };
 
@@ -14,7 +14,12 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{KeepAlive, exchange, headers::Origin};
+use super::{
+    KeepAlive,
+    body::{Upload, UploadState},
+    exchange,
+    headers::Origin,
+};
 use crate::{
     net::{accept::Accepted, stream::Stream},
     observe::warn_rarely,
@@ -29,8 +34,8 @@ pub struct Client {
     pub keep_alive: Rc<KeepAlive>,
     /// Sends the rest of an upload whose response has already begun.
     pub late_upload: Cell<Option<Task>>,
-    /// Whether the client may still be sending a body that nobody will read.
-    pub unread_body: Cell<bool>,
+    /// The body of the latest request.
+    pub upload: RefCell<Option<Rc<Upload>>>,
     phase: Cell<Phase>,
     progressed: Cell<bool>,
 }
@@ -49,6 +54,10 @@ impl Client {
         self.phase.get()
     }
 
+    pub fn upload_state(&self) -> UploadState {
+        self.upload.borrow().as_ref().map_or(UploadState::Done, |upload| upload.state.get())
+    }
+
     pub fn enter(&self, phase: Phase) {
         self.phase.set(phase);
         self.progressed.set(true);
@@ -61,7 +70,7 @@ pub async fn serve(
     keep_alive: Rc<KeepAlive>,
 ) {
     let mut stream = match Stream::new(socket) {
-        Ok(stream) => stream,
+        Ok(stream) => Guarded { stream, cut_short: true },
         Err(error) => return warn_rarely!("cannot serve a connection: {error}"),
     };
     let client = Rc::new(Client {
@@ -69,17 +78,32 @@ pub async fn serve(
         listener,
         keep_alive,
         late_upload: Cell::new(None),
-        unread_body: Cell::new(false),
+        upload: RefCell::new(None),
         phase: Cell::new(Phase::Idle),
         progressed: Cell::new(false),
     });
-    let ending = converse(&mut stream, &client).await;
+    let ending = converse(&mut stream.stream, &client).await;
     client.late_upload.take();
-    match ending {
-        // Without a length, only a reset tells a cut response from a whole one.
-        Ending::CutShort => stream.reset_on_close(),
-        Ending::Closed if client.unread_body.get() => Box::pin(linger(stream)).await,
-        Ending::Closed | Ending::TimedOut => {}
+    stream.cut_short = matches!(ending, Ending::CutShort);
+    let unread = client.upload_state() != UploadState::Done
+        || stream.stream.poll_readable(&mut Context::from_waker(Waker::noop())).is_ready();
+    if matches!(ending, Ending::Closed) && unread {
+        Box::pin(linger(&mut stream.stream)).await;
+    }
+}
+
+/// Without a length, only a reset tells a cut response from a whole one. So that is how a connection
+/// ends unless it is known to have ended well, also when a shutdown drops its task.
+struct Guarded {
+    stream: Stream,
+    cut_short: bool,
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if self.cut_short {
+            self.stream.reset_on_close();
+        }
     }
 }
 
@@ -132,9 +156,8 @@ async fn converse(stream: &mut Stream, client: &Rc<Client>) -> Ending {
 }
 
 /// Closing on unread input sends a reset, which can overtake the response that says what was wrong.
-async fn linger(mut stream: Stream) {
-    let _ =
-        tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+async fn linger(stream: &mut Stream) {
+    let _ = tokio::time::timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;
 }
 
 /// The client's socket, noting when bytes move.
@@ -159,7 +182,12 @@ impl AsyncRead for Noted<'_> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let poll = Pin::new(&mut *self.stream).poll_read(cx, buffer);
-        if self.client.phase() == Phase::Idle { poll } else { self.note(poll) }
+        // An upload can outlast its response.
+        let uploading = matches!(
+            self.client.upload_state(),
+            UploadState::WaitingForClient | UploadState::WaitingForUpstream
+        );
+        if self.client.phase() == Phase::Idle && !uploading { poll } else { self.note(poll) }
     }
 }
 
@@ -186,8 +214,15 @@ impl AsyncWrite for Noted<'_> {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    /// hyper flushes at every turn, but does not read while it waits for a response. So this is
+    /// where a client that has reset its connection is noticed.
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let reset = if self.client.phase() == Phase::Idle {
+            Poll::Pending
+        } else {
+            self.stream.poll_reset(cx)
+        };
+        Poll::Ready(if let Poll::Ready(error) = reset { Err(error) } else { Ok(()) })
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -35,14 +35,15 @@ pub async fn respond(client: &Rc<Client>, request: Request<Incoming>) -> Respons
     let request = request.map(RequestBody::new);
     let exchange = Exchange { client, listener: &listener, upload: request.body().upload() };
 
+    client.upload.replace(exchange.upload.clone());
+
     let mut response = exchange.forward(request).await.unwrap_or_else(|failure| {
         if !failure.is_clients_fault() {
             warn_rarely!(listener = %listener.name, pool = %listener.pool.name(), "answered {}: {failure}", failure.status().as_u16());
         }
         explain(&failure)
     });
-    let uploading = exchange.upload_state() != UploadState::Done;
-    client.unread_body.set(uploading);
+    let uploading = client.upload_state() != UploadState::Done;
     let abandoned_upload = uploading && matches!(response.body(), Source::Text(_));
     if abandoned_upload || client.listener.closing_since().is_some() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -139,14 +140,14 @@ impl Exchange<'_> {
                 .map_or(started, |upload| upload.last_progress.get().max(started));
             alarm.poll(cx, moved + self.patience()).map(|()| None)
         });
-        in_time.await.ok_or_else(|| match self.upload_state() {
+        in_time.await.ok_or_else(|| match self.client.upload_state() {
             UploadState::WaitingForClient => Failure::StalledUpload,
             _ => self.blame(upstream, Failure::TimedOut),
         })
     }
 
     fn patience(&self) -> Duration {
-        match self.upload_state() {
+        match self.client.upload_state() {
             UploadState::WaitingForClient => self.listener.config.idle_timeout(),
             _ => self.listener.config.response_timeout(),
         }
@@ -161,7 +162,7 @@ impl Exchange<'_> {
         let (mut head, body) = response.into_parts();
         headers::prepare_response(&mut head).map_err(|failure| self.blame(upstream, failure))?;
         upstream.report_success();
-        if self.upload_state() == UploadState::Done {
+        if self.client.upload_state() == UploadState::Done {
             return Ok(Response::from_parts(head, Source::Upstream(body, Some(link))));
         }
         // The upload must go on whether or not the client reads the response meanwhile.
@@ -173,12 +174,8 @@ impl Exchange<'_> {
         Ok(Response::from_parts(head, Source::Upstream(body, None)))
     }
 
-    fn upload_state(&self) -> UploadState {
-        self.upload.as_ref().map_or(UploadState::Done, |upload| upload.state.get())
-    }
-
     fn broken(&self, error: hyper::Error) -> Failure {
-        if self.upload_state() == UploadState::Failed {
+        if self.client.upload_state() == UploadState::Failed {
             Failure::BadUpload
         } else {
             Failure::Broken(error)

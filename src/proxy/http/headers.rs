@@ -66,7 +66,17 @@ pub fn prepare_response(head: &mut response::Parts) -> Result<(), Failure> {
     head.version = Version::HTTP_11;
     let chunked = is_chunked(&head.headers).ok_or(Failure::Unasked)?;
     strip(&mut head.headers, |name| chunked && name == CONTENT_LENGTH);
+    // hyper lets equal lengths in, but will not always write them out.
+    if head.headers.get_all(CONTENT_LENGTH).iter().nth(1).is_some() {
+        let length = head.headers[CONTENT_LENGTH].clone();
+        head.headers.insert(CONTENT_LENGTH, length);
+    }
     Ok(())
+}
+
+/// Some servers merge trailers into the headers, so they are no way round the rules for those.
+pub fn prepare_request_trailers(trailers: &mut HeaderMap) {
+    strip(trailers, is_forwarding);
 }
 
 /// A header value from an address, whose text is always valid in one.
@@ -101,10 +111,11 @@ fn is_host(text: &[u8]) -> bool {
 
 /// `None` for a transfer coding that we could not frame again.
 fn is_chunked(headers: &HeaderMap) -> Option<bool> {
-    let mut codings = tokens(headers, &TRANSFER_ENCODING);
-    match (codings.next(), codings.next()) {
+    // Anything looser than this, hyper may have framed otherwise than we would think.
+    let mut lines = headers.get_all(TRANSFER_ENCODING).iter();
+    match (lines.next(), lines.next()) {
         (None, _) => Some(false),
-        (Some(coding), None) if coding.eq_ignore_ascii_case(b"chunked") => Some(true),
+        (Some(coding), None) if coding.as_bytes().eq_ignore_ascii_case(b"chunked") => Some(true),
         _ => None,
     }
 }

@@ -5,6 +5,7 @@
 
 use std::{
     future::poll_fn,
+    io::{self, IoSlice},
     net::SocketAddr,
     pin::{Pin, pin},
     sync::{Arc, Weak},
@@ -17,6 +18,7 @@ use hyper::{
     client::conn::{TrySendError, http1},
 };
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::body::RequestBody;
 use crate::{net::stream::Stream, upstream::Upstream};
@@ -27,7 +29,7 @@ pub struct Link {
     upstream: Weak<Upstream>,
     sender: http1::SendRequest<RequestBody>,
     /// `None` once it has ended.
-    connection: Option<http1::Connection<TokioIo<Stream>, RequestBody>>,
+    connection: Option<http1::Connection<TokioIo<Hearing>, RequestBody>>,
 }
 
 /// The error holds the request if none of it was written.
@@ -35,8 +37,10 @@ pub type Sent = Result<Response<Incoming>, TrySendError<Request<RequestBody>>>;
 
 impl Link {
     pub async fn new(stream: Stream, upstream: &Arc<Upstream>) -> hyper::Result<Box<Self>> {
-        let (sender, connection) =
-            http1::Builder::new().max_header_size(MAX_HEAD).handshake(TokioIo::new(stream)).await?;
+        let (sender, connection) = http1::Builder::new()
+            .max_header_size(MAX_HEAD)
+            .handshake(TokioIo::new(Hearing(stream)))
+            .await?;
         let (address, upstream) = (upstream.address, Arc::downgrade(upstream));
         Ok(Box::new(Self { address, upstream, sender, connection: Some(connection) }))
     }
@@ -79,6 +83,63 @@ impl Link {
 /// Errors reach whoever waits for the response or its body, once the connection is dropped.
 fn drive<C: Future + Unpin>(connection: &mut Option<C>, cx: &mut Context<'_>) {
     connection.take_if(|connection| Pin::new(connection).poll(cx).is_ready());
+}
+
+/// A stream that hears the upstream out.
+///
+/// One that refuses an upload answers and hangs up, and hyper would give up at the failed write
+/// without reading that answer. So a failed write just never completes: the read that follows finds
+/// the answer, or else the failure.
+struct Hearing(Stream);
+
+impl AsyncRead for Hearing {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Hearing {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match Pin::new(&mut self.0).poll_write_vectored(cx, parts) {
+            Poll::Ready(Err(error))
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                ) =>
+            {
+                Poll::Pending
+            }
+            poll => poll,
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
 }
 
 const MAX_HEAD: usize = 64 << 10;

@@ -35,7 +35,7 @@ pub async fn serve(accepted: Accepted, listener: LocalListener) {
         if relay.take_progress() {
             deadline = Instant::now() + idle_timeout;
         }
-        alarm.poll(cx, deadline)
+        alarm.poll(cx, deadline).map(|()| relay.time_out())
     })
     .await;
 }

@@ -39,6 +39,12 @@ pub struct Inbox {
 }
 
 #[derive(Clone, Copy)]
+enum Senders {
+    Any,
+    Connected,
+}
+
+#[derive(Clone, Copy)]
 struct Envelope {
     address: RawAddress,
     control: Control,
@@ -79,15 +85,27 @@ impl Inbox {
     }
 
     /// Adds what `socket` has waiting, up to a full batch, and never blocks.
-    #[expect(clippy::cast_possible_truncation, reason = "small constants")]
     pub fn receive(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.receive_from(socket, Senders::Any)
+    }
+
+    /// The same, but cheaper for not asking who sent them: their paths mean nothing.
+    pub fn receive_connected(&mut self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        self.receive_from(socket, Senders::Connected)
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "small constants")]
+    fn receive_from(&mut self, socket: BorrowedFd<'_>, senders: Senders) -> io::Result<()> {
         let first = self.received.len();
         let headers = &mut self.headers[first..];
         let slots = self.payloads.chunks_exact_mut(SLOT).zip(&mut self.envelopes).skip(first);
         for (header, (slot, envelope)) in headers.iter_mut().zip(slots) {
             envelope.parts[0] = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: SLOT };
             let header = &mut header.msg_hdr;
-            header.msg_name = (&raw mut envelope.address).cast();
+            header.msg_name = match senders {
+                Senders::Any => (&raw mut envelope.address).cast(),
+                Senders::Connected => std::ptr::null_mut(),
+            };
             header.msg_namelen = RawAddress::LENGTH;
             header.msg_iov = envelope.parts.as_mut_ptr();
             header.msg_iovlen = 1;

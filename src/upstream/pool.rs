@@ -112,21 +112,18 @@ impl Pool {
 
     /// Chooses an upstream for `client` that is not among those already `tried`.
     pub fn pick(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
-        self.pick_down_to(Tier::Down, client, tried)
+        self.pick_down_to(|_| Tier::Down, client, tried)
     }
 
     /// The same, for when staying with a tried upstream is better than going to one that is down.
     pub fn pick_no_worse(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
-        self.pick_down_to(
-            self.with_rotation(|rotation| rotation.tier).max(Tier::Backup),
-            client,
-            tried,
-        )
+        self.pick_down_to(|best| best.max(Tier::Backup), client, tried)
     }
 
+    /// `worst` gives the last tier to try, from the best that the pool has.
     fn pick_down_to(
         &self,
-        worst: Tier,
+        worst: fn(Tier) -> Tier,
         client: IpAddr,
         tried: &[SocketAddr],
     ) -> Option<&Arc<Upstream>> {
@@ -138,13 +135,15 @@ impl Pool {
             Balance::ClientIp => Ticket::Slot(Slot::of(client)),
         };
         let untried = |member: &&Member| !tried.contains(&member.upstream.address);
-        let due = self.with_rotation(|rotation| rotation.choose(&self.members, ticket))?;
+        let (due, best) = self.with_rotation(|rotation| {
+            Some((rotation.choose(&self.members, ticket)?, rotation.tier))
+        })?;
         let member = Some(due).filter(untried).or_else(|| {
             let (tier, peers) =
                 best_tier(self.members.iter().filter(untried).map(|member| (member, member)))?;
             ticket
                 .choose(peers.into_iter().map(|member| (member, member)))
-                .filter(|_| tier <= worst)
+                .filter(|_| tier <= worst(best))
         })?;
         member.upstream.counters.local().picks.add(1);
         Some(&member.upstream)

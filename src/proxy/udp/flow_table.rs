@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    hash::Hash,
+    hash::{BuildHasher, Hash, RandomState},
     time::{Duration, Instant},
 };
 
@@ -14,9 +14,10 @@ use crate::net::datagram::Token;
 ///
 /// A flow can be detached from its key. It then takes no more of the client's datagrams, but still
 /// carries replies until it is idle. Tokens are never reused, so a late event finds no other flow.
-pub struct FlowTable<K, F> {
-    /// Peers choose these keys, so this map keeps the standard, flood-proof hasher.
-    tokens: HashMap<K, Token>,
+///
+/// Where peers choose the keys, `S` must stay the standard, flood-proof hasher.
+pub struct FlowTable<K, F, S = RandomState> {
+    tokens: HashMap<K, Token, S>,
     /// Longest idle first.
     flows: LinkedHashMap<Token, Entry<K, F>>,
     next_token: u64,
@@ -28,9 +29,9 @@ struct Entry<K, F> {
     last_used: Instant,
 }
 
-impl<K: Copy + Eq + Hash, F> FlowTable<K, F> {
+impl<K: Copy + Eq + Hash, F, S: BuildHasher + Default> FlowTable<K, F, S> {
     pub fn new() -> Self {
-        Self { tokens: HashMap::new(), flows: LinkedHashMap::new(), next_token: 0 }
+        Self { tokens: HashMap::default(), flows: LinkedHashMap::new(), next_token: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -112,7 +113,7 @@ mod tests {
         for seed in 0..20 {
             let (mut random, mut now) = (fastrand::Rng::with_seed(seed), Instant::now());
             let (mut table, mut list) =
-                (FlowTable::new(), Vec::<(Token, Option<u8>, Instant)>::new());
+                (FlowTable::<_, _>::new(), Vec::<(Token, Option<u8>, Instant)>::new());
             for _ in 0..5000 {
                 now += Duration::from_millis(random.u64(0..4));
                 let (key, token) = (

@@ -130,7 +130,7 @@ impl Forwarder for Flows {
         clients: &mut Vec<Option<ReturnPath>>,
     ) {
         let Some(flow) = self.table.touch(token, turn.now) else { return };
-        if let Err(error) = inbox.receive(flow.socket.as_fd()) {
+        if let Err(error) = inbox.receive_connected(flow.socket.as_fd()) {
             return self.handle_error(turn, token, error);
         }
         let count = inbox.len() - clients.len();

@@ -26,7 +26,7 @@ use crate::{
 };
 
 pub struct Lanes {
-    table: FlowTable<(SocketAddr, Slot), Lane>,
+    table: FlowTable<(SocketAddr, Slot), Lane, foldhash::fast::RandomState>,
     /// Counts the requests staged, to move from one slot to the next.
     staged: usize,
     /// Datagrams on their way out, to be sent lane by lane in as few calls as can be.
@@ -153,7 +153,7 @@ impl Lanes {
 
     pub fn receive(&self, turn: Turn<'_>, token: Token, inbox: &mut Inbox) -> Heard {
         let Some(lane) = self.table.get(token) else { return Heard::Nothing };
-        match inbox.receive(lane.socket.as_fd()) {
+        match inbox.receive_connected(lane.socket.as_fd()) {
             Ok(()) => {
                 turn.report_success(lane.upstream);
                 Heard::Replies(lane.upstream)

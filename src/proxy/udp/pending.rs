@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    hash::{BuildHasher, RandomState},
     time::{Duration, Instant},
 };
 
@@ -17,16 +18,25 @@ pub struct Claim {
     pub key: u64,
 }
 
-/// Never reused.
+/// In the order of arrival, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(u64);
 
+impl RequestId {
+    pub const FIRST: Self = Self(1);
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
 /// A claim belongs to one request at most, and goes when that request does.
-pub struct Pending<R> {
+///
+/// Where peers choose the claims, `S` must stay the standard, flood-proof hasher.
+pub struct Pending<R, S = RandomState> {
     /// Oldest first.
     requests: LinkedHashMap<RequestId, Entry<R>>,
-    /// Peers choose some of these keys, so this map keeps the standard, flood-proof hasher.
-    claims: HashMap<Claim, RequestId>,
+    claims: HashMap<Claim, RequestId, S>,
     next_id: u64,
     bytes: usize,
 }
@@ -45,9 +55,9 @@ pub enum Lapse {
     TableFull,
 }
 
-impl<R> Pending<R> {
+impl<R, S: BuildHasher + Default> Pending<R, S> {
     pub fn new() -> Self {
-        Self { requests: LinkedHashMap::new(), claims: HashMap::new(), next_id: 0, bytes: 0 }
+        Self { requests: LinkedHashMap::new(), claims: HashMap::default(), next_id: 0, bytes: 0 }
     }
 
     /// Adds a request that keeps `bytes` of a client's data. [`Self::pop_lapsed`] enforces the bounds.
@@ -77,6 +87,17 @@ impl<R> Pending<R> {
 
     pub fn get(&self, id: RequestId) -> Option<&R> {
         self.requests.get(&id).map(|entry| &entry.request)
+    }
+
+    /// The oldest request from `id` on, which is moved up to it.
+    pub fn seek(&self, id: &mut RequestId) -> Option<&R> {
+        while id.0 <= self.next_id {
+            if let Some(request) = self.get(*id) {
+                return Some(request);
+            }
+            *id = id.next();
+        }
+        None
     }
 
     pub fn get_mut(&mut self, id: RequestId) -> Option<&mut R> {
@@ -136,7 +157,7 @@ mod tests {
     #[test]
     fn at_either_bound_the_oldest_requests_go_and_free_their_claims() {
         for (bytes, room) in [(0, MAX_REQUESTS), (1 << 16, 256)] {
-            let (mut pending, now) = (Pending::new(), Instant::now());
+            let (mut pending, now) = (Pending::<_>::new(), Instant::now());
             let claim = |number: usize| Claim { lane: Token(0), key: number as u64 };
             for number in 0..room + 10 {
                 let id = pending.insert(number, bytes, now);

@@ -1,6 +1,10 @@
 //! What a forwarder has to hand during one round of work.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    hash::{BuildHasher, Hash},
+    net::SocketAddr,
+    time::Instant,
+};
 
 use socket2::Socket;
 
@@ -33,13 +37,13 @@ impl Turn<'_> {
     /// Opens the socket for the next entry of `table`.
     ///
     /// New clients are never locked out: at any limit, the entry that has been idle longest gives way.
-    pub fn dial<K: Copy + Eq + std::hash::Hash, V>(
+    pub fn dial<K: Copy + Eq + Hash, V, S: BuildHasher + Default>(
         self,
         upstream: SocketAddr,
-        table: &mut FlowTable<K, V>,
+        table: &mut FlowTable<K, V, S>,
         buffers: Buffers,
     ) -> Result<Socket, DialError> {
-        let evict = |table: &mut FlowTable<K, V>| {
+        let evict = |table: &mut FlowTable<K, V, S>| {
             let evicted = table.oldest().and_then(|(token, _)| table.remove(token));
             evicted.inspect(|_| self.listener.counters.local().evicted_flows.add(1)).is_some()
         };

@@ -14,7 +14,10 @@ use smallvec::SmallVec;
 use super::patience::Patience;
 use crate::{
     net::datagram::Token,
-    proxy::udp::pending::{Claim, Lapse, Pending, RequestId},
+    proxy::udp::{
+        earliest,
+        pending::{Claim, Lapse, Pending, RequestId},
+    },
     upstream::Unreachable,
     wire::dns::{self, Message},
 };
@@ -55,8 +58,11 @@ pub enum Event {
 }
 
 pub struct Queries<C> {
-    pending: Pending<Query<C>>,
-    /// When to think about resending each query that may be.
+    pending: Pending<Query<C>, foldhash::fast::RandomState>,
+    /// The oldest query that is not yet late, and when it will be. Queries turn late in the order
+    /// of their arrival, so the many that are answered in time never need a timer.
+    punctual: (RequestId, Option<Instant>),
+    /// When to think again about resending each late query.
     timers: BTreeSet<(Instant, RequestId)>,
     /// For each upstream, the queries that a refusal from it would be about.
     sent: HashMap<SocketAddr, Vec<RequestId>>,
@@ -84,6 +90,7 @@ impl<C: Copy> Queries<C> {
     pub fn new() -> Self {
         Self {
             pending: Pending::new(),
+            punctual: (RequestId::FIRST, None),
             timers: BTreeSet::new(),
             sent: HashMap::default(),
             patience: Patience::new(),
@@ -110,6 +117,7 @@ impl<C: Copy> Queries<C> {
         };
         let id = self.pending.insert(query, message.len(), network.now());
         self.attempt(network, id, route);
+        self.punctual.1.get_or_insert(network.now() + network.settings().resend_after);
     }
 
     /// If `reply` is the first valid answer to a query, gives it the client's ID, and says whose it is.
@@ -159,6 +167,7 @@ impl<C: Copy> Queries<C> {
             self.cancel_timer(id, query.timer);
             network.note(Event::Lapsed(lapse));
         }
+        self.time_the_late(now, resend_after);
         while let Some(&(due, id)) = self.timers.first().filter(|&&(due, _)| due <= now) {
             self.timers.remove(&(due, id));
             let Some(last) = self.pending.get(id).and_then(|query| query.attempts.last()) else {
@@ -183,16 +192,31 @@ impl<C: Copy> Queries<C> {
 
     /// When [`Self::handle_time`] is next due.
     pub fn deadline(&self, timeout: Duration) -> Option<Instant> {
-        self.timers
-            .first()
-            .map(|&(due, _)| due)
-            .into_iter()
-            .chain(self.pending.deadline(timeout))
-            .min()
+        earliest([
+            self.timers.first().map(|&(due, _)| due),
+            self.punctual.1,
+            self.pending.deadline(timeout),
+        ])
     }
 
     pub fn any_since(&self, since: Instant) -> bool {
         self.pending.any_since(since)
+    }
+
+    fn time_the_late(&mut self, now: Instant, resend_after: Duration) {
+        self.punctual.1 = None;
+        while let Some(query) = self.pending.seek(&mut self.punctual.0) {
+            if let ([first], None, true) = (&query.attempts[..], query.timer, query.may_be_resent())
+            {
+                let due = first.sent + resend_after;
+                if now < due {
+                    self.punctual.1 = Some(due);
+                    return;
+                }
+                self.set_timer(self.punctual.0, due);
+            }
+            self.punctual.0 = self.punctual.0.next();
+        }
     }
 
     fn resend(&mut self, network: &mut impl Network<C>, id: RequestId) {
@@ -230,7 +254,9 @@ impl<C: Copy> Queries<C> {
             let timer = query.timer.take();
             return self.cancel_timer(id, timer);
         }
-        self.set_timer(id, network.now() + network.settings().resend_after);
+        if query.attempts.len() > 1 {
+            self.set_timer(id, network.now() + network.settings().resend_after);
+        }
 
         // Answered queries are weeded out only when the list would have to grow.
         let sent = self.sent.entry(route.upstream).or_default();

@@ -120,10 +120,17 @@ pub struct Delivery {
 /// Sends `datagrams` in order, without blocking.
 pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> Delivery {
     let mut delivery = Delivery::default();
-    let mut next = 0;
+    let (mut next, mut at_once) = (0, BATCH);
     while let Some(datagram) = datagrams.get(next) {
-        match sys::send_batch(socket.as_fd(), &datagrams[next..]) {
-            Ok(sent) => next += sent.max(1),
+        let batch = &datagrams[next..datagrams.len().min(next + at_once)];
+        match sys::send_batch(socket.as_fd(), batch) {
+            Ok(sent) => {
+                // A batch that stops short has used up its error. Sent singly, the rest show theirs.
+                if sent < batch.len() && datagram.path.is_none() {
+                    at_once = 1;
+                }
+                next += sent.max(1);
+            }
             Err(error) if datagram.path.is_none() && is_refusal(&error) => {
                 delivery.refused = Some((next, error));
                 break;

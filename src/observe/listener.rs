@@ -33,6 +33,7 @@ pub enum DropReason {
     Denied,
     RateLimited,
     SendFailed,
+    Refused,
     Kernel,
     UnmatchedReply,
     Malformed,
@@ -44,7 +45,7 @@ pub enum DropReason {
 
 impl DropReason {
     /// Each with its label, and the protocols that can drop anything for it. HTTP answers instead.
-    pub const ALL: [(Self, &str, &[Protocol]); 12] = {
+    pub const ALL: [(Self, &str, &[Protocol]); 13] = {
         use Protocol::{Dns, Ntp, Tcp, Udp};
         [
             (Self::NoUpstream, "no_upstream", &[Tcp, Udp, Dns, Ntp]),
@@ -52,6 +53,7 @@ impl DropReason {
             (Self::Denied, "denied", &[Tcp, Udp, Dns, Ntp]),
             (Self::RateLimited, "rate_limited", &[Udp, Dns, Ntp]),
             (Self::SendFailed, "send_failed", &[Udp, Dns, Ntp]),
+            (Self::Refused, "refused", &[Udp]),
             (Self::Kernel, "kernel", &[Udp, Dns, Ntp]),
             (Self::UnmatchedReply, "unmatched_reply", &[Udp, Dns, Ntp]),
             (Self::Malformed, "malformed", &[Dns, Ntp]),

@@ -52,8 +52,9 @@ pub async fn check(probe: &Probe) -> Result<Reading, ProbeError> {
     })
 }
 
-/// Judges a whole pool after a new reading of `checked`, and gives the verdict on that one. Another
-/// that it shows to be wrong goes out now, rather than at its own next check.
+/// Gives the verdict on a new reading of `checked`. Readings that came before there was a majority
+/// are judged now too, rather than at their own next check. Others are not judged twice: if all
+/// clocks have stepped together, those are merely stale.
 pub fn compare_clocks(
     checked: &Upstream,
     pool: &[Arc<Upstream>],
@@ -68,7 +69,7 @@ pub fn compare_clocks(
     let jury = Jury::new(&clocks, undecided.count(), max_offset);
     let judge = |upstream: &Upstream, clock: Clock| {
         let disputed_by = jury.dispute(clock);
-        upstream.set_clock(Clock { disputed_by, ..clock });
+        upstream.set_clock(Clock { disputed_by, judged: jury.has_majority(), ..clock });
         let error = clock.reading?.skew - disputed_by?;
         let way = if error > 0.0 { "ahead of" } else { "behind" };
         Some(Verdict::WrongTime(format!(
@@ -78,6 +79,7 @@ pub fn compare_clocks(
     };
     for (other, &clock) in pool.iter().zip(&clocks) {
         if other.address != checked.address
+            && !clock.judged
             && clock.disputed_by.is_none()
             && let Some(verdict) = judge(other, clock)
         {

@@ -72,7 +72,10 @@ impl Snapshot {
             };
             let old = previous.named(&name).or(renamed.get(&name).copied());
             let counters = old.map(|listener| listener.counters.clone());
-            let rates = old.and_then(|listener| listener.rates.clone());
+            // Debts are kept as time at one rate, and mean nothing at another.
+            let rates = old
+                .filter(|old| old.config.rate_limit == config.rate_limit)
+                .and_then(|old| old.rates.clone());
             let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
             let listener = Arc::new(Listener {
                 name: name.clone(),

@@ -151,7 +151,7 @@ pub struct Outgoing<'a> {
 }
 
 /// Sends up to [`BATCH`] datagrams without blocking, and says how many went. An error is about the
-/// first one; the error of a later one comes when it is tried again.
+/// first one; the error of a later one is lost.
 #[expect(clippy::cast_possible_truncation, reason = "at most BATCH")]
 pub fn send_batch(socket: BorrowedFd<'_>, datagrams: &[Outgoing<'_>]) -> io::Result<usize> {
     let mut headers = [MaybeUninit::<libc::mmsghdr>::uninit(); BATCH];

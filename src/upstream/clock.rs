@@ -11,6 +11,8 @@ pub struct Clock {
     pub reading: Option<Reading>,
     /// While it is out for its time: the skew of the majority that it disagreed with.
     pub disputed_by: Option<f64>,
+    /// Whether the reading has been held against a majority.
+    pub judged: bool,
 }
 
 /// All in seconds.
@@ -58,6 +60,10 @@ impl Jury {
         }
     }
 
+    pub fn has_majority(&self) -> bool {
+        self.majority.is_some()
+    }
+
     /// If `clock` is wrong, the skew that it should have.
     pub fn dispute(&self, clock: Clock) -> Option<f64> {
         let Some(reading) = clock.reading else { return clock.disputed_by };
@@ -88,7 +94,7 @@ mod tests {
         let skew = f64::from(milliseconds) / 1000.0;
         Clock {
             reading: Some(Reading { stratum: 2, offset: skew, skew, uncertainty: 0.0, taken: 0.0 }),
-            disputed_by: None,
+            ..Clock::default()
         }
     }
 

@@ -141,11 +141,15 @@ fn a_clients_rate_limit_holds_across_ports_workers_and_reloads_and_spares_others
         let balancer = Balancer::start(&config);
         (0..20).for_each(|_| from(2, front).send(&request));
         until("the excess is dropped", || balancer.drops("rate_limited") == 15);
-        balancer.reload(&(config + "passive.failures = 9"));
+        balancer.reload(&(config.clone() + "passive.failures = 9"));
         from(2, front).send(&request);
         from(3, front).send(&request);
         (0..6).for_each(|_| drop(received.recv_timeout(PATIENCE).unwrap()));
         until("only the same client is still limited", || balancer.drops("rate_limited") == 16);
+
+        balancer.reload(&config.replace("1/m", "1000/s"));
+        from(2, front).send(&request);
+        received.recv_timeout(PATIENCE).unwrap();
     }
 }
 

@@ -130,7 +130,7 @@ fn fifty_thousand_clients_fit_in_1024_descriptors_which_are_then_given_back() {
 #[test]
 fn silent_and_failing_servers_are_checked_out_and_come_back() {
     let ([a, b, c], front) = (["a", "b", "c"].map(DnsUpstream::named), free_address());
-    let health = "health = { interval = '50ms', timeout = '500ms' }";
+    let health = "health = { interval = '50ms', timeout = '2s' }";
     let balancer = Balancer::start(
         &(pooled_listener("dns", front)
             + PATIENT
@@ -140,7 +140,7 @@ fn silent_and_failing_servers_are_checked_out_and_come_back() {
     let client = UdpClient::to(front);
     b.set(Mood::Silent);
     c.set(Mood::Failing(SERVFAIL));
-    assert_eq!(balancer.await_state(b.address, "down"), "dns check failed: no answer within 500ms");
+    assert_eq!(balancer.await_state(b.address, "down"), "dns check failed: no answer within 2s");
     assert_eq!(balancer.await_state(c.address, "down"), "dns check failed: the answer is SERVFAIL");
     assert_eq!([(); 6].map(|()| ask(&client, "x.test")), ["a"; 6]);
 
@@ -176,7 +176,7 @@ fn a_server_that_goes_silent_costs_no_query_and_is_ejected() {
     (0..200).for_each(|id| client.send(&query(id, "x.test", A)));
     let answers: HashSet<_> = (0..200).map(|_| client.receive()).collect();
     assert_eq!(answers, (0..200).map(|id| answer(&query(id, "x.test", A), "b")).collect());
-    assert_eq!(balancer.metric("evenkeel_listener_resends_total"), 100);
+    assert!(balancer.metric("evenkeel_listener_resends_total") >= 100);
     until("it is ejected", || {
         ask(&client, "x.test") == "b" && balancer.times_logged("another upstream answered") == 1
     });
@@ -238,6 +238,31 @@ fn a_slow_zone_stays_within_the_budget_and_ejects_nobody() {
     let sent = a.seen().len() + b.seen().len();
     assert!((201..=250).contains(&sent), "{sent} queries upstream");
     assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+}
+
+#[test]
+fn a_few_slow_answers_on_a_quiet_listener_eject_nobody() {
+    let (a, b) = (DnsUpstream::named("a"), DnsUpstream::named("b"));
+    let (balancer, client) =
+        unchecked(&[a.address, b.address], "resend_after = '1s'\nresponse_timeout = '1m'");
+    a.set(Mood::Silent);
+    (0..12).for_each(|id| client.send(&query(id, "x.test", A)));
+    (0..12).for_each(|_| drop(client.receive()));
+    assert_eq!((a.seen().len(), balancer.metric("evenkeel_upstream_failures_total")), (6, 0));
+}
+
+#[test]
+fn many_upstreams_and_workers_share_few_descriptors_without_loss() {
+    let (upstreams, front) = ([(); 10].map(|()| DnsUpstream::named("a")), free_address());
+    let config =
+        listener("dns", front, &upstreams.each_ref().map(|upstream| upstream.address)) + PATIENT;
+    let _balancer = Launch { workers: 32, ..Launch::with_descriptors(512) }.start(&config);
+    let client = UdpClient::to(front);
+    (0..10).for_each(|id| client.send(&query(id, "held.test", A)));
+    for request in upstreams.each_ref().map(|upstream| upstream.nth(0)) {
+        request.reply(&answer(&request.payload, "a"));
+        client.receive();
+    }
 }
 
 #[test]
@@ -364,6 +389,21 @@ fn over_tcp_a_transfer_cannot_hide_among_queries_and_nonsense_ends_the_connectio
 }
 
 #[test]
+fn a_tcp_client_that_a_reload_denies_is_served_no_more() {
+    let (upstream, front) = (swapping_server(), free_address());
+    let config = |keys: &str| {
+        pooled_listener("dns", front) + keys + &pool(&[upstream.address]) + "health.check = 'none'"
+    };
+    let balancer = Balancer::start(&config(""));
+    let (mut stream, pair) = (connect(front), framed(&query(1, "x.test", A)).repeat(2));
+    stream.write_all(&pair).unwrap();
+    (0..2).for_each(|_| drop(read_frame(&stream).unwrap()));
+    balancer.reload(&config("deny = ['127.0.0.1']"));
+    stream.write_all(&pair).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
 fn an_idle_tcp_client_is_timed_out_and_does_not_hold_up_the_exit() {
     let upstream = swapping_server();
     let (_balancer, client) = unchecked(&[upstream.address], "idle_timeout = '300ms'");
@@ -372,6 +412,7 @@ fn an_idle_tcp_client_is_timed_out_and_does_not_hold_up_the_exit() {
     let (mut balancer, client) =
         unchecked(&[upstream.address], "idle_timeout = '1h'\n[shutdown]\ntimeout = '1h'");
     let _idle = connect(client.target);
+    until("it is accepted", || balancer.metric("evenkeel_listener_open_connections") == 1);
     balancer.process.signal(rustix::process::Signal::TERM);
     assert_eq!(balancer.process.finish().status.code(), Some(0));
 }

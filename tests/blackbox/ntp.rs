@@ -235,3 +235,25 @@ fn a_wrong_clock_is_out_after_the_first_round_of_checks() {
     balancer.await_state(c.address, "down");
     assert_eq!(balancer.metric("evenkeel_upstream_up"), 2);
 }
+
+#[test]
+fn a_flood_of_equal_timestamps_costs_no_other_client_its_reply() {
+    let (hold, held) = mpsc::channel();
+    let (upstream, front) =
+        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
+    let config = pooled_listener("ntp", front)
+        + "response_timeout = '1m'"
+        + &pool(&[upstream.address])
+        + "health.check = 'none'";
+    let balancer = Launch { workers: 1, ..Launch::with_descriptors(128) }.start(&config);
+    let (good, flood) = (client(1, front), client(2, front));
+    let ask = |client: &UdpClient, transmit| {
+        client.send(&request(transmit));
+        held.recv_timeout(PATIENCE).unwrap()
+    };
+    let waiting = ask(&good, 7);
+    (0..200).for_each(|_| drop(ask(&flood, 0)));
+    assert!(balancer.metric("evenkeel_listener_evicted_flows_total") > 100);
+    waiting.reply(&Clock::good("a").reply(&waiting.payload));
+    assert_eq!(good.receive()[31], 7);
+}

@@ -125,7 +125,7 @@ fn one_way_traffic_needs_no_flows_and_silence_ejects_nobody() {
     });
     let (balancer, client) = in_front_of(
         &[upstreams[0].address, upstreams[1].address],
-        "replies = 0\nidle_timeout = '2s'",
+        "replies = 0\nidle_timeout = '5s'",
         "",
     );
     let mut shares = [0; 2];
@@ -181,25 +181,52 @@ fn a_udp_check_sends_and_expects_text_or_hex() {
     let upstream = UdpUpstream::scripted(|request| {
         request.reply(&[b"<", &request.payload[..], b">"].concat())
     });
-    for (payloads, reason) in [
-        (
-            "send = 'ping', expect = 'pong'",
-            "udp check failed: the reply does not contain what `expect` says",
-        ),
-        ("send = 'ping', expect = 'ing>'", ""),
-        ("send.hex = '00 ff', expect.hex = '3C00FF'", ""),
+    let config = pooled_listener("udp", free_address()) + &pool(&[upstream.address]);
+    let config = |payloads: &str| {
+        format!(
+            "{config}health = {{ check = 'udp', interval = '20ms', timeout = '5s', {payloads} }}"
+        )
+    };
+    let failing = config("send = 'ping', expect = 'pong'");
+    let balancer = Balancer::start(&failing);
+    for passing in ["send = 'ping', expect = 'ing>'", "send.hex = '00 ff', expect.hex = '3C00FF'"] {
+        let reason = balancer.await_state(upstream.address, "down");
+        assert_eq!(reason, "udp check failed: the reply does not contain what `expect` says");
+        balancer.reload(&config(passing));
+        balancer.await_state(upstream.address, "up");
+        balancer.reload(&failing);
+    }
+}
+
+#[test]
+fn a_burst_towards_a_closed_port_mostly_goes_elsewhere_and_the_loss_is_counted() {
+    let (report, received) = mpsc::channel();
+    let live = UdpUpstream::scripted(move |request| drop(report.send(request.payload)));
+    let (balancer, client) = in_front_of(&[free_address(), live.address], "replies = 0", "");
+    balancer.process.while_frozen(|| (0..100).for_each(|number| client.send(&[number])));
+    // Each of the three refusals that it takes to eject an upstream costs two datagrams at most.
+    (0..94).for_each(|_| drop(received.recv_timeout(PATIENCE).unwrap()));
+    assert_eq!(balancer.drops("refused"), 3);
+}
+
+#[test]
+fn an_upstream_that_streams_keeps_no_flow_alive_that_a_reload_has_done_away_with() {
+    let (hold, held) = mpsc::channel();
+    let (upstream, front) =
+        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
+    let config = |upstream, keys: &str| listener("udp", front, &[upstream]) + keys;
+    for after in [
+        config(upstream.address, "deny = ['127.0.0.1']"),
+        config(free_address(), "idle_timeout = '1s'"),
     ] {
-        // It starts out down, so that only a check that passes can bring it up.
-        let health = |payloads: &str| {
-            format!("health = {{ check = 'udp', interval = '20ms', timeout = '5s', {payloads} }}")
-        };
-        let config = pooled_listener("udp", free_address()) + &pool(&[upstream.address]);
-        let balancer = Balancer::start(&(config.clone() + &health("send = 'a', expect = 'b'")));
-        balancer.await_state(upstream.address, "down");
-        balancer.reload(&(config + &health(payloads)));
-        assert_eq!(
-            balancer.await_state(upstream.address, if reason.is_empty() { "up" } else { "down" }),
-            reason
-        );
+        let balancer = Balancer::start(&config(upstream.address, ""));
+        let client = UdpClient::to(front);
+        client.send(b"subscribe");
+        let subscription = held.recv_timeout(PATIENCE).unwrap();
+        balancer.reload(&after);
+        until("the flow ends", || {
+            subscription.reply(b"news");
+            balancer.metric("evenkeel_listener_open_flows") == 0
+        });
     }
 }

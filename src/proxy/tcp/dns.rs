@@ -100,7 +100,13 @@ impl Session {
             self.client.outgoing.put(frame);
         }
         while let Some(frame) = self.client.take_frame() {
-            match listener.screen_query(self.ip, &frame[2..]) {
+            // A reload may have barred the client since it connected.
+            let screened = if listener.admits(self.ip) {
+                listener.screen_query(self.ip, &frame[2..])
+            } else {
+                Screened::Drop
+            };
+            match screened {
                 Screened::Pass => {
                     self.unanswered += 1;
                     self.upstream.outgoing.put(frame);
@@ -109,7 +115,7 @@ impl Session {
                     self.client.outgoing.put_u16(u16::try_from(refusal.len()).unwrap_or(u16::MAX));
                     self.client.outgoing.put_slice(&refusal);
                 }
-                // This is not DNS. What was asked before still gets its answers.
+                // What was asked before still gets its answers.
                 Screened::Drop => self.client.stop_reading(),
             }
         }

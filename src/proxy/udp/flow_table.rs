@@ -80,19 +80,19 @@ impl<K: Copy + Eq + Hash, F, S: BuildHasher + Default> FlowTable<K, F, S> {
         Some(flow)
     }
 
-    /// The flow that has been idle longest, and since when.
-    pub fn oldest(&self) -> Option<(Token, Instant)> {
-        self.flows.front().map(|(&token, entry)| (token, entry.last_used))
+    /// Removes the flow that has been idle longest.
+    pub fn remove_oldest(&mut self) -> Option<F> {
+        self.remove(*self.flows.front()?.0)
     }
 
     /// Removes the flows that have been idle for `timeout`, and says when the next one will have been.
     pub fn expire(&mut self, now: Instant, timeout: Duration) -> Option<Instant> {
         loop {
-            let (token, idle_since) = self.oldest()?;
+            let idle_since = self.flows.front()?.1.last_used;
             if now < idle_since + timeout {
                 return Some(idle_since + timeout);
             }
-            self.remove(token);
+            self.remove_oldest();
         }
     }
 

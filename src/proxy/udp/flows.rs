@@ -129,7 +129,15 @@ impl Forwarder for Flows {
         inbox: &mut Inbox,
         clients: &mut Vec<Option<ReturnPath>>,
     ) {
-        let Some(flow) = self.table.touch(token, turn.now) else { return };
+        let Some(flow) = self.table.get(token) else { return };
+        // An upstream that streams must not keep a flow alive that a reload has done away with.
+        if flow.client.is_some_and(|client| !turn.listener.admits(client.peer.ip())) {
+            return drop(self.table.remove(token));
+        }
+        let is_member = turn.listener.pool.find(flow.upstream).is_some();
+        let flow =
+            if is_member { self.table.touch(token, turn.now) } else { self.table.get_mut(token) };
+        let Some(flow) = flow else { return };
         if let Err(error) = inbox.receive_connected(flow.socket.as_fd()) {
             return self.handle_error(turn, token, error);
         }
@@ -161,7 +169,9 @@ impl Forwarder for Flows {
         }
         while let Some(&(due, token)) = self.timers.first().filter(|&&(due, _)| due <= turn.now) {
             self.timers.remove(&(due, token));
-            if let Some(flow) = self.table.get_mut(token) {
+            if let Some(flow) =
+                self.table.get_mut(token).filter(|flow| flow.wait == Wait::Until(due))
+            {
                 flow.wait = Wait::InVain;
                 turn.report_failure(flow.upstream, &"no reply in time");
             }
@@ -249,6 +259,9 @@ impl Flows {
     }
 
     fn open(&mut self, turn: Turn<'_>, key: Key, upstream: SocketAddr) -> Result<Token, DialError> {
+        while self.table.len() >= turn.listener.sockets_per_worker {
+            turn.count_eviction(self.table.remove_oldest().is_some());
+        }
         let socket = turn.dial(upstream, &mut self.table, Buffers::of(&turn.listener.config))?;
         let client = match key {
             Key::Client(client) | Key::Spread(client, _) => Some(client),
@@ -290,6 +303,7 @@ impl Flows {
         if let Some((sent, error)) = delivery.refused {
             parcel.datagrams = &parcel.datagrams[sent..];
             let error = error.into();
+            turn.listener.count_drops(DropReason::Refused, 1);
             turn.blame(flow.upstream, &error);
             self.table.remove(token);
             return Err(error);
@@ -329,6 +343,8 @@ impl Flows {
             refused_by.push(flow.upstream);
             let datagrams = &[Outgoing { path: None, payload: &payload }];
             self.forward(turn, Parcel { client, datagrams, picked: None, refused_by });
+        } else {
+            turn.listener.count_drops(DropReason::Refused, 1);
         }
     }
 }

@@ -5,6 +5,7 @@
 //! nothing sent on it can still be awaited.
 
 use std::{
+    collections::BTreeSet,
     io,
     net::SocketAddr,
     ops::Range,
@@ -27,6 +28,8 @@ use crate::{
 
 pub struct Lanes {
     table: FlowTable<(SocketAddr, Slot), Lane, foldhash::fast::RandomState>,
+    /// Oldest first. Only these are limited: shared lanes are few, and carry many clients' replies.
+    private: BTreeSet<Token>,
     /// Counts the requests staged, to move from one slot to the next.
     staged: usize,
     /// Datagrams on their way out, to be sent lane by lane in as few calls as can be.
@@ -61,7 +64,13 @@ impl Lanes {
     pub const SHARED: usize = 4;
 
     pub fn new() -> Self {
-        Self { table: FlowTable::new(), staged: 0, outbox: Vec::new(), bytes: Vec::new() }
+        Self {
+            table: FlowTable::new(),
+            private: BTreeSet::new(),
+            staged: 0,
+            outbox: Vec::new(),
+            bytes: Vec::new(),
+        }
     }
 
     /// A shared lane to `upstream`: the one whose turn it is, or that many `further` on.
@@ -72,8 +81,10 @@ impl Lanes {
         further: usize,
     ) -> Result<Token, DialError> {
         let slot = Slot::Shared((self.staged / RUN + further) % Self::SHARED);
+        // What a lane has given up on is never asked on it again, so a late reply finds no other client.
+        let max_age = MAX_AGE.min(turn.listener.config.response_timeout());
         match self.table.find(&(upstream, slot)) {
-            Some((token, lane)) if lane.sent < MAX_SENT && turn.now < lane.opened + MAX_AGE => {
+            Some((token, lane)) if lane.sent < MAX_SENT && turn.now < lane.opened + max_age => {
                 Ok(token)
             }
             _ => self.open(turn, upstream, slot),
@@ -82,7 +93,14 @@ impl Lanes {
 
     /// A lane for one request.
     pub fn private(&mut self, turn: Turn<'_>, upstream: SocketAddr) -> Result<Token, DialError> {
-        self.open(turn, upstream, Slot::Private)
+        while self.private.len() >= turn.listener.sockets_per_worker
+            && let Some(oldest) = self.private.pop_first()
+        {
+            turn.count_eviction(self.table.remove(oldest).is_some());
+        }
+        let token = self.open(turn, upstream, Slot::Private)?;
+        self.private.insert(token);
+        Ok(token)
     }
 
     fn open(
@@ -110,7 +128,7 @@ impl Lanes {
 
     /// Says that a request on this lane has its answer.
     pub fn release(&mut self, token: Token) {
-        if self.table.get(token).is_some_and(|lane| lane.slot == Slot::Private) {
+        if self.private.remove(&token) {
             self.table.remove(token);
         }
     }

@@ -36,20 +36,18 @@ impl Turn<'_> {
 
     /// Opens the socket for the next entry of `table`.
     ///
-    /// New clients are never locked out: at any limit, the entry that has been idle longest gives way.
+    /// New clients are never locked out: if descriptors or ports have run out, the entry that has been
+    /// idle longest gives way.
     pub fn dial<K: Copy + Eq + Hash, V, S: BuildHasher + Default>(
         self,
         upstream: SocketAddr,
         table: &mut FlowTable<K, V, S>,
         buffers: Buffers,
     ) -> Result<Socket, DialError> {
-        let evict = |table: &mut FlowTable<K, V, S>| {
-            let evicted = table.oldest().and_then(|(token, _)| table.remove(token));
-            evicted.inspect(|_| self.listener.counters.local().evicted_flows.add(1)).is_some()
-        };
-        while table.len() >= self.listener.sockets_per_worker && evict(table) {}
         let socket = match dial::udp(upstream) {
-            Err(DialError::Local(_)) if evict(table) => dial::udp(upstream),
+            Err(DialError::Local(_)) if self.count_eviction(table.remove_oldest().is_some()) => {
+                dial::udp(upstream)
+            }
             socket => socket,
         };
         let socket = socket.inspect_err(|error| self.blame(upstream, error))?;
@@ -57,6 +55,11 @@ impl Turn<'_> {
         let _ = buffers.apply(&socket);
         self.sockets.upstreams.add(&socket, table.next_token())?;
         Ok(socket)
+    }
+
+    pub fn count_eviction(self, evicted: bool) -> bool {
+        self.listener.counters.local().evicted_flows.add(evicted.into());
+        evicted
     }
 
     /// Holds an error against `upstream`, unless it is our own.

@@ -38,8 +38,10 @@ const CONNECTIONS: Metric = ("listener_connections_total", "Client connections a
 const OPEN_CONNECTIONS: Metric = ("listener_open_connections", "Client connections open now.");
 const FLOWS: Metric = ("listener_flows_total", "UDP flows started.");
 const OPEN_FLOWS: Metric = ("listener_open_flows", "UDP flows open now.");
-const EVICTED_FLOWS: Metric =
-    ("listener_evicted_flows_total", "UDP flows ended early to make room for new ones.");
+const EVICTED_FLOWS: Metric = (
+    "listener_evicted_flows_total",
+    "UDP sockets to upstreams closed early to make room for new ones.",
+);
 const REQUESTS: Metric = ("listener_requests_total", "HTTP requests answered, by status class.");
 const QUERIES: Metric = ("listener_queries_total", "DNS queries and NTP requests accepted.");
 const RESENDS: Metric = ("listener_resends_total", "DNS queries sent again, to another upstream.");
@@ -81,16 +83,14 @@ impl Families {
                 counters.sum(|counters| counters.open_connections.get()),
             );
         }
+        if config.protocol.transports().contains(&Transport::Udp) {
+            self.add(EVICTED_FLOWS, &[name], counters.sum(|counters| counters.evicted_flows.get()));
+        }
         match config.protocol {
             Protocol::Tcp => {}
             Protocol::Udp => {
                 self.add(FLOWS, &[name], counters.sum(|counters| counters.flows.get()));
                 self.add(OPEN_FLOWS, &[name], counters.sum(|counters| counters.open_flows.get()));
-                self.add(
-                    EVICTED_FLOWS,
-                    &[name],
-                    counters.sum(|counters| counters.evicted_flows.get()),
-                );
             }
             Protocol::Dns | Protocol::Ntp => {
                 self.add(QUERIES, &[name], counters.sum(|counters| counters.queries.get()));

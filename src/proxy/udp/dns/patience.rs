@@ -23,7 +23,7 @@ pub struct Patience {
 struct Record {
     heard: Option<Instant>,
     scouted: Option<Instant>,
-    dead: bool,
+    dead_since: Option<Instant>,
 }
 
 impl Patience {
@@ -38,10 +38,11 @@ impl Patience {
 
     pub fn handle_reply(&mut self, upstream: SocketAddr, now: Instant) {
         let record = self.upstreams.entry(upstream).or_default();
-        (record.heard, record.dead) = (Some(now), false);
+        (record.heard, record.dead_since) = (Some(now), None);
     }
 
-    /// Another upstream has promptly answered a query of this one's. True if that shows it to be dead.
+    /// Another upstream has promptly answered a query of this one's. True if this one has been dead
+    /// for long enough to be blamed.
     pub fn handle_rescue(
         &mut self,
         upstream: SocketAddr,
@@ -49,8 +50,9 @@ impl Patience {
         resend_after: Duration,
     ) -> bool {
         let record = self.upstreams.entry(upstream).or_default();
-        record.dead = is_past(record.heard, resend_after, now);
-        record.dead
+        // On a quiet listener, a few slow answers look just the same until they arrive.
+        is_past(record.heard, resend_after, now)
+            && *record.dead_since.get_or_insert(now) + BENEFIT_OF_DOUBT * resend_after <= now
     }
 
     /// Whether to resend a query that `upstream` has not answered in time. Yes uses up the allowance.
@@ -61,7 +63,7 @@ impl Patience {
         resend_after: Duration,
     ) -> bool {
         let record = self.upstreams.entry(upstream).or_default();
-        if record.dead {
+        if record.dead_since.is_some() {
             true
         } else if self.budget >= COST {
             self.budget -= COST;
@@ -84,6 +86,9 @@ impl Patience {
 fn is_past(last: Option<Instant>, span: Duration, now: Instant) -> bool {
     last.is_none_or(|last| last + span <= now)
 }
+
+/// In units of `resend_after`.
+const BENEFIT_OF_DOUBT: u32 = 4;
 
 const COST: u32 = 100;
 

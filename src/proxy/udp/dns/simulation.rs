@@ -193,7 +193,7 @@ fn a_server_that_freezes_costs_no_query_and_takes_the_blame() {
         });
         assert_eq!(outcome.lapsed, 0);
         assert!(outcome.longest_wait() < 800, "{}", outcome.longest_wait());
-        assert!(outcome.blamed.len() > 1000 && outcome.blamed.iter().all(|&server| server == 0));
+        assert!(outcome.blamed.len() > 400 && outcome.blamed.iter().all(|&server| server == 0));
     });
 }
 
@@ -224,6 +224,13 @@ fn slow_answers_all_arrive_and_add_only_the_budget_to_the_load() {
         assert_eq!((outcome.lapsed, outcome.blamed.len()), (0, 0));
         assert!(outcome.sent < CLIENTS * 112 / 100, "{}", outcome.sent);
     });
+}
+
+#[test]
+fn a_server_that_is_only_slower_than_another_is_not_blamed() {
+    let outcome =
+        simulate(0, 2, 0, |asked, _| Fate::AnswerAfter(if asked.server == 0 { 2000 } else { 1 }));
+    assert_eq!((outcome.lapsed, outcome.blamed.len()), (0, 0));
 }
 
 #[test]
@@ -264,8 +271,7 @@ fn stray_loss_is_made_up_for_and_is_nobodys_fault() {
             if random.u8(0..50) == 0 { Fate::Ignore } else { Fate::AnswerAfter(5) }
         });
         assert_eq!(outcome.lapsed, 0);
-        // Once the load has stopped, a server cannot show that it is alive.
-        assert!(outcome.blamed.len() < 20, "{:?}", outcome.blamed);
+        assert_eq!(outcome.blamed, [0; 0]);
     });
 }
 

@@ -1,6 +1,7 @@
 //! Who listens on a port, by the kernel's tables in `/proc/net`.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io::{BufRead, BufReader},
     net::{IpAddr, SocketAddr},
@@ -23,7 +24,12 @@ pub fn listeners(transport: Transport, port: u16) -> Vec<SocketAddr> {
             transport == Transport::Udp || line.split_whitespace().nth(3) == Some("0A")
         })
     });
-    rows.filter_map(|line| local_address(&line)).filter(|address| address.port() == port).collect()
+    // A table that changes while it is read can show a socket twice, so they are told apart by inode.
+    let sockets = rows.filter_map(|line| {
+        let address = local_address(&line).filter(|address| address.port() == port)?;
+        Some((line.split_whitespace().nth(9)?.to_owned(), address))
+    });
+    sockets.collect::<HashMap<_, _>>().into_values().collect()
 }
 
 /// The second column: 32-bit words in hex, each in the machine's byte order, and a port.
@@ -40,4 +46,30 @@ fn local_address(line: &str) -> Option<SocketAddr> {
         .map(IpAddr::from)
         .or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from));
     Some((ip.ok()?.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use super::*;
+
+    #[test]
+    fn a_socket_is_never_counted_twice_while_others_come_and_go() {
+        let bind = |_| UdpSocket::bind("127.0.0.1:0").unwrap();
+        let steady: Vec<_> = (0..100).map(bind).collect();
+        std::thread::scope(|scope| {
+            let readers = scope.spawn(|| {
+                for address in steady.iter().map(|socket| socket.local_addr().unwrap()) {
+                    let found = listeners(Transport::Udp, address.port());
+                    assert!(found.iter().filter(|&&other| other == address).count() <= 1);
+                }
+            });
+            while !readers.is_finished() {
+                drop((0..200).map(bind).collect::<Vec<_>>());
+            }
+        });
+        let address = steady[0].local_addr().unwrap();
+        assert!((0..10).any(|_| listeners(Transport::Udp, address.port()).contains(&address)));
+    }
 }

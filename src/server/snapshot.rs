@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{
     config::{self, Config, Name, SocketKey, Transport},
-    observe::PerWorker,
+    observe::{PerWorker, warn_rarely},
     proxy::Listener,
     rules::RateTable,
     upstream::{Pool, Resolver},
@@ -58,13 +58,13 @@ impl Snapshot {
             snapshot.pools.insert(name.clone(), Arc::new(pool));
         }
 
-        // UDP takes at most half the descriptors, so that it cannot starve the other listeners.
+        // UDP gets a share of the descriptors, so that it cannot starve the other listeners.
         let over_udp = config
             .listeners
             .iter()
             .filter(|listener| listener.protocol.transports().contains(&Transport::Udp));
-        let default_flows =
-            (limits.descriptors / 2 / over_udp.count().max(1)).min(MAX_DEFAULT_FLOWS);
+        let share = limits.descriptors / over_udp.count().max(1);
+        let (default_flows, most_flows) = ((share / 2).min(MAX_DEFAULT_FLOWS), share / 4 * 3);
 
         for (name, config) in config.named_listeners() {
             let Some(pool) = snapshot.pools.get(config.pool.as_ref().unwrap_or(&name)) else {
@@ -77,6 +77,9 @@ impl Snapshot {
                 .filter(|old| old.config.rate_limit == config.rate_limit)
                 .and_then(|old| old.rates.clone());
             let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
+            if flows > most_flows {
+                warn_rarely!(listener = %name, "`max_flows` is held to {most_flows}; raise the limit on open files");
+            }
             let listener = Arc::new(Listener {
                 name: name.clone(),
                 config: config.clone(),
@@ -85,7 +88,7 @@ impl Snapshot {
                 rates: config
                     .rate_limit
                     .map(|_| rates.unwrap_or_else(|| Arc::new(RateTable::new(Instant::now())))),
-                sockets_per_worker: (flows / limits.workers).max(1),
+                sockets_per_worker: (flows.min(most_flows) / limits.workers).max(1),
             });
             snapshot.by_name.insert(name, listener.clone());
             snapshot.by_port.entry(config.listen.port()).or_default().push(listener.clone());

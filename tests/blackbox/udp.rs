@@ -114,11 +114,16 @@ fn at_the_limit_the_longest_idle_flow_makes_room() {
 
 #[test]
 fn flows_leave_descriptors_for_the_other_listeners() {
-    let (udp, tcp, front) = (UdpUpstream::echo(), TcpUpstream::named("tcp"), free_address());
-    let config = listener("udp", front, &[udp.address]) + &listener("tcp", front, &[tcp.address]);
-    let _balancer = Launch::with_descriptors(128).start(&config);
-    (0..1000).for_each(|_| assert_eq!(UdpClient::to(front).ask(), "?"));
-    assert_eq!(greeting(front), "tcp");
+    for max_flows in ["", "max_flows = 5000"] {
+        let (udp, tcp, front) = (UdpUpstream::echo(), TcpUpstream::named("tcp"), free_address());
+        let config = listener("udp", front, &[udp.address])
+            + max_flows
+            + &listener("tcp", front, &[tcp.address]);
+        let balancer = Launch::with_descriptors(256).start(&config);
+        (0..1000).for_each(|_| assert_eq!(UdpClient::to(front).ask(), "?"));
+        assert_eq!(greeting(front), "tcp");
+        assert_eq!(balancer.times_logged("`max_flows` is held to 192") > 0, !max_flows.is_empty());
+    }
 }
 
 #[test]

@@ -81,3 +81,24 @@ fn a_name_that_does_not_resolve_stops_nothing_and_is_picked_up_later() {
     until("the name is served", || greeting(waiting) == "a");
     assert_eq!(balancer.generation(), 1);
 }
+
+#[test]
+fn a_dns_listener_serves_a_public_client_only_once_it_is_allowed() {
+    // Both addresses exist only in the namespace. The listener answers a transfer by itself, with
+    // REFUSED, if it serves the client at all; so no upstream is needed.
+    let script = r#"
+        ip link set lo up && ip address add 192.0.2.1 dev lo && ip address add 10.0.0.1 dev lo || exit
+        "$0" run -c lb.toml 2> log & trap "kill $!" EXIT
+        await() { for _ in $(seq 600); do grep -q "$1" log && return; sleep 0.05; done; exit 1; }
+        ask() { dig -r -b "$1" @127.0.0.1 +notcp +tries=1 +timeout="$2" +comments test IXFR=1 | grep -c REFUSED; }
+        await generation=1; ask 10.0.0.1 20; ask 192.0.2.1 1; await 'until it is given `allow`'
+        echo "allow = ['192.0.2.0/24']" >> lb.toml; await generation=2; ask 192.0.2.1 20; exit 0;
+    "#;
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(
+        directory.path().join("lb.toml"),
+        listener("dns", 53, &[([127, 0, 0, 1], 5353).into()]),
+    )
+    .unwrap();
+    assert_eq!(Process::run(after("--net", script).current_dir(&directory)).output(), "1\n0\n1\n");
+}

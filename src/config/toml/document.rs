@@ -23,8 +23,10 @@ type Node<'t> = Spanned<DeValue<'t>>;
 
 impl<'t> Document<'t> {
     pub fn parse(text: &'t str) -> Result<Self, Finding> {
-        let table = DeTable::parse(text)
-            .map_err(|error| Finding { span: error.span(), message: error.message().to_owned() })?;
+        let table = DeTable::parse(text).map_err(|error| {
+            let hint = error.span().and_then(|span| pasted_character(text, span.start));
+            Finding { span: error.span(), message: error.message().to_owned() + hint.unwrap_or("") }
+        })?;
         let root = Spanned::new(ROOT_SPAN, DeValue::Table(table.into_inner()));
         Ok(Self { root, damaged: HashSet::new(), stray_pools: Vec::new() })
     }
@@ -86,6 +88,20 @@ impl<'t> Document<'t> {
             _ => None,
         })
     }
+}
+
+/// Text copied from a web page or a word processor has characters that look right and are not.
+fn pasted_character(text: &str, at: usize) -> Option<&'static str> {
+    let line_start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
+    text[line_start..].lines().next()?.chars().find_map(|character| match character {
+        '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{3000}' | '\u{feff}' => {
+            Some("; this line has a no-break or invisible space, so type it anew")
+        }
+        '\u{2018}'..='\u{201f}' => {
+            Some("; this line has curly quotes where TOML needs straight ones")
+        }
+        _ => None,
+    })
 }
 
 fn child_mut<'a, 't>(value: &'a mut DeValue<'t>, step: &Step) -> Option<&'a mut DeValue<'t>> {

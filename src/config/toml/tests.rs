@@ -137,6 +137,17 @@ fn a_listener_that_is_its_own_upstream_is_refused() {
 }
 
 #[test]
+fn characters_that_only_look_right_are_named() {
+    for (right, wrong, cause) in [
+        ("listen =", "listen\u{a0}=", "no-break"),
+        ("'tcp'", "\u{201c}tcp\u{201d}", "curly quotes"),
+    ] {
+        let found = problems(&LISTENER.replace(right, wrong));
+        assert!(found[0].contains(cause), "{found:?}");
+    }
+}
+
+#[test]
 fn clashing_names_and_defaults_are_refused() {
     let named = |port: &str| LISTENER.replace(":80", port) + "name = 'web'\n";
     assert_eq!(problems(&(named(":1") + &named(":2"))), ["10: another listener is named `web`"]);

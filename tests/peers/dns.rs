@@ -54,9 +54,7 @@ fn dnsperf_loses_no_query_when_one_of_two_nsd_servers_is_killed_or_frozen() {
         a.process.signal_family(signal);
         let report = load.finish().output();
         assert_eq!(dnsperf_queries(&report), Ok(10_000), "{signal:?}");
-        assert!(
-            balancer.metric("evenkeel_listener_resends_total") > 0
-                && balancer.times_logged("upstream is down") > 0
-        );
+        assert!(balancer.metric("evenkeel_listener_resends_total") > 0);
+        balancer.await_state(a.address, "down");
     }
 }

@@ -1,4 +1,5 @@
-//! evenkeel balances TCP, UDP and HTTP over health-checked pools, and reloads without dropping traffic.
+//! evenkeel balances TCP, UDP, HTTP, DNS and NTP over health-checked pools, and reloads without
+//! dropping traffic.
 //!
 //! The crate has no public Rust API: use the `evenkeel` binary.
 

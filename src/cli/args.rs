@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::config::{Admin, Config, ListenAddress, Listener, Protocol, UpstreamAddress};
 
-/// A TCP, UDP and HTTP load balancer with health checks and reloads that drop nothing.
+/// A TCP, UDP, HTTP, DNS and NTP load balancer with health checks and reloads that drop nothing.
 #[derive(Parser)]
 #[command(name = "evenkeel", version)]
 pub struct Args {

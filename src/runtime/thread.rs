@@ -17,7 +17,7 @@ impl Thread {
             std::thread::Builder::new().name(name).spawn(move || match local_runtime() {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));
-                    // As a task, `main` is woken like any other; `block_on` would cost a system call.
+                    // As a task, a panic in `main` drops what it owns, which is how its owner finds out.
                     let _ = runtime.block_on(runtime.spawn_local(main()));
                 }
                 Err(error) => drop(started.send(Err(error))),

@@ -3,7 +3,7 @@
 mod read;
 mod watch;
 
-use std::{fmt::Write, path::Path};
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
 pub use watch::Watcher;
@@ -24,10 +24,7 @@ impl Source {
     pub fn read(path: &Path) -> Result<Self, Report> {
         let file = path.display().to_string();
         let bytes = read::bytes(path).map_err(|error| Report::whole_file(&file, error))?;
-        let sha256 = Sha256::digest(&bytes).iter().fold(String::new(), |mut hex, byte| {
-            let _ = write!(hex, "{byte:02x}");
-            hex
-        });
+        let sha256 = hex::encode(Sha256::digest(&bytes));
         Ok(Self { text: read::text(&file, bytes)?, file, sha256 })
     }
 

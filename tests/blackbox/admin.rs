@@ -7,8 +7,7 @@ fn status_names_the_file_its_listeners_and_its_pools() {
     let (upstream, port) = (HttpUpstream::named("a"), free_port());
     let balancer = Balancer::start(&listener("http", port, &[upstream.address]));
     let status = balancer.status();
-    let digest = Sha256::digest(std::fs::read(&balancer.path).unwrap());
-    let sha256 = digest.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().concat();
+    let sha256 = hex::encode(Sha256::digest(std::fs::read(&balancer.path).unwrap()));
     let name = format!("http-{port}");
     let expected = serde_json::json!({
         "version": env!("CARGO_PKG_VERSION"),

@@ -52,9 +52,7 @@ impl<'p> Failover<'p> {
             }
             Err(error) => error,
         };
-        if !matches!(error, DialError::Local(_)) {
-            self.pool.report_failure(upstream, &error);
-        }
+        self.pool.report_dial_error(upstream, &error);
         self.timeouts += u8::from(matches!(error, DialError::TimedOut));
         self.failed.push(upstream.address);
         self.last_error = Some(error);

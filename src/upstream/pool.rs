@@ -19,7 +19,10 @@ use super::{
     rotation::{Rotation, Ticket, Tier, best_tier},
     state::PoolState,
 };
-use crate::config::{self, Balance, Check, Name, Protocol, ProxyProtocol};
+use crate::{
+    config::{self, Balance, Check, Name, Protocol, ProxyProtocol},
+    net::dial::DialError,
+};
 
 pub struct Pool {
     name: Name,
@@ -155,6 +158,13 @@ impl Pool {
             !upstream.has_wrong_time() && self.with_rotation(|rotation| rotation.tier == Tier::Down)
         };
         self.find(address).is_some_and(|upstream| upstream.is_up() || last_resort(upstream))
+    }
+
+    /// Holds an error against `upstream`, unless it is our own.
+    pub fn report_dial_error(&self, upstream: &Upstream, error: &DialError) {
+        if !matches!(error, DialError::Local(_)) {
+            self.report_failure(upstream, error);
+        }
     }
 
     pub fn report_failure(&self, upstream: &Upstream, cause: &dyn fmt::Display) {

@@ -115,5 +115,5 @@ pub fn best_tier<'a, T>(
     ))
 }
 
-/// Up to here, asking every member for its bid takes under a microsecond.
+/// Up to here, asking every member for its bid is too cheap to be worth the memory of a memo.
 const FEW: usize = 32;

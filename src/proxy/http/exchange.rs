@@ -16,7 +16,7 @@ use http::{
 use hyper::body::Incoming;
 
 use super::{
-    body::{RequestBody, ResponseBody, Source, Upload, UploadState},
+    body::{RequestBody, ResponseBody, Source, UploadState},
     client::Client,
     failure::Failure,
     headers,
@@ -33,9 +33,9 @@ use crate::{
 pub async fn respond(client: &Rc<Client>, request: Request<Incoming>) -> Response<ResponseBody> {
     let listener = client.listener.get();
     let request = request.map(RequestBody::new);
-    let exchange = Exchange { client, listener: &listener, upload: request.body().upload() };
+    let exchange = Exchange { client, listener: &listener };
 
-    client.upload.replace(exchange.upload.clone());
+    client.upload.replace(request.body().upload());
 
     let mut response = exchange.forward(request).await.unwrap_or_else(|failure| {
         if !failure.is_clients_fault() {
@@ -67,7 +67,6 @@ fn explain(failure: &Failure) -> Response<Source> {
 struct Exchange<'a> {
     client: &'a Client,
     listener: &'a Listener,
-    upload: Option<Rc<Upload>>,
 }
 
 impl Exchange<'_> {
@@ -110,7 +109,7 @@ impl Exchange<'_> {
 
     /// A copy of a request that can do no harm if the upstream gets it twice.
     fn spare_copy(&self, request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
-        (self.upload.is_none() && request.method().is_idempotent()).then(|| {
+        (self.client.upload.borrow().is_none() && request.method().is_idempotent()).then(|| {
             let mut copy = Request::default();
             *copy.method_mut() = request.method().clone();
             *copy.uri_mut() = request.uri().clone();
@@ -135,7 +134,9 @@ impl Exchange<'_> {
                 return Poll::Ready(Some(sent));
             }
             let moved = self
+                .client
                 .upload
+                .borrow()
                 .as_ref()
                 .map_or(started, |upload| upload.last_progress.get().max(started));
             alarm.poll(cx, moved + self.patience()).map(|()| None)

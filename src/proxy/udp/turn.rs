@@ -62,10 +62,9 @@ impl Turn<'_> {
         evicted
     }
 
-    /// Holds an error against `upstream`, unless it is our own.
     pub fn blame(self, upstream: SocketAddr, error: &DialError) {
-        if !matches!(error, DialError::Local(_)) {
-            self.report_failure(upstream, error);
+        if let Some(upstream) = self.listener.pool.find(upstream) {
+            self.listener.pool.report_dial_error(upstream, error);
         }
     }
 

@@ -17,12 +17,6 @@ fn from(host: u8, front: SocketAddr) -> UdpClient {
     UdpClient::between(Ipv4Addr::new(127, 0, 0, host).into(), front)
 }
 
-/// An upstream that only reports what it gets.
-fn sink() -> (UdpUpstream, mpsc::Receiver<Request>) {
-    let (report, received) = mpsc::channel();
-    (UdpUpstream::scripted(move |request| drop(report.send(request))), received)
-}
-
 fn config(
     protocol: &str,
     listen: impl std::fmt::Display,
@@ -53,7 +47,7 @@ fn proxy_header(carrier: u8, client: SocketAddr, asked: SocketAddr) -> Vec<u8> {
 #[test]
 fn every_datagram_carries_a_proxy_header() {
     for (protocol, request) in protocols() {
-        let ((upstream, received), port) = (sink(), free_port());
+        let ((upstream, received), port) = (UdpUpstream::holding(), free_port());
         let _balancer = Balancer::start(
             &(config(protocol, port, "", upstream.address) + "proxy_protocol = 'v2'"),
         );
@@ -96,7 +90,7 @@ fn a_stream_carries_one_proxy_header() {
 
 #[test]
 fn checks_carry_a_proxy_header_too() {
-    let (upstream, received) = sink();
+    let (upstream, received) = UdpUpstream::holding();
     let _balancer = Balancer::start(
         &(pooled_listener("dns", free_address())
             + &pool(&[upstream.address])
@@ -110,7 +104,7 @@ fn checks_carry_a_proxy_header_too() {
 #[test]
 fn deny_outranks_allow_and_a_refusal_is_logged_with_its_cause() {
     for (protocol, request) in protocols() {
-        let ((upstream, received), port) = (sink(), free_port());
+        let ((upstream, received), port) = (UdpUpstream::holding(), free_port());
         let balancer = Balancer::start(&config(
             protocol,
             port,
@@ -135,7 +129,7 @@ fn deny_outranks_allow_and_a_refusal_is_logged_with_its_cause() {
 #[test]
 fn a_clients_rate_limit_holds_across_ports_workers_and_reloads_and_spares_others() {
     for (protocol, request) in protocols() {
-        let ((upstream, received), front) = (sink(), free_address());
+        let ((upstream, received), front) = (UdpUpstream::holding(), free_address());
         let config =
             config(protocol, front, "rate_limit = { rate = '1/m', burst = 5 }", upstream.address);
         let balancer = Balancer::start(&config);
@@ -156,7 +150,7 @@ fn a_clients_rate_limit_holds_across_ports_workers_and_reloads_and_spares_others
 #[test]
 fn what_overflows_a_small_receive_buffer_is_counted() {
     for (protocol, request) in protocols() {
-        let ((upstream, _received), front) = (sink(), free_address());
+        let ((upstream, _received), front) = (UdpUpstream::holding(), free_address());
         let balancer =
             Balancer::start(&config(protocol, front, "receive_buffer = '4KiB'", upstream.address));
         let client = from(1, front);

@@ -25,15 +25,13 @@ fn checked(upstreams: &[SocketAddr], health_keys: &str) -> (Balancer, SocketAddr
 }
 
 /// A balancer whose one upstream hands every request to the test.
-fn holding() -> (Balancer, SocketAddr, mpsc::Receiver<Request>, UdpUpstream) {
-    let (hold, held) = mpsc::channel();
-    let (upstream, front) =
-        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
+fn holding(launch: Launch) -> (Balancer, SocketAddr, mpsc::Receiver<Request>, UdpUpstream) {
+    let ((upstream, held), front) = (UdpUpstream::holding(), free_address());
     let config = pooled_listener("ntp", front)
         + "response_timeout = '1m'"
         + &pool(&[upstream.address])
         + "health.check = 'none'";
-    (Balancer::start(&config), front, held, upstream)
+    (launch.start(&config), front, held, upstream)
 }
 
 #[test]
@@ -70,7 +68,7 @@ fn a_client_keeps_its_server_across_ports_pauses_restarts_replicas_and_removals(
 
 #[test]
 fn no_byte_changes_in_either_direction() {
-    let (_balancer, front, held, _upstream) = holding();
+    let (_balancer, front, held, _upstream) = holding(Launch::new());
     let (client, sent) = (client(1, front), [&[0x23][..], &noise(1200)].concat());
     client.send(&sent);
     let seen = held.recv_timeout(PATIENCE).unwrap();
@@ -82,7 +80,7 @@ fn no_byte_changes_in_either_direction() {
 
 #[test]
 fn clients_with_equal_or_zero_timestamps_each_get_their_own_reply() {
-    let (balancer, front, held, _upstream) = holding();
+    let (balancer, front, held, _upstream) = holding(Launch::new());
     let baseline = balancer.process.descriptors().len();
     let clients: Vec<_> = (1..=60).map(|host| (host, client(host, front))).collect();
     for (host, client) in &clients {
@@ -102,7 +100,7 @@ fn clients_with_equal_or_zero_timestamps_each_get_their_own_reply() {
 
 #[test]
 fn an_interleaved_reply_finds_its_client() {
-    let (_balancer, front, held, _upstream) = holding();
+    let (_balancer, front, held, _upstream) = holding(Launch::new());
     let (client, mut sent) = (client(1, front), request(3));
     (sent[31], sent[39]) = (1, 2);
     client.send(&sent);
@@ -113,7 +111,7 @@ fn an_interleaved_reply_finds_its_client() {
 
 #[test]
 fn only_client_mode_goes_out_and_only_the_matching_reply_comes_back() {
-    let (balancer, front, held, _upstream) = holding();
+    let (balancer, front, held, _upstream) = holding(Launch::new());
     let client = client(1, front);
     for mode in [0, 1, 2, 4, 5, 6, 7] {
         client.send(&[&[0x20 | mode][..], &request(9)[1..]].concat());
@@ -238,14 +236,8 @@ fn a_wrong_clock_is_out_after_the_first_round_of_checks() {
 
 #[test]
 fn a_flood_of_equal_timestamps_costs_no_other_client_its_reply() {
-    let (hold, held) = mpsc::channel();
-    let (upstream, front) =
-        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
-    let config = pooled_listener("ntp", front)
-        + "response_timeout = '1m'"
-        + &pool(&[upstream.address])
-        + "health.check = 'none'";
-    let balancer = Launch { workers: 1, ..Launch::with_descriptors(128) }.start(&config);
+    let (balancer, front, held, _upstream) =
+        holding(Launch { workers: 1, ..Launch::with_descriptors(128) });
     let (good, flood) = (client(1, front), client(2, front));
     let ask = |client: &UdpClient, transmit| {
         client.send(&request(transmit));

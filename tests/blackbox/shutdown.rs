@@ -1,7 +1,4 @@
-use std::{
-    io::Write,
-    sync::{Mutex, mpsc},
-};
+use std::io::Write;
 
 use rustix::process::Signal;
 
@@ -9,12 +6,7 @@ use crate::kit::*;
 
 #[test]
 fn work_in_flight_finishes_while_new_clients_are_refused() {
-    let (release, released) = mpsc::channel::<()>();
-    let released = Mutex::new(released);
-    let web = HttpUpstream::scripted(move |_| {
-        let _ = released.lock().unwrap().recv();
-        response(200, noise(4 << 20))
-    });
+    let (web, release) = HttpUpstream::gated(response(200, noise(4 << 20)));
     let (stream, http, tcp) = (TcpUpstream::named("a"), free_address(), free_address());
     let mut balancer = Balancer::start(
         &(listener("http", http, &[web.address]) + &listener("tcp", tcp, &[stream.address])),
@@ -57,9 +49,7 @@ fn a_slow_reader_gets_the_end_of_its_response() {
 
 #[test]
 fn a_reply_on_its_way_still_reaches_a_udp_client() {
-    let (hold, held) = mpsc::channel();
-    let (upstream, front) =
-        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
+    let ((upstream, held), front) = (UdpUpstream::holding(), free_address());
     let mut balancer = Balancer::start(&listener("udp", front, &[upstream.address]));
     let client = UdpClient::to(front);
     client.send(b"?");
@@ -123,12 +113,7 @@ fn the_timeout_resets_what_is_left_so_that_it_cannot_pass_for_complete() {
 
 #[test]
 fn a_pipelined_request_that_is_never_served_does_not_cut_the_response_before_it() {
-    let (release, released) = mpsc::channel::<()>();
-    let released = Mutex::new(released);
-    let web = HttpUpstream::scripted(move |_| {
-        let _ = released.lock().unwrap().recv();
-        response(200, noise(1 << 20))
-    });
+    let (web, release) = HttpUpstream::gated(response(200, noise(1 << 20)));
     let front = free_address();
     let balancer = Balancer::start(&listener("http", front, &[web.address]));
     let mut client = HttpClient::connect(front);

@@ -151,8 +151,7 @@ fn one_way_traffic_needs_no_flows_and_silence_ejects_nobody() {
 
 #[test]
 fn a_flow_ends_with_the_last_reply_that_its_requests_expect() {
-    let (hold, held) = mpsc::channel();
-    let upstream = UdpUpstream::scripted(move |request| drop(hold.send(request)));
+    let (upstream, held) = UdpUpstream::holding();
     let (balancer, client) =
         in_front_of(&[upstream.address], "replies = 2\nidle_timeout = '1h'", "");
     client.send(b"1");
@@ -211,9 +210,7 @@ fn a_burst_towards_a_closed_port_mostly_goes_elsewhere_and_the_loss_is_counted()
 
 #[test]
 fn an_upstream_that_streams_keeps_no_flow_alive_that_a_reload_has_done_away_with() {
-    let (hold, held) = mpsc::channel();
-    let (upstream, front) =
-        (UdpUpstream::scripted(move |request| drop(hold.send(request))), free_address());
+    let ((upstream, held), front) = (UdpUpstream::holding(), free_address());
     let config = |upstream, keys: &str| listener("udp", front, &[upstream]) + keys;
     for after in [
         config(upstream.address, "deny = ['127.0.0.1']"),

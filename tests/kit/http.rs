@@ -4,8 +4,9 @@ use std::{
     io::{self, BufRead, BufReader, Read, Write},
     net::{SocketAddr, TcpStream},
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        mpsc,
     },
 };
 
@@ -145,6 +146,17 @@ impl HttpUpstream {
             }
         });
         Self { address: server.address, counts, _server: server }
+    }
+
+    /// Holds back `answer` until the sender is dropped.
+    pub fn gated(answer: Vec<u8>) -> (Self, mpsc::Sender<()>) {
+        let (release, released) = mpsc::channel();
+        let released = Mutex::new(released);
+        let upstream = Self::scripted(move |_| {
+            let _ = released.lock().unwrap().recv();
+            answer.clone()
+        });
+        (upstream, release)
     }
 
     /// Answers with its name.

@@ -5,6 +5,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
+        mpsc,
     },
     thread::JoinHandle,
     time::Duration,
@@ -61,6 +62,12 @@ impl UdpUpstream {
             }
         });
         Self { address, stopped, thread: Some(thread) }
+    }
+
+    /// Answers nothing, and hands every datagram to the test.
+    pub fn holding() -> (Self, mpsc::Receiver<Request>) {
+        let (hold, held) = mpsc::channel();
+        (Self::scripted(move |request| drop(hold.send(request))), held)
     }
 
     pub fn echo() -> Self {

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use serde::{Deserialize, de::IntoDeserializer};
 use tracing::level_filters::LevelFilter;
 
-use crate::config::{Admin, Config, ListenAddress, Listener, Protocol, UpstreamAddress};
+use crate::config::{Admin, Config, Listen, ListenAddress, Listener, Protocol, UpstreamAddress};
 
 /// A TCP, UDP, HTTP, DNS and NTP load balancer with health checks and reloads that drop nothing.
 #[derive(Parser)]
@@ -72,7 +72,7 @@ pub struct Run {
 
     #[arg(help = "Serve one listener with no file, such as tcp://:5432 or http://127.0.0.1:8080")]
     #[arg(long, value_name = "PROTOCOL://ADDRESS", value_parser = listener, requires = "upstream", conflicts_with_all = ["config", "no_watch"])]
-    listen: Option<(Protocol, ListenAddress)>,
+    listen: Option<(Protocol, Listen)>,
 
     /// An upstream for --listen; repeat it for each
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::<UpstreamAddress>, requires = "listen", conflicts_with = "config")]
@@ -86,18 +86,18 @@ pub struct Run {
 impl Run {
     /// The config that `--listen` stands for. It has yet to be validated.
     pub fn inline_config(&self) -> Option<Config> {
-        let (protocol, listen) = self.listen?;
+        let (protocol, listen) = self.listen.clone()?;
         let upstreams = self.upstream.iter().cloned().map(Into::into).collect();
         let listeners = vec![Listener::new(protocol, listen, upstreams)];
         Some(Config {
             listeners,
-            admin: self.admin.map(|listen| Admin { listen }),
+            admin: self.admin.clone().map(|listen| Admin { listen }),
             ..Config::default()
         })
     }
 }
 
-fn listener(text: &str) -> Result<(Protocol, ListenAddress), ParseError> {
+fn listener(text: &str) -> Result<(Protocol, Listen), ParseError> {
     let (protocol, address) = text.split_once("://").ok_or_else(|| {
         serde::de::Error::custom("expected a protocol and an address, such as tcp://:5432")
     })?;

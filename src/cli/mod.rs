@@ -64,7 +64,7 @@ impl From<Report> for Error {
 }
 
 fn check(path: &Path) -> Result<(), Error> {
-    let config = Source::read(path)?.parse()?;
+    let (config, _) = Source::read(path)?.load().outcome?;
     let count =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (listeners, pools) =

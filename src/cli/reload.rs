@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use tokio::{signal::unix::Signal, sync::mpsc};
 
 use crate::{
-    config::{Config, Report},
+    config::Report,
     runtime::Task,
     server::Server,
-    source::{Source, Watcher},
+    source::{Loaded, Source, Watcher},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,15 +20,15 @@ pub enum Follow {
 pub struct Reloader {
     readings: mpsc::Receiver<Reading>,
     _reader: Task,
-    /// The SHA-256 of the file that is being served.
-    running: String,
+    /// The digest of the files that are being served.
+    running: [u8; 32],
     /// The last rejection, so that touching a bad file does not count as another.
-    rejected: Option<(Option<String>, Report)>,
+    rejected: Option<(Option<[u8; 32]>, Report)>,
 }
 
 pub struct Reading {
     cause: Cause,
-    content: Result<(Source, Result<Config, Report>), Report>,
+    content: Result<(Source, Loaded), Report>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,15 +39,24 @@ enum Cause {
 
 impl Reloader {
     /// Also gives the file's first content.
-    pub fn start(path: &Path, follow: Follow, hang_up: Signal) -> Result<(Self, Source), Report> {
+    pub fn start(
+        path: &Path,
+        follow: Follow,
+        hang_up: Signal,
+    ) -> Result<(Self, Source, Loaded), Report> {
         // A pipe can be read only once.
-        let watcher = (follow == Follow::Changes && path.is_file()).then(|| Watcher::new(path));
+        let mut watcher = (follow == Follow::Changes && path.is_file()).then(|| Watcher::new(path));
         let source = Source::read(path)?;
+        let loaded = source.load();
+        if let Some(watcher) = &mut watcher {
+            watcher.also(&loaded.files);
+        }
         let (sender, readings) = mpsc::channel(1);
         let reader = Task::spawn(read_on_cue(path.to_owned(), watcher, hang_up, sender));
         Ok((
-            Self { readings, _reader: reader, running: source.sha256.clone(), rejected: None },
+            Self { readings, _reader: reader, running: loaded.digest, rejected: None },
             source,
+            loaded,
         ))
     }
 
@@ -59,21 +68,21 @@ impl Reloader {
     pub async fn apply(&mut self, Reading { cause, content }: Reading, server: &mut Server) {
         let rejection = match content {
             Err(report) => Some((None, report)),
-            Ok((source, _)) if source.sha256 == self.running => {
+            Ok((_, loaded)) if loaded.digest == self.running => {
                 if self.rejected.is_some() || cause == Cause::Hup {
                     tracing::info!("the config file holds what is already running");
                 }
                 server.reconcile();
                 None
             }
-            Ok((source, Err(report))) => Some((Some(source.sha256), report)),
-            Ok((source, Ok(config))) => {
-                match server.apply(config, Some(source.sha256.clone())).await {
+            Ok((_, Loaded { outcome: Err(report), digest, .. })) => Some((Some(digest), report)),
+            Ok((source, Loaded { outcome: Ok((config, credentials)), digest, .. })) => {
+                match server.apply(config, credentials, Some(source.sha256.clone())).await {
                     Ok(()) => {
-                        self.running = source.sha256;
+                        self.running = digest;
                         None
                     }
-                    Err(problem) => Some((Some(source.sha256.clone()), source.report(problem))),
+                    Err(problem) => Some((Some(digest), source.report(vec![problem]))),
                 }
             }
         };
@@ -101,8 +110,8 @@ async fn read_on_cue(
         let (path, file) = (path.clone(), path.display().to_string());
         let content = tokio::task::spawn_blocking(move || {
             let source = Source::read(&path)?;
-            let config = source.parse();
-            Ok((source, config))
+            let loaded = source.load();
+            Ok((source, loaded))
         });
         let panicked =
             |_| Err(Report::whole_file(&file, "evenkeel failed while reading it; this is a bug"));
@@ -113,6 +122,9 @@ async fn read_on_cue(
             _ = hang_up.recv() => read(Cause::Hup).await,
             Some(reading) = async { Some(watcher.as_mut()?.next(async || read(Cause::Change).await).await) } => reading,
         };
+        if let (Some(watcher), Ok((_, loaded))) = (&mut watcher, &reading.content) {
+            watcher.also(&loaded.files);
+        }
         if readings.send(reading).await.is_err() {
             return;
         }

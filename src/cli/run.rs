@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     config::Config,
+    net::tls::Credentials,
     server::{Need, Server, StartError},
 };
 
@@ -32,13 +33,13 @@ pub struct Process {
 impl Process {
     pub async fn with_file(path: &Path, follow: Follow) -> Result<Self, Error> {
         let stop = set_up()?;
-        let (reloader, source) = Reloader::start(path, follow, signals::hang_up()?)?;
-        let server =
-            Server::start(source.parse()?, Some(source.sha256.clone())).await.map_err(|error| {
-                match error {
-                    StartError::Config(problem) => Error::Config(source.report(problem)),
-                    StartError::Worker(_) => error.into(),
-                }
+        let (reloader, source, loaded) = Reloader::start(path, follow, signals::hang_up()?)?;
+        let (config, credentials) = loaded.outcome?;
+        let server = Server::start(config, credentials, Some(source.sha256.clone()))
+            .await
+            .map_err(|error| match error {
+                StartError::Config(problem) => Error::Config(source.report(vec![problem])),
+                StartError::Worker(_) => error.into(),
             })?;
         Ok(Self { stop, server, reloader: Some(reloader) })
     }
@@ -50,7 +51,11 @@ impl Process {
         if let Some(problem) = config.problems().into_iter().next() {
             return Err(StartError::Config(problem).into());
         }
-        Ok(Self { stop, server: Server::start(config, None).await?, reloader: None })
+        Ok(Self {
+            stop,
+            server: Server::start(config, Credentials::default(), None).await?,
+            reloader: None,
+        })
     }
 
     /// Serves until a signal says to stop.

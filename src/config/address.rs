@@ -1,131 +1,14 @@
-//! Where we listen, where we dial, and which clients a rule means.
+//! Where we dial, and which clients a rule means.
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::Path,
     sync::Arc,
 };
 
 use ipnet::IpNet;
 use serde::Deserialize;
-
-/// The address of a listener.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
-#[serde(try_from = "String")]
-pub enum ListenAddress {
-    /// `:53`: every address, IPv4 and IPv6.
-    Everywhere(u16),
-    /// One address, or the wildcard of one family.
-    At(SocketAddr),
-}
-
-impl ListenAddress {
-    pub fn port(self) -> u16 {
-        match self {
-            Self::Everywhere(port) => port,
-            Self::At(address) => address.port(),
-        }
-    }
-
-    /// The address to bind on a host that has IPv6.
-    pub fn socket_address(self) -> SocketAddr {
-        match self {
-            Self::Everywhere(port) => (Ipv6Addr::UNSPECIFIED, port).into(),
-            Self::At(address) => address,
-        }
-    }
-
-    /// Whether dialling `upstream` reaches this address, on any host.
-    pub(super) fn surely_receives(self, upstream: &UpstreamAddress) -> bool {
-        let dialled = match *upstream {
-            UpstreamAddress::Ip(address) => address,
-            UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
-                (Ipv4Addr::LOCALHOST, port).into()
-            }
-            UpstreamAddress::Host(..) => return false,
-        };
-        self == Self::At(dialled)
-            || ((dialled.ip().is_loopback() || dialled.ip().is_unspecified())
-                && self.covers(Self::At(dialled)))
-    }
-
-    /// Whether all traffic for `other` is also traffic for this address.
-    fn covers(self, other: Self) -> bool {
-        match (self, other) {
-            _ if self.port() != other.port() => false,
-            (Self::Everywhere(_), _) => true,
-            (Self::At(_), Self::Everywhere(_)) => false,
-            (Self::At(a), Self::At(b)) => {
-                a == b || (a.ip().is_unspecified() && a.is_ipv4() == b.is_ipv4())
-            }
-        }
-    }
-}
-
-impl TryFrom<String> for ListenAddress {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        const EXPECTED: &str = r#"expected a port or an IP address and port, such as ":80", "127.0.0.1:80" or "[::1]:80""#;
-        let text = text.trim();
-        match text.rsplit_once(':') {
-            None if text.bytes().all(|byte| byte.is_ascii_digit()) => {
-                port(text).map(Self::Everywhere)
-            }
-            None => Err(EXPECTED),
-            Some(("" | "*", digits)) => port(digits).map(Self::Everywhere),
-            Some((host, digits)) if host.eq_ignore_ascii_case("localhost") => {
-                Ok(Self::At((Ipv4Addr::LOCALHOST, port(digits)?).into()))
-            }
-            Some((_, digits)) => {
-                port(digits)?;
-                socket_address(text).map(Self::At).ok_or(EXPECTED)
-            }
-        }
-    }
-}
-
-impl fmt::Display for ListenAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Everywhere(port) => write!(f, ":{port}"),
-            Self::At(address) => address.fmt(f),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Transport {
-    Tcp,
-    Udp,
-}
-
-/// What identifies a listening socket, whichever listener it serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SocketKey {
-    pub transport: Transport,
-    pub address: ListenAddress,
-}
-
-impl SocketKey {
-    /// Whether all traffic for `other` is also traffic for this socket.
-    pub fn covers(self, other: Self) -> bool {
-        self.transport == other.transport && self.address.covers(other.address)
-    }
-
-    pub fn overlaps(self, other: Self) -> bool {
-        self.covers(other) || other.covers(self)
-    }
-}
-
-impl fmt::Display for SocketKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.transport {
-            Transport::Tcp => write!(f, "TCP {}", self.address),
-            Transport::Udp => write!(f, "UDP {}", self.address),
-        }
-    }
-}
 
 /// The address of an upstream, as it was written.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -133,6 +16,9 @@ impl fmt::Display for SocketKey {
 pub enum UpstreamAddress {
     Ip(SocketAddr),
     Host(HostName, u16),
+    /// `srv:NAME`: whatever the SRV records of that name list.
+    Srv(HostName),
+    Unix(UnixPath),
 }
 
 impl TryFrom<String> for UpstreamAddress {
@@ -142,6 +28,13 @@ impl TryFrom<String> for UpstreamAddress {
         const EXPECTED: &str =
             r#"expected a host and port, such as "app:8080", "192.0.2.1:8080" or "[::1]:8080""#;
         let text = text.trim();
+        if let Some(path) = UnixPath::parse(text) {
+            return path.map(Self::Unix);
+        }
+        if let Some(name) = after_prefix(text, "srv:") {
+            let expected = r#"expected the name of SRV records, such as "srv:_http._tcp.app""#;
+            return HostName::parse(name).map(Self::Srv).ok_or(expected);
+        }
         if text.contains("://") {
             return Err(r#"expected a host and port with no scheme, such as "app:8080""#);
         }
@@ -159,12 +52,92 @@ impl fmt::Display for UpstreamAddress {
         match self {
             Self::Ip(address) => address.fmt(f),
             Self::Host(host, port) => write!(f, "{}:{port}", host.as_str()),
+            Self::Srv(name) => write!(f, "srv:{}", name.as_str()),
+            Self::Unix(path) => path.fmt(f),
         }
     }
 }
 
+/// The address of an upstream, as it is dialled.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Endpoint {
+    Ip(SocketAddr),
+    Unix(UnixPath),
+}
+
+impl Endpoint {
+    pub fn ip(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Ip(address) => Some(*address),
+            Self::Unix(_) => None,
+        }
+    }
+
+    /// The same host at another port, if one is given. A Unix socket stays as it is.
+    pub fn at_port(&self, port: Option<u16>) -> Self {
+        let mut endpoint = self.clone();
+        if let (Self::Ip(address), Some(port)) = (&mut endpoint, port) {
+            address.set_port(port);
+        }
+        endpoint
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(address) => address.fmt(f),
+            Self::Unix(path) => path.fmt(f),
+        }
+    }
+}
+
+/// `unix:/PATH`, short enough for a socket address.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct UnixPath(Arc<Path>);
+
+impl UnixPath {
+    /// What either end of a Unix connection counts as, in rules, hashes and headers.
+    pub const AS_IP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+
+    pub fn as_path(&self) -> &Path {
+        &self.0
+    }
+
+    /// `None` if `text` is not meant as one.
+    pub(super) fn parse(text: &str) -> Option<Result<Self, &'static str>> {
+        let path = after_prefix(text.trim(), "unix:")?;
+        let valid = path.starts_with('/') && path.len() <= 107 && !path.contains(char::is_control);
+        let expected =
+            r#"expected an absolute path of at most 107 bytes, as in "unix:/run/app.sock""#;
+        Some(valid.then(|| Self(Path::new(path).components().as_path().into())).ok_or(expected))
+    }
+}
+
+impl fmt::Display for UnixPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "unix:{}", self.0.display())
+    }
+}
+
+/// One of this host's addresses, to dial from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SourceAddress(pub IpAddr);
+
+impl TryFrom<String> for SourceAddress {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let ip =
+            text.trim().parse::<IpAddr>().map_err(|_| "expected an IP address, with no port")?;
+        Ok(Self(ip.to_canonical()))
+    }
+}
+
 /// A well-formed host name, in lower case.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
 pub struct HostName(Arc<str>);
 
 impl HostName {
@@ -172,7 +145,7 @@ impl HostName {
         &self.0
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let name = text.strip_suffix('.').unwrap_or(text);
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
@@ -182,6 +155,14 @@ impl HostName {
         let numeric = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
         (name.len() <= 253 && !numeric && name.split('.').all(is_label))
             .then(|| Self(text.to_ascii_lowercase().into()))
+    }
+}
+
+impl TryFrom<String> for HostName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::parse(text.trim()).ok_or(r#"expected a host name in ASCII, such as "example.com""#)
     }
 }
 
@@ -219,11 +200,17 @@ impl TryFrom<String> for Network {
     }
 }
 
-fn port(digits: &str) -> Result<u16, &'static str> {
+/// What follows `prefix`, unless that is a port: a host may be called `unix` or `srv`.
+fn after_prefix<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+    let (start, rest) = text.split_at_checked(prefix.len())?;
+    (start.eq_ignore_ascii_case(prefix) && rest.parse::<u16>().is_err()).then_some(rest)
+}
+
+pub(super) fn port(digits: &str) -> Result<u16, &'static str> {
     digits.parse().ok().filter(|&port| port != 0).ok_or("expected a port from 1 to 65535")
 }
 
-fn socket_address(text: &str) -> Option<SocketAddr> {
+pub(super) fn socket_address(text: &str) -> Option<SocketAddr> {
     let mut address: SocketAddr = text.parse().ok()?;
     address.set_ip(address.ip().to_canonical());
     Some(address)
@@ -233,38 +220,8 @@ fn socket_address(text: &str) -> Option<SocketAddr> {
 mod tests {
     use super::*;
 
-    fn listen(text: &str) -> Result<ListenAddress, &'static str> {
-        text.to_owned().try_into()
-    }
-
     fn upstream(text: &str) -> Result<UpstreamAddress, &'static str> {
         text.to_owned().try_into()
-    }
-
-    #[test]
-    fn listen_addresses_have_one_spelling_once_read() {
-        for (text, read) in [
-            ("80", ":80"),
-            (" :80 ", ":80"),
-            ("*:80", ":80"),
-            ("LocalHost:80", "127.0.0.1:80"),
-            ("[::ffff:127.0.0.1]:80", "127.0.0.1:80"),
-            ("[::]:80", "[::]:80"),
-        ] {
-            assert_eq!(listen(text).unwrap().to_string(), read);
-        }
-        for text in ["", "0", ":65536", "127.0.0.1", "::1:80", "example.com:80"] {
-            assert!(listen(text).is_err(), "{text:?}");
-        }
-    }
-
-    #[test]
-    fn a_wildcard_covers_its_own_family_and_port() {
-        let covers = |a, b| listen(a).unwrap().covers(listen(b).unwrap());
-        assert!(covers(":80", "[::1]:80") && covers(":80", "0.0.0.0:80"));
-        assert!(covers("0.0.0.0:80", "127.0.0.1:80"));
-        assert!(!covers("[::]:80", "127.0.0.1:80") && !covers("[::]:80", ":80"));
-        assert!(!covers(":80", ":81") && !covers("127.0.0.1:80", "127.0.0.2:80"));
     }
 
     #[test]
@@ -274,6 +231,14 @@ mod tests {
         {
             assert!(upstream(text).is_err(), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_prefix_followed_by_a_port_is_a_host_name() {
+        assert!(matches!(upstream("srv:80"), Ok(UpstreamAddress::Host(_, 80))));
+        assert!(matches!(upstream("unix:80"), Ok(UpstreamAddress::Host(_, 80))));
+        assert!(matches!(upstream("SRV:_a._tcp.b"), Ok(UpstreamAddress::Srv(_))));
+        assert!(matches!(upstream("unix:/a:80"), Ok(UpstreamAddress::Unix(_))));
     }
 
     #[test]

@@ -2,12 +2,13 @@
 
 use std::{fmt, time::Duration};
 
-use http::uri::PathAndQuery;
+use http::{StatusCode, uri::PathAndQuery};
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    DomainName, Protocol, RecordType, ResponseCode,
-    text_or_table::TextOrTable,
+    DomainName, Protocol, RecordType, ResponseCode, Statuses, TlsChoice,
+    forms::TextOrTable,
+    http::HostHeader,
     units::{Bounded, Period},
 };
 
@@ -21,7 +22,14 @@ pub struct Health {
     pub fall: Option<Bounded<1, 1000>>,
     pub rise: Option<Bounded<1, 1000>>,
 
+    pub port: Option<Bounded<1, 65_535>>,
+    pub tls: Option<TlsChoice>,
+    pub proxy_protocol: Option<bool>,
+
     pub path: Option<RequestPath>,
+    pub host: Option<HostHeader>,
+    pub expect_status: Option<Statuses>,
+    pub service: Option<String>,
 
     pub send: Option<Payload>,
     pub expect: Option<Payload>,
@@ -62,6 +70,15 @@ impl Health {
         self.path.as_ref().map_or(PathAndQuery::from_static("/"), |path| path.0.clone())
     }
 
+    pub fn port(&self) -> Option<u16> {
+        u16::try_from(self.port?.get()).ok()
+    }
+
+    pub fn accepts_status(&self, status: StatusCode) -> bool {
+        let default = status.is_success() || status.is_redirection();
+        self.expect_status.as_ref().map_or(default, |statuses| statuses.contains(status))
+    }
+
     pub fn query_type(&self) -> RecordType {
         self.query_type.unwrap_or(RecordType::NS)
     }
@@ -80,19 +97,24 @@ impl Health {
         self.max_offset.map_or(Duration::from_millis(100), Period::get)
     }
 
-    /// The keys that are set but belong to one kind of check, each with that kind.
-    pub(super) fn check_keys(&self) -> impl Iterator<Item = (&'static str, Check)> {
-        let keys = [
-            ("path", self.path.is_some(), Check::Http),
-            ("send", self.send.is_some(), Check::Udp),
-            ("expect", self.expect.is_some(), Check::Udp),
-            ("query_name", self.query_name.is_some(), Check::Dns),
-            ("query_type", self.query_type.is_some(), Check::Dns),
-            ("accept_codes", self.accept_codes.is_some(), Check::Dns),
-            ("max_stratum", self.max_stratum.is_some(), Check::Ntp),
-            ("max_offset", self.max_offset.is_some(), Check::Ntp),
+    /// The keys that are set but belong to some kinds of check, each with those kinds.
+    pub(super) fn check_keys(&self) -> impl Iterator<Item = (&'static str, &'static [Check])> {
+        use Check::{Dns, Grpc, Http, Ntp, Tcp, Udp};
+        let keys: [(_, _, &[Check]); _] = [
+            ("tls", self.tls.is_some(), &[Tcp, Http, Grpc, Dns]),
+            ("path", self.path.is_some(), &[Http]),
+            ("host", self.host.is_some(), &[Http, Grpc]),
+            ("expect_status", self.expect_status.is_some(), &[Http]),
+            ("service", self.service.is_some(), &[Grpc]),
+            ("send", self.send.is_some(), &[Tcp, Udp]),
+            ("expect", self.expect.is_some(), &[Tcp, Http, Udp]),
+            ("query_name", self.query_name.is_some(), &[Dns]),
+            ("query_type", self.query_type.is_some(), &[Dns]),
+            ("accept_codes", self.accept_codes.is_some(), &[Dns]),
+            ("max_stratum", self.max_stratum.is_some(), &[Ntp]),
+            ("max_offset", self.max_offset.is_some(), &[Ntp]),
         ];
-        keys.into_iter().filter_map(|(key, set, check)| set.then_some((key, check)))
+        keys.into_iter().filter_map(|(key, set, checks)| set.then_some((key, checks)))
     }
 }
 
@@ -102,6 +124,7 @@ pub enum Check {
     None,
     Tcp,
     Http,
+    Grpc,
     Udp,
     Dns,
     Ntp,
@@ -113,6 +136,7 @@ impl fmt::Display for Check {
             Self::None => "none",
             Self::Tcp => "tcp",
             Self::Http => "http",
+            Self::Grpc => "grpc",
             Self::Udp => "udp",
             Self::Dns => "dns",
             Self::Ntp => "ntp",
@@ -123,6 +147,12 @@ impl fmt::Display for Check {
 /// Bytes, written as text or as `{ hex = "…" }`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Payload(pub Vec<u8>);
+
+impl Payload {
+    pub fn is_in(&self, bytes: &[u8]) -> bool {
+        self.0.is_empty() || bytes.windows(self.0.len()).any(|part| part == self.0)
+    }
+}
 
 impl<'de> Deserialize<'de> for Payload {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -166,20 +196,34 @@ impl TryFrom<String> for RequestPath {
 }
 
 /// Ejection by what real traffic sees.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Passive {
     pub failures: Option<Bounded<0, 1000>>,
     pub eject_for: Option<Period>,
+    pub max_eject_for: Option<Period>,
+    /// As a percentage of the pool.
+    pub max_ejected: Option<Bounded<0, 100>>,
+    pub statuses: Option<Statuses>,
 }
 
 impl Passive {
     /// How many failures in a row eject an upstream. Zero turns ejection off.
-    pub fn failures(self) -> u32 {
+    pub fn failures(&self) -> u32 {
         self.failures.map_or(3, Bounded::get)
     }
 
-    pub fn eject_for(self) -> Duration {
+    pub fn eject_for(&self) -> Duration {
         self.eject_for.map_or(Duration::from_secs(10), Period::get)
+    }
+
+    pub fn max_eject_for(&self) -> Duration {
+        self.max_eject_for.map_or(Duration::from_secs(300), Period::get).max(self.eject_for())
+    }
+
+    /// Whether a response with this status is a failure. 501 and 505 are the client's doing.
+    pub fn counts(&self, status: StatusCode) -> bool {
+        let default = matches!(status.as_u16(), 500 | 502..=504);
+        self.statuses.as_ref().map_or(default, |statuses| statuses.contains(status))
     }
 }

@@ -5,22 +5,47 @@ use std::{fmt, net::IpAddr, time::Duration};
 use serde::Deserialize;
 
 use super::{
-    Check, ListenAddress, Name, Networks, RateLimit, Size, SocketKey, Transport, Upstream,
+    Check, DotSegments, ForwardingHeaders, Listen, ListenerTls, Name, Networks, RateLimit, Route,
+    Size, SocketKey, TcpKeepalive, Transport, UpgradeName, Upstream,
     units::{Bounded, Period},
 };
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Listener {
     pub name: Option<Name>,
     pub protocol: Protocol,
-    pub listen: ListenAddress,
+    pub listen: Listen,
     pub pool: Option<Name>,
     /// An unnamed pool with default settings, in place of `pool`.
     pub upstreams: Option<Vec<Upstream>>,
+    #[serde(default, rename = "route")]
+    pub routes: Vec<Route>,
+    pub tls: Option<ListenerTls>,
+    /// Peers that begin with a PROXY header.
+    pub proxy_protocol_from: Option<Networks>,
+    pub tcp_keepalive: Option<TcpKeepalive>,
+
     pub idle_timeout: Option<Period>,
     pub connect_timeout: Option<Period>,
+    pub header_timeout: Option<Period>,
+    pub body_timeout: Option<Period>,
     pub response_timeout: Option<Period>,
+    pub write_timeout: Option<Period>,
+    pub tunnel_timeout: Option<Period>,
+
+    pub max_connections: Option<Bounded<1, 100_000_000>>,
+    pub max_connections_per_client: Option<Bounded<1, 100_000_000>>,
+    pub max_header_size: Option<Size<1024, { 256 << 10 }>>,
+    pub max_body_size: Option<Size<1, { 1 << 50 }>>,
+    pub max_streams: Option<Bounded<1, 4096>>,
+
+    pub http2: Option<bool>,
+    /// Besides WebSocket.
+    pub upgrades: Option<Vec<UpgradeName>>,
+    pub preserve_header_case: Option<bool>,
+    pub dot_segments: Option<DotSegments>,
+    pub forwarding_headers: Option<ForwardingHeaders>,
     /// Clients whose own forwarding headers are kept.
     pub trusted_proxies: Option<Networks>,
 
@@ -45,35 +70,27 @@ pub struct Listener {
 
 impl Listener {
     /// A listener with every other setting at its default.
-    pub fn new(protocol: Protocol, listen: ListenAddress, upstreams: Vec<Upstream>) -> Self {
-        Self {
-            name: None,
-            protocol,
-            listen,
-            pool: None,
-            upstreams: Some(upstreams),
-            idle_timeout: None,
-            connect_timeout: None,
-            response_timeout: None,
-            trusted_proxies: None,
-            allow: None,
-            deny: None,
-            rate_limit: None,
-            receive_buffer: None,
-            send_buffer: None,
-            max_flows: None,
-            replies: None,
-            requests: None,
-            spread: None,
-            resend_after: None,
-            resend_budget: None,
-            allow_zone_operations: None,
+    pub fn new(protocol: Protocol, listen: Listen, upstreams: Vec<Upstream>) -> Self {
+        Self { protocol, listen, upstreams: Some(upstreams), ..Self::default() }
+    }
+
+    pub fn transports(&self) -> &'static [Transport] {
+        match self.protocol {
+            Protocol::Dns if self.tls.is_none() => &[Transport::Udp, Transport::Tcp],
+            Protocol::Tcp | Protocol::Http | Protocol::Dns => &[Transport::Tcp],
+            Protocol::Udp | Protocol::Ntp => &[Transport::Udp],
         }
     }
 
-    pub fn sockets(&self) -> impl Iterator<Item = SocketKey> + use<> {
-        let address = self.listen;
-        self.protocol.transports().iter().map(move |&transport| SocketKey { transport, address })
+    pub fn sockets(&self) -> impl Iterator<Item = SocketKey> {
+        self.transports().iter().flat_map(|&transport| {
+            self.listen.addresses().map(move |address| SocketKey { transport, address })
+        })
+    }
+
+    /// The pools that it names, itself or in a route.
+    pub fn named_pools(&self) -> impl Iterator<Item = &Name> {
+        self.pool.iter().chain(self.routes.iter().map(|route| &route.pool))
     }
 
     pub fn idle_timeout(&self) -> Duration {
@@ -90,6 +107,48 @@ impl Listener {
         // Long enough for a SYN that is lost twice: it is sent again after 1 s and 3 s.
         let default = Duration::from_secs(5);
         self.connect_timeout.map_or(default, Period::get).min(self.idle_timeout())
+    }
+
+    /// For a PROXY header and a TLS handshake together, and for the head of each request.
+    pub fn header_timeout(&self) -> Duration {
+        self.header_timeout.map_or(Duration::from_secs(30), Period::get).min(self.idle_timeout())
+    }
+
+    pub fn body_timeout(&self) -> Duration {
+        self.body_timeout.map_or(self.idle_timeout(), Period::get)
+    }
+
+    pub fn write_timeout(&self) -> Duration {
+        self.write_timeout.map_or(self.idle_timeout(), Period::get)
+    }
+
+    pub fn tunnel_timeout(&self) -> Duration {
+        self.tunnel_timeout.or(self.idle_timeout).map_or(Duration::from_secs(3600), Period::get)
+    }
+
+    pub fn max_header_size(&self) -> usize {
+        self.max_header_size.map_or(64 << 10, Size::bytes)
+    }
+
+    pub fn max_streams(&self) -> u32 {
+        self.max_streams.map_or(128, Bounded::get)
+    }
+
+    pub fn speaks_http2(&self) -> bool {
+        self.http2.unwrap_or(true)
+    }
+
+    pub fn preserves_header_case(&self) -> bool {
+        self.preserve_header_case.unwrap_or(false)
+    }
+
+    pub fn permits_upgrade(&self, protocol: &[u8]) -> bool {
+        protocol.eq_ignore_ascii_case(b"websocket")
+            || self.upgrades.iter().flatten().any(|name| name.matches(protocol))
+    }
+
+    pub fn expects_proxy_header(&self, peer: IpAddr) -> bool {
+        self.proxy_protocol_from.as_ref().is_some_and(|networks| networks.contains(peer))
     }
 
     pub fn response_timeout(&self) -> Duration {
@@ -142,8 +201,27 @@ impl Listener {
             ("connect_timeout", self.connect_timeout.is_some(), &[Tcp, Http, Dns]),
             ("response_timeout", self.response_timeout.is_some(), &[Http, Udp, Dns, Ntp]),
             ("trusted_proxies", self.trusted_proxies.is_some(), &[Http]),
-            ("allow", self.allow.is_some(), &[Tcp, Udp, Dns, Ntp]),
-            ("deny", self.deny.is_some(), &[Tcp, Udp, Dns, Ntp]),
+            ("tls", self.tls.is_some(), &[Tcp, Http, Dns]),
+            ("tcp_keepalive", self.tcp_keepalive.is_some(), &[Tcp, Http, Dns]),
+            ("header_timeout", self.header_timeout.is_some(), &[Tcp, Http, Dns]),
+            ("max_connections", self.max_connections.is_some(), &[Tcp, Http, Dns]),
+            (
+                "max_connections_per_client",
+                self.max_connections_per_client.is_some(),
+                &[Tcp, Http, Dns],
+            ),
+            ("body_timeout", self.body_timeout.is_some(), &[Http]),
+            ("write_timeout", self.write_timeout.is_some(), &[Http]),
+            ("tunnel_timeout", self.tunnel_timeout.is_some(), &[Http]),
+            ("max_header_size", self.max_header_size.is_some(), &[Http]),
+            ("max_body_size", self.max_body_size.is_some(), &[Http]),
+            ("max_streams", self.max_streams.is_some(), &[Http]),
+            ("http2", self.http2.is_some(), &[Http]),
+            ("upgrades", self.upgrades.is_some(), &[Http]),
+            ("preserve_header_case", self.preserve_header_case.is_some(), &[Http]),
+            ("dot_segments", self.dot_segments.is_some(), &[Http]),
+            ("forwarding_headers", self.forwarding_headers.is_some(), &[Http]),
+            ("route", !self.routes.is_empty(), &[Tcp, Http]),
             ("rate_limit", self.rate_limit.is_some(), &[Udp, Dns, Ntp]),
             ("receive_buffer", self.receive_buffer.is_some(), &[Udp, Dns, Ntp]),
             ("send_buffer", self.send_buffer.is_some(), &[Udp, Dns, Ntp]),
@@ -190,9 +268,10 @@ pub enum Spread {
     Packet,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
+    #[default]
     Tcp,
     Udp,
     Http,
@@ -201,14 +280,6 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    pub fn transports(self) -> &'static [Transport] {
-        match self {
-            Self::Tcp | Self::Http => &[Transport::Tcp],
-            Self::Udp | Self::Ntp => &[Transport::Udp],
-            Self::Dns => &[Transport::Udp, Transport::Tcp],
-        }
-    }
-
     pub fn default_check(self) -> Check {
         match self {
             Self::Tcp | Self::Http => Check::Tcp,
@@ -237,8 +308,7 @@ mod tests {
 
     #[test]
     fn a_dns_listener_serves_only_private_clients_by_default() {
-        let listener =
-            |protocol| Listener::new(protocol, ListenAddress::Everywhere(53), Vec::new());
+        let listener = |protocol| Listener::new(protocol, Listen::default(), Vec::new());
         let bar = |protocol, client: &str| listener(protocol).bars(client.parse().unwrap());
         let private = "127.0.0.9 10.0.0.1 172.31.0.1 192.168.0.1 100.64.0.1 100.127.0.1 169.254.0.1 ::1 fd00::1 fe80::1 ::ffff:10.0.0.1";
         for client in private.split(' ') {

@@ -4,28 +4,45 @@
 //! that a config can be told apart from its defaults.
 
 mod address;
+mod balance;
 mod dns;
+mod forms;
 mod health;
+mod http;
+mod keepalive;
+mod listen;
 mod listener;
 mod name;
 mod pool;
 mod problem;
 mod rate_limit;
 mod report;
+mod resolver;
 mod root;
-mod text_or_table;
+mod route;
+mod tls;
 pub mod toml;
 mod units;
 mod validate;
 
-pub use address::{HostName, ListenAddress, Networks, SocketKey, Transport, UpstreamAddress};
+pub use address::{Endpoint, HostName, Networks, SourceAddress, UnixPath, UpstreamAddress};
+pub use balance::{Balance, HashOn, Sticky};
 pub use dns::{DomainName, RecordType, ResponseCode};
-pub use health::{Check, Health, Passive, Payload};
+pub use health::{Check, Health, Passive};
+pub use http::{DotSegments, ForwardingHeaders, Retry, Statuses, UpgradeName};
+pub use keepalive::TcpKeepalive;
+pub use listen::{Listen, ListenAddress, SocketKey, Transport};
 pub use listener::{Listener, Protocol, Spread};
 pub use name::Name;
-pub use pool::{Balance, Pool, ProxyProtocol, Upstream};
+pub use pool::{HttpVersion, Pool, ProxyProtocol, Upstream};
 pub use problem::{KeyPath, Problem};
 pub use rate_limit::RateLimit;
 pub use report::{Report, Style};
+pub use resolver::Resolver;
 pub use root::{Admin, Config};
+pub use route::{HostPattern, Route};
+pub use tls::{
+    AlpnName, ClientAuth, FilePath, ListenerTls, Pair, ServerName, TlsChoice, TlsVersion,
+    UpstreamTls,
+};
 pub use units::{Bounded, Size};

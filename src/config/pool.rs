@@ -3,7 +3,10 @@
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    Health, Passive, Protocol, UpstreamAddress, text_or_table::TextOrTable, units::Bounded,
+    Balance, HashOn, Health, Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive,
+    TlsChoice, UpstreamAddress, UpstreamTls,
+    forms::TextOrTable,
+    units::{Bounded, Period},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -11,10 +14,21 @@ use super::{
 pub struct Pool {
     pub upstreams: Vec<Upstream>,
     pub balance: Option<Balance>,
+    pub hash_on: Option<HashOn>,
+    pub sticky: Option<Sticky>,
+    pub slow_start: Option<Period>,
+
     pub protocol: Option<HttpVersion>,
+    pub tls: Option<TlsChoice>,
     pub proxy_protocol: Option<ProxyProtocol>,
+    pub source_address: Option<SourceAddress>,
+    pub tcp_keepalive: Option<TcpKeepalive>,
+    /// Whether upstreams are dialled at the port that the client asked for.
+    pub same_port: bool,
+
     pub health: Health,
     pub passive: Passive,
+    pub retry: Retry,
 }
 
 impl Pool {
@@ -23,7 +37,29 @@ impl Pool {
         // An NTP client takes its samples for those of one clock.
         let default =
             if protocol == Some(Protocol::Ntp) { Balance::ClientIp } else { Balance::RoundRobin };
-        self.balance.unwrap_or(default)
+        self.balance.or(self.hash_on.as_ref().map(|_| Balance::Hash)).unwrap_or(default)
+    }
+
+    pub fn tls(&self) -> Option<UpstreamTls> {
+        self.tls.as_ref()?.settings()
+    }
+
+    /// Checks speak as traffic does, unless they go to another port or are told otherwise.
+    pub fn check_tls(&self) -> Option<UpstreamTls> {
+        match &self.health.tls {
+            None => self.tls().filter(|_| self.health.port.is_none()),
+            Some(TlsChoice::On) => Some(self.tls().unwrap_or_default()),
+            Some(choice) => choice.settings(),
+        }
+    }
+
+    pub fn check_proxy_protocol(&self) -> Option<ProxyProtocol> {
+        self.proxy_protocol
+            .filter(|_| self.health.proxy_protocol.unwrap_or(self.health.port.is_none()))
+    }
+
+    pub fn check_version(&self) -> HttpVersion {
+        self.protocol.filter(|_| self.health.port.is_none()).unwrap_or_default()
     }
 }
 
@@ -33,13 +69,15 @@ pub struct Upstream {
     pub address: UpstreamAddress,
     pub weight: Weight,
     pub backup: bool,
+    pub max_conns: Option<Bounded<1, 1_000_000>>,
+    pub drain: bool,
 }
 
 type Weight = Bounded<1, 65_535>;
 
 impl From<UpstreamAddress> for Upstream {
     fn from(address: UpstreamAddress) -> Self {
-        Self { address, weight: Bounded::of::<1>(), backup: false }
+        Self { address, weight: Bounded::of::<1>(), backup: false, max_conns: None, drain: false }
     }
 }
 
@@ -53,36 +91,35 @@ impl<'de> Deserialize<'de> for Upstream {
             weight: Weight,
             #[serde(default)]
             backup: bool,
+            max_conns: Option<Bounded<1, 1_000_000>>,
+            #[serde(default)]
+            drain: bool,
         }
 
         match TextOrTable::deserialize(deserializer)? {
             TextOrTable::Text(text) => {
                 UpstreamAddress::try_from(text).map(Self::from).map_err(de::Error::custom)
             }
-            TextOrTable::Table(Table { address, weight, backup }) => {
-                Ok(Self { address, weight, backup })
+            TextOrTable::Table(Table { address, weight, backup, max_conns, drain }) => {
+                Ok(Self { address, weight, backup, max_conns, drain })
             }
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Balance {
-    RoundRobin,
-    ClientIp,
-}
-
 /// What is spoken to the upstreams of an http listener.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum HttpVersion {
+    #[default]
     Http1,
+    Http2,
 }
 
 /// The header that tells upstreams the client's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyProtocol {
+    V1,
     V2,
 }

@@ -9,7 +9,7 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    ListenAddress, Listener, Name, Pool, Protocol, SocketKey, Transport,
+    ListenAddress, Listener, Name, Pool, Protocol, Resolver, SocketKey, Transport,
     units::{Bounded, Delay},
 };
 
@@ -21,6 +21,7 @@ pub struct Config {
     pub workers: Option<Bounded<1, 1024>>,
     pub admin: Option<Admin>,
     pub shutdown: Shutdown,
+    pub resolver: Resolver,
     #[serde(rename = "pool")]
     pub pools: BTreeMap<Name, Pool>,
     #[serde(rename = "listener")]
@@ -30,8 +31,10 @@ pub struct Config {
 impl Config {
     /// Each listener with its name, given or generated.
     pub fn named_listeners(&self) -> impl Iterator<Item = (Name, &Listener)> {
-        let short =
-            |listener: &Listener| format!("{}-{}", listener.protocol, listener.listen.port());
+        let short = |listener: &Listener| match &listener.listen.first {
+            ListenAddress::Unix(_) => format!("{}-unix", listener.protocol),
+            address => format!("{}-{}", listener.protocol, address.port()),
+        };
         let mut uses = HashMap::<String, usize>::new();
         for listener in &self.listeners {
             let name = listener.name.as_ref().map_or_else(|| short(listener), Name::to_string);
@@ -43,8 +46,7 @@ impl Config {
                 if uses[&short] == 1 {
                     return Name::generated(&short);
                 }
-                let address = listener.listen.socket_address();
-                Name::generated(&format!("{}-{address}", listener.protocol))
+                Name::generated(&format!("{}-{}", listener.protocol, listener.listen.in_full()))
             });
             (name, listener)
         })
@@ -61,10 +63,11 @@ impl Config {
             if let Some(upstreams) = &listener.upstreams {
                 let pool = Pool { upstreams: upstreams.clone(), ..Pool::default() };
                 pools.insert(name, (Cow::Owned(pool), Some(listener.protocol)));
-            } else if let Some((_, protocol)) =
-                listener.pool.as_ref().and_then(|pool| pools.get_mut(pool))
-            {
-                *protocol = Some(listener.protocol);
+            }
+            for name in listener.named_pools() {
+                if let Some((_, protocol)) = pools.get_mut(name) {
+                    *protocol = Some(listener.protocol);
+                }
             }
         }
         pools
@@ -87,15 +90,15 @@ impl TryFrom<String> for Version {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Admin {
     pub listen: ListenAddress,
 }
 
 impl Admin {
-    pub fn socket(self) -> SocketKey {
-        SocketKey { transport: Transport::Tcp, address: self.listen }
+    pub fn socket(&self) -> SocketKey {
+        SocketKey { transport: Transport::Tcp, address: self.listen.clone() }
     }
 }
 

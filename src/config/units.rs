@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::Deserialize;
 
 /// A whole number from `MIN` to `MAX`.
@@ -78,24 +79,36 @@ impl TryFrom<String> for Period {
     }
 }
 
-/// A number of bytes.
+/// A number of bytes from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Size(pub usize);
+pub struct Size<const MIN: u64 = 1, const MAX: u64 = { 1 << 30 }>(pub u64);
 
-impl TryFrom<String> for Size {
-    type Error = &'static str;
+impl<const MIN: u64, const MAX: u64> Size<MIN, MAX> {
+    pub fn bytes(self) -> usize {
+        usize::try_from(self.0).unwrap_or(usize::MAX)
+    }
+}
 
-    fn try_from(text: String) -> Result<Self, Self::Error> {
+impl<const MIN: u64, const MAX: u64> TryFrom<String> for Size<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
         let text = text.trim();
-        let bytes =
-            text.parse::<bytesize::ByteSize>().ok().filter(|_| text.ends_with(char::is_alphabetic));
-        let bytes = bytes
-            .and_then(|size| usize::try_from(size.0).ok())
-            .filter(|bytes| (1..=1 << 30).contains(bytes));
-        bytes
-            .map(Self)
-            .ok_or(r#"expected a size with a unit, such as "256KiB" or "4MiB", of at most "1GiB""#)
+        match text.parse() {
+            Ok(ByteSize(bytes))
+                if text.ends_with(char::is_alphabetic) && (MIN..=MAX).contains(&bytes) =>
+            {
+                Ok(Self(bytes))
+            }
+            _ => {
+                let [min, max] = [MIN, MAX]
+                    .map(|bytes| ByteSize(bytes).to_string().replace(".0", "").replace(' ', ""));
+                Err(format!(
+                    r#"expected a size with a unit, such as "64KiB", from "{min}" to "{max}""#
+                ))
+            }
+        }
     }
 }
 
@@ -120,7 +133,7 @@ mod tests {
 
     #[test]
     fn sizes_need_a_unit() {
-        let size = |text: &str| Size::try_from(text.to_owned()).ok();
+        let size = |text: &str| <Size>::try_from(text.to_owned()).ok();
         assert_eq!(
             ["4MiB", " 1.5 kib", "2kB"].map(size),
             [4 << 20, 1536, 2000].map(|bytes| Some(Size(bytes)))

@@ -1,4 +1,4 @@
-//! A listening TCP socket.
+//! A listening stream socket.
 
 use std::{
     future::poll_fn,
@@ -13,7 +13,7 @@ use rustix::{
 };
 use socket2::Socket;
 
-use crate::sys::Watched;
+use crate::{config::UnixPath, sys::Watched};
 
 pub struct AcceptQueue(Watched);
 
@@ -52,9 +52,7 @@ impl AcceptQueue {
     pub fn try_accept(&self) -> io::Result<Accepted> {
         let (socket, peer) =
             acceptfrom_with(&self.0, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
-        Ok(Accepted {
-            socket: socket.into(),
-            peer: peer.ok_or(io::ErrorKind::ConnectionAborted)?.try_into()?,
-        })
+        let peer = peer.and_then(|peer| peer.try_into().ok()).unwrap_or(UnixPath::AS_IP);
+        Ok(Accepted { socket: socket.into(), peer })
     }
 }

@@ -40,11 +40,11 @@ impl Buffers {
         let socket = SockRef::from(socket);
         // Setting a size does not fail; reading it back tells what came of it.
         let _ =
-            self.receive.or(self.fallback).map(|Size(bytes)| socket.set_recv_buffer_size(bytes));
-        let _ = self.send.or(self.fallback).map(|Size(bytes)| socket.set_send_buffer_size(bytes));
+            self.receive.or(self.fallback).map(|size| socket.set_recv_buffer_size(size.bytes()));
+        let _ = self.send.or(self.fallback).map(|size| socket.set_send_buffer_size(size.bytes()));
         let check =
             |asked: Option<Size>, read: &dyn Fn() -> std::io::Result<usize>, key, sysctl| {
-                let Some(Size(asked)) = asked else { return Ok(()) };
+                let Some(asked) = asked.map(Size::bytes) else { return Ok(()) };
                 // Linux reports twice what it grants, the other half being for its bookkeeping.
                 let granted = read().map_or(asked, |bytes| bytes / 2);
                 if granted < asked { Err(Capped { key, granted, sysctl }) } else { Ok(()) }

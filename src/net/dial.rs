@@ -1,22 +1,43 @@
 //! Opening a socket to an upstream, and telling its failures from ours.
 
-use std::{io, net::SocketAddr};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    os::fd::AsFd,
+};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::stream::Stream;
+use super::stream::{self, Stream};
+use crate::{
+    config::{Endpoint, SourceAddress, TcpKeepalive, UnixPath},
+    sys,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
-    /// We ran out of descriptors, ports or memory, which says nothing about the upstream.
+    /// We ran out of descriptors, ports or memory.
     #[error("out of local resources: {0}")]
     Local(io::Error),
+    #[error("cannot dial from the pool's `source_address`, {0}: {1}")]
+    Source(IpAddr, io::Error),
     #[error("connection refused")]
     Refused,
     #[error("connection timed out")]
     TimedOut,
+    #[error("TLS handshake failed: {0}")]
+    Tls(io::Error),
+    #[error("HTTP/2 handshake failed: {0}")]
+    Http2(String),
     #[error("{0}")]
     Other(io::Error),
+}
+
+impl DialError {
+    /// Whether the fault is ours, and says nothing about the upstream.
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Local(_) | Self::Source(..))
+    }
 }
 
 impl From<io::Error> for DialError {
@@ -32,29 +53,65 @@ impl From<io::Error> for DialError {
     }
 }
 
-/// The caller bounds the time that this takes.
-pub async fn tcp(address: SocketAddr) -> Result<Stream, DialError> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_tcp_nodelay(true)?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}
-        // This means either that our ports have run out, or that this host has no address from which
-        // to reach that one. UDP tells the two apart, and sends nothing.
-        Err(error) if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
-            return Err(udp(address).err().unwrap_or(DialError::Local(error)));
-        }
-        result => result?,
-    }
-    // On loopback the handshake is over by the time `connect` returns.
-    if address.ip().is_loopback() && socket.peer_addr().is_ok() {
-        return Ok(Stream::new(socket)?);
-    }
-    Ok(Stream::connecting(socket).await?)
+/// How our end of a socket is set up.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Options {
+    pub source: Option<SourceAddress>,
+    pub keepalive: Option<TcpKeepalive>,
 }
 
-/// A connected socket: it hears only from `address`, and is told of ICMP refusals.
-pub fn udp(address: SocketAddr) -> Result<Socket, DialError> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-    socket.connect(&address.into())?;
-    Ok(socket)
+impl Options {
+    /// The caller bounds the time that this takes.
+    pub async fn stream(&self, to: &Endpoint) -> Result<Stream, DialError> {
+        match to {
+            Endpoint::Ip(address) => self.tcp(*address).await,
+            Endpoint::Unix(path) => unix(path),
+        }
+    }
+
+    /// A connected socket: it hears only from `address`, and is told of ICMP refusals.
+    pub fn udp(&self, address: SocketAddr) -> Result<Socket, DialError> {
+        let socket = self.socket(address, Type::DGRAM)?;
+        socket.connect(&address.into())?;
+        Ok(socket)
+    }
+
+    async fn tcp(&self, address: SocketAddr) -> Result<Stream, DialError> {
+        let socket = self.socket(address, Type::STREAM)?;
+        socket.set_tcp_nodelay(true)?;
+        stream::keep_alive(&socket, self.keepalive);
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}
+            // This means either that our ports have run out, or that this host has no address from which
+            // to reach that one. UDP tells the two apart, and sends nothing.
+            Err(error) if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
+                return Err(self.udp(address).err().unwrap_or(DialError::Local(error)));
+            }
+            result => result?,
+        }
+        // On loopback the handshake is over by the time `connect` returns.
+        if address.ip().is_loopback() && socket.peer_addr().is_ok() {
+            return Ok(Stream::new(socket)?);
+        }
+        Ok(Stream::connecting(socket).await?)
+    }
+
+    fn socket(&self, to: SocketAddr, kind: Type) -> Result<Socket, DialError> {
+        let socket = Socket::new(Domain::for_address(to), kind.nonblocking(), None)?;
+        if let Some(SourceAddress(ip)) = self.source {
+            let bound = sys::defer_port(socket.as_fd())
+                .and_then(|()| socket.bind(&SocketAddr::new(ip, 0).into()));
+            bound.map_err(|error| DialError::Source(ip, error))?;
+        }
+        Ok(socket)
+    }
+}
+
+fn unix(path: &UnixPath) -> Result<Stream, DialError> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.connect(&SockAddr::unix(path.as_path())?).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => DialError::Other(io::Error::other("its accept queue is full")),
+        _ => error.into(),
+    })?;
+    Ok(Stream::new(socket)?)
 }

@@ -12,41 +12,61 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
-use super::census;
+use super::{
+    census,
+    unix::{self, SocketFile},
+};
 use crate::{
     config::{ListenAddress, SocketKey, Transport},
     sys,
 };
 
+/// The sockets of one address, and the file that they need if it is a Unix socket.
+pub struct Binding {
+    pub sockets: Vec<Socket>,
+    pub file: Option<SocketFile>,
+}
+
 /// Binds `copies` sockets to `key`. `held` are the sockets that this process already has on that port.
-pub fn bind(key: SocketKey, copies: usize, held: &[SocketKey]) -> Result<Vec<Socket>, BindError> {
+pub fn bind(key: &SocketKey, copies: usize, held: &[SocketKey]) -> Result<Binding, BindError> {
+    let binding = match &key.address {
+        // There is no `SO_REUSEPORT` for these, so the workers share one queue.
+        ListenAddress::Unix(path) => unix::listen(path).and_then(|(socket, file)| {
+            let sockets = (0..copies).map(|_| socket.try_clone()).collect::<io::Result<_>>()?;
+            Ok(Binding { sockets, file: Some(file) })
+        }),
+        _ => bind_port(key, copies, held).map(|sockets| Binding { sockets, file: None }),
+    };
+    binding.map_err(|cause| BindError { key: key.clone(), cause })
+}
+
+fn bind_port(key: &SocketKey, copies: usize, held: &[SocketKey]) -> io::Result<Vec<Socket>> {
     let shared =
         |count| (0..count).map(|_| open(key, Claim::Shared)).collect::<io::Result<Vec<_>>>();
-    let bind_all = || {
-        if !held.iter().any(|own| own.overlaps(key)) {
-            let first = open(key, Claim::Alone)?;
-            first.set_reuse_port(true)?;
-            return Ok([first].into_iter().chain(shared(copies - 1)?).collect());
-        }
-        // A socket of our own is in the way of binding alone, so we look instead: before, so as not
-        // to disturb a stranger, and after, in case one is doing the same at this moment.
-        refuse_strangers(key, copies, held)?;
-        let sockets = shared(copies)?;
-        refuse_strangers(key, copies, &[held, &[key]].concat()).map(|()| sockets)
-    };
-    bind_all().map_err(|cause| BindError { key, cause })
+    if !held.iter().any(|own| own.overlaps(key)) {
+        let first = open(key, Claim::Alone)?;
+        first.set_reuse_port(true)?;
+        return Ok([first].into_iter().chain(shared(copies - 1)?).collect());
+    }
+    // A socket of our own is in the way of binding alone, so we look instead: before, so as not
+    // to disturb a stranger, and after, in case one is doing the same at this moment.
+    refuse_strangers(key, copies, held)?;
+    let sockets = shared(copies)?;
+    refuse_strangers(key, copies, &[held, std::slice::from_ref(key)].concat()).map(|()| sockets)
 }
 
 /// Fails if more sockets overlap `key` than the `copies` that we have of each that is `held`.
-fn refuse_strangers(key: SocketKey, copies: usize, held: &[SocketKey]) -> io::Result<()> {
-    let overlapping =
-        |address| key.overlaps(SocketKey { address: ListenAddress::At(address), ..key });
+fn refuse_strangers(key: &SocketKey, copies: usize, held: &[SocketKey]) -> io::Result<()> {
+    let overlapping = |address| {
+        key.overlaps(&SocketKey { address: ListenAddress::At(address), transport: key.transport })
+    };
     let found = census::listeners(key.transport, key.address.port());
     // The tables show a socket for every address as `[::]`, or without IPv6 as `0.0.0.0`.
     let is_at = |own: &SocketKey, address: SocketAddr| match own.address {
         _ if own.transport != key.transport => false,
         ListenAddress::Everywhere(_) => address.ip().is_unspecified(),
         ListenAddress::At(at) => at.ip() == address.ip(),
+        ListenAddress::Unix(_) => false,
     };
     let has_stranger = |&address: &SocketAddr| {
         let ours = held.iter().filter(|own| is_at(own, address)).count() * copies;
@@ -60,8 +80,12 @@ fn refuse_strangers(key: SocketKey, copies: usize, held: &[SocketKey]) -> io::Re
 }
 
 /// Binds a socket that nothing will ever share.
-pub fn bind_alone(key: SocketKey) -> Result<Socket, BindError> {
-    open(key, Claim::Alone).map_err(|cause| BindError { key, cause })
+pub fn bind_alone(key: &SocketKey) -> Result<(Socket, Option<SocketFile>), BindError> {
+    let bound = match &key.address {
+        ListenAddress::Unix(path) => unix::listen(path).map(|(socket, file)| (socket, Some(file))),
+        _ => open(key, Claim::Alone).map(|socket| (socket, None)),
+    };
+    bound.map_err(|cause| BindError { key: key.clone(), cause })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +94,7 @@ enum Claim {
     Shared,
 }
 
-fn open(key: SocketKey, claim: Claim) -> io::Result<Socket> {
+fn open(key: &SocketKey, claim: Claim) -> io::Result<Socket> {
     let kind = match key.transport {
         Transport::Tcp => Type::STREAM.nonblocking(),
         Transport::Udp => Type::DGRAM.nonblocking(),
@@ -118,13 +142,18 @@ impl fmt::Display for BindError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cannot listen on {}: ", self.key)?;
         let port = self.key.address.port();
+        let is_file = matches!(self.key.address, ListenAddress::Unix(_));
         match self.cause.raw_os_error() {
+            Some(libc::EADDRINUSE) if is_file => {
+                f.write_str("a process listens there, or the path is some other file")
+            }
+            Some(libc::ENOENT) => f.write_str("its directory does not exist"),
             Some(libc::EADDRINUSE) => write!(
                 f,
                 "the address is already in use; stop the process that holds it \
                  (`ss -lntup sport = :{port}` shows which), or choose another port"
             ),
-            Some(libc::EACCES) if port < 1024 => write!(
+            Some(libc::EACCES) if port < 1024 && !is_file => write!(
                 f,
                 "permission denied; a port below 1024 needs the capability CAP_NET_BIND_SERVICE, \
                  or the sysctl net.ipv4.ip_unprivileged_port_start set to {port} or lower"

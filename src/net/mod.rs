@@ -1,11 +1,14 @@
-//! Sockets: binding, dialling, and moving bytes and datagrams. Nothing here knows of pools or logs.
+//! Sockets: binding, dialling, TLS, and moving bytes and datagrams. Nothing here knows of pools or logs.
 
 pub mod accept;
 pub mod buffers;
 mod census;
+pub mod channel;
 pub mod datagram;
 pub mod dial;
 pub mod listen;
 mod pipe;
 pub mod relay;
 pub mod stream;
+pub mod tls;
+pub mod unix;

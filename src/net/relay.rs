@@ -1,14 +1,14 @@
-//! Moves bytes both ways between two TCP sockets, and passes each side's end of input on.
+//! Moves bytes both ways between two connections, and passes each side's end of input on.
 //!
 //! Bytes are read into the worker's one scratch buffer and written at once. A connection owns
 //! memory only for what the other side would not take, so an idle one owns none. Once reads are
-//! large, bytes go through a pipe and never reach user space.
+//! large, bytes between plain sockets go through a pipe and never reach user space.
 
 use std::{
     cell::RefCell,
     io,
     os::fd::{AsFd, BorrowedFd},
-    pin::pin,
+    pin::{Pin, pin},
     task::{Context, Poll, ready},
 };
 
@@ -18,18 +18,20 @@ use rustix::{
     net::{RecvFlags, SendFlags, recv, send},
 };
 
-use super::{pipe::Pipe, stream::Stream};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::{channel::Channel, pipe::Pipe, stream::Stream};
 use crate::sys::Readiness;
 
 pub struct Relay {
-    client: Stream,
-    upstream: Stream,
+    client: Channel,
+    upstream: Channel,
     to_upstream: Direction,
     to_client: Direction,
 }
 
 impl Relay {
-    pub fn new(client: Stream, upstream: Stream) -> Self {
+    pub fn new(client: Channel, upstream: Channel) -> Self {
         Self {
             client,
             upstream,
@@ -56,7 +58,12 @@ impl Relay {
     }
 
     /// Ends a connection that has only fallen idle, which is no reason for a reset.
-    pub fn time_out(&mut self) {
+    pub fn time_out(&mut self, cx: &mut Context<'_>) {
+        for channel in [&mut self.client, &mut self.upstream] {
+            if channel.is_secure() && !channel.stream().is_blocked() {
+                let _ = Pin::new(channel).poll_shutdown(cx);
+            }
+        }
         for direction in [&mut self.to_upstream, &mut self.to_client] {
             direction.state = State::EndPassedOn;
         }
@@ -78,8 +85,8 @@ impl Drop for Relay {
         {
             let source_failed = matches!(direction.state, State::Open | State::ReadFailed)
                 || (opposite.state == State::WriteFailed && direction.state != State::EndPassedOn);
-            if source_failed || direction.backlog.is_some() {
-                receiver.reset_on_close();
+            if source_failed || direction.backlog.is_some() || receiver.stream().is_blocked() {
+                receiver.stream().reset_on_close();
             }
         }
     }
@@ -111,12 +118,16 @@ enum Backlog {
 }
 
 impl Direction {
-    fn advance(&mut self, cx: &mut Context<'_>, from: &Stream, to: &mut Stream) {
+    fn advance(&mut self, cx: &mut Context<'_>, from: &mut Channel, to: &mut Channel) {
         for _ in 0..ROUNDS_PER_TURN {
             if self.state != State::Open {
                 return;
             }
-            match self.poll_round(cx, from, to) {
+            let round = match from.bare().zip(to.bare()) {
+                Some((from, to)) => self.poll_round(cx, from, to),
+                None => self.poll_layered_round(cx, from, to),
+            };
+            match round {
                 Poll::Ready(state) => self.state = state,
                 Poll::Pending => return,
             }
@@ -141,6 +152,52 @@ impl Direction {
                 self.write(to, &scratch[..length], behind)
             })
         }))
+    }
+
+    /// The same through TLS, which has to be flushed, and says in words of its own where it ends.
+    fn poll_layered_round(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut Channel,
+        to: &mut Channel,
+    ) -> Poll<State> {
+        let mut to = Pin::new(to);
+        if let Some(Backlog::Copied(bytes)) = &mut self.backlog {
+            let Ok(written) = ready!(to.poll_write(cx, bytes)) else {
+                return Poll::Ready(State::WriteFailed);
+            };
+            bytes.advance(written);
+            if bytes.is_empty() {
+                self.backlog = None;
+            }
+            self.progressed = true;
+            return Poll::Ready(State::Open);
+        }
+        if ready!(to.as_mut().poll_flush(cx)).is_err() {
+            return Poll::Ready(State::WriteFailed);
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            let mut buffer = ReadBuf::new(scratch);
+            match ready!(Pin::new(from).poll_read(cx, &mut buffer)) {
+                Ok(()) if buffer.filled().is_empty() => {
+                    return to.poll_shutdown(cx).map(|_| State::EndPassedOn);
+                }
+                Ok(()) => self.progressed = true,
+                // An end that TLS did not vouch for is passed on as just that.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Poll::Ready(State::Ended);
+                }
+                Err(_) => return Poll::Ready(State::ReadFailed),
+            }
+            let rest = match to.poll_write(cx, buffer.filled()) {
+                Poll::Ready(Err(_)) => return Poll::Ready(State::WriteFailed),
+                Poll::Ready(Ok(written)) => &buffer.filled()[written..],
+                Poll::Pending => buffer.filled(),
+            };
+            self.backlog =
+                (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
+            Poll::Ready(State::Open)
+        })
     }
 
     /// Writes freshly read `bytes`, and keeps what the socket does not take.
@@ -212,10 +269,10 @@ impl Direction {
         Ok(())
     }
 
-    fn pass_on_end(&mut self, to: &Stream) {
+    fn pass_on_end(&mut self, to: &mut Channel) {
         if self.state == State::Ended {
             self.state = State::EndPassedOn;
-            to.end_writing();
+            to.stream().end_writing();
         }
     }
 }

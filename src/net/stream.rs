@@ -1,4 +1,4 @@
-//! A TCP connection that makes as few system calls as it can. One task reads and writes it.
+//! A TCP or Unix connection that makes as few system calls as it can. One task reads and writes it.
 //!
 //! A write is tried without asking the event loop first, and a short read is taken to have emptied
 //! the socket, which saves the call that would only say so.
@@ -11,22 +11,38 @@ use std::{
     time::Duration,
 };
 
-use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown, send, sendmsg, shutdown, sockopt};
+use rustix::net::{
+    RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, recv, send, sendmsg, shutdown, sockopt,
+};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-use crate::sys::{Readiness, Watched};
+use crate::{
+    config::TcpKeepalive,
+    sys::{Readiness, Watched},
+    wire::Parsed,
+};
 
 pub struct Stream {
     socket: Watched,
     /// Whether the last write found no room.
     blocked: bool,
+    hears_out: bool,
+}
+
+/// What can be told of the other side without reading.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    Present,
+    /// It has closed the connection, or only its sending side. The two look the same.
+    Ended,
+    Gone,
 }
 
 impl Stream {
     /// From a connected, non-blocking socket.
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Ok(Self { socket: Watched::new(socket.into())?, blocked: false })
+        Ok(Self { socket: Watched::new(socket.into())?, blocked: false, hears_out: false })
     }
 
     /// From a non-blocking socket whose connect is under way.
@@ -39,7 +55,7 @@ impl Stream {
         if ready.is_write_closed() {
             sockopt::socket_error(&socket)??;
         }
-        Ok(Self { socket, blocked: false })
+        Ok(Self { socket, blocked: false, hears_out: false })
     }
 
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Readiness<'_>>> {
@@ -51,14 +67,82 @@ impl Stream {
         self.socket.may_hold_more()
     }
 
-    /// Ready with an error once the peer has reset the connection. It reads nothing.
-    pub fn poll_reset(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        // A reset wakes whoever waits for input.
-        let _ = self.socket.poll_readable(cx);
+    /// Looks at what is waiting, and leaves it there, until `parse` can judge it.
+    /// `None` if it is invalid, ends early, or is longer than `limit`.
+    pub async fn peek<T>(
+        &self,
+        limit: usize,
+        parse: impl Fn(&[u8]) -> Parsed<T>,
+    ) -> io::Result<Option<T>> {
+        let mut buffer = Vec::new();
+        std::future::poll_fn(|cx| {
+            loop {
+                let mut readable = ready!(self.socket.poll_readable(cx))?;
+                buffer.resize(buffer.len().max(limit.min(FIRST_PEEK)), 0);
+                let length = match recv(self, &mut buffer[..], RecvFlags::PEEK) {
+                    Err(rustix::io::Errno::AGAIN) => 0,
+                    received => received?.0,
+                };
+                match parse(&buffer[..length]) {
+                    Parsed::Whole(value) => return Poll::Ready(Ok(Some(value))),
+                    Parsed::Partial if length == buffer.len() && length < limit => {
+                        buffer.resize(limit, 0)
+                    }
+                    Parsed::Partial if length < limit && !readable.ready().is_read_closed() => {
+                        readable.clear_ready()
+                    }
+                    Parsed::Partial | Parsed::Invalid => return Poll::Ready(Ok(None)),
+                }
+            }
+        })
+        .await
+    }
+
+    /// Also has the task woken when the answer may change.
+    pub fn poll_peer(&mut self, cx: &mut Context<'_>) -> Peer {
+        let waiting = self.socket.poll_readable(cx).map_ok(|readable| readable.ready());
         if self.socket.has_failed() {
-            Poll::Ready(io::ErrorKind::ConnectionReset.into())
-        } else {
-            Poll::Pending
+            return Peer::Gone;
+        }
+        let Poll::Ready(Ok(waiting)) = waiting else { return Peer::Present };
+        // Input that stays unread leaves no wait for input. But any news also wakes a wait for room.
+        while !self.blocked
+            && let Poll::Ready(Ok(mut writable)) = self.socket.poll_writable(cx)
+        {
+            if writable.ready().is_write_closed() {
+                return Peer::Gone;
+            }
+            writable.clear_ready();
+        }
+        if waiting.is_read_closed() { Peer::Ended } else { Peer::Present }
+    }
+
+    /// Whether the last write is still waiting for room.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked
+    }
+
+    /// An HTTP server that refuses an upload answers and hangs up, and its client would give up at
+    /// the failed write without reading that answer. So from now on such a write seems to succeed:
+    /// the read that follows finds the answer, or else the failure.
+    pub fn hear_out(&mut self) {
+        self.hears_out = true;
+    }
+
+    /// Undoes [`Self::hear_out`].
+    pub fn report_write_errors(&mut self) {
+        self.hears_out = false;
+    }
+
+    fn forgive(&self, written: io::Result<usize>, offered: usize) -> io::Result<usize> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match written {
+            Err(error)
+                if self.hears_out && matches!(error.kind(), BrokenPipe | ConnectionReset) =>
+            {
+                Ok(offered)
+            }
+            written => written,
         }
     }
 
@@ -91,6 +175,17 @@ impl Stream {
         // The first call sends what was held back for a FIN. Both fail only on a socket that is dead already.
         let _ = sockopt::set_tcp_nodelay(self, true);
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+}
+
+/// A Unix socket has no such option, and no need of it.
+pub fn keep_alive(socket: &Socket, settings: Option<TcpKeepalive>) {
+    if let Some(TcpKeepalive { idle, interval, probes }) = settings {
+        let settings = socket2::TcpKeepalive::new()
+            .with_time(idle)
+            .with_interval(interval)
+            .with_retries(probes);
+        let _ = socket.set_tcp_keepalive(&settings);
     }
 }
 
@@ -127,7 +222,9 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_write_with(cx, |socket| Ok(send(socket, bytes, SendFlags::NOSIGNAL)?))
+        let written =
+            self.poll_write_with(cx, |socket| Ok(send(socket, bytes, SendFlags::NOSIGNAL)?));
+        written.map(|written| self.forgive(written, bytes.len()))
     }
 
     fn poll_write_vectored(
@@ -135,17 +232,13 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match parts {
-            [only] => self.poll_write(cx, only),
-            _ => self.poll_write_with(cx, |socket| {
-                Ok(sendmsg(
-                    socket,
-                    parts,
-                    &mut SendAncillaryBuffer::default(),
-                    SendFlags::NOSIGNAL,
-                )?)
-            }),
+        if let [only] = parts {
+            return self.poll_write(cx, only);
         }
+        let written = self.poll_write_with(cx, |socket| {
+            Ok(sendmsg(socket, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+        });
+        written.map(|written| self.forgive(written, parts.iter().map(|part| part.len()).sum()))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -161,3 +254,6 @@ impl AsyncWrite for Stream {
         Poll::Ready(Ok(()))
     }
 }
+
+/// Enough for a PROXY header, and for a TLS hello with a post-quantum key share.
+const FIRST_PEEK: usize = 2560;

@@ -14,6 +14,8 @@ pub struct ListenerCounters {
     /// Well-formed DNS queries and NTP requests from clients that may be served.
     pub queries: Counter,
     pub resends: Counter,
+    /// HTTP requests sent to another upstream after one may have seen them.
+    pub retries: Counter,
     /// HTTP responses, from 1xx to 5xx.
     pub responses: [Counter; 5],
     drops: [Counter; DropReason::ALL.len()],
@@ -41,12 +43,17 @@ pub enum DropReason {
     TimedOut,
     TableFull,
     ZoneOperation,
+    UpstreamsFull,
+    ConnectionLimit,
+    ProxyHeader,
+    Handshake,
+    NoRoute,
 }
 
 impl DropReason {
-    /// Each with its label, and the protocols that can drop anything for it. HTTP answers instead.
-    pub const ALL: [(Self, &str, &[Protocol]); 13] = {
-        use Protocol::{Dns, Ntp, Tcp, Udp};
+    /// Each with its label, and the protocols that can drop anything for it. HTTP answers where it can.
+    pub const ALL: [(Self, &str, &[Protocol]); 18] = {
+        use Protocol::{Dns, Http, Ntp, Tcp, Udp};
         [
             (Self::NoUpstream, "no_upstream", &[Tcp, Udp, Dns, Ntp]),
             (Self::LocalLimit, "local_limit", &[Tcp, Udp, Dns, Ntp]),
@@ -61,6 +68,11 @@ impl DropReason {
             (Self::TimedOut, "timed_out", &[Dns, Ntp]),
             (Self::TableFull, "table_full", &[Dns, Ntp]),
             (Self::ZoneOperation, "zone_operation", &[Dns]),
+            (Self::UpstreamsFull, "upstreams_full", &[Tcp, Udp, Dns, Ntp]),
+            (Self::ConnectionLimit, "connection_limit", &[Tcp, Http, Dns]),
+            (Self::ProxyHeader, "proxy_header", &[Tcp, Http, Udp, Dns, Ntp]),
+            (Self::Handshake, "handshake", &[Tcp, Http, Dns]),
+            (Self::NoRoute, "no_route", &[Tcp]),
         ]
     };
 }

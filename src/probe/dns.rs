@@ -1,8 +1,11 @@
 //! `check = "dns"`: a real query, which must get a well-formed answer with an accepted code.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
 use super::{Probe, ProbeError, unhealthy};
 use crate::{
-    config::ResponseCode,
+    config::{ProxyProtocol, ResponseCode},
+    net::dial::DialError,
     wire::dns::{self, Message},
 };
 
@@ -10,7 +13,14 @@ pub async fn check(probe: &Probe) -> Result<(), ProbeError> {
     let settings = &probe.settings;
     let name = settings.query_name.clone().unwrap_or_default();
     let query = dns::query(rand::random(), name.labels(), settings.query_type().0);
-    let reply = probe.exchange(&query).await?;
+    let needs_stream = probe.dialler.tls.is_some()
+        || probe.address.ip().is_none()
+        || probe.dialler.proxy_protocol == Some(ProxyProtocol::V1);
+    let reply = if needs_stream {
+        over_stream(probe, &query).await?
+    } else {
+        probe.exchange(&query).await?
+    };
 
     let answer = Message::parse(&reply).zip(Message::parse(&query)).filter(|(reply, query)| {
         reply.id() == query.id()
@@ -25,4 +35,15 @@ pub async fn check(probe: &Probe) -> Result<(), ProbeError> {
     } else {
         Err(unhealthy(format_args!("the answer is {code}")))
     }
+}
+
+async fn over_stream(probe: &Probe, query: &[u8]) -> Result<Vec<u8>, DialError> {
+    let mut channel = probe.connect(None).await?;
+    let length = u16::try_from(query.len()).unwrap_or(u16::MAX);
+    channel.write_all(&[&length.to_be_bytes(), query].concat()).await?;
+    channel.flush().await?;
+    let mut reply = vec![0; channel.read_u16().await?.into()];
+    channel.read_exact(&mut reply).await?;
+    let _ = channel.shutdown().await;
+    Ok(reply)
 }

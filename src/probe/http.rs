@@ -1,44 +1,120 @@
-//! `check = "http"`: a GET that must be answered with 2xx or 3xx.
+//! `check = "http"`: a GET that must get the expected status, and the expected text if there is any.
+
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, header, uri::PathAndQuery};
+use http::{Request, Response, header, request};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 
-use super::{ProbeError, unhealthy};
-use crate::{config::UpstreamAddress, net::stream::Stream, runtime::Task};
+use super::{MAX_REPLY, Probe, ProbeError, unhealthy};
+use crate::{config::HttpVersion, runtime::Task};
 
-pub async fn check(
-    stream: Stream,
-    host: &UpstreamAddress,
-    path: &PathAndQuery,
-) -> Result<(), ProbeError> {
-    let request = Request::get(path.clone())
-        .header(header::HOST, host.to_string())
-        .header(header::USER_AGENT, concat!("evenkeel/", env!("CARGO_PKG_VERSION")))
-        .header(header::CONNECTION, "close")
-        .body(Empty::<Bytes>::new())
-        .map_err(unhealthy)?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(unhealthy)?;
-    // The connection's errors reach us through the response.
-    let _connection = Task::spawn(async { drop(connection.await) });
-    let response = sender.send_request(request).await.map_err(unhealthy)?;
-    let status = response.status();
-
-    // Hanging up on a body makes servers log errors, so a short one is read to its end.
-    let mut body = http_body_util::Limited::new(response.into_body(), MAX_BODY);
-    let read_body = async { while let Some(Ok(_)) = body.frame().await {} };
-    let _ = tokio::time::timeout(BODY_WAIT, read_body).await;
-
-    if status.is_success() || status.is_redirection() {
-        Ok(())
-    } else {
-        Err(unhealthy(format_args!("status {}", status.as_u16())))
+pub async fn check(probe: &Probe) -> Result<(), ProbeError> {
+    let path = probe.settings.path();
+    match probe.version {
+        HttpVersion::Http1 => {
+            let request = Request::get(path)
+                .header(header::HOST, probe.authority())
+                .header(header::CONNECTION, "close");
+            let (response, _connection) = probe.ask_http1(request).await?;
+            let (head, mut body) = response.into_parts();
+            judge(probe, head.status, async || {
+                Some(body.frame().await?.ok()?.into_data().unwrap_or_default())
+            })
+            .await
+        }
+        HttpVersion::Http2 => {
+            let (response, _connection) =
+                probe.ask_http2(Request::get(probe.url(path.as_str())), Bytes::new()).await?;
+            let (head, mut body) = response.into_parts();
+            judge(probe, head.status, async || body.data().await?.ok()).await
+        }
     }
 }
 
-const MAX_BODY: usize = 64 << 10;
+async fn judge(
+    probe: &Probe,
+    status: http::StatusCode,
+    mut next: impl AsyncFnMut() -> Option<Bytes>,
+) -> Result<(), ProbeError> {
+    let expected = probe.settings.expect.as_ref().filter(|_| probe.settings.accepts_status(status));
+    let mut body = Vec::new();
+    let mut read_until = async |is_enough: &dyn Fn(&[u8]) -> bool| {
+        while !is_enough(&body)
+            && body.len() < MAX_REPLY
+            && let Some(data) = next().await
+        {
+            body.extend(data);
+        }
+        is_enough(&body)
+    };
+    let is_found = read_until(&|body| expected.is_none_or(|expected| expected.is_in(body))).await;
+    // Hanging up on a body makes servers log errors, so a short one is read to its end.
+    let _ = tokio::time::timeout(BODY_WAIT, read_until(&|_| false)).await;
+
+    if !probe.settings.accepts_status(status) {
+        return Err(unhealthy(format_args!("status {}", status.as_u16())));
+    }
+    if is_found { Ok(()) } else { Err(unhealthy("the body does not contain what `expect` says")) }
+}
+
+/// Each request comes with the task of its connection, whose errors reach us through the response.
+impl Probe {
+    async fn ask_http1(
+        &self,
+        request: request::Builder,
+    ) -> Result<(Response<hyper::body::Incoming>, Task), ProbeError> {
+        let request = request
+            .header(header::USER_AGENT, USER_AGENT)
+            .body(Empty::<Bytes>::new())
+            .map_err(unhealthy)?;
+        let channel = TokioIo::new(self.connect(Some(HttpVersion::Http1)).await?);
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(channel).await.map_err(unhealthy)?;
+        let connection = Task::spawn(async { drop(connection.await) });
+        let response = sender.send_request(request).await.map_err(|error| {
+            match std::error::Error::source(&error) {
+                Some(cause) => unhealthy(format_args!("{error}: {cause}")),
+                None => unhealthy(error),
+            }
+        });
+        Ok((response?, connection))
+    }
+
+    pub(super) async fn ask_http2(
+        &self,
+        request: request::Builder,
+        body: Bytes,
+    ) -> Result<(Response<h2::RecvStream>, Task), ProbeError> {
+        let request = request.header(header::USER_AGENT, USER_AGENT).body(()).map_err(unhealthy)?;
+        let channel = self.connect(Some(HttpVersion::Http2)).await?;
+        let (mut sender, connection) = h2::client::Builder::new()
+            .enable_push(false)
+            .max_header_list_size(64 << 10)
+            .handshake(channel)
+            .await
+            .map_err(unhealthy)?;
+        let connection = Task::spawn(async { drop(connection.await) });
+        let (response, mut stream) =
+            sender.send_request(request, body.is_empty()).map_err(unhealthy)?;
+        if !body.is_empty() {
+            stream.send_data(body, true).map_err(unhealthy)?;
+        }
+        Ok((response.await.map_err(unhealthy)?, connection))
+    }
+
+    pub(super) fn url(&self, path: &str) -> String {
+        let scheme = if self.dialler.tls.is_some() { "https" } else { "http" };
+        format!("{scheme}://{}{path}", self.authority())
+    }
+
+    fn authority(&self) -> &str {
+        self.settings.host.as_ref().map_or(&self.authority, |host| host.0.as_str())
+    }
+}
+
+const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
 
 /// Short beside any sensible timeout: an endless body is no reason to fail.
-const BODY_WAIT: std::time::Duration = std::time::Duration::from_millis(20);
+const BODY_WAIT: Duration = Duration::from_millis(20);

@@ -2,35 +2,36 @@
 
 mod datagram;
 mod dns;
+mod grpc;
 mod http;
 mod ntp;
 mod schedule;
+mod tcp;
 mod udp;
 
-use std::net::SocketAddr;
+use std::sync::Arc;
 
 pub use schedule::Probes;
-use tokio::io::AsyncWriteExt;
 
 use crate::{
-    config::{self, Check, ProxyProtocol, UpstreamAddress},
-    net::{
-        dial::{self, DialError},
-        stream::Stream,
-    },
-    upstream::Reading,
-    wire::proxy_protocol,
+    config::{self, Check, Endpoint, HostName, HttpVersion},
+    net::{channel::Channel, dial::DialError},
+    upstream::{Dialler, Reading},
 };
 
 /// One upstream's check, with all that it needs to run.
 #[derive(Clone, PartialEq)]
 struct Probe {
     check: Check,
-    settings: std::sync::Arc<config::Health>,
-    address: SocketAddr,
-    /// The address as it was written.
-    host: UpstreamAddress,
-    proxy_protocol: Option<ProxyProtocol>,
+    settings: Arc<config::Health>,
+    /// With the port of the check.
+    address: Endpoint,
+    /// The name that the address was found under.
+    host: Option<HostName>,
+    /// The upstream as a Host header gives it.
+    authority: String,
+    version: HttpVersion,
+    dialler: Dialler,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,10 +51,9 @@ impl Probe {
     async fn run(&self) -> Result<Option<Reading>, ProbeError> {
         match self.check {
             Check::None => {}
-            Check::Tcp => drop(self.connect().await?),
-            Check::Http => {
-                http::check(self.connect().await?, &self.host, &self.settings.path()).await?
-            }
+            Check::Tcp => tcp::check(self).await?,
+            Check::Http => http::check(self).await?,
+            Check::Grpc => grpc::check(self).await?,
             Check::Udp => udp::check(self).await?,
             Check::Dns => dns::check(self).await?,
             Check::Ntp => return ntp::check(self).await.map(Some),
@@ -61,21 +61,14 @@ impl Probe {
         Ok(None)
     }
 
-    async fn connect(&self) -> Result<Stream, DialError> {
-        let mut stream = dial::tcp(self.address).await?;
-        stream.write_all(self.preamble()).await?;
-        Ok(stream)
-    }
-
-    /// An upstream that expects a PROXY header refuses a check without one.
-    fn preamble(&self) -> &'static [u8] {
-        match self.proxy_protocol {
-            Some(ProxyProtocol::V2) => proxy_protocol::LOCAL,
-            None => &[],
-        }
+    async fn connect(&self, speaking: Option<HttpVersion>) -> Result<Channel, DialError> {
+        self.dialler.connect((&self.address, self.host.as_ref()), None, speaking).await
     }
 }
 
 fn unhealthy(cause: impl std::fmt::Display) -> ProbeError {
     ProbeError::Unhealthy(cause.to_string())
 }
+
+/// The most that a check reads.
+const MAX_REPLY: usize = 64 << 10;

@@ -6,7 +6,6 @@
 use std::{
     cell::RefCell,
     collections::HashMap,
-    net::SocketAddr,
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -16,8 +15,7 @@ use tokio::sync::Semaphore;
 
 use super::{Probe, ProbeError, ntp, unhealthy};
 use crate::{
-    config::{Check, Name},
-    net::dial::DialError,
+    config::{Check, Endpoint, Name},
     observe::warn_rarely,
     runtime::Task,
     upstream::{Clock, Pool, Thresholds, Upstream, Verdict},
@@ -31,7 +29,7 @@ pub struct Probes {
 /// The tasks of one pool.
 #[derive(Default)]
 struct Watch {
-    tasks: HashMap<SocketAddr, (Probe, Task)>,
+    tasks: HashMap<Endpoint, (Probe, Task)>,
     members: Members,
 }
 
@@ -52,15 +50,19 @@ impl Probes {
             let Watch { tasks: mut running, members } =
                 before.remove(pool.name()).unwrap_or_default();
             members.replace(pool.members.iter().map(|member| member.upstream.clone()).collect());
+            let settings = Arc::new(pool.config.health.clone());
             let tasks = pool.members.iter().map(|member| {
                 let probe = Probe {
                     check: pool.check,
-                    settings: pool.health.clone(),
-                    address: member.upstream.address,
-                    host: member.config.address.clone(),
-                    proxy_protocol: pool.proxy_protocol,
+                    settings: settings.clone(),
+                    address: member.upstream.address.at_port(settings.port()),
+                    host: member.host.clone(),
+                    authority: member.authority(),
+                    version: pool.config.check_version(),
+                    dialler: pool.check_dialler.clone(),
                 };
-                let unchanged = running.remove(&probe.address).filter(|(old, _)| *old == probe);
+                let unchanged =
+                    running.remove(&member.upstream.address).filter(|(old, _)| *old == probe);
                 let entry = unchanged.unwrap_or_else(|| {
                     let carer = Carer {
                         upstream: member.upstream.clone(),
@@ -69,7 +71,7 @@ impl Probes {
                     };
                     (probe, Task::spawn(carer.run(self.sockets.clone())))
                 });
-                (member.upstream.address, entry)
+                (member.upstream.address.clone(), entry)
             });
             self.pools.insert(pool.name().clone(), Watch { tasks: tasks.collect(), members });
         }
@@ -117,7 +119,9 @@ impl Carer {
                     humantime::format_duration(settings.timeout())
                 )))
             });
-        if let Err(ProbeError::Dial(error @ DialError::Local(_))) = &result {
+        if let Err(ProbeError::Dial(error)) = &result
+            && error.is_local()
+        {
             return warn_rarely!(upstream = %upstream.address, "skipped a health check: {error}");
         }
         upstream.set_clock(Clock {

@@ -1,17 +1,19 @@
 //! The data path: one proxy for each kind of traffic. They run on workers, and never import each other.
 
+mod door;
 pub mod http;
 mod screen;
 pub mod tcp;
+mod tunnel;
 pub mod udp;
 
 use std::sync::Arc;
 
 use crate::{
     config::{self, Name},
-    net::dial::DialError,
+    net::tls::Terminator,
     observe::{DropReason, ListenerCounters, PerWorker},
-    rules::RateTable,
+    rules::{RateTable, Routes, Seats},
     upstream::{Pool, Unreachable},
 };
 
@@ -19,9 +21,15 @@ use crate::{
 pub struct Listener {
     pub name: Name,
     pub config: config::Listener,
+    /// Where no route matches. One that has only routes has an empty pool here, which is never used.
     pub pool: Arc<Pool>,
-    /// Shared by every generation.
+    pub routes: Routes<Arc<Pool>>,
+    pub tls: Option<Terminator>,
+    /// Whether anything depends on which of our addresses a client asked for.
+    pub needs_local_address: bool,
+    /// These two are shared by every generation.
     pub counters: Arc<PerWorker<ListenerCounters>>,
+    pub seats: Arc<Seats>,
     /// Also shared, for as long as the listener has a `rate_limit`.
     pub rates: Option<Arc<RateTable>>,
     /// The most UDP sockets to upstreams that one worker keeps.
@@ -31,10 +39,12 @@ pub struct Listener {
 /// A worker's view of a listener, which follows reloads.
 pub type LiveListener = crate::runtime::Live<Arc<Listener>>;
 
-/// One generation of that view. The `Rc` keeps workers from counting references on one cache line.
-pub type LocalListener = std::rc::Rc<Arc<Listener>>;
-
 impl Listener {
+    /// The pool for what no route matches, if there is one.
+    pub fn own_pool(&self) -> Option<&Arc<Pool>> {
+        (self.config.pool.is_some() || self.config.upstreams.is_some()).then_some(&self.pool)
+    }
+
     fn count_drops(&self, reason: DropReason, count: u64) {
         if count > 0 {
             self.counters.local().drops(reason).add(count);
@@ -42,12 +52,13 @@ impl Listener {
     }
 
     /// Counts and logs a connection or a datagram that no upstream could be found for.
-    fn drop_unreachable(&self, why: &Unreachable) {
+    fn drop_unreachable(&self, pool: &Pool, why: &Unreachable) {
         let reason = match why {
-            Unreachable::Dial(DialError::Local(_)) => DropReason::LocalLimit,
+            Unreachable::Dial(error) if error.is_local() => DropReason::LocalLimit,
+            Unreachable::Full => DropReason::UpstreamsFull,
             _ => DropReason::NoUpstream,
         };
         self.count_drops(reason, 1);
-        crate::observe::warn_rarely!(listener = %self.name, pool = %self.pool.name(), "{why}");
+        crate::observe::warn_rarely!(listener = %self.name, pool = %pool.name(), "{why}");
     }
 }

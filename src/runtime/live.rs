@@ -43,6 +43,13 @@ impl<T> Live<T> {
         self.closing_since.get()
     }
 
+    /// Returns once closing has begun.
+    pub async fn closed(&self) {
+        if self.closing_since().is_none() {
+            self.closing.notified().await;
+        }
+    }
+
     /// Drives a whole task with `poll`, which is also called when closing begins.
     ///
     /// A task keeps one waker for life, so it is registered once rather than at every poll.

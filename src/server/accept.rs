@@ -51,7 +51,8 @@ impl Acceptor {
                 self.connections.spawn(open, move || tcp::dns::serve(accepted, live));
             }
             Protocol::Tcp | Protocol::Udp | Protocol::Ntp => {
-                self.connections.spawn(open, move || tcp::serve(accepted, listener))
+                let live = live.clone();
+                self.connections.spawn(open, move || tcp::serve(accepted, live));
             }
         }
     }

@@ -10,7 +10,14 @@ mod sockets;
 mod state;
 mod worker;
 
-use std::{collections::HashSet, io, num::NonZeroUsize, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    io,
+    num::NonZeroUsize,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use arc_swap::ArcSwap;
 
@@ -21,14 +28,16 @@ use self::{
     worker::{Command, Workers},
 };
 use crate::{
-    config::{Config, HostName, KeyPath, Problem, UpstreamAddress},
+    config::{Config, KeyPath, Problem},
+    net::{tls::Credentials, unix::SocketFile},
     probe::Probes,
     runtime::Task,
-    upstream::Resolver,
+    upstream::{Resolver, Surroundings, Wanted},
 };
 
 pub struct Server {
     config: Config,
+    credentials: Credentials,
     /// The first config, for the settings that only a restart can change.
     fixed: Config,
     limits: Limits,
@@ -37,7 +46,7 @@ pub struct Server {
     bound: Bound,
     resolver: Resolver,
     probes: Probes,
-    admin: Option<Task>,
+    admin: Option<(Task, Option<SocketFile>)>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,16 +67,25 @@ pub enum Need {
 
 impl Server {
     /// Starts serving a valid config. `sha256` names it on the admin listener.
-    pub async fn start(config: Config, sha256: Option<String>) -> Result<Self, StartError> {
+    pub async fn start(
+        config: Config,
+        credentials: Credentials,
+        sha256: Option<String>,
+    ) -> Result<Self, StartError> {
         let limits = Limits::new(worker_count(&config));
         let state = Rc::new(State::new(Arc::new(ArcSwap::from_pointee(Snapshot::default()))));
-        let admin = config.admin.map(|admin| admin::bind(admin.socket())).transpose();
+        let admin = config.admin.as_ref().map(|admin| admin::bind(&admin.socket())).transpose();
         let admin = admin.map_err(|error| {
             StartError::Config(KeyPath::of("admin").key("listen").problem(error.to_string()))
         })?;
         let mut server = Self {
             config: Config::default(),
-            fixed: Config { workers: config.workers, admin: config.admin, ..Config::default() },
+            credentials: Credentials::default(),
+            fixed: Config {
+                workers: config.workers,
+                admin: config.admin.clone(),
+                ..Config::default()
+            },
             limits,
             workers: Workers::start(limits.workers, &state.snapshot)?,
             state,
@@ -76,27 +94,34 @@ impl Server {
             probes: Probes::default(),
             admin: None,
         };
-        server.apply(config, sha256).await.map_err(StartError::Config)?;
-        server.admin = admin.map(|socket| Task::spawn(admin::serve(socket, server.state.clone())));
-        if let Some(admin) = server.fixed.admin {
+        server.apply(config, credentials, sha256).await.map_err(StartError::Config)?;
+        server.admin = admin
+            .map(|(socket, file)| (Task::spawn(admin::serve(socket, server.state.clone())), file));
+        if let Some(admin) = &server.fixed.admin {
             tracing::info!(listen = %admin.listen, "admin is listening");
         }
         Ok(server)
     }
 
     /// Moves to a valid config. On an error, the old one serves on untouched.
-    pub async fn apply(&mut self, config: Config, sha256: Option<String>) -> Result<(), Problem> {
-        self.resolver.follow(&host_names(&config)).await;
+    pub async fn apply(
+        &mut self,
+        config: Config,
+        credentials: Credentials,
+        sha256: Option<String>,
+    ) -> Result<(), Problem> {
+        self.resolver.follow(&config.resolver, &host_names(&config)).await;
         let outcome = match self.bound.prepare(&config, &self.workers) {
             Ok(change) => {
-                self.config = config;
+                warn_of_expired(&credentials);
+                (self.config, self.credentials) = (config, credentials);
                 self.commit(change).await;
                 self.state.applied(sha256, self.needs_restart());
                 Ok(())
             }
             Err(problem) => Err(problem),
         };
-        self.resolver.forget_all_but(&host_names(&self.config));
+        self.resolver.settle(&self.config.resolver, &host_names(&self.config));
         outcome
     }
 
@@ -135,8 +160,12 @@ impl Server {
 
     async fn commit(&mut self, mut change: sockets::Change) {
         let previous = self.state.snapshot.load_full();
-        let snapshot =
-            Arc::new(Snapshot::new(&self.config, &previous, &self.resolver, self.limits));
+        let surroundings = Surroundings {
+            resolver: &self.resolver,
+            credentials: &self.credentials,
+            workers: self.limits.workers,
+        };
+        let snapshot = Arc::new(Snapshot::new(&self.config, &previous, surroundings, self.limits));
         self.probes.follow(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
         self.workers.tell(|worker| Command::Follow(change.take_opened(worker))).await;
@@ -171,15 +200,18 @@ fn worker_count(config: &Config) -> NonZeroUsize {
     given.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
 }
 
-fn host_names(config: &Config) -> HashSet<HostName> {
+fn host_names(config: &Config) -> HashSet<Wanted> {
     let unnamed = config.listeners.iter().filter_map(|listener| listener.upstreams.as_ref());
     let upstreams = config.pools.values().map(|pool| &pool.upstreams).chain(unnamed).flatten();
-    upstreams
-        .filter_map(|upstream| match &upstream.address {
-            UpstreamAddress::Host(name, _) => Some(name.clone()),
-            UpstreamAddress::Ip(_) => None,
-        })
-        .collect()
+    upstreams.filter_map(|upstream| Wanted::of(&upstream.address)).collect()
+}
+
+/// It is served all the same: refusing it would take down every other name too.
+fn warn_of_expired(credentials: &Credentials) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |age| age.as_secs().cast_signed());
+    for (file, _) in credentials.expiries.iter().filter(|&(_, &expires)| expires < now) {
+        tracing::warn!(file, "the certificate has expired");
+    }
 }
 
 /// How long a wildcard socket stays open beside the narrower one that replaces it, so that

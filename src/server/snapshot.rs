@@ -10,11 +10,11 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use crate::{
-    config::{self, Config, Name, SocketKey, Transport},
+    config::{self, Config, Name, Protocol, SocketKey, Transport},
     observe::{PerWorker, warn_rarely},
     proxy::Listener,
-    rules::RateTable,
-    upstream::{Pool, Resolver},
+    rules::{RateTable, Routes},
+    upstream::{Pool, Surroundings},
 };
 
 #[derive(Default)]
@@ -22,8 +22,10 @@ pub struct Snapshot {
     /// In the order of the config.
     pub listeners: Vec<Arc<Listener>>,
     pub pools: BTreeMap<Name, Arc<Pool>>,
+    /// When the certificate in each file runs out, in seconds since 1970.
+    pub expiries: BTreeMap<String, i64>,
     by_name: HashMap<Name, Arc<Listener>>,
-    by_port: HashMap<u16, Vec<Arc<Listener>>>,
+    by_port: HashMap<u16, Vec<(SocketKey, Arc<Listener>)>>,
 }
 
 /// What the process has to work with.
@@ -43,8 +45,14 @@ impl Limits {
 
 impl Snapshot {
     /// Compiles a valid config, carrying on the state of `previous`.
-    pub fn new(config: &Config, previous: &Self, resolver: &Resolver, limits: Limits) -> Self {
-        let mut snapshot = Self::default();
+    pub fn new(
+        config: &Config,
+        previous: &Self,
+        surroundings: Surroundings<'_>,
+        limits: Limits,
+    ) -> Self {
+        let mut snapshot =
+            Self { expiries: surroundings.credentials.expiries.clone(), ..Self::default() };
         let renamed = previous.renamed_by(config);
         let pools = config.all_pools();
         for (name, (pool, protocol)) in &pools {
@@ -54,7 +62,7 @@ impl Snapshot {
                 .filter(|old| old.config.pool.is_none() && !pools.contains_key(&old.name));
             let previous =
                 previous.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
-            let pool = Pool::new(name, (pool, *protocol), previous, resolver, limits.workers);
+            let pool = Pool::new(name, (pool, *protocol), previous, surroundings);
             snapshot.pools.insert(name.clone(), Arc::new(pool));
         }
 
@@ -62,14 +70,24 @@ impl Snapshot {
         let over_udp = config
             .listeners
             .iter()
-            .filter(|listener| listener.protocol.transports().contains(&Transport::Udp));
+            .flat_map(config::Listener::sockets)
+            .filter(|socket| socket.transport == Transport::Udp);
         let share = limits.descriptors / over_udp.count().max(1);
         let (default_flows, most_flows) = ((share / 2).min(MAX_DEFAULT_FLOWS), share / 4 * 3);
 
-        for (name, config) in config.named_listeners() {
-            let Some(pool) = snapshot.pools.get(config.pool.as_ref().unwrap_or(&name)) else {
-                continue;
+        for (index, (name, config)) in config.named_listeners().enumerate() {
+            let own = config.pool.as_ref().or(config.upstreams.as_ref().map(|_| &name));
+            let pool = own.and_then(|own| snapshot.pools.get(own).cloned()).unwrap_or_else(|| {
+                Arc::new(Pool::new(&name, (&config::Pool::default(), None), None, surroundings))
+            });
+            let routes = || {
+                config
+                    .routes
+                    .iter()
+                    .filter_map(|route| Some((route, snapshot.pools.get(&route.pool)?.clone())))
             };
+            let tells_address =
+                |pool: &Pool| pool.config.proxy_protocol.is_some() || pool.config.same_port;
             let old = previous.named(&name).or(renamed.get(&name).copied());
             let counters = old.map(|listener| listener.counters.clone());
             // Debts are kept as time at one rate, and mean nothing at another.
@@ -83,7 +101,14 @@ impl Snapshot {
             let listener = Arc::new(Listener {
                 name: name.clone(),
                 config: config.clone(),
-                pool: pool.clone(),
+                // An HTTP connection lives on through a reload that may bring the need.
+                needs_local_address: config.protocol == Protocol::Http
+                    || tells_address(&pool)
+                    || routes().any(|(_, pool)| tells_address(&pool)),
+                pool,
+                routes: Routes::new(routes()),
+                tls: surroundings.credentials.terminator(index),
+                seats: old.map(|listener| listener.seats.clone()).unwrap_or_default(),
                 counters: counters.unwrap_or_else(|| Arc::new(PerWorker::new(limits.workers))),
                 rates: config
                     .rate_limit
@@ -91,7 +116,13 @@ impl Snapshot {
                 sockets_per_worker: (flows.min(most_flows) / limits.workers).max(1),
             });
             snapshot.by_name.insert(name, listener.clone());
-            snapshot.by_port.entry(config.listen.port()).or_default().push(listener.clone());
+            for socket in config.sockets() {
+                snapshot
+                    .by_port
+                    .entry(socket.address.port())
+                    .or_default()
+                    .push((socket, listener.clone()));
+            }
             snapshot.listeners.push(listener);
         }
         snapshot
@@ -102,7 +133,7 @@ impl Snapshot {
     fn renamed_by(&self, config: &Config) -> HashMap<Name, &Arc<Listener>> {
         let new: HashMap<_, _> = config.named_listeners().collect();
         let former = |listener: &config::Listener| {
-            let old = self.behind(listener.sockets().next()?)?;
+            let old = self.behind(&listener.sockets().next()?)?;
             (old.config.listen == listener.listen
                 && old.config.protocol == listener.protocol
                 && !new.contains_key(&old.name))
@@ -116,14 +147,14 @@ impl Snapshot {
     }
 
     /// The listener that all traffic on `socket` is for.
-    pub fn behind(&self, socket: SocketKey) -> Option<&Arc<Listener>> {
+    pub fn behind(&self, socket: &SocketKey) -> Option<&Arc<Listener>> {
         let on_port = self.by_port.get(&socket.address.port())?;
-        on_port.iter().find(|listener| listener.config.sockets().any(|own| own.covers(socket)))
+        on_port.iter().find(|(own, _)| own.covers(socket)).map(|(_, listener)| listener)
     }
 
     pub fn log_changes_since(&self, previous: &Self) {
         for listener in self.listeners_not_in(previous) {
-            let (protocol, listen) = (listener.config.protocol, listener.config.listen);
+            let (protocol, listen) = (listener.config.protocol, &listener.config.listen);
             tracing::info!(listener = %listener.name, %protocol, %listen, "listening");
         }
         for listener in previous.listeners_not_in(self) {
@@ -132,7 +163,8 @@ impl Snapshot {
     }
 
     fn listeners_not_in<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a Arc<Listener>> {
-        let place = |listener: &Arc<Listener>| (listener.config.protocol, listener.config.listen);
+        let place =
+            |listener: &'a Arc<Listener>| (listener.config.protocol, &listener.config.listen);
         self.listeners
             .iter()
             .filter(move |listener| other.named(&listener.name).map(place) != Some(place(listener)))

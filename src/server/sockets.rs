@@ -13,14 +13,18 @@ use crate::{
     config::{Config, KeyPath, Problem, SocketKey, Transport},
     net::{
         accept::AcceptQueue,
-        listen::{self, BindError},
+        listen::{self, BindError, Binding},
+        unix::SocketFile,
     },
     proxy::udp,
 };
 
-/// The sockets that the workers hold, by port.
+/// The sockets that the workers hold.
 #[derive(Default)]
-pub struct Bound(HashMap<u16, Vec<SocketKey>>);
+pub struct Bound {
+    by_port: HashMap<u16, Vec<SocketKey>>,
+    files: HashMap<SocketKey, SocketFile>,
+}
 
 #[derive(Default)]
 pub struct Change {
@@ -45,46 +49,53 @@ impl Bound {
             .flat_map(|(index, listener)| listener.sockets().map(move |key| (index, key)))
             .collect();
         let mut missing: Vec<_> =
-            wanted.iter().copied().filter(|&(_, key)| !self.on_port(key).contains(&key)).collect();
+            wanted.iter().filter(|(_, key)| !self.on_port(key).contains(key)).cloned().collect();
         // A socket that overlaps one of ours takes its traffic at once, so those come last, when
         // little is left that could fail.
-        missing.sort_by_key(|&(_, key)| self.overlaps(key));
+        missing.sort_by_key(|(_, key)| self.overlaps(key));
 
         let mut change =
             Change { opened: workers.threads().map(|_| Vec::new()).collect(), ..Change::default() };
-        for &(index, key) in &missing {
+        let mut files = Vec::new();
+        for (index, key) in &missing {
             let problem = |error: BindError| {
-                KeyPath::of("listener").index(index).key("listen").problem(error.to_string())
+                KeyPath::of("listener").index(*index).key("listen").problem(error.to_string())
             };
-            let sockets =
+            let Binding { sockets, file } =
                 listen::bind(key, change.opened.len(), self.on_port(key)).map_err(problem)?;
+            files.extend(file.map(|file| (key.clone(), file)));
             for ((socket, thread), opened) in
                 sockets.into_iter().zip(workers.threads()).zip(&mut change.opened)
             {
                 let socket = thread.register(|| Opened::new(key, socket));
-                opened.push((key, socket.map_err(|cause| problem(BindError { key, cause }))?));
+                opened.push((
+                    key.clone(),
+                    socket.map_err(|cause| problem(BindError { key: key.clone(), cause }))?,
+                ));
             }
         }
 
         let wanted: Self = wanted.into_iter().map(|(_, key)| key).collect();
         let held = self
-            .0
+            .by_port
             .drain()
             .flat_map(|(_, keys)| keys)
             .chain(missing.into_iter().map(|(_, key)| key));
         let (kept, closing): (Vec<_>, Vec<_>) =
-            held.partition(|&key| wanted.on_port(key).iter().any(|wanted| wanted.covers(key)));
-        change.hands_over = closing.iter().any(|&key| wanted.overlaps(key));
+            held.partition(|key| wanted.on_port(key).iter().any(|wanted| wanted.covers(key)));
+        change.hands_over = closing.iter().any(|key| wanted.overlaps(key));
         change.closing = closing;
-        *self = kept.into_iter().collect();
+        self.by_port = Self::from_iter(kept).by_port;
+        self.files.retain(|key, _| !change.closing.contains(key));
+        self.files.extend(files);
         Ok(change)
     }
 
-    fn on_port(&self, key: SocketKey) -> &[SocketKey] {
-        self.0.get(&key.address.port()).map_or(&[], Vec::as_slice)
+    fn on_port(&self, key: &SocketKey) -> &[SocketKey] {
+        self.by_port.get(&key.address.port()).map_or(&[], Vec::as_slice)
     }
 
-    fn overlaps(&self, key: SocketKey) -> bool {
+    fn overlaps(&self, key: &SocketKey) -> bool {
         self.on_port(key).iter().any(|other| other.overlaps(key))
     }
 }
@@ -93,7 +104,7 @@ impl FromIterator<SocketKey> for Bound {
     fn from_iter<I: IntoIterator<Item = SocketKey>>(keys: I) -> Self {
         let mut bound = Self::default();
         for key in keys {
-            bound.0.entry(key.address.port()).or_default().push(key);
+            bound.by_port.entry(key.address.port()).or_default().push(key);
         }
         bound
     }
@@ -106,7 +117,7 @@ impl Change {
 }
 
 impl Opened {
-    fn new(key: SocketKey, socket: Socket) -> io::Result<Self> {
+    fn new(key: &SocketKey, socket: Socket) -> io::Result<Self> {
         match key.transport {
             Transport::Tcp => AcceptQueue::new(socket).map(Self::Tcp),
             Transport::Udp => udp::Sockets::new(socket).map(Self::Udp),

@@ -129,7 +129,7 @@ impl Worker {
         let mut vacant: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();
         for (key, post) in std::mem::take(&mut self.posts) {
-            match snapshot.behind(key) {
+            match snapshot.behind(&key) {
                 Some(listener) if listener.config.protocol != post.live.get().config.protocol => {
                     vacant.push((key, self.vacate(post).await));
                     continue;
@@ -141,7 +141,7 @@ impl Worker {
             self.posts.insert(key, post);
         }
         for (key, socket) in vacant {
-            if let Some(listener) = snapshot.behind(key) {
+            if let Some(listener) = snapshot.behind(&key) {
                 self.posts.insert(key, self.post(socket, listener));
             }
         }

@@ -15,7 +15,7 @@ use crate::config::Report;
 pub enum ReadError {
     #[error("cannot read the file: {0}")]
     Io(#[from] io::Error),
-    #[error("the file is larger than 16 MiB, the most that a config may be")]
+    #[error("the file is larger than 16 MiB, the most that is read")]
     TooLarge,
 }
 

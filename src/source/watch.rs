@@ -1,10 +1,11 @@
-//! Tells when a file has changed and is whole.
+//! Tells when a config, or a file that it names, has changed and is whole.
 //!
-//! Events are only hints. What counts is the file's [`Stamp`], found by following the path afresh,
+//! Events are only hints. What counts is each file's [`Stamp`], found by following the path afresh,
 //! so it makes no difference whether the file was rewritten, renamed over, or swapped behind a
 //! symlink as the kubelet does. A slow poll covers what inotify cannot see.
 
 use std::{
+    collections::{HashMap, HashSet},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -19,11 +20,12 @@ use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use tokio::sync::Notify;
 
 pub struct Watcher {
-    path: PathBuf,
-    /// The stamp of the content last reported.
-    seen: Option<Stamp>,
+    /// The config first.
+    paths: Vec<PathBuf>,
+    /// The stamps of the content last reported.
+    seen: Vec<Option<Stamp>>,
     inotify: Option<RecommendedWatcher>,
-    watched: Vec<PathBuf>,
+    watched: HashSet<PathBuf>,
     shared: Arc<Shared>,
 }
 
@@ -39,14 +41,13 @@ struct Stamp {
 #[derive(Default)]
 struct Shared {
     hint: Notify,
-    writes: Mutex<Writes>,
+    /// By the file behind all symlinks.
+    writes: Mutex<HashMap<PathBuf, Writes>>,
 }
 
 /// What is known of writes in place, which show half a file until they are done.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Writes {
-    /// The file behind all symlinks.
-    target: PathBuf,
     /// Written to, and not yet closed.
     open: bool,
     last: Option<Instant>,
@@ -55,13 +56,7 @@ struct Writes {
 impl Watcher {
     /// Call this before first reading the file, so that no change falls between the two.
     pub fn new(path: &Path) -> Self {
-        if is_mount_point(path) {
-            tracing::warn!(
-                "{} is mounted as a single file, as Kubernetes does for `subPath`, so updates to a \
-                 ConfigMap will never reach it; mount the directory instead",
-                path.display()
-            );
-        }
+        warn_if_mounted_alone(path);
         let shared = Arc::new(Shared::default());
         let handler = shared.clone();
         // Opens and reads are left out, or each reload would set off the next.
@@ -75,34 +70,60 @@ impl Watcher {
             tracing::warn!("cannot use inotify, so the config is only polled: {error}")
         })
         .ok();
-        let mut watcher =
-            Self { path: path.to_owned(), seen: None, inotify, watched: Vec::new(), shared };
+        let mut watcher = Self {
+            paths: vec![path.to_owned()],
+            seen: Vec::new(),
+            inotify,
+            watched: HashSet::new(),
+            shared,
+        };
         watcher.rewatch();
-        watcher.seen = watcher.stamp();
+        watcher.seen = watcher.stamps();
         watcher
     }
 
-    /// Waits for a change, and returns what `read` made of the file while it stood still.
+    /// Watches `files` besides the config, in place of those before. New ones count as changed, since
+    /// they may have been since they were read.
+    pub fn also(&mut self, files: &[PathBuf]) {
+        if self.paths[1..] == *files {
+            return;
+        }
+        let known: HashMap<_, _> = self.paths.drain(1..).zip(self.seen.drain(1..)).collect();
+        for file in files {
+            if !known.contains_key(file) {
+                warn_if_mounted_alone(file);
+            }
+            self.paths.push(file.clone());
+            self.seen.push(known.get(file).copied().flatten());
+        }
+        self.rewatch();
+    }
+
+    /// Waits for a change, and returns what `read` made of the files while they stood still.
     /// Cancelling this loses nothing.
     pub async fn next<T>(&mut self, read: impl AsyncFn() -> T) -> T {
         let mut hinted = false;
         loop {
-            let stamp = self.stamp();
-            if stamp == self.seen {
+            let stamps = self.stamps();
+            if stamps == self.seen {
                 hinted = tokio::time::timeout(POLL, self.shared.hint.notified()).await.is_ok();
                 continue;
             }
             self.rewatch();
             // A file that was put in place whole needs no time. One that is missing may be in the
             // middle of an editor's save, and of one that only the poll noticed we know nothing.
-            let replaced = stamp
-                .is_some_and(|stamp| self.seen.is_none_or(|seen| seen.identity != stamp.identity));
+            let replaced = stamps.iter().zip(&self.seen).all(|(stamp, seen)| {
+                stamp == seen
+                    || stamp.is_some_and(|stamp| {
+                        seen.is_none_or(|seen| seen.identity != stamp.identity)
+                    })
+            });
             tokio::time::sleep(if replaced && hinted { SETTLE } else { QUIET }).await;
             self.until_closed_and_quiet().await;
-            if self.stamp() == stamp {
+            if self.stamps() == stamps {
                 let content = read().await;
-                if self.stamp() == stamp {
-                    self.seen = stamp;
+                if self.stamps() == stamps {
+                    self.seen = stamps;
                     return content;
                 }
             }
@@ -111,17 +132,15 @@ impl Watcher {
 
     async fn until_closed_and_quiet(&mut self) {
         let mut warn_at = Some(Instant::now() + LONG_WRITE);
-        while self.is_being_written() {
+        while let Some(path) = self.paths.iter().find(|path| self.is_being_written(path)) {
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 tracing::warn!(
                     "{} is still being written; it applies once it is closed, or on HUP",
-                    self.path.display()
+                    path.display()
                 );
             }
             tokio::time::sleep(SETTLE).await;
-            if std::fs::canonicalize(&self.path)
-                .is_ok_and(|target| target != self.shared.writes().target)
-            {
+            if path.canonicalize().is_ok_and(|target| !self.shared.writes().contains_key(&target)) {
                 self.rewatch();
             }
         }
@@ -129,40 +148,50 @@ impl Watcher {
 
     /// Events alone can mislead: `touch` closes a file that another still writes to, and `truncate`
     /// changes one without ever closing it. So the kernel's word counts where it gives one.
-    fn is_being_written(&self) -> bool {
-        let Writes { open, last, .. } = *self.shared.writes();
+    fn is_being_written(&self, path: &Path) -> bool {
+        let writes =
+            path.canonicalize().ok().and_then(|target| self.shared.writes().get(&target).copied());
+        let Writes { open, last } = writes.unwrap_or_default();
         last.is_some_and(|last| last.elapsed() < QUIET)
-            || crate::sys::is_open_for_writing(&self.path).unwrap_or(open)
+            || crate::sys::is_open_for_writing(path).unwrap_or(open)
     }
 
-    fn stamp(&self) -> Option<Stamp> {
-        let file = std::fs::metadata(&self.path).ok()?;
-        Some(Stamp {
-            identity: (file.dev(), file.ino()),
-            size: file.size(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        })
+    fn stamps(&self) -> Vec<Option<Stamp>> {
+        let stamp = |path: &PathBuf| {
+            // A pipe can be read only once.
+            let file = path.metadata().ok().filter(std::fs::Metadata::is_file)?;
+            Some(Stamp {
+                identity: (file.dev(), file.ino()),
+                size: file.size(),
+                changed: (file.ctime(), file.ctime_nsec()),
+            })
+        };
+        self.paths.iter().map(stamp).collect()
     }
 
-    /// Watches directories and not the file, since a watch on a file dies with its inode.
+    /// Watches directories and not files, since a watch on a file dies with its inode.
     fn rewatch(&mut self) {
-        let Ok(target) = std::fs::canonicalize(&self.path) else { return };
-        let named_in = std::path::absolute(&self.path)
-            .ok()
-            .and_then(|path| path.parent()?.canonicalize().ok());
+        let targets: HashSet<_> =
+            self.paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let named_in = self
+            .paths
+            .iter()
+            .filter_map(|path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok());
         // Writes to a mounted file are reported in the directory that it was mounted from.
-        let lives_in =
-            if is_mount_point(&target) { Some(target.as_path()) } else { target.parent() };
-        let wanted: Vec<_> = named_in.into_iter().chain(lives_in.map(Path::to_owned)).collect();
+        let live_in = targets.iter().filter_map(|target| {
+            if is_mount_point(target) { Some(&**target) } else { target.parent() }
+        });
+        let wanted: HashSet<_> = named_in.chain(live_in.map(Path::to_owned)).collect();
         {
             let mut writes = self.shared.writes();
-            if writes.target != target {
-                *writes = Writes { target, ..Writes::default() };
-            }
+            *writes = targets
+                .into_iter()
+                .map(|target| writes.remove_entry(&target).unwrap_or((target, Writes::default())))
+                .collect();
         }
         let Some(inotify) = &mut self.inotify else { return };
         // Either fails for a directory that has just gone, and the poll makes up for it.
-        for path in self.watched.iter().filter(|path| !wanted.contains(path)) {
+        for path in self.watched.difference(&wanted) {
             let _ = inotify.unwatch(path);
         }
         for path in &wanted {
@@ -175,34 +204,45 @@ impl Watcher {
 impl Shared {
     /// `None` is an error in watching.
     fn handle(&self, event: Option<&Event>) {
-        let mut writes = self.writes();
+        let (mut all, last) = (self.writes(), Some(Instant::now()));
         let Some(event) = event.filter(|event| !event.need_rescan()) else {
             // Events were lost, the closing perhaps among them.
-            (writes.open, writes.last) = (false, Some(Instant::now()));
+            all.values_mut().for_each(|writes| *writes = Writes { open: false, last });
             return self.hint.notify_one();
         };
-        match (event.kind, event.paths.contains(&writes.target)) {
-            (EventKind::Modify(ModifyKind::Data(_)), true) => {
-                (writes.open, writes.last) = (true, Some(Instant::now()))
+        let target = event.paths.iter().find(|path| all.contains_key(*path));
+        match (event.kind, target.and_then(|target| all.get_mut(target))) {
+            (EventKind::Modify(ModifyKind::Data(_)), Some(writes)) => {
+                *writes = Writes { open: true, last }
             }
-            (EventKind::Access(AccessKind::Close(_)), true) if writes.open => {
-                (writes.open, writes.last) = (false, Some(Instant::now()))
+            (EventKind::Access(AccessKind::Close(_)), Some(writes)) if writes.open => {
+                *writes = Writes { open: false, last }
             }
             (
                 EventKind::Create(_)
                 | EventKind::Remove(_)
                 | EventKind::Modify(ModifyKind::Name(_)),
-                true,
+                Some(writes),
             ) => writes.open = false,
             // A log file next door is no news.
-            (EventKind::Modify(ModifyKind::Data(_)) | EventKind::Access(_), false) => return,
+            (EventKind::Modify(ModifyKind::Data(_)) | EventKind::Access(_), None) => return,
             _ => {}
         }
         self.hint.notify_one();
     }
 
-    fn writes(&self) -> MutexGuard<'_, Writes> {
+    fn writes(&self) -> MutexGuard<'_, HashMap<PathBuf, Writes>> {
         self.writes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn warn_if_mounted_alone(path: &Path) {
+    if is_mount_point(path) {
+        tracing::warn!(
+            "{} is mounted as a single file, as Kubernetes does for `subPath`, so updates to a \
+             ConfigMap or a Secret will never reach it; mount the directory instead",
+            path.display()
+        );
     }
 }
 

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod bind;
 mod cmsg;
 mod lease;
 mod meminfo;
@@ -9,6 +10,7 @@ mod mmsg;
 mod sockaddr;
 mod watched;
 
+pub use bind::defer_port;
 #[allow(
     unused_imports,
     reason = "the test kit's load generator, which includes this module, names it"

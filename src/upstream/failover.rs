@@ -1,62 +1,139 @@
-//! Trying one upstream after another until a connection stands.
+//! Trying one upstream after another, for one connection or request. No upstream is tried twice.
 
 use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
+    ptr,
+    time::{Duration, Instant},
 };
 
-use super::{Pool, Upstream};
-use crate::net::{
-    dial::{self, DialError},
-    stream::Stream,
+use smallvec::SmallVec;
+
+use super::{Depth, Lease, Member, Pool, Slot};
+use crate::{
+    config::{Endpoint, HttpVersion},
+    net::{channel::Channel, dial::DialError},
+    wire::proxy_protocol::Ends,
 };
 
-/// The attempts made for one connection or request. No upstream is tried twice.
 pub struct Failover<'p> {
     pool: &'p Pool,
-    client: IpAddr,
-    connect_timeout: Duration,
-    failed: Vec<SocketAddr>,
+    ends: &'p Ends,
+    slot: Slot,
+    /// To be tried first.
+    preferred: Option<&'p Member>,
+    tried: SmallVec<[&'p Member; 2]>,
     timeouts: u8,
     last_error: Option<DialError>,
+}
+
+pub struct Pick<'p> {
+    pub member: &'p Member,
+    pub lease: Lease,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unreachable {
     #[error("the pool has no upstream that may be used")]
     Empty,
+    #[error("every upstream that is up has its `max_conns`")]
+    Full,
     #[error("no upstream could be reached: {0}")]
     Dial(DialError),
 }
 
 impl<'p> Failover<'p> {
-    pub fn new(pool: &'p Pool, client: IpAddr, connect_timeout: Duration) -> Self {
-        Self { pool, client, connect_timeout, failed: Vec::new(), timeouts: 0, last_error: None }
+    pub fn new(pool: &'p Pool, ends: &'p Ends, slot: Slot) -> Self {
+        Self {
+            pool,
+            ends,
+            slot,
+            preferred: None,
+            tried: SmallVec::new(),
+            timeouts: 0,
+            last_error: None,
+        }
+    }
+
+    /// Begins with the upstream that a sticky cookie names, if that takes work.
+    pub fn preferring(self, cookie: Option<&[u8]>) -> Self {
+        Self { preferred: cookie.and_then(|value| self.pool.stuck_to(value)), ..self }
     }
 
     /// The upstream to try next, or why there is none.
-    pub fn pick(&mut self) -> Result<&'p Arc<Upstream>, Unreachable> {
-        let patient = self.failed.len() < MAX_ATTEMPTS && self.timeouts < MAX_TIMEOUTS;
-        let upstream = patient.then(|| self.pool.pick(self.client, &self.failed)).flatten();
-        upstream.ok_or_else(|| self.last_error.take().map_or(Unreachable::Empty, Unreachable::Dial))
+    pub fn pick(&mut self, depth: Depth) -> Result<Pick<'p>, Unreachable> {
+        let mut why = Unreachable::Empty;
+        while self.tried.len() < MAX_ATTEMPTS && self.timeouts < MAX_TIMEOUTS {
+            let tried = |member: &Member| self.tried.iter().any(|&other| ptr::eq(other, member));
+            let member = match self
+                .preferred
+                .take()
+                .map_or_else(|| self.pool.pick(self.slot, depth, tried), Ok)
+            {
+                Ok(member) => member,
+                Err(none) => {
+                    why = if matches!(why, Unreachable::Full) { why } else { none };
+                    break;
+                }
+            };
+            self.tried.push(member);
+            if let Some(lease) = Lease::within_limit(member) {
+                member.upstream.counters.local().picks.add(1);
+                return Ok(Pick { member, lease });
+            }
+            why = Unreachable::Full;
+        }
+        Err(self.last_error.take().map_or(why, Unreachable::Dial))
     }
 
-    /// Connects to an upstream from [`Self::pick`]. On `None`, pick again.
-    pub async fn dial(&mut self, upstream: &Upstream) -> Option<Stream> {
-        let dialled = tokio::time::timeout(self.connect_timeout, dial::tcp(upstream.address));
-        let error = match dialled.await.unwrap_or(Err(DialError::TimedOut)) {
-            Ok(stream) => {
-                upstream.counters.local().connections.add(1);
-                return Some(stream);
-            }
-            Err(error) => error,
+    /// Where `member` is dialled for this client.
+    pub fn destination(&self, member: &Member) -> Endpoint {
+        member.upstream.address.at_port(self.pool.port_for(self.ends.listener.port()))
+    }
+
+    /// Opens a connection to `member`. It takes as long as it takes, so call it inside [`Self::attempt`].
+    pub fn dial(
+        &self,
+        member: &'p Member,
+        speaking: Option<HttpVersion>,
+    ) -> impl Future<Output = Result<Channel, DialError>> + use<'p> {
+        let (pool, ends, destination) = (self.pool, self.ends, self.destination(member));
+        async move {
+            let channel = pool
+                .dialler
+                .connect((&destination, member.host.as_ref()), Some(ends), speaking)
+                .await?;
+            member.upstream.counters.local().connections.add(1);
+            Ok(channel)
+        }
+    }
+
+    /// Gives `connecting` its time, and holds a failure against `member`. On `None`, pick again.
+    pub async fn attempt<T>(
+        &mut self,
+        member: &Member,
+        patience: Duration,
+        connecting: impl Future<Output = Result<T, DialError>>,
+    ) -> Option<T> {
+        let error = match tokio::time::timeout(patience, connecting).await {
+            Ok(Ok(connected)) => return Some(connected),
+            Ok(Err(error)) => error,
+            Err(_) => DialError::TimedOut,
         };
-        self.pool.report_dial_error(upstream, &error);
+        self.pool.report_dial_error(&member.upstream, &error);
         self.timeouts += u8::from(matches!(error, DialError::TimedOut));
-        self.failed.push(upstream.address);
         self.last_error = Some(error);
         None
+    }
+
+    /// A connection to the first upstream that accepts one, where that is all that can be asked of it.
+    pub async fn connect(mut self, patience: Duration) -> Result<(Channel, Lease), Unreachable> {
+        loop {
+            let (Pick { member, lease }, started) = (self.pick(Depth::Any)?, Instant::now());
+            if let Some(channel) = self.attempt(member, patience, self.dial(member, None)).await {
+                lease.report_latency(|| started.elapsed());
+                member.upstream.report_success();
+                return Ok((channel, lease));
+            }
+        }
     }
 }
 

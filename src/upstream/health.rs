@@ -17,12 +17,26 @@ pub struct Health {
     /// Failures of real traffic in a row, and the time of the last.
     failures: Option<(u32, Instant)>,
     ejection: Option<Ejection>,
+    /// How long the last ejection was meant to last, and until when.
+    last_ejection: Option<(Duration, Instant)>,
 }
 
 #[derive(Debug)]
 struct Ejection {
     until: Instant,
+    fault: Fault,
     reason: String,
+}
+
+/// How real traffic failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The upstream refused, or was silent. A check that passes shows that this is over.
+    Absence,
+    /// It took an HTTP request, and gave no valid response in time.
+    Response,
+    /// It answered with an error status.
+    Status,
 }
 
 /// What one check found. Each but the first has its reason.
@@ -53,6 +67,11 @@ impl Health {
         self.wrong_time
     }
 
+    /// Whether it would be up but for an ejection.
+    pub fn is_only_ejected(&self) -> bool {
+        self.ejection.is_some() && self.failing.is_none()
+    }
+
     pub fn has_failures(&self) -> bool {
         self.failures.is_some()
     }
@@ -75,8 +94,14 @@ impl Health {
 
     fn handle_check_passed(&mut self, thresholds: Thresholds) {
         self.streak = if self.reason().is_some() { self.streak + 1 } else { 0 };
-        if self.streak >= thresholds.rise {
+        if self.streak < thresholds.rise {
+            return;
+        }
+        if self.failing.is_some() {
+            // It has been away, most likely for a restart, so the past is not held against it.
             *self = Self::default();
+        } else if self.ejection.as_ref().is_some_and(|ejection| ejection.fault == Fault::Absence) {
+            *self = Self { last_ejection: self.last_ejection, ..Self::default() };
         }
     }
 
@@ -100,19 +125,30 @@ impl Health {
         self.failures = None;
     }
 
-    pub fn handle_failure(&mut self, now: Instant, cause: &dyn std::fmt::Display, policy: Passive) {
+    pub fn handle_failure(
+        &mut self,
+        now: Instant,
+        fault: Fault,
+        cause: &dyn std::fmt::Display,
+        policy: &Passive,
+        may_eject: impl FnOnce() -> bool,
+    ) {
         if policy.failures() == 0 || self.reason().is_some() {
             return;
         }
         let recent = self.failures.filter(|&(_, last)| now < last + MEMORY);
         let count = recent.map_or(0, |(count, _)| count).saturating_add(1);
         self.failures = Some((count, now));
-        if count >= policy.failures() {
+        if count >= policy.failures() && may_eject() {
             let reason = match count {
                 1 => format!("ejected after a failure: {cause}"),
                 _ => format!("ejected after {count} failures in a row: {cause}"),
             };
-            self.ejection = Some(Ejection { until: now + policy.eject_for(), reason });
+            let last = self.last_ejection.filter(|&(_, until)| now < until + MEMORY);
+            let length = last.map_or(Duration::ZERO, |(length, _)| length * 2);
+            let length = length.clamp(policy.eject_for(), policy.max_eject_for());
+            self.last_ejection = Some((length, now + length));
+            self.ejection = Some(Ejection { until: now + length, fault, reason });
             self.streak = 0;
         }
     }
@@ -138,7 +174,7 @@ mod tests {
 
     const THRESHOLDS: Thresholds = Thresholds { fall: 2, rise: 3 };
 
-    /// Plays one event a second: `+`, `-` and `t` are checks, `o` and `x` real traffic, `.` ten seconds
+    /// Plays one event a second: `+`, `-` and `t` are checks, `o`, `x` and `5` real traffic, `.` ten seconds
     /// of silence. Gives the state after each: up, down, or out for its time.
     fn play(events: &str) -> String {
         let (mut health, mut now) = (Health::default(), Instant::now());
@@ -150,7 +186,10 @@ mod tests {
                 '-' => health.handle_check(Verdict::Failed("check".into()), THRESHOLDS),
                 't' => health.handle_check(Verdict::WrongTime("time".into()), THRESHOLDS),
                 'o' => health.handle_success(),
-                'x' => health.handle_failure(now, &"refused", Passive::default()),
+                'x' | '5' => {
+                    let fault = if event == 'x' { Fault::Absence } else { Fault::Status };
+                    health.handle_failure(now, fault, &"failed", &Passive::default(), || true);
+                }
                 _ => {}
             }
             match health.reason() {
@@ -178,8 +217,25 @@ mod tests {
     }
 
     #[test]
-    fn an_ejection_ends_by_itself_but_one_more_failure_renews_it() {
-        assert_eq!(play("xxx.x.ox"), "UUDUDUUU");
+    fn an_ejection_ends_by_itself_but_one_more_failure_renews_it_for_twice_as_long() {
+        assert_eq!(play("xxx.x..x....ox"), "UUDUDDUDDDDUUU");
+    }
+
+    #[test]
+    fn ejections_grow_no_longer_than_five_minutes_and_start_short_again_after_a_calm() {
+        let lengths = |events: &str| {
+            play(events).split('U').map(str::len).filter(|&length| length > 0).collect::<Vec<_>>()
+        };
+        let rounds = [1, 2, 4, 8, 16, 30, 30].map(|tens| format!("x{}", ".".repeat(tens))).concat();
+        assert_eq!(
+            lengths(&format!("xx{rounds}{}xxx.", ".".repeat(13))),
+            [1, 2, 4, 8, 16, 30, 30, 1]
+        );
+    }
+
+    #[test]
+    fn checks_end_an_ejection_for_statuses_only_if_they_failed_meanwhile() {
+        assert_eq!(play("555++++-+++"), "UUDDDDDDDDU");
     }
 
     #[test]

@@ -5,16 +5,25 @@
 
 mod balance;
 mod clock;
+mod dialler;
 mod discovery;
 mod failover;
 mod health;
+mod member;
+mod pick;
 mod pool;
+mod retry_budget;
 mod rotation;
 mod state;
+mod sticky;
 
+pub use balance::rendezvous::Slot;
 pub use clock::{Clock, Jury, Reading};
-pub use discovery::Resolver;
-pub use failover::{Failover, Unreachable};
-pub use health::{Thresholds, Verdict};
-pub use pool::{Member, Pool};
+pub use dialler::Dialler;
+pub use discovery::{Resolver, Wanted};
+pub use failover::{Failover, Pick, Unreachable};
+pub use health::{Fault, Thresholds, Verdict};
+pub use member::{Lease, Member};
+pub use pick::Depth;
+pub use pool::{Pool, Surroundings};
 pub use state::Upstream;

@@ -1,48 +1,55 @@
-//! One generation of a pool, and the choice among its upstreams.
+//! One generation of a pool: its members, its settings, and what their failures lead to.
 
 use std::{
     fmt,
-    net::{IpAddr, SocketAddr},
+    hash::Hash,
+    net::SocketAddr,
     num::NonZeroUsize,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, PoisonError, atomic::Ordering::Relaxed},
 };
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
-    Resolver, Upstream,
-    balance::rendezvous::Slot,
-    rotation::{Rotation, Ticket, Tier, best_tier},
-    state::PoolState,
+    Dialler, Fault, Member, Resolver, Upstream, balance::rendezvous::Bidder, discovery::Found,
+    rotation::Rotation, state::PoolState, sticky::Sticky,
 };
 use crate::{
-    config::{self, Balance, Check, Name, Protocol, ProxyProtocol},
-    net::dial::DialError,
+    config::{self, Balance, Bounded, Check, Endpoint, Name, Protocol, SourceAddress},
+    net::{
+        dial::{self, DialError},
+        tls::Credentials,
+    },
 };
 
 pub struct Pool {
     name: Name,
+    /// Without its `upstreams`, which have become the members.
+    pub config: config::Pool,
     pub check: Check,
-    pub health: Arc<config::Health>,
-    pub proxy_protocol: Option<ProxyProtocol>,
+    pub dialler: Dialler,
+    pub check_dialler: Dialler,
     pub members: Vec<Member>,
     /// Names that have no address, each with the reason.
     pub unresolved: Vec<(config::Upstream, String)>,
-    balance: Balance,
-    passive: config::Passive,
-    by_address: HashMap<SocketAddr, usize>,
-    state: Arc<PoolState>,
-    rotation: ArcSwapOption<Rotation>,
+    pub sticky: Option<Sticky>,
+    pub(super) balance: Balance,
+    /// Whether any pick depends on how busy upstreams are.
+    pub(super) weighs_load: bool,
+    pub(super) state: Arc<PoolState>,
+    /// With the revision of the pool's health that it was built for.
+    pub(super) rotation: ArcSwapOption<(u64, Rotation)>,
+    by_address: HashMap<Endpoint, usize>,
 }
 
-/// An upstream, and what this generation of the config says about it.
-pub struct Member {
-    pub upstream: Arc<Upstream>,
-    pub config: config::Upstream,
+/// What a pool is built from, besides its own config.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub resolver: &'a Resolver,
+    pub credentials: &'a Credentials,
+    pub workers: NonZeroUsize,
 }
 
 impl Pool {
@@ -51,58 +58,94 @@ impl Pool {
         name: &Name,
         (config, protocol): (&config::Pool, Option<Protocol>),
         previous: Option<&Self>,
-        resolver: &Resolver,
-        workers: NonZeroUsize,
+        surroundings: Surroundings<'_>,
     ) -> Self {
-        let fresh = || PoolState {
-            name: ArcSwap::from_pointee(name.clone()),
-            turn: AtomicU64::new(0),
-            revision: AtomicU64::new(0),
+        let Surroundings { resolver, credentials, workers } = surroundings;
+        let options =
+            dial::Options { source: config.source_address, keepalive: config.tcp_keepalive };
+        let dialler = |proxy_protocol, tls: Option<_>| Dialler {
+            options,
+            proxy_protocol,
+            tls: tls.and_then(|tls| credentials.connector(&tls)),
         };
+        let balance = config.balance(protocol);
         let mut pool = Self {
             name: name.clone(),
+            config: config::Pool { upstreams: Vec::new(), ..config.clone() },
             check: config.health.check(protocol),
-            health: Arc::new(config.health.clone()),
-            proxy_protocol: config.proxy_protocol,
-            balance: config.balance(protocol),
+            dialler: dialler(config.proxy_protocol, config.tls()),
+            check_dialler: dialler(config.check_proxy_protocol(), config.check_tls()),
             members: Vec::new(),
             unresolved: Vec::new(),
-            passive: config.passive,
-            by_address: HashMap::default(),
-            state: previous.map_or_else(|| Arc::new(fresh()), |previous| previous.state.clone()),
+            sticky: None,
+            balance,
+            weighs_load: !(balance == Balance::RoundRobin || balance.is_hash())
+                || config.upstreams.iter().any(|entry| entry.max_conns.is_some()),
+            state: previous.map_or_else(
+                || Arc::new(PoolState::new(name, workers)),
+                |previous| previous.state.clone(),
+            ),
             rotation: ArcSwapOption::empty(),
+            by_address: HashMap::default(),
         };
         if **pool.state.name.load() != *name {
             pool.state.name.store(Arc::new(name.clone()));
         }
+        pool.state.is_timed.store(balance == Balance::LeastLatency, Relaxed);
         for entry in &config.upstreams {
-            match resolver.addresses(&entry.address) {
-                Ok(addresses) => addresses
-                    .into_iter()
-                    .for_each(|address| pool.add(address, entry, previous, workers)),
+            match resolver
+                .addresses(&entry.address)
+                .and_then(|found| reachable(found, config.source_address))
+            {
+                Ok(all) => {
+                    for found in all {
+                        pool.add(found, entry, previous, workers);
+                    }
+                }
                 Err(reason) => pool.unresolved.push((entry.clone(), reason)),
             }
         }
+        pool.sticky = config.sticky.as_ref().map(|sticky| Sticky::new(sticky, name, &pool.members));
         pool
     }
 
     /// If two entries lead to one address, the first speaks for it.
     fn add(
         &mut self,
-        address: SocketAddr,
+        found: Found,
         entry: &config::Upstream,
         previous: Option<&Self>,
         workers: NonZeroUsize,
     ) {
+        let Found { address, host, priority, weight } = found;
         if self.by_address.contains_key(&address) {
             return;
         }
-        let upstream = match previous.and_then(|previous| previous.find(address)) {
-            Some(known) => known.clone(),
-            None => Arc::new(Upstream::new(address, self.state.clone(), workers)),
+        let known = previous
+            .and_then(|previous| Some(&previous.members[*previous.by_address.get(&address)?]));
+        let upstream = if let Some(known) = known {
+            known.upstream.clone()
+        } else {
+            let upstream = Upstream::new(address.clone(), self.state.clone(), workers);
+            if previous.is_some_and(|previous| !previous.members.is_empty()) {
+                upstream.start_warming();
+            }
+            Arc::new(upstream)
         };
-        self.by_address.insert(address, self.members.len());
-        self.members.push(Member { upstream, config: entry.clone() });
+        upstream.set_draining(entry.drain);
+        let mut hasher = Xxh3Default::new();
+        (&address, self.dialler.tls.as_ref().and(host.as_ref()), &self.dialler).hash(&mut hasher);
+        let weight = entry.weight.get() * u32::from(weight);
+        self.members.push(Member {
+            upstream,
+            config: entry.clone(),
+            host,
+            weight,
+            priority,
+            fingerprint: hasher.digest128(),
+            bidder: Bidder::new(&address, weight),
+        });
+        self.by_address.insert(address, self.members.len() - 1);
     }
 
     pub fn name(&self) -> &Name {
@@ -110,181 +153,59 @@ impl Pool {
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Upstream>> {
-        self.by_address.get(&address).map(|&index| &self.members[index].upstream)
+        self.by_address.get(&Endpoint::Ip(address)).map(|&place| &self.members[place].upstream)
     }
 
-    /// Chooses an upstream for `client` that is not among those already `tried`.
-    pub fn pick(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
-        self.pick_down_to(|_| Tier::Down, client, tried)
+    /// The port to dial in place of an upstream's own, for a client that `asked` for that one.
+    pub fn port_for(&self, asked: u16) -> Option<u16> {
+        (self.config.same_port && asked != 0).then_some(asked)
     }
 
-    /// The same, for when staying with a tried upstream is better than going to one that is down.
-    pub fn pick_no_worse(&self, client: IpAddr, tried: &[SocketAddr]) -> Option<&Arc<Upstream>> {
-        self.pick_down_to(|best| best.max(Tier::Backup), client, tried)
-    }
-
-    /// `worst` gives the last tier to try, from the best that the pool has.
-    fn pick_down_to(
-        &self,
-        worst: fn(Tier) -> Tier,
-        client: IpAddr,
-        tried: &[SocketAddr],
-    ) -> Option<&Arc<Upstream>> {
-        let ticket = match self.balance {
-            #[expect(clippy::cast_possible_truncation, reason = "only the remainder matters")]
-            Balance::RoundRobin => {
-                Ticket::Turn(self.state.turn.fetch_add(1, Ordering::Relaxed) as usize)
-            }
-            Balance::ClientIp => Ticket::Slot(Slot::of(client)),
-        };
-        let untried = |member: &&Member| !tried.contains(&member.upstream.address);
-        let (due, best) = self.with_rotation(|rotation| {
-            Some((rotation.choose(&self.members, ticket)?, rotation.tier))
-        })?;
-        let member = Some(due).filter(untried).or_else(|| {
-            let (tier, peers) =
-                best_tier(self.members.iter().filter(untried).map(|member| (member, member)))?;
-            ticket
-                .choose(peers.into_iter().map(|member| (member, member)))
-                .filter(|_| tier <= worst(best))
-        })?;
-        member.upstream.counters.local().picks.add(1);
-        Some(&member.upstream)
-    }
-
-    /// Whether work that is tied to `address` should stay there.
-    pub fn keeps(&self, address: SocketAddr) -> bool {
-        let last_resort = |upstream: &Upstream| {
-            !upstream.has_wrong_time() && self.with_rotation(|rotation| rotation.tier == Tier::Down)
-        };
-        self.find(address).is_some_and(|upstream| upstream.is_up() || last_resort(upstream))
-    }
-
-    /// Holds an error against `upstream`, unless it is our own.
+    /// Holds an error against `upstream`, unless it is our own, or a refusal at a port that the client chose.
     pub fn report_dial_error(&self, upstream: &Upstream, error: &DialError) {
-        if !matches!(error, DialError::Local(_)) {
-            self.report_failure(upstream, error);
+        let clients_choice = self.config.same_port && matches!(error, DialError::Refused);
+        if !error.is_local() && !clients_choice {
+            self.report_failure(upstream, Fault::Absence, error);
         }
     }
 
-    pub fn report_failure(&self, upstream: &Upstream, cause: &dyn fmt::Display) {
-        upstream.report_failure(cause, self.passive);
+    pub fn report_failure(&self, upstream: &Upstream, fault: Fault, cause: &dyn fmt::Display) {
+        upstream.count_failure(cause);
+        if upstream.is_up() {
+            // Held so that two workers cannot both take the last place among the ejected.
+            let _one_at_a_time = self.state.ejecting.lock().unwrap_or_else(PoisonError::into_inner);
+            upstream.report_failure(fault, cause, &self.config.passive, || self.may_eject(fault));
+        }
     }
 
-    /// The first pick after a change of health rebuilds the rotation. Workers that race to do so
-    /// build the same thing, and one that is outdated by the time it is stored is built again.
-    fn with_rotation<R>(&self, read: impl FnOnce(&Rotation) -> R) -> R {
-        let revision = self.state.revision.load(Ordering::Acquire);
-        let current = self.rotation.load();
-        if let Some(rotation) = current.as_deref().filter(|rotation| rotation.revision == revision)
-        {
-            return read(rotation);
-        }
-        let rotation = Arc::new(Rotation::new(revision, &self.members, self.balance));
-        self.rotation.store(Some(rotation.clone()));
-        read(&rotation)
+    pub fn count_request(&self) {
+        self.state.retries.local().handle_request(self.config.retry.budget());
+    }
+
+    /// Takes one retry from the budget, if it has one.
+    pub fn allow_retry(&self) -> bool {
+        self.state.retries.local().allow_retry(self.config.retry.budget())
+    }
+
+    fn may_eject(&self, fault: Fault) -> bool {
+        // Where no check can take a dead upstream out, ejection has to.
+        let default = if self.check == Check::None && fault == Fault::Absence { 100 } else { 50 };
+        let share = self.config.passive.max_ejected.map_or(default, Bounded::get) as usize;
+        // An error status may be any client's doing, so it never costs a pool its only upstream.
+        let least = usize::from(share > 0 && fault != Fault::Status);
+        let ejected = self.members.iter().filter(|member| member.upstream.is_ejected()).count();
+        ejected < (self.members.len() * share / 100).max(least)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::upstream::{Thresholds, Verdict};
-
-    const CLIENT: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
-
-    /// Upstreams on ports 1 to 3, of which the last is a backup.
-    fn pool(first_weight: u32, previous: Option<&Pool>) -> Pool {
-        let text = format!(
-            "[[listener]]\nprotocol = 'tcp'\nlisten = 80\nupstreams = [\
-             {{ address = '127.0.0.1:1', weight = {first_weight} }}, '127.0.0.1:2', \
-             {{ address = '127.0.0.1:3', backup = true }}]"
-        );
-        let config = config::toml::parse("test", &text, &|_| None).unwrap();
-        let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
-        Pool::new(&name, (&pool, protocol), previous, &Resolver::default(), NonZeroUsize::MIN)
+/// Leaves out the addresses of a name that cannot be dialled from `source`.
+fn reachable(mut found: Vec<Found>, source: Option<SourceAddress>) -> Result<Vec<Found>, String> {
+    let Some(SourceAddress(source)) = source else { return Ok(found) };
+    found.retain(|found| {
+        found.address.ip().is_none_or(|address| address.is_ipv4() == source.is_ipv4())
+    });
+    if found.is_empty() {
+        return Err("the name has no address of the same IP version as `source_address`".to_owned());
     }
-
-    fn address(port: u16) -> SocketAddr {
-        ([127, 0, 0, 1], port).into()
-    }
-
-    fn check(pool: &Pool, port: u16, verdict: Verdict) {
-        pool.find(address(port)).unwrap().report_check(verdict, Thresholds { fall: 1, rise: 1 });
-    }
-
-    fn four_picks(pool: &Pool) -> [u16; 4] {
-        let mut ports = [(); 4].map(|()| pool.pick(CLIENT, &[]).unwrap().address.port());
-        ports.sort_unstable();
-        ports
-    }
-
-    #[test]
-    fn backups_serve_only_when_no_primary_does_and_all_serve_when_none_is_up() {
-        let pool = pool(2, None);
-        check(&pool, 1, Verdict::Failed("down".into()));
-        assert_eq!(four_picks(&pool), [2; 4]);
-        assert!(!pool.keeps(address(1)));
-        check(&pool, 2, Verdict::Failed("down".into()));
-        assert_eq!(four_picks(&pool), [3; 4]);
-        check(&pool, 3, Verdict::Failed("down".into()));
-        assert_eq!(four_picks(&pool), [1, 1, 2, 3]);
-        assert!(pool.keeps(address(1)) && !pool.keeps(address(4)));
-        check(&pool, 1, Verdict::Passed);
-        assert_eq!(four_picks(&pool), [1; 4]);
-    }
-
-    #[test]
-    fn retries_go_to_primaries_then_backups_then_those_that_are_down() {
-        let pool = pool(1, None);
-        check(&pool, 1, Verdict::Failed("down".into()));
-        let mut tried = Vec::new();
-        while let Some(upstream) = pool.pick(CLIENT, &tried) {
-            tried.push(upstream.address);
-        }
-        assert_eq!(tried, [2, 3, 1].map(address));
-    }
-
-    #[test]
-    fn an_upstream_with_the_wrong_time_is_not_even_a_last_resort() {
-        let pool = pool(1, None);
-        check(&pool, 1, Verdict::WrongTime("wrong".into()));
-        check(&pool, 2, Verdict::Failed("down".into()));
-        assert!(pool.pick_no_worse(CLIENT, &[address(3)]).is_none());
-        check(&pool, 3, Verdict::WrongTime("wrong".into()));
-        assert_eq!(four_picks(&pool), [2; 4]);
-        assert!(pool.pick(CLIENT, &[address(2)]).is_none() && !pool.keeps(address(1)));
-        check(&pool, 2, Verdict::WrongTime("wrong".into()));
-        assert!(pool.pick(CLIENT, &[]).is_none());
-    }
-
-    #[test]
-    fn a_large_hashed_pool_gives_a_client_the_same_upstream_first_and_again_and_as_a_retry() {
-        let upstreams =
-            (1..=100).map(|port| config::UpstreamAddress::Ip(address(port)).into()).collect();
-        let config = config::Pool { upstreams, ..config::Pool::default() };
-        let name = Name::try_from("large".to_owned()).unwrap();
-        let pool = Pool::new(
-            &name,
-            (&config, Some(Protocol::Ntp)),
-            None,
-            &Resolver::default(),
-            NonZeroUsize::MIN,
-        );
-        let pick = |tried: &[SocketAddr]| pool.pick(CLIENT, tried).unwrap().address;
-        let first = pick(&[]);
-        let second = pick(&[first]);
-        assert_eq!(pick(&[]), first);
-        check(&pool, first.port(), Verdict::Failed("down".into()));
-        assert_eq!([pick(&[]), pick(&[])], [second; 2]);
-    }
-
-    #[test]
-    fn a_new_weight_keeps_health_and_the_turn() {
-        let first = pool(1, None);
-        assert_eq!(first.pick(CLIENT, &[]).unwrap().address, address(1));
-        assert_eq!(pool(1, Some(&first)).pick(CLIENT, &[]).unwrap().address, address(2));
-        check(&first, 1, Verdict::Failed("down".into()));
-        assert_eq!(four_picks(&pool(5, Some(&first))), [2; 4]);
-    }
+    Ok(found)
 }

@@ -2,9 +2,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rand::seq::IndexedRandom;
+
 use super::{
     Member,
     balance::{
+        load,
         rendezvous::{self, Slot},
         round_robin,
     },
@@ -14,106 +17,144 @@ use crate::config::Balance;
 /// Work goes to the first tier that has a member.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
-    Primary,
-    Backup,
+    Up { backup: bool, priority: u16 },
     Down,
 }
 
-/// What one pick goes by.
-#[derive(Clone, Copy)]
-pub enum Ticket {
-    Turn(usize),
-    Slot(Slot),
-}
-
-impl Ticket {
-    /// Chooses with nothing worked out ahead. Turns then ignore weights.
-    pub fn choose<'a, T>(
-        self,
-        mut candidates: impl ExactSizeIterator<Item = (T, &'a Member)>,
-    ) -> Option<T> {
-        match self {
-            Self::Turn(turn) => {
-                candidates.nth(turn.checked_rem(candidates.len())?).map(|(chosen, _)| chosen)
-            }
-            Self::Slot(slot) => {
-                let bidders = candidates.map(|(chosen, member)| {
-                    (chosen, member.upstream.address, member.config.weight.get())
-                });
-                rendezvous::winner(slot, bidders)
-            }
-        }
-    }
-}
-
+/// Members are given by their places in the pool.
 pub struct Rotation {
-    /// The revision of the pool's health that this was built for.
-    pub revision: u64,
     pub tier: Tier,
-    /// Indices of members: one cycle of turns, or for a hash each of them once.
-    order: Box<[usize]>,
-    /// For a hash over many members: one more than the index of each slot's winner, once it is known.
+    peers: Box<[usize]>,
+    usual_weight: f64,
+    /// One cycle of turns by weight. Empty for a hash, and for a single pick.
+    cycle: Box<[usize]>,
+    /// For a hash over many members: one more than the place of each slot's winner, once it is known.
     winners: Box<[AtomicUsize]>,
 }
 
 impl Rotation {
-    pub fn new(revision: u64, members: &[Member], balance: Balance) -> Self {
-        let (tier, indices) =
-            best_tier(members.iter().enumerate()).unwrap_or((Tier::Down, Vec::new()));
-        let (order, slots) = match balance {
-            Balance::RoundRobin => {
-                let weighted: Vec<_> = indices
-                    .into_iter()
-                    .map(|index| (index, members[index].config.weight.get()))
-                    .collect();
-                (round_robin::cycle(&weighted), 0)
-            }
-            Balance::ClientIp if indices.len() > FEW => (indices.into(), Slot::COUNT),
-            Balance::ClientIp => (indices.into(), 0),
-        };
-        Self { revision, tier, order, winners: (0..slots).map(|_| AtomicUsize::new(0)).collect() }
+    /// The best tier among `candidates`, with nothing worked out ahead.
+    pub fn for_one_pick(members: &[Member], candidates: impl Iterator<Item = usize>) -> Self {
+        // Health can change meanwhile, so each tier is read only once.
+        let ranked: Vec<_> =
+            candidates.filter_map(|place| Some((tier(&members[place])?, place))).collect();
+        let tier = ranked.iter().map(|&(tier, _)| tier).min().unwrap_or(Tier::Down);
+        let peers: Box<_> =
+            ranked.into_iter().filter(|ranked| ranked.0 == tier).map(|(_, place)| place).collect();
+        let (total, count) = peers.iter().fold((0.0, 0.0), |(total, count), &place| {
+            (total + f64::from(members[place].weight), count + 1.0)
+        });
+        Self {
+            tier,
+            peers,
+            usual_weight: total / count,
+            cycle: Box::default(),
+            winners: Box::default(),
+        }
     }
 
-    pub fn choose<'a>(&self, members: &'a [Member], ticket: Ticket) -> Option<&'a Member> {
-        let index = match ticket {
-            Ticket::Turn(turn) => self.order[turn.checked_rem(self.order.len())?],
-            Ticket::Slot(slot) => {
-                let memo = self.winners.get(slot.index());
-                let known = memo.and_then(|memo| memo.load(Relaxed).checked_sub(1));
-                known.or_else(|| {
-                    let index =
-                        ticket.choose(self.order.iter().map(|&index| (index, &members[index])))?;
-                    memo.inspect(|memo| memo.store(index + 1, Relaxed));
-                    Some(index)
-                })?
-            }
+    pub fn for_many_picks(members: &[Member], balance: Balance) -> Self {
+        let mut rotation = Self::for_one_pick(members, 0..members.len());
+        if !balance.is_hash() {
+            let weighted: Vec<_> =
+                rotation.peers.iter().map(|&place| (place, members[place].weight)).collect();
+            rotation.cycle = round_robin::cycle(&weighted);
+        } else if rotation.is_large() {
+            rotation.winners = (0..Slot::COUNT).map(|_| AtomicUsize::new(0)).collect();
+        }
+        rotation
+    }
+
+    /// Whether looking at every member is too slow for each pick.
+    pub fn is_large(&self) -> bool {
+        self.peers.len() > FEW
+    }
+
+    /// `turn` takes the pool's next turn.
+    pub fn choose(
+        &self,
+        members: &[Member],
+        balance: Balance,
+        slot: Slot,
+        turn: impl FnOnce() -> usize,
+    ) -> Option<usize> {
+        let due = || match self.cycle.len() {
+            0 => self.draw(members),
+            length => Some(self.cycle[turn() % length]),
         };
-        Some(&members[index])
+        let load = |place: usize| members[place].load();
+        match balance {
+            Balance::RoundRobin => due(),
+            Balance::LeastConn if self.is_large() => load::lightest(
+                due().into_iter().chain((1..SAMPLE).filter_map(|_| self.draw(members))),
+                load,
+            ),
+            Balance::LeastConn => {
+                // Ties go to the one whose turn it is, and else to no fixed favourite.
+                let (before, after) = self.peers.split_at(rand::random_range(0..=self.peers.len()));
+                load::lightest(
+                    due()
+                        .into_iter()
+                        .chain(self.draw(members))
+                        .chain(after.iter().chain(before).copied()),
+                    load,
+                )
+            }
+            Balance::RandomTwo => load::lightest(self.draw_two(members)?.into_iter(), load),
+            Balance::LeastLatency => {
+                let cost =
+                    |place| load(place).cost(members[place].upstream.latency(), self.usual_weight);
+                Some(load::cheaper(self.draw_two(members)?, cost))
+            }
+            Balance::ClientIp | Balance::Hash => self.winner(members, slot),
+        }
+    }
+
+    /// At random, by weight.
+    pub fn draw(&self, members: &[Member]) -> Option<usize> {
+        let random = &mut rand::rng();
+        let by_cycle = self.cycle.choose(random);
+        by_cycle
+            .or_else(|| {
+                self.peers.choose_weighted(random, |&place| u64::from(members[place].weight)).ok()
+            })
+            .copied()
+    }
+
+    /// One by weight, and any other if there is one.
+    fn draw_two(&self, members: &[Member]) -> Option<[usize; 2]> {
+        let first = self.draw(members)?;
+        let (&last, others) = self.peers.split_last()?;
+        let second = others.choose(&mut rand::rng()).copied().filter(|&second| second != first);
+        Some([first, second.unwrap_or(last)])
+    }
+
+    fn winner(&self, members: &[Member], slot: Slot) -> Option<usize> {
+        let memo = self.winners.get(slot.index());
+        memo.and_then(|memo| memo.load(Relaxed).checked_sub(1)).or_else(|| {
+            let place = rendezvous::winner(
+                slot,
+                self.peers.iter().map(|&place| (place, members[place].bidder)),
+            )?;
+            memo.inspect(|memo| memo.store(place + 1, Relaxed));
+            Some(place)
+        })
     }
 }
 
-/// The candidates in the best tier that any of them is in. One with the wrong time is in none.
-pub fn best_tier<'a, T>(
-    candidates: impl Iterator<Item = (T, &'a Member)>,
-) -> Option<(Tier, Vec<T>)> {
-    let tier = |Member { upstream, config }: &Member| match (upstream.is_up(), config.backup) {
-        (true, false) => Some(Tier::Primary),
-        (true, true) => Some(Tier::Backup),
-        (false, _) => (!upstream.has_wrong_time()).then_some(Tier::Down),
-    };
-    // Health can change meanwhile, so each tier is read only once.
-    let ranked: Vec<_> =
-        candidates.filter_map(|(candidate, member)| Some((tier(member)?, candidate))).collect();
-    let best = ranked.iter().map(|&(tier, _)| tier).min()?;
-    Some((
-        best,
-        ranked
-            .into_iter()
-            .filter(|&(tier, _)| tier == best)
-            .map(|(_, candidate)| candidate)
-            .collect(),
-    ))
+/// One that is draining, or has the wrong time, is in none.
+pub fn tier(Member { upstream, config, priority, .. }: &Member) -> Option<Tier> {
+    if upstream.is_draining() {
+        None
+    } else if upstream.is_up() {
+        Some(Tier::Up { backup: config.backup, priority: *priority })
+    } else {
+        (!upstream.has_wrong_time()).then_some(Tier::Down)
+    }
 }
 
-/// Up to here, asking every member for its bid is too cheap to be worth the memory of a memo.
+/// Up to here, asking every member is too cheap to be worth a memo or a sample.
 const FEW: usize = 32;
+
+/// The least loaded of this many is, for all practical purposes, as good as the least of all.
+const SAMPLE: usize = 8;

@@ -48,6 +48,11 @@ impl<'a> Message<'a> {
         u16::from_be_bytes([self.header[0], self.header[1]])
     }
 
+    /// The name that is asked about, as it stands on the wire.
+    pub fn name(self) -> Option<&'a [u8]> {
+        self.question.split_last_chunk::<4>().map(|(name, _)| name)
+    }
+
     pub fn response_code(self) -> u8 {
         self.header[3] & 0x0f
     }

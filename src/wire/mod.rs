@@ -1,8 +1,17 @@
 //! The formats on the wire that we look into. Every parser takes any bytes, and never panics.
 
+pub mod client_hello;
 pub mod dns;
 pub mod ntp;
 pub mod proxy_protocol;
+
+/// What a parser makes of the bytes that have come so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parsed<T> {
+    Whole(T),
+    Partial,
+    Invalid,
+}
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -15,7 +15,7 @@ fn status_names_the_file_its_listeners_and_its_pools() {
         "config": { "generation": 1, "sha256": sha256, "error": null, "needs_restart": [] },
         "listeners": [{ "name": name, "protocol": "http", "listen": format!("[::]:{port}"), "pool": name }],
         "pools": [{ "name": name, "upstreams": [
-            { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false },
+            { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false, "active": 0 },
         ]}],
     });
     assert_eq!(status, expected);

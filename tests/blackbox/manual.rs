@@ -19,9 +19,11 @@ fn page(name: &str) -> String {
 
 /// Examples name addresses that are not ours, so they are only ever checked, never run.
 fn check(config: &str) -> Finished {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, config).unwrap();
-    Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(file.path()))
+    let authority = tls::Authority::new();
+    let (launch, shop) = (authority.launch(), authority.issue("shop.test"));
+    fs::write(launch.directory.path().join("shop.pem"), shop.cert + &shop.key).unwrap();
+    fs::write(launch.path(), config).unwrap();
+    Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(launch.path()))
 }
 
 #[test]
@@ -47,7 +49,13 @@ fn every_key_is_in_the_reference() {
         "",
         "[admin]",
         "[shutdown]",
+        "[resolver]",
         "[[listener]]",
+        "[[listener]]\n[listener.tls]",
+        "[[listener]]\n[[listener.route]]",
+        "[pool.a.tls]",
+        "[pool.a.sticky]",
+        "[pool.a.retry]",
         "[pool.a]",
         "[[pool.a.upstreams]]",
         "[pool.a.health]",
@@ -82,7 +90,9 @@ fn the_documented_metrics_are_the_real_ones() {
             &[if protocol == "ntp" { clock.address } else { free_address() }],
         )
     });
-    let balancer = Balancer::start(&config.concat());
+    let balancer = tls::Authority::new().launch().start(
+        &(config.concat() + &listener("http", free_address(), &[free_address()]) + tls::KEYS),
+    );
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/operating.md"));
     let real: BTreeSet<_> = metrics

@@ -9,7 +9,9 @@ mod config_map;
 mod crowd;
 pub mod dns;
 mod http;
+pub mod http2;
 mod load;
+mod name_server;
 pub mod ntp;
 mod ports;
 mod process;
@@ -18,6 +20,7 @@ mod servers;
 #[path = "../../src/sys/mod.rs"]
 mod sys;
 mod tcp;
+pub mod tls;
 mod udp;
 
 use std::time::{Duration, Instant};
@@ -27,6 +30,7 @@ pub use config_map::ConfigMap;
 pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
 pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
 pub use load::Load;
+pub use name_server::NameServer;
 pub use ports::{free_address, free_port};
 pub use process::{Finished, Process};
 pub use servers::{NSD_KEY, Server, dnsperf_queries, find_tool, iperf3_bytes, tool, wrk_requests};

@@ -55,34 +55,6 @@ fn a_low_port_without_the_capability_names_both_cures() {
 }
 
 #[test]
-fn a_name_that_does_not_resolve_stops_nothing_and_is_picked_up_later() {
-    let (upstream, [front, waiting]) = (TcpUpstream::named("a"), [(); 2].map(|()| free_address()));
-    // With only a hosts file to ask, no query leaves the machine.
-    let files = tempfile::tempdir().unwrap();
-    fs::write(files.path().join("nsswitch.conf"), "hosts: files\n").unwrap();
-    fs::write(files.path().join("hosts"), "").unwrap();
-    let script = "for file in nsswitch.conf hosts; do mount --bind \"$FILES/$file\" /etc/$file || exit; done; exec";
-    let mut launch = Launch::by(after("--mount", script));
-    launch.command.env("FILES", files.path());
-    let name = format!("app.test:{}", upstream.address.port());
-    let by_name =
-        pooled_listener("tcp", waiting) + &format!("[pool.main]\nupstreams = ['{name}']\n");
-    let balancer = launch.start(&(by_name + &listener("tcp", front, &[upstream.address])));
-
-    assert_eq!((greeting(front), greeting(waiting)), ("a".into(), String::new()));
-    assert!(
-        balancer.upstream(&name)["reason"]
-            .as_str()
-            .unwrap()
-            .starts_with("the name does not resolve")
-    );
-
-    fs::write(files.path().join("hosts"), "127.0.0.1 app.test\n").unwrap();
-    until("the name is served", || greeting(waiting) == "a");
-    assert_eq!(balancer.generation(), 1);
-}
-
-#[test]
 fn a_dns_listener_serves_a_public_client_only_once_it_is_allowed() {
     // Both addresses exist only in the namespace. The listener answers a transfer by itself, with
     // REFUSED, if it serves the client at all; so no upstream is needed.

@@ -44,10 +44,14 @@ pub fn parse(file: &str, text: &str, environment: Environment<'_>) -> Result<Con
     Err(Report::new(file, text, findings).cut_short())
 }
 
-/// Places a problem that came to light after [`parse`] had accepted `text`, such as a port in use.
-pub fn report(file: &str, text: &str, problem: Problem) -> Report {
-    let span = Document::parse(text).ok().and_then(|document| document.span(&problem.path));
-    Report::new(file, text, vec![Finding { span, message: problem.message }])
+/// Places problems that came to light after [`parse`] had accepted `text`, such as a port in use.
+pub fn report(file: &str, text: &str, problems: Vec<Problem>) -> Report {
+    let document = Document::parse(text).ok();
+    let findings = problems.into_iter().map(|Problem { path, message }| Finding {
+        span: document.as_ref().and_then(|document| document.span(&path)),
+        message,
+    });
+    Report::new(file, text, findings.collect())
 }
 
 /// Bytes of source decoded in all passes together: eight passes over the largest file.

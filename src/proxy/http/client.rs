@@ -1,239 +1,107 @@
-//! One client connection: hyper's server, and the one timer that watches over it.
+//! One client connection, in whichever version of HTTP.
 
-use std::{
-    cell::{Cell, RefCell},
-    convert::Infallible,
-    io,
-    pin::{Pin, pin},
-    rc::Rc,
-    task::{Context, Poll, Waker, ready},
-    time::{Duration, Instant},
-};
+use std::{cell::OnceCell, io, rc::Rc, time::Duration};
 
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{io::AsyncWriteExt, time::Instant};
 
-use super::{
-    KeepAlive,
-    body::{Upload, UploadState},
-    exchange,
-    headers::Origin,
-};
+use super::{KeepAlive, headers::Origin, http1, http2};
 use crate::{
-    net::{accept::Accepted, stream::Stream},
+    net::{accept::Accepted, channel::Channel},
     observe::warn_rarely,
-    proxy::LiveListener,
-    runtime::{Alarm, Task},
+    proxy::{
+        LiveListener,
+        door::{self, Arrival, Refusal},
+    },
+    rules::Seat,
+    upstream::Pool,
+    wire::{Parsed, proxy_protocol::Ends},
 };
 
-/// What a connection shares with the request that it is serving.
+/// What all the requests of one connection share.
 pub struct Client {
+    pub ends: Ends,
     pub origin: Origin,
     pub listener: Rc<LiveListener>,
-    pub keep_alive: Rc<KeepAlive>,
-    /// Sends the rest of an upload whose response has already begun.
-    pub late_upload: Cell<Option<Task>>,
-    /// The body of the latest request.
-    pub upload: RefCell<Option<Rc<Upload>>>,
-    phase: Cell<Phase>,
-    progressed: Cell<bool>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
-    /// Between requests. Bytes that trickle in do not extend the wait for a head.
-    Idle,
-    /// The exchange keeps its own time, so that it can answer with a status.
-    Forwarding,
-    Responding,
+    /// The answer to every request, if the client is not to be served.
+    pub refusal: Option<Refusal>,
+    shared_links: Rc<KeepAlive>,
+    own_links: OnceCell<Rc<KeepAlive>>,
+    _seat: Seat,
 }
 
 impl Client {
-    pub fn phase(&self) -> Phase {
-        self.phase.get()
-    }
-
-    pub fn upload_state(&self) -> UploadState {
-        self.upload.borrow().as_ref().map_or(UploadState::Done, |upload| upload.state.get())
-    }
-
-    pub fn enter(&self, phase: Phase) {
-        self.phase.set(phase);
-        self.progressed.set(true);
-    }
-}
-
-pub async fn serve(
-    Accepted { socket, peer }: Accepted,
-    listener: Rc<LiveListener>,
-    keep_alive: Rc<KeepAlive>,
-) {
-    let mut stream = match Stream::new(socket) {
-        Ok(stream) => Guarded { stream, cut_short: true },
-        Err(error) => return warn_rarely!("cannot serve a connection: {error}"),
-    };
-    let client = Rc::new(Client {
-        origin: Origin::new(peer.ip()),
-        listener,
-        keep_alive,
-        late_upload: Cell::new(None),
-        upload: RefCell::new(None),
-        phase: Cell::new(Phase::Idle),
-        progressed: Cell::new(false),
-    });
-    let ending = converse(&mut stream.stream, &client).await;
-    client.late_upload.take();
-    stream.cut_short = matches!(ending, Ending::CutShort);
-    let unread = client.upload_state() != UploadState::Done
-        || stream.stream.poll_readable(&mut Context::from_waker(Waker::noop())).is_ready();
-    if matches!(ending, Ending::Closed) && unread {
-        Box::pin(linger(&mut stream.stream)).await;
-    }
-}
-
-/// Without a length, only a reset tells a cut response from a whole one. So that is how a connection
-/// ends unless it is known to have ended well, also when a shutdown drops its task.
-struct Guarded {
-    stream: Stream,
-    cut_short: bool,
-}
-
-impl Drop for Guarded {
-    fn drop(&mut self) {
-        if self.cut_short {
-            self.stream.reset_on_close();
-        }
-    }
-}
-
-enum Ending {
-    Closed,
-    TimedOut,
-    CutShort,
-}
-
-async fn converse(stream: &mut Stream, client: &Rc<Client>) -> Ending {
-    let service = service_fn(|request| {
-        client.enter(Phase::Forwarding);
-        async { Ok::<_, Infallible>(exchange::respond(client, request).await) }
-    });
-    let mut connection = http1::Builder::new()
-        .half_close(true)
-        .header_read_timeout(None)
-        .max_header_size(MAX_HEAD)
-        .serve_connection(TokioIo::new(Noted { stream, client }), service);
-
-    let mut last_progress = Instant::now();
-    let mut told_to_close = false;
-    let sleep = pin!(tokio::time::sleep(client.listener.get().config.idle_timeout()));
-    let mut alarm = Alarm::new(sleep);
-    let poll = |cx: &mut Context<'_>| loop {
-        if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
-            // To hyper, an upstream's body is the user's.
-            return Poll::Ready(if result.is_err_and(|error| error.is_user()) {
-                Ending::CutShort
-            } else {
-                Ending::Closed
-            });
-        }
-        if client.progressed.take() {
-            last_progress = Instant::now();
-        }
-        let deadline = last_progress + client.listener.get().config.idle_timeout();
-        match (client.phase(), client.listener.closing_since()) {
-            (Phase::Forwarding, _) => return Poll::Pending,
-            (Phase::Idle, Some(since)) if !told_to_close => {
-                ready!(alarm.poll(cx, deadline.min(last_progress.max(since) + CLOSING_GRACE)));
-                told_to_close = true;
-                Pin::new(&mut connection).graceful_shutdown();
-            }
-            (Phase::Idle, _) => return alarm.poll(cx, deadline).map(|()| Ending::TimedOut),
-            (Phase::Responding, _) => return alarm.poll(cx, deadline).map(|()| Ending::CutShort),
-        }
-    };
-    client.listener.drive(poll).await
-}
-
-/// Closing on unread input sends a reset, which can overtake the response that says what was wrong.
-async fn linger(stream: &mut Stream) {
-    let _ = tokio::time::timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await;
-}
-
-/// The client's socket, noting when bytes move.
-struct Noted<'a> {
-    stream: &'a mut Stream,
-    client: &'a Client,
-}
-
-impl Noted<'_> {
-    fn note<T>(&self, poll: Poll<T>) -> Poll<T> {
-        if poll.is_ready() {
-            self.client.progressed.set(true);
-        }
-        poll
-    }
-}
-
-impl AsyncRead for Noted<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut *self.stream).poll_read(cx, buffer);
-        // An upload can outlast its response.
-        let uploading = matches!(
-            self.client.upload_state(),
-            UploadState::WaitingForClient | UploadState::WaitingForUpstream
-        );
-        if self.client.phase() == Phase::Idle && !uploading { poll } else { self.note(poll) }
-    }
-}
-
-impl AsyncWrite for Noted<'_> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut *self.stream).poll_write(cx, bytes);
-        self.note(poll)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        parts: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let poll = Pin::new(&mut *self.stream).poll_write_vectored(cx, parts);
-        self.note(poll)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    /// hyper flushes at every turn, but does not read while it waits for a response. So this is
-    /// where a client that has reset its connection is noticed.
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let reset = if self.client.phase() == Phase::Idle {
-            Poll::Pending
+    /// A connection that began with a PROXY header speaks for this client, and can serve no other.
+    pub fn links(&self, pool: &Pool) -> &Rc<KeepAlive> {
+        if pool.dialler.proxy_protocol.is_some() {
+            self.own_links.get_or_init(Rc::default)
         } else {
-            self.stream.poll_reset(cx)
-        };
-        Poll::Ready(if let Poll::Ready(error) = reset { Err(error) } else { Ok(()) })
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_shutdown(cx)
+            &self.shared_links
+        }
     }
 }
 
-const MAX_HEAD: usize = 64 << 10;
+pub async fn serve(accepted: Accepted, listener: Rc<LiveListener>, links: Rc<KeepAlive>) {
+    // Each stage is boxed, so that a connection carries room only for the one that it is in.
+    match Box::pin(open(accepted, listener, links)).await {
+        Some((channel, client, Speech::Http1)) => Box::pin(http1::serve(channel, client)).await,
+        Some((channel, client, Speech::Http2)) => Box::pin(http2::serve(channel, client)).await,
+        None => {}
+    }
+}
 
-/// How long an idle connection outlives its listener. A busy client's next request is then answered
-/// with `Connection: close`, where closing at once would race with it.
-const CLOSING_GRACE: Duration = Duration::from_secs(1);
+/// Says that nothing more will come, and reads what still does. Closing on unread input sends a
+/// reset, which can overtake the end of the response.
+pub async fn linger(channel: &mut Channel) {
+    let part = async {
+        channel.shutdown().await?;
+        tokio::io::copy(channel.stream(), &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(LINGER, part).await;
+}
+
+enum Speech {
+    Http1,
+    Http2,
+}
+
+async fn open(
+    accepted: Accepted,
+    listener: Rc<LiveListener>,
+    shared_links: Rc<KeepAlive>,
+) -> Option<(Channel, Rc<Client>, Speech)> {
+    let Arrival { inbound, ends, seat, refusal, .. } = door::receive(accepted, &listener).await?;
+    let mut channel = inbound
+        .open()
+        .inspect_err(|error| warn_rarely!("cannot serve a connection: {error}"))
+        .ok()?;
+    let speech = match channel.alpn() {
+        Some(b"h2") => Speech::Http2,
+        _ if channel.is_secure() || !listener.get().config.speaks_http2() => Speech::Http1,
+        _ => sniff(&mut channel, &listener).await.ok()??,
+    };
+    let origin = Origin::new(ends.client.ip(), channel.is_secure());
+    let client = Client {
+        ends,
+        origin,
+        listener,
+        refusal,
+        shared_links,
+        own_links: OnceCell::new(),
+        _seat: seat,
+    };
+    Some((channel, Rc::new(client), speech))
+}
+
+/// Tells a client that speaks HTTP/2 by prior knowledge. Until it speaks, a client costs no buffers.
+async fn sniff(channel: &mut Channel, listener: &LiveListener) -> io::Result<Option<Speech>> {
+    const PREFACE: &[u8] = b"PRI * HTTP/2.0";
+    let speech = channel.stream().peek(PREFACE.len(), |bytes| match bytes {
+        PREFACE => Parsed::Whole(Speech::Http2),
+        _ if PREFACE.starts_with(bytes) => Parsed::Partial,
+        _ => Parsed::Whole(Speech::Http1),
+    });
+    let deadline = Instant::now() + listener.get().config.idle_timeout();
+    door::in_time(listener, deadline, speech).await
+}
 
 const LINGER: Duration = Duration::from_secs(2);

@@ -2,34 +2,38 @@
 
 use http::StatusCode;
 
-use crate::{net::dial::DialError, upstream::Unreachable};
+use super::link::SendError;
+use crate::{net::dial::DialError, proxy::door::Refusal, upstream::Unreachable};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    /// The request cannot be passed on safely.
+    /// The request cannot be passed on safely, or may not be.
     #[error("the request was refused with {0}")]
     Refused(StatusCode),
-    #[error("the client's body was cut short or malformed")]
-    BadUpload,
-    #[error("the client stopped sending its body")]
-    StalledUpload,
+    #[error(transparent)]
+    TurnedAway(Refusal),
     #[error(transparent)]
     Unreachable(#[from] Unreachable),
     #[error("no valid response: {0}")]
-    Broken(hyper::Error),
-    #[error("the response used an upgrade or a transfer coding that was not asked for")]
+    Broken(SendError),
+    #[error("the response used an upgrade or a framing that was not asked for")]
     Unasked,
     #[error("no response in time")]
     TimedOut,
 }
 
 impl Failure {
+    pub const BAD_REQUEST: Self = Self::Refused(StatusCode::BAD_REQUEST);
+
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Refused(status) => *status,
-            Self::BadUpload => StatusCode::BAD_REQUEST,
-            Self::StalledUpload => StatusCode::REQUEST_TIMEOUT,
-            Self::Unreachable(Unreachable::Dial(DialError::Local(_))) => {
+            Self::TurnedAway(Refusal::NotTls) => StatusCode::BAD_REQUEST,
+            Self::TurnedAway(Refusal::ClientFull) => StatusCode::TOO_MANY_REQUESTS,
+            Self::TurnedAway(Refusal::ListenerFull) | Self::Unreachable(Unreachable::Full) => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
+            Self::Unreachable(Unreachable::Dial(error)) if error.is_local() => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             Self::Unreachable(Unreachable::Dial(DialError::TimedOut)) | Self::TimedOut => {
@@ -40,6 +44,6 @@ impl Failure {
     }
 
     pub fn is_clients_fault(&self) -> bool {
-        matches!(self, Self::Refused(_) | Self::BadUpload | Self::StalledUpload)
+        matches!(self, Self::Refused(_) | Self::TurnedAway(_))
     }
 }

@@ -3,80 +3,136 @@
 use std::net::IpAddr;
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version,
-    header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE},
+    HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, Version,
+    header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE},
     request, response,
-    uri::Authority,
+    uri::{self, Authority, Scheme},
 };
 
 use super::failure::Failure;
-use crate::config::Networks;
+use crate::config::{self, ForwardingHeaders};
 
-/// A client's address, written out once for all its requests.
+/// A client's address, written out once for all its requests, and how it is connected.
 pub struct Origin {
     pub ip: IpAddr,
+    pub is_secure: bool,
     text: HeaderValue,
 }
 
 impl Origin {
-    pub fn new(ip: IpAddr) -> Self {
+    pub fn new(ip: IpAddr, is_secure: bool) -> Self {
         let ip = ip.to_canonical();
-        Self { ip, text: displayed(ip) }
+        Self { ip, is_secure, text: displayed(ip) }
     }
 }
 
-/// Turns a client's request into one for an upstream. Only an HTTP/1.0 request may leave here
-/// without a Host.
+/// Whether a request has a body.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Content {
+    None,
+    Some,
+}
+
+/// Turns a client's request into one for an HTTP/1.1 upstream. It keeps `Upgrade` only if it may have a tunnel.
 pub fn prepare_request(
     head: &mut request::Parts,
+    content: Content,
     origin: &Origin,
-    trusted: Option<&Networks>,
+    config: &config::Listener,
 ) -> Result<(), Failure> {
-    if head.method == Method::CONNECT {
-        return Err(Failure::Refused(StatusCode::METHOD_NOT_ALLOWED));
-    }
-    settle_host(head)?;
-    head.version = Version::HTTP_11;
+    let version = std::mem::replace(&mut head.version, Version::HTTP_11);
     let headers = &mut head.headers;
-    let chunked = is_chunked(headers).ok_or(Failure::Refused(StatusCode::NOT_IMPLEMENTED))?;
-    let wants_trailers = tokens(headers, &TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+    is_chunked(headers).ok_or(Failure::Refused(StatusCode::NOT_IMPLEMENTED))?;
+    settle_length(headers).ok_or(Failure::BAD_REQUEST)?;
+    let wants_trailers = has_token(headers, &TE, b"trailers");
+    let expects =
+        content == Content::Some && version != Version::HTTP_10 && expects_continue(headers);
+    let may_upgrade = version == Version::HTTP_11
+        && content == Content::None
+        && has_token(headers, &CONNECTION, b"upgrade");
+    let upgrade = may_upgrade
+        .then(|| {
+            joined(tokens(headers, &UPGRADE).filter(|token| config.permits_upgrade(token)), b", ")
+        })
+        .flatten();
 
-    let trusted = trusted.is_some_and(|networks| networks.contains(origin.ip));
-    // hyper answers `Expect: 100-continue` itself, once the upstream starts taking the body.
+    let passes = config.forwarding_headers == Some(ForwardingHeaders::Pass);
+    let trusted = passes
+        || config.trusted_proxies.as_ref().is_some_and(|networks| networks.contains(origin.ip));
     strip(headers, |name| name == EXPECT || (!trusted && is_forwarding(name)));
 
-    if chunked {
+    if version == Version::HTTP_2
+        && let Some(cookies) =
+            joined(headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes), b"; ")
+    {
+        headers.insert(COOKIE, cookies);
+    }
+    if content == Content::Some && !headers.contains_key(CONTENT_LENGTH) {
         // Left to itself, hyper would send a GET of unknown length with no body.
         headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
-    if wants_trailers {
+    if expects {
+        headers.insert(EXPECT, HeaderValue::from_static("100-continue"));
+    }
+    if let Some(protocols) = upgrade {
+        headers.insert(UPGRADE, protocols);
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
+    } else if wants_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
         headers.insert(CONNECTION, HeaderValue::from_static("te"));
     }
-    add_forwarding(headers, origin);
+    if !passes {
+        add_forwarding(headers, origin);
+    }
     Ok(())
 }
 
-/// Turns an upstream's response into one for the client.
-pub fn prepare_response(head: &mut response::Parts) -> Result<(), Failure> {
-    if head.status.is_informational() {
-        return Err(Failure::Unasked);
+/// Turns what [`prepare_request`] made into a request for an HTTP/2 upstream.
+pub fn lift_to_http2(head: &mut request::Parts, is_secure: bool) {
+    let mut target = uri::Parts::default();
+    target.scheme = Some(if is_secure { Scheme::HTTPS } else { Scheme::HTTP });
+    target.authority =
+        head.headers.remove(HOST).and_then(|host| Authority::from_maybe_shared(host).ok());
+    target.path_and_query = head.uri.path_and_query().cloned();
+    // With a part missing, the request is refused where it is sent.
+    head.uri = Uri::from_parts(target).unwrap_or_default();
+    head.version = Version::HTTP_2;
+    for name in [CONNECTION, TRANSFER_ENCODING, EXPECT] {
+        head.headers.remove(name);
     }
+}
+
+/// Turns an upstream's response to `request` into one for the client.
+pub fn prepare_response(head: &mut response::Parts, request: &HeaderMap) -> Result<(), Failure> {
     // hyper lowers this again for an HTTP/1.0 client.
     head.version = Version::HTTP_11;
-    let chunked = is_chunked(&head.headers).ok_or(Failure::Unasked)?;
-    strip(&mut head.headers, |name| chunked && name == CONTENT_LENGTH);
-    // hyper lets equal lengths in, but will not always write them out.
-    if head.headers.get_all(CONTENT_LENGTH).iter().nth(1).is_some() {
-        let length = head.headers[CONTENT_LENGTH].clone();
-        head.headers.insert(CONTENT_LENGTH, length);
+    let headers = &mut head.headers;
+    let upgrade = if head.status.is_informational() {
+        let is_asked_for =
+            tokens(headers, &UPGRADE).all(|token| has_token(request, &UPGRADE, token));
+        let protocols = joined(tokens(headers, &UPGRADE), b", ").filter(|_| is_asked_for);
+        Some(protocols.ok_or(Failure::Unasked)?)
+    } else {
+        None
+    };
+    let chunked = is_chunked(headers).ok_or(Failure::Unasked)?;
+    let has_no_length = chunked || head.status == StatusCode::NO_CONTENT;
+    strip(headers, |name| has_no_length && name == CONTENT_LENGTH);
+    settle_length(headers).ok_or(Failure::Unasked)?;
+    if let Some(protocols) = upgrade {
+        headers.insert(UPGRADE, protocols);
+        headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     }
     Ok(())
+}
+
+pub fn prepare_response_trailers(trailers: &mut HeaderMap) {
+    strip(trailers, |_| false);
 }
 
 /// Some servers merge trailers into the headers, so they are no way round the rules for those.
 pub fn prepare_request_trailers(trailers: &mut HeaderMap) {
-    strip(trailers, is_forwarding);
+    strip(trailers, |name| is_forwarding(name) || name == HOST || name == CONTENT_LENGTH);
 }
 
 /// A header value from an address, whose text is always valid in one.
@@ -84,29 +140,23 @@ pub fn displayed(address: impl std::fmt::Display) -> HeaderValue {
     HeaderValue::try_from(address.to_string()).unwrap_or(HeaderValue::from_static("unknown"))
 }
 
-/// Leaves at most one valid Host, and a target without one (RFC 9112, section 3.2).
-fn settle_host(head: &mut request::Parts) -> Result<(), Failure> {
-    const BAD: Failure = Failure::Refused(StatusCode::BAD_REQUEST);
-    let mut hosts = head.headers.get_all(HOST).iter();
-    match (hosts.next(), hosts.next()) {
-        (Some(host), None) if host.is_empty() || is_host(host.as_bytes()) => {}
-        (None, _) if head.version == Version::HTTP_10 => {}
-        _ => return Err(BAD),
-    }
-    if let Some(authority) = head.uri.authority() {
-        if head.uri.scheme().is_none() || !is_host(authority.as_str().as_bytes()) {
-            return Err(BAD);
-        }
-        head.headers.insert(HOST, displayed(authority));
-        let query = head.uri.query().map_or(String::new(), |query| format!("?{query}"));
-        head.uri = Uri::try_from(format!("{}{query}", head.uri.path())).map_err(|_| BAD)?;
-    }
-    Ok(())
+pub fn expects_continue(headers: &HeaderMap) -> bool {
+    has_token(headers, &EXPECT, b"100-continue")
 }
 
-fn is_host(text: &[u8]) -> bool {
-    let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b".-:".contains(byte);
-    text.iter().all(plain) || (!text.contains(&b'@') && Authority::try_from(text).is_ok())
+pub fn length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+/// Makes one length of several that are equal. `None` if they differ.
+fn settle_length(headers: &mut HeaderMap) -> Option<()> {
+    let mut lengths = tokens(headers, &CONTENT_LENGTH).peekable();
+    let (Some(first), Some(_)) = (lengths.next(), lengths.peek()) else { return Some(()) };
+    let length =
+        HeaderValue::from_bytes(first).ok().filter(|_| lengths.all(|other| other == first))?;
+    drop(lengths);
+    headers.insert(CONTENT_LENGTH, length);
+    Some(())
 }
 
 /// `None` for a transfer coding that we could not frame again.
@@ -128,7 +178,7 @@ fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
             !token.eq_ignore_ascii_case(b"keep-alive") && !token.eq_ignore_ascii_case(b"close")
         })
         .filter_map(|token| HeaderName::from_bytes(token).ok())
-        .filter(|name| name != HOST)
+        .filter(|name| name != HOST && name != CONTENT_LENGTH)
         .collect();
     let doomed: Vec<_> =
         headers.keys().filter(|name| is_hop_by_hop(name) || unwanted(name)).cloned().collect();
@@ -162,14 +212,27 @@ fn is_forwarding(name: &HeaderName) -> bool {
 
 /// Any forwarding headers still here are a trusted proxy's, and ours go on from them.
 fn add_forwarding(headers: &mut HeaderMap, origin: &Origin) {
-    let mut chain = Vec::new();
-    for hop in headers.get_all(&X_FORWARDED_FOR).iter().filter(|hop| !hop.is_empty()) {
-        chain.extend([hop.as_bytes(), b", "].concat());
-    }
-    let chain = (!chain.is_empty())
-        .then(|| HeaderValue::from_bytes(&[&chain, origin.text.as_bytes()].concat()).ok());
+    let hops = headers.get_all(&X_FORWARDED_FOR).iter().map(HeaderValue::as_bytes);
+    let chain = headers
+        .contains_key(&X_FORWARDED_FOR)
+        .then(|| joined(hops.chain([origin.text.as_bytes()]), b", "));
     headers.insert(&X_FORWARDED_FOR, chain.flatten().unwrap_or_else(|| origin.text.clone()));
-    headers.entry(&X_FORWARDED_PROTO).or_insert(const { HeaderValue::from_static("http") });
+    let scheme = if origin.is_secure {
+        const { HeaderValue::from_static("https") }
+    } else {
+        const { HeaderValue::from_static("http") }
+    };
+    headers.entry(&X_FORWARDED_PROTO).or_insert(scheme);
+}
+
+/// One value from the parts of others. `None` if all are empty.
+fn joined<'a>(parts: impl Iterator<Item = &'a [u8]>, separator: &[u8]) -> Option<HeaderValue> {
+    let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+    HeaderValue::from_bytes(&parts.join(separator)).ok().filter(|value| !value.is_empty())
+}
+
+fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &[u8]) -> bool {
+    tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted))
 }
 
 /// The items of a comma-separated header, over all its lines.
@@ -183,6 +246,8 @@ fn tokens<'a>(
         .map(<[u8]>::trim_ascii)
         .filter(|token| !token.is_empty())
 }
+
+pub const MAX_RESPONSE_HEAD: u32 = 64 << 10;
 
 static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");

@@ -1,16 +1,21 @@
-//! `protocol = "http"`: each request is balanced by itself.
+//! `protocol = "http"`: each request is routed and balanced by itself.
 //!
-//! A request's way: `client` serves the connection; `headers` rewrites the head; `exchange` finds an
-//! upstream and waits for its answer on a `link`, taken from `keep_alive` if one is there; `body`
-//! streams both ways.
+//! A request's way: `client` gives the connection to `http1` or `http2`; `exchange` checks and routes
+//! the request, with `target`, `headers` and `keys`; `forward` finds an upstream and waits for its
+//! answer on a `link`; `body` streams both ways.
 
 mod body;
+mod call;
 mod client;
 mod exchange;
 mod failure;
+mod forward;
 mod headers;
-mod keep_alive;
+mod http1;
+mod http2;
+mod keys;
 mod link;
+mod target;
 
 pub use client::serve;
-pub use keep_alive::KeepAlive;
+pub use link::KeepAlive;

@@ -1,4 +1,4 @@
-//! `protocol = "dns"` over TCP: one upstream for the connection, and a look at every query.
+//! `protocol = "dns"` over TCP or TLS: one upstream for the connection, and a look at every query.
 //!
 //! Messages pass unchanged and in any number at once. They are only framed, so that a zone transfer
 //! cannot hide behind an ordinary query, and so that our refusal never lands inside an answer.
@@ -7,22 +7,24 @@ use std::{
     io,
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Poll, ready},
-    time::{Duration, Instant},
+    task::{Context, Poll, Waker, ready},
+    time::Instant,
 };
 
 use bytes::{Buf, BufMut, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::Joined;
 use crate::{
-    net::{accept::Accepted, stream::Stream},
-    proxy::{Listener, LiveListener, screen::Screened},
+    net::{accept::Accepted, channel::Channel},
+    proxy::{Listener, LiveListener, door::CLOSING_GRACE, screen::Screened},
     runtime::Alarm,
 };
 
 pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
-    let ip = accepted.peer.ip();
-    let Some((client, upstream)) = Box::pin(super::connect(accepted, &live.get())).await else {
+    let Some(Joined { client, upstream, ip, claims: _claims }) =
+        Box::pin(super::connect(accepted, &live)).await
+    else {
         return;
     };
     let mut session = Session {
@@ -52,6 +54,9 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
         )
     };
     live.drive(poll).await;
+    // TLS says goodbye if it can do so at once.
+    let _ = Pin::new(&mut session.client.channel)
+        .poll_shutdown(&mut Context::from_waker(Waker::noop()));
 }
 
 struct Session {
@@ -75,11 +80,13 @@ impl Session {
                 .inspect_err(|_| self.client.stop_reading())
                 .unwrap_or(false);
             self.progressed |= sent | self.client.poll_flush(cx)?;
-            if self.client.input == Input::Ended && self.upstream.outgoing.is_empty() {
+            if self.client.input == Input::Ended
+                && self.upstream.is_flushed()
+                && Pin::new(&mut self.upstream.channel).poll_shutdown(cx).is_ready()
+            {
                 self.client.input = Input::EndPassedOn;
-                self.upstream.stream.end_writing();
             }
-            if self.upstream.input != Input::Open && self.client.outgoing.is_empty() {
+            if self.upstream.input != Input::Open && self.client.is_flushed() {
                 return Poll::Ready(Ok(()));
             }
             // Each read waits for room for all that it can cause, which bounds every buffer.
@@ -122,15 +129,17 @@ impl Session {
     }
 
     fn is_at_rest(&self) -> bool {
-        self.unanswered == 0 && self.client.outgoing.is_empty()
+        self.unanswered == 0 && self.client.is_flushed()
     }
 }
 
 struct Side {
-    stream: Stream,
+    channel: Channel,
     input: Input,
     incoming: BytesMut,
     outgoing: BytesMut,
+    /// Whether TLS holds bytes that the socket has not taken.
+    held_back: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -141,8 +150,14 @@ enum Input {
 }
 
 impl Side {
-    fn new(stream: Stream) -> Self {
-        Self { stream, input: Input::Open, incoming: BytesMut::new(), outgoing: BytesMut::new() }
+    fn new(channel: Channel) -> Self {
+        Self {
+            channel,
+            held_back: false,
+            input: Input::Open,
+            incoming: BytesMut::new(),
+            outgoing: BytesMut::new(),
+        }
     }
 
     /// Reads once. Ready if that changed anything; an error also ends the input.
@@ -152,24 +167,32 @@ impl Side {
         }
         let mut space = [std::mem::MaybeUninit::uninit(); 16 << 10];
         let mut buffer = ReadBuf::uninit(&mut space);
-        let result = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer));
+        let result = ready!(Pin::new(&mut self.channel).poll_read(cx, &mut buffer));
         self.incoming.put_slice(buffer.filled());
         if buffer.filled().is_empty() {
             self.input = Input::Ended;
         }
-        Poll::Ready(result)
+        // Every message has its length, so an end that TLS does not vouch for can hide nothing.
+        Poll::Ready(result.or_else(|error| {
+            if error.kind() == io::ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) }
+        }))
     }
 
     /// Writes what it can, and says whether that was anything. An error discards the rest.
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let before = self.outgoing.len();
         while !self.outgoing.is_empty()
-            && let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(cx, &self.outgoing)
+            && let Poll::Ready(written) = Pin::new(&mut self.channel).poll_write(cx, &self.outgoing)
         {
             let written = written.inspect_err(|_| self.outgoing.clear())?;
             self.outgoing.advance(written);
         }
+        self.held_back = Pin::new(&mut self.channel).poll_flush(cx)?.is_pending();
         Ok(self.outgoing.len() < before)
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.outgoing.is_empty() && !self.held_back
     }
 
     /// A whole message, with the two bytes of its length.
@@ -185,6 +208,3 @@ impl Side {
         }
     }
 }
-
-/// How long a connection with nothing to wait for outlives its listener.
-const CLOSING_GRACE: Duration = Duration::from_secs(1);

@@ -1,79 +1,65 @@
 //! `protocol = "tcp"`: one upstream connection for each client connection.
 //!
-//! The upstream is dialled at once, since in some protocols the server speaks first.
+//! Unless a route needs the client's TLS hello, the upstream is dialled at once, since in some
+//! protocols the server speaks first.
 
 pub mod dns;
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Instant};
+use std::{net::IpAddr, rc::Rc};
 
-use tokio::io::AsyncWriteExt;
-
-use super::{Listener, LocalListener};
+use super::{
+    LiveListener,
+    door::{self, Arrival},
+    tunnel,
+};
 use crate::{
-    config::ProxyProtocol,
-    net::{accept::Accepted, dial::DialError, relay::Relay, stream::Stream},
-    runtime::Alarm,
-    upstream::{Failover, Unreachable},
-    wire::proxy_protocol::{self, Carrier},
+    net::{accept::Accepted, channel::Channel, relay::Relay},
+    observe::{DropReason, warn_rarely},
+    rules::{Seat, canonical_host},
+    upstream::{Failover, Lease, Slot, Unreachable},
 };
 
-pub async fn serve(accepted: Accepted, listener: LocalListener) {
+pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
     // Boxed, so that a connection does not carry the state of dialling for the rest of its life.
-    let Some((client, upstream)) = Box::pin(connect(accepted, &listener)).await else { return };
-    let idle_timeout = listener.config.idle_timeout();
+    let (mut relay, _claims) = match Box::pin(connect(accepted, &live)).await {
+        Some(Joined { client, upstream, claims, .. }) => {
+            (Box::new(Relay::new(client, upstream)), claims)
+        }
+        None => return,
+    };
+    let idle_timeout = live.get().config.idle_timeout();
     // A stream may last for days, and must not keep an old config in memory.
-    drop(listener);
-
-    let mut relay = Relay::new(client, upstream);
-    let mut deadline = Instant::now() + idle_timeout;
-    let sleep = pin!(tokio::time::sleep_until(deadline.into()));
-    let mut alarm = Alarm::new(sleep);
-    poll_fn(|cx| {
-        if relay.poll(cx).is_ready() {
-            return Poll::Ready(());
-        }
-        if relay.take_progress() {
-            deadline = Instant::now() + idle_timeout;
-        }
-        alarm.poll(cx, deadline).map(|()| relay.time_out())
-    })
-    .await;
+    drop(live);
+    tunnel::run(&mut relay, idle_timeout).await;
 }
 
-/// The client's stream and an upstream's, unless the client is turned away or none can be reached.
-async fn connect(
-    Accepted { socket, peer }: Accepted,
-    listener: &Listener,
-) -> Option<(Stream, Stream)> {
-    if !listener.admits(peer.ip()) {
+struct Joined {
+    client: Channel,
+    upstream: Channel,
+    ip: IpAddr,
+    /// What the connection counts against, for as long as it lasts.
+    claims: (Seat, Lease),
+}
+
+/// `None` if the client is turned away, or no upstream can be reached.
+async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Joined> {
+    let Arrival { inbound, ends, seat, hello, .. } = door::receive(accepted, live).await?;
+    let (listener, name) = (live.get(), hello.server_name.as_deref());
+    let routed = listener.routes.for_connection(name.unwrap_or_default(), &hello.alpn);
+    let Some(pool) = routed.or(listener.own_pool()) else {
+        listener.count_drops(DropReason::NoRoute, 1);
+        let server_name = name.map(|name| name[..name.len().min(255)].escape_ascii().to_string());
+        warn_rarely!(listener = %listener.name, server_name, "no route matches, and the listener has no pool");
         return None;
-    }
-    let connected = async {
-        let mut failover =
-            Failover::new(&listener.pool, peer.ip(), listener.config.connect_timeout());
-        let mut upstream = loop {
-            let upstream = failover.pick()?;
-            if let Some(stream) = failover.dial(upstream).await {
-                upstream.report_success();
-                break stream;
-            }
-        };
-        let failed = |error| Unreachable::Dial(DialError::from(error));
-        if let Some(ProxyProtocol::V2) = listener.pool.proxy_protocol {
-            let asked = socket.local_addr().map_err(failed)?.as_socket();
-            let mut header = Vec::new();
-            proxy_protocol::write(
-                &mut header,
-                Carrier::Stream,
-                peer,
-                asked.unwrap_or(listener.config.listen.socket_address()),
-            );
-            upstream.write_all(&header).await.map_err(failed)?;
-        }
-        // Registered only now, so that the client's first bytes wake nobody before they can be sent on.
-        Ok((Stream::new(socket).map_err(failed)?, upstream))
     };
-    connected.await.inspect_err(|why| listener.drop_unreachable(why)).ok()
+    let slot = pool.slot(ends.client, |_| name.map(|name| Slot::of(&canonical_host(name))));
+    let joined = async {
+        let (upstream, lease) =
+            Failover::new(pool, &ends, slot).connect(listener.config.connect_timeout()).await?;
+        let client = inbound.open().map_err(|error| Unreachable::Dial(error.into()))?;
+        Ok(Joined { client, upstream, ip: ends.client.ip(), claims: (seat, lease) })
+    };
+    joined.await.inspect_err(|why| listener.drop_unreachable(pool, why)).ok()
 }
 
 #[cfg(test)]
@@ -81,10 +67,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_idle_connection_costs_less_than_half_a_kibibyte() {
-        fn size_of_future<F: Future>(_: impl Fn(Accepted, LocalListener) -> F) -> usize {
+    fn an_idle_connection_costs_less_than_two_thirds_of_a_kibibyte() {
+        fn size_of_future<F: Future>(_: impl Fn(Accepted, Rc<LiveListener>) -> F) -> usize {
             size_of::<F>()
         }
-        assert!(size_of_future(serve) <= 512, "{} bytes", size_of_future(serve));
+        let size = size_of_future(serve) + size_of::<Relay>();
+        assert!(size <= 682, "{size} bytes");
     }
 }

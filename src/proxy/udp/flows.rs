@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, net::SocketAddr, os::fd::AsFd, sync::Arc, t
 
 use socket2::Socket;
 
-use super::{Forwarder, Turn, earliest, flow_table::FlowTable};
+use super::{Client, Forwarder, Request, Turn, earliest, flow_table::FlowTable};
 use crate::{
     config::{Bounded, Spread},
     net::{
@@ -13,8 +13,8 @@ use crate::{
         dial::DialError,
     },
     observe::{DropReason, ListenerCounters, PerWorker},
-    sys::{Datagram, Inbox, Outgoing, ReturnPath},
-    upstream::Unreachable,
+    sys::{Inbox, Outgoing, ReturnPath},
+    upstream::{Depth, Lease, Unreachable},
 };
 
 pub struct Flows {
@@ -27,9 +27,9 @@ pub struct Flows {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Key {
     /// All of a client's datagrams.
-    Client(ReturnPath),
+    Client(Client),
     /// Those that were spread to one upstream.
-    Spread(ReturnPath, SocketAddr),
+    Spread(Client, SocketAddr),
     /// Every client's: with no replies to sort out, one socket serves them all.
     OneWay(SocketAddr),
 }
@@ -37,8 +37,10 @@ enum Key {
 struct Flow {
     socket: Socket,
     /// Who gets the replies.
-    client: Option<ReturnPath>,
+    client: Option<Client>,
     upstream: SocketAddr,
+    lease: Option<Lease>,
+    opened: Instant,
     requests: u64,
     replies: u64,
     wait: Wait,
@@ -60,14 +62,14 @@ enum Wait {
 }
 
 struct Opener {
-    client: ReturnPath,
+    client: Client,
     payload: Box<[u8]>,
     refused_by: Vec<SocketAddr>,
 }
 
 /// Datagrams that go the same way.
 struct Parcel<'a> {
-    client: ReturnPath,
+    client: Client,
     datagrams: &'a [Outgoing<'a>],
     /// The upstream, if it has been picked already.
     picked: Option<SocketAddr>,
@@ -81,30 +83,28 @@ impl Drop for Flow {
 }
 
 impl Forwarder for Flows {
-    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]) {
-        let framed = turn.listener.pool.proxy_protocol.map(|_| {
-            let frame = |request: &Datagram<'_>| {
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Request<'_>]) {
+        let framed = turn.listener.pool.dialler.proxy_protocol.map(|_| {
+            let frame = |request: &Request<'_>| {
                 let mut framed = Vec::new();
-                turn.frame(&mut framed, request.path, request.payload);
+                turn.frame(&mut framed, &request.client, request.payload);
                 framed
             };
             requests.iter().map(frame).collect::<Vec<_>>()
         });
-        let pick = |client: ReturnPath| {
-            turn.listener.pool.pick(client.peer.ip(), &[]).map(|upstream| upstream.address)
-        };
+        let pick = |client| turn.pick(client, Depth::Any, &[]).ok();
         let mut sorted: Vec<_> = (0..requests.len())
-            .map(|index| (index, is_spread(turn).then(|| pick(requests[index].path)).flatten()))
+            .map(|index| (index, is_spread(turn).then(|| pick(&requests[index].client)).flatten()))
             .collect();
         // The sort is stable, so each upstream still gets its datagrams in order.
         sorted.sort_by_key(|&(_, picked)| picked);
 
         let one_way = turn.listener.config.is_one_way();
-        for run in sorted
-            .chunk_by(|a, b| a.1 == b.1 && (one_way || requests[a.0].path == requests[b.0].path))
-        {
+        for run in sorted.chunk_by(|a, b| {
+            a.1 == b.1 && (one_way || requests[a.0].client == requests[b.0].client)
+        }) {
             let payload = |index: usize| {
-                framed.as_ref().map_or(&*requests[index].payload, |framed| &framed[index])
+                framed.as_ref().map_or(requests[index].payload, |framed| &framed[index])
             };
             let datagrams: Vec<_> = run
                 .iter()
@@ -113,7 +113,7 @@ impl Forwarder for Flows {
             self.forward(
                 turn,
                 Parcel {
-                    client: requests[run[0].0].path,
+                    client: requests[run[0].0].client,
                     datagrams: &datagrams,
                     picked: run[0].1,
                     refused_by: Vec::new(),
@@ -131,7 +131,7 @@ impl Forwarder for Flows {
     ) {
         let Some(flow) = self.table.get(token) else { return };
         // An upstream that streams must not keep a flow alive that a reload has done away with.
-        if flow.client.is_some_and(|client| !turn.listener.admits(client.peer.ip())) {
+        if flow.client.is_some_and(|client| !turn.listener.admits(client.address().ip())) {
             return drop(self.table.remove(token));
         }
         let is_member = turn.listener.pool.find(flow.upstream).is_some();
@@ -142,12 +142,15 @@ impl Forwarder for Flows {
             return self.handle_error(turn, token, error);
         }
         let count = inbox.len() - clients.len();
-        clients.resize(inbox.len(), flow.client);
+        clients.resize(inbox.len(), flow.client.map(|client| client.path));
         // Asking costs a call, and fewer datagrams cannot have filled a buffer of the default size.
         if count > 2 || inbox.is_full() || turn.listener.config.receive_buffer.is_some() {
             self.kernel_drops += flow.kernel_drops.take(&flow.socket);
         }
         turn.report_success(flow.upstream);
+        if let (Some(lease), 0) = (&flow.lease, flow.replies) {
+            lease.report_latency(|| turn.now - flow.opened);
+        }
         flow.replies += count as u64;
         flow.opener = None;
         if let Wait::Until(due) = std::mem::replace(&mut flow.wait, Wait::No) {
@@ -198,13 +201,15 @@ impl Flows {
     }
 
     fn forward(&mut self, turn: Turn<'_>, mut parcel: Parcel<'_>) {
-        let mut why = if parcel.refused_by.is_empty() {
-            Unreachable::Empty
-        } else {
-            Unreachable::Dial(DialError::Refused)
-        };
+        let mut why = Unreachable::Dial(DialError::Refused);
         while !parcel.datagrams.is_empty() && parcel.refused_by.len() < MAX_ATTEMPTS {
-            let Some((key, upstream, known)) = self.choose(turn, &mut parcel) else { break };
+            let (key, upstream, known) = match self.choose(turn, &mut parcel) {
+                Ok(chosen) => chosen,
+                Err(none) => {
+                    why = if parcel.refused_by.is_empty() { none } else { why };
+                    break;
+                }
+            };
             let token = known.map_or_else(|| self.open(turn, key, upstream), Ok);
             if let Err(error) = token.and_then(|token| self.send(turn, token, &mut parcel)) {
                 parcel.refused_by.push(upstream);
@@ -212,7 +217,7 @@ impl Flows {
             }
         }
         for _ in parcel.datagrams {
-            turn.listener.drop_unreachable(&why);
+            turn.drop_unreachable(&why);
         }
     }
 
@@ -221,20 +226,19 @@ impl Flows {
         &self,
         turn: Turn<'_>,
         parcel: &mut Parcel<'_>,
-    ) -> Option<(Key, SocketAddr, Option<Token>)> {
-        let (config, pool, ip) =
-            (&turn.listener.config, &turn.listener.pool, parcel.client.peer.ip());
+    ) -> Result<(Key, SocketAddr, Option<Token>), Unreachable> {
+        let (config, pool, client) = (&turn.listener.config, &turn.listener.pool, parcel.client);
         let has_room =
             |flow: &Flow| config.requests.is_none_or(|most| flow.requests < most.get().into());
-        let pick = |tried: &[SocketAddr]| pool.pick(ip, tried).map(|upstream| upstream.address);
+        let pick = |tried: &[SocketAddr]| turn.pick(&client, Depth::Any, tried);
         if is_spread(turn) {
-            let upstream = parcel.picked.take().or_else(|| pick(&parcel.refused_by))?;
+            let upstream = parcel.picked.take().map_or_else(|| pick(&parcel.refused_by), Ok)?;
             let key = if config.is_one_way() {
                 Key::OneWay(upstream)
             } else {
                 Key::Spread(parcel.client, upstream)
             };
-            return Some((
+            return Ok((
                 key,
                 upstream,
                 self.table.find(&key).filter(|(_, flow)| has_room(flow)).map(|(token, _)| token),
@@ -242,20 +246,19 @@ impl Flows {
         }
         let key = Key::Client(parcel.client);
         let upstream = match self.table.find(&key) {
-            Some((_, flow)) if flow.wait == Wait::InVain && parcel.refused_by.is_empty() => pool
-                .pick_no_worse(ip, &[flow.upstream])
-                .map(|other| other.address)
-                .or_else(|| pick(&[])),
+            Some((_, flow)) if flow.wait == Wait::InVain && parcel.refused_by.is_empty() => {
+                turn.pick(&client, Depth::NoWorse, &[flow.upstream]).or_else(|_| pick(&[]))
+            }
             Some((token, flow))
                 if has_room(flow)
                     && pool.keeps(flow.upstream)
                     && !parcel.refused_by.contains(&flow.upstream) =>
             {
-                return Some((key, flow.upstream, Some(token)));
+                return Ok((key, flow.upstream, Some(token)));
             }
             _ => pick(&parcel.refused_by),
         };
-        Some((key, upstream?, None))
+        Ok((key, upstream?, None))
     }
 
     fn open(&mut self, turn: Turn<'_>, key: Key, upstream: SocketAddr) -> Result<Token, DialError> {
@@ -275,6 +278,11 @@ impl Flows {
             socket,
             client,
             upstream,
+            // Spread datagrams are balanced one by one, so no upstream is busy with their flow as such.
+            lease: matches!(key, Key::Client(_))
+                .then(|| turn.listener.pool.lease(upstream))
+                .flatten(),
+            opened: turn.now,
             requests: 0,
             replies: 0,
             wait: Wait::No,

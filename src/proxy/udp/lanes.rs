@@ -15,7 +15,7 @@ use std::{
 
 use socket2::Socket;
 
-use super::{Turn, flow_table::FlowTable};
+use super::{Client, Turn, flow_table::FlowTable};
 use crate::{
     net::{
         buffers::{Buffers, KernelDrops},
@@ -23,7 +23,7 @@ use crate::{
         dial::DialError,
     },
     observe::DropReason,
-    sys::{Inbox, Outgoing, ReturnPath},
+    sys::{Inbox, Outgoing},
 };
 
 pub struct Lanes {
@@ -134,7 +134,7 @@ impl Lanes {
     }
 
     /// Queues a client's datagram for [`Self::flush`].
-    pub fn stage(&mut self, turn: Turn<'_>, token: Token, client: ReturnPath, payload: &[u8]) {
+    pub fn stage(&mut self, turn: Turn<'_>, token: Token, client: &Client, payload: &[u8]) {
         let start = self.bytes.len();
         turn.frame(&mut self.bytes, client, payload);
         self.outbox.push((token, start..self.bytes.len()));

@@ -3,6 +3,7 @@
 //! This file is that task: it receives in batches, turns away clients that may not be served, and
 //! sends replies. What becomes of a datagram in between is up to a [`Forwarder`]: `flows`, `dns` or `ntp`.
 
+mod client;
 mod dns;
 mod flow_table;
 mod flows;
@@ -13,6 +14,7 @@ mod turn;
 
 use std::{
     io,
+    net::SocketAddr,
     pin::pin,
     rc::Rc,
     task::{Context, Poll},
@@ -21,7 +23,10 @@ use std::{
 
 use socket2::Socket;
 
-use self::turn::Turn;
+use self::{
+    client::{Client, Request},
+    turn::Turn,
+};
 use super::{Listener, LiveListener};
 use crate::{
     config::Protocol,
@@ -31,24 +36,26 @@ use crate::{
     },
     observe::{DropReason, warn_rarely},
     runtime::Alarm,
-    sys::{BATCH, Datagram, Inbox, Outgoing, ReturnPath},
+    sys::{BATCH, Inbox, Outgoing, ReturnPath},
 };
 
 /// One worker's descriptors for one listening address.
 pub struct Sockets {
+    bound: SocketAddr,
     clients: ClientSocket,
     upstreams: SocketSet,
 }
 
 impl Sockets {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Ok(Self { clients: ClientSocket::new(socket)?, upstreams: SocketSet::new()? })
+        let bound = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        Ok(Self { bound, clients: ClientSocket::new(socket)?, upstreams: SocketSet::new()? })
     }
 }
 
 trait Forwarder {
     /// Sends on what clients have sent.
-    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]);
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Request<'_>]);
 
     /// Reads one upstream socket into `inbox`. For each datagram that this adds, `clients` gets the
     /// client to pass it to, if any.
@@ -129,9 +136,7 @@ impl Driver {
         inbox: &mut Inbox,
     ) -> Poll<()> {
         turn.sockets.clients.poll_receive(cx, inbox).map(|()| {
-            let admitted = inbox.datagrams().filter(|datagram| {
-                turn.listener.admits_datagram(datagram.path.peer.ip(), turn.now)
-            });
+            let admitted = inbox.datagrams().filter_map(|datagram| Request::admit(turn, datagram));
             let mut requests = Vec::with_capacity(BATCH);
             requests.extend(admitted);
             self.forwarder.handle_requests(turn, &requests);

@@ -5,21 +5,28 @@
 use std::{net::SocketAddr, time::Instant};
 
 use super::{
-    Forwarder, Turn, earliest,
+    Client, Forwarder, Request, Turn, earliest,
     lanes::{Heard, Lanes},
     pending::{Claim, Pending},
 };
 use crate::{
     net::datagram::Token,
     observe::{DropReason, warn_rarely},
-    sys::{Datagram, Inbox, ReturnPath},
-    upstream::Unreachable,
+    sys::{Inbox, ReturnPath},
+    upstream::{Depth, Lease, Unreachable},
     wire::ntp::{BadRequest, Packet, Standing},
 };
 
 pub struct Ntp {
-    polls: Polls<ReturnPath>,
+    polls: Polls<Poll>,
     lanes: Lanes,
+}
+
+/// A request that waits for its reply.
+struct Poll {
+    client: ReturnPath,
+    sent: Instant,
+    lease: Option<Lease>,
 }
 
 impl Ntp {
@@ -30,11 +37,10 @@ impl Ntp {
     fn forward(
         &mut self,
         turn: Turn<'_>,
-        client: ReturnPath,
+        client: &Client,
         request: Packet<'_>,
     ) -> Result<Token, Unreachable> {
-        let upstream =
-            turn.listener.pool.pick(client.peer.ip(), &[]).ok_or(Unreachable::Empty)?.address;
+        let upstream = turn.pick(client, Depth::Any, &[])?;
         // Simple clients send a zero or a coarse timestamp, and each needs a lane where it is unique.
         for further in 0..=Lanes::SHARED {
             let lane = if further < Lanes::SHARED {
@@ -43,7 +49,12 @@ impl Ntp {
                 self.lanes.private(turn, upstream)
             };
             let lane = lane.map_err(Unreachable::Dial)?;
-            if self.polls.insert(client, request, lane, turn.now) {
+            let poll = Poll {
+                client: client.path,
+                sent: turn.now,
+                lease: turn.listener.pool.lease_briefly(upstream),
+            };
+            if self.polls.insert(poll, request, lane, turn.now) {
                 return Ok(lane);
             }
         }
@@ -52,14 +63,14 @@ impl Ntp {
 }
 
 impl Forwarder for Ntp {
-    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]) {
-        for Datagram { path: client, payload } in requests {
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Request<'_>]) {
+        for Request { client, payload } in requests {
             match Packet::request(payload) {
                 Ok(request) => {
                     turn.listener.counters.local().queries.add(1);
-                    match self.forward(turn, *client, request) {
-                        Ok(lane) => self.lanes.stage(turn, lane, *client, payload),
-                        Err(why) => turn.listener.drop_unreachable(&why),
+                    match self.forward(turn, client, request) {
+                        Ok(lane) => self.lanes.stage(turn, lane, client, payload),
+                        Err(why) => turn.drop_unreachable(&why),
                     }
                 }
                 Err(BadRequest::Malformed) => turn.listener.count_drops(DropReason::Malformed, 1),
@@ -82,11 +93,12 @@ impl Forwarder for Ntp {
         for datagram in inbox.datagrams().skip(clients.len()) {
             let answered = Packet::reply(datagram.payload)
                 .and_then(|reply| Some((reply, self.polls.take(reply, lane)?)));
-            if let Some((reply, _)) = answered {
+            clients.push(answered.map(|(reply, Poll { client, sent, lease })| {
                 self.lanes.release(lane);
                 note_kiss(turn, upstream, reply);
-            }
-            clients.push(answered.map(|(_, client)| client));
+                lease.inspect(|lease| lease.report_latency(|| turn.now - sent));
+                client
+            }));
         }
     }
 

@@ -8,17 +8,14 @@ use std::{
 
 use socket2::Socket;
 
-use super::{Sockets, flow_table::FlowTable};
+use super::{Client, Sockets, flow_table::FlowTable};
 use crate::{
-    config::ProxyProtocol,
-    net::{
-        buffers::Buffers,
-        dial::{self, DialError},
-    },
+    net::{buffers::Buffers, dial::DialError},
     observe::DropReason,
     proxy::Listener,
-    sys::{Outgoing, ReturnPath},
-    wire::proxy_protocol::{self, Carrier},
+    sys::Outgoing,
+    upstream::{Depth, Fault, Unreachable},
+    wire::proxy_protocol::Carrier,
 };
 
 #[derive(Clone, Copy)]
@@ -34,6 +31,21 @@ impl Turn<'_> {
             .count_drops(DropReason::SendFailed, self.sockets.clients.send(replies).dropped);
     }
 
+    /// An upstream for `client` that is not among those `tried`.
+    pub fn pick(
+        self,
+        client: &Client,
+        depth: Depth,
+        tried: &[SocketAddr],
+    ) -> Result<SocketAddr, Unreachable> {
+        let pool = &self.listener.pool;
+        pool.pick_address(pool.slot(client.address(), |_| None), depth, tried)
+    }
+
+    pub fn drop_unreachable(self, why: &Unreachable) {
+        self.listener.drop_unreachable(&self.listener.pool, why);
+    }
+
     /// Opens the socket for the next entry of `table`.
     ///
     /// New clients are never locked out: if descriptors or ports have run out, the entry that has been
@@ -44,9 +56,12 @@ impl Turn<'_> {
         table: &mut FlowTable<K, V, S>,
         buffers: Buffers,
     ) -> Result<Socket, DialError> {
-        let socket = match dial::udp(upstream) {
+        let pool = &self.listener.pool;
+        let mut destination = upstream;
+        destination.set_port(pool.port_for(self.sockets.bound.port()).unwrap_or(upstream.port()));
+        let socket = match pool.dialler.options.udp(destination) {
             Err(DialError::Local(_)) if self.count_eviction(table.remove_oldest().is_some()) => {
-                dial::udp(upstream)
+                pool.dialler.options.udp(destination)
             }
             socket => socket,
         };
@@ -70,7 +85,7 @@ impl Turn<'_> {
 
     pub fn report_failure(self, upstream: SocketAddr, cause: &dyn std::fmt::Display) {
         if let Some(upstream) = self.listener.pool.find(upstream) {
-            self.listener.pool.report_failure(upstream, cause);
+            self.listener.pool.report_failure(upstream, Fault::Absence, cause);
         }
     }
 
@@ -82,11 +97,10 @@ impl Turn<'_> {
 
     /// Appends a client's datagram as the upstream is to get it. Each has its own PROXY header,
     /// since no other datagram is sure to have come before it.
-    pub fn frame(self, into: &mut Vec<u8>, client: ReturnPath, payload: &[u8]) {
-        if let Some(ProxyProtocol::V2) = self.listener.pool.proxy_protocol {
-            let mut asked = self.listener.config.listen.socket_address();
-            asked.set_ip(client.local.map_or(asked.ip(), |local| local.ip));
-            proxy_protocol::write(into, Carrier::Datagram, client.peer, asked);
+    pub fn frame(self, into: &mut Vec<u8>, client: &Client, payload: &[u8]) {
+        let dialler = &self.listener.pool.dialler;
+        if dialler.proxy_protocol.is_some() {
+            dialler.announce(into, Carrier::Datagram, Some(client.ends(self.sockets.bound)));
         }
         into.extend_from_slice(payload);
     }

@@ -22,6 +22,9 @@ pub fn render(state: &State) -> prometheus::Result<String> {
     families.config(&state.config.borrow());
     snapshot.listeners.iter().for_each(|listener| families.listener(listener));
     snapshot.pools.values().for_each(|pool| families.pool(pool));
+    for (file, &expires) in &snapshot.expiries {
+        families.add(EXPIRY, &[("file", file)], expires.try_into().unwrap_or(0));
+    }
     TextEncoder::new().encode_to_string(&families.0.into_values().collect::<Vec<_>>())
 }
 
@@ -45,6 +48,14 @@ const EVICTED_FLOWS: Metric = (
 const REQUESTS: Metric = ("listener_requests_total", "HTTP requests answered, by status class.");
 const QUERIES: Metric = ("listener_queries_total", "DNS queries and NTP requests accepted.");
 const RESENDS: Metric = ("listener_resends_total", "DNS queries sent again, to another upstream.");
+const RETRIES: Metric = (
+    "listener_retries_total",
+    "HTTP requests sent to another upstream after one may have seen them.",
+);
+const EXPIRY: Metric =
+    ("tls_certificate_expiry_timestamp_seconds", "When the certificate in the file runs out.");
+const ACTIVE: Metric =
+    ("upstream_active", "Connections, requests and flows that the upstream is busy with.");
 const DROPS: Metric =
     ("listener_drops_total", "Connections and datagrams that were not passed on, by reason.");
 const UP: Metric = ("upstream_up", "1 if the upstream is up, 0 if it is down.");
@@ -75,7 +86,7 @@ impl Families {
 
     fn listener(&mut self, Listener { name, config, counters, .. }: &Listener) {
         let name = ("listener", name.as_str());
-        if config.protocol.transports().contains(&Transport::Tcp) {
+        if config.transports().contains(&Transport::Tcp) {
             self.add(CONNECTIONS, &[name], counters.sum(|counters| counters.connections.get()));
             self.add(
                 OPEN_CONNECTIONS,
@@ -83,7 +94,7 @@ impl Families {
                 counters.sum(|counters| counters.open_connections.get()),
             );
         }
-        if config.protocol.transports().contains(&Transport::Udp) {
+        if config.transports().contains(&Transport::Udp) {
             self.add(EVICTED_FLOWS, &[name], counters.sum(|counters| counters.evicted_flows.get()));
         }
         match config.protocol {
@@ -99,6 +110,7 @@ impl Families {
                 }
             }
             Protocol::Http => {
+                self.add(RETRIES, &[name], counters.sum(|counters| counters.retries.get()));
                 for (index, class) in ["1xx", "2xx", "3xx", "4xx", "5xx"].into_iter().enumerate() {
                     self.add(
                         REQUESTS,
@@ -125,6 +137,7 @@ impl Families {
             let address = upstream.address.to_string();
             let labels = &[name, ("upstream", &address)];
             self.add(UP, labels, upstream.is_up().into());
+            self.add(ACTIVE, labels, upstream.active().into());
             self.add(PICKS, labels, upstream.counters.sum(|counters| counters.picks.get()));
             self.add(DIALS, labels, upstream.counters.sum(|counters| counters.connections.get()));
             self.add(FAILURES, labels, upstream.counters.sum(|counters| counters.failures.get()));

@@ -19,11 +19,13 @@ use crate::{
         accept::AcceptQueue,
         listen::{self, BindError},
         stream::Stream,
+        unix::SocketFile,
     },
 };
 
-pub fn bind(key: SocketKey) -> Result<AcceptQueue, BindError> {
-    AcceptQueue::new(listen::bind_alone(key)?).map_err(|cause| BindError { key, cause })
+pub fn bind(key: &SocketKey) -> Result<(AcceptQueue, Option<SocketFile>), BindError> {
+    let (socket, file) = listen::bind_alone(key)?;
+    Ok((AcceptQueue::new(socket).map_err(|cause| BindError { key: key.clone(), cause })?, file))
 }
 
 pub async fn serve(socket: AcceptQueue, state: Rc<State>) {

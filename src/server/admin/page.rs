@@ -25,9 +25,9 @@ pub fn render(status: &Status) -> Result<String, fmt::Error> {
 
     page.push_str("<h2>Listeners</h2><table><tr><th>Name<th>Protocol<th>Address<th>Pool\n");
     for listener in &status.listeners {
-        let [name, protocol, listen, pool] =
-            [&listener.name, &listener.protocol, &listener.listen, &listener.pool]
-                .map(|text| Escaped(text));
+        let [name, protocol, listen] =
+            [&listener.name, &listener.protocol, &listener.listen].map(|text| Escaped(text));
+        let pool = Escaped(listener.pool.as_deref().unwrap_or_default());
         writeln!(page, "<tr><td>{name}<td>{protocol}<td>{listen}<td>{pool}")?;
     }
     page.push_str("</table><h2>Upstreams</h2><table><tr><th>Pool<th>Address<th>State<th>Reason\n");
@@ -36,6 +36,7 @@ pub fn render(status: &Status) -> Result<String, fmt::Error> {
             let state = match upstream.state {
                 Condition::Up => "up",
                 Condition::Down => "down",
+                Condition::Draining => "draining",
             };
             let (name, address) = (Escaped(&pool.name), Escaped(&upstream.address));
             let reason = Escaped(upstream.reason.as_deref().unwrap_or_default());

@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use crate::{
-    config::{self, UpstreamAddress},
+    config::{self, HostName, UpstreamAddress},
     server::state::{ConfigStatus, State},
-    upstream::{Member, Pool},
+    upstream::{Member, Pool, Upstream},
 };
 
 #[derive(Serialize)]
@@ -22,7 +22,8 @@ pub struct ListenerStatus {
     pub name: String,
     pub protocol: String,
     pub listen: String,
-    pub pool: String,
+    /// `None` for a listener that has only routes.
+    pub pool: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -41,6 +42,10 @@ pub struct UpstreamStatus {
     pub reason: Option<String>,
     pub weight: u32,
     pub backup: bool,
+    /// From an SRV record, unless it is zero.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u16>,
+    pub active: u32,
     /// These two are there if its last check was an NTP check that read a time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stratum: Option<u8>,
@@ -53,6 +58,7 @@ pub struct UpstreamStatus {
 pub enum Condition {
     Up,
     Down,
+    Draining,
 }
 
 impl Status {
@@ -61,8 +67,8 @@ impl Status {
         let listeners = snapshot.listeners.iter().map(|listener| ListenerStatus {
             name: listener.name.to_string(),
             protocol: listener.config.protocol.to_string(),
-            listen: listener.config.listen.socket_address().to_string(),
-            pool: listener.pool.name().to_string(),
+            listen: listener.config.listen.in_full(),
+            pool: listener.own_pool().map(|pool| pool.name().to_string()),
         });
         Self {
             version: env!("CARGO_PKG_VERSION"),
@@ -76,34 +82,54 @@ impl Status {
 
 impl PoolStatus {
     fn of(pool: &Pool) -> Self {
-        let members = pool.members.iter().map(|Member { upstream, config }| {
-            let reading = upstream.clock().reading;
-            UpstreamStatus {
-                stratum: reading.map(|reading| reading.stratum),
-                offset_seconds: reading.map(|reading| (reading.offset * 1e6).round() / 1e6),
-                ..UpstreamStatus::new(upstream.address.to_string(), config, upstream.reason())
-            }
-        });
-        let unresolved = pool.unresolved.iter().map(|(config, reason)| {
-            UpstreamStatus::new(config.address.to_string(), config, Some(reason.clone()))
-        });
-        let upstreams = members.chain(unresolved);
+        let unresolved = pool
+            .unresolved
+            .iter()
+            .map(|(config, reason)| UpstreamStatus::unresolved(config, reason));
+        let upstreams = pool.members.iter().map(UpstreamStatus::of).chain(unresolved);
         Self { name: pool.name().to_string(), upstreams: upstreams.collect() }
     }
 }
 
 impl UpstreamStatus {
-    fn new(address: String, config: &config::Upstream, reason: Option<String>) -> Self {
+    fn of(Member { upstream, config, host, weight, priority, .. }: &Member) -> Self {
+        let (state, reason) = match upstream.reason() {
+            _ if upstream.is_draining() => {
+                (Condition::Draining, Some(Upstream::DRAIN_REASON.to_owned()))
+            }
+            Some(reason) => (Condition::Down, Some(reason)),
+            None => (Condition::Up, None),
+        };
+        let reading = upstream.clock().reading;
         Self {
-            address,
-            host: match &config.address {
-                UpstreamAddress::Host(name, _) => Some(name.as_str().to_owned()),
-                UpstreamAddress::Ip(_) => None,
-            },
-            state: if reason.is_some() { Condition::Down } else { Condition::Up },
+            address: upstream.address.to_string(),
+            host: host.as_ref().map(HostName::as_str).map(str::to_owned),
+            state,
             reason,
+            weight: *weight,
+            backup: config.backup,
+            priority: Some(*priority).filter(|&priority| priority > 0),
+            active: upstream.active(),
+            stratum: reading.map(|reading| reading.stratum),
+            offset_seconds: reading.map(|reading| (reading.offset * 1e6).round() / 1e6),
+        }
+    }
+
+    fn unresolved(config: &config::Upstream, reason: &str) -> Self {
+        Self {
+            address: config.address.to_string(),
+            host: match &config.address {
+                UpstreamAddress::Host(name, _) | UpstreamAddress::Srv(name) => {
+                    Some(name.as_str().to_owned())
+                }
+                UpstreamAddress::Ip(_) | UpstreamAddress::Unix(_) => None,
+            },
+            state: Condition::Down,
+            reason: Some(reason.to_owned()),
             weight: config.weight.get(),
             backup: config.backup,
+            priority: None,
+            active: 0,
             stratum: None,
             offset_seconds: None,
         }

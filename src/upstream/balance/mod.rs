@@ -1,4 +1,6 @@
-//! The ways to choose among upstreams. Each is arithmetic on weights, with no state and no I/O.
+//! The ways to choose among upstreams. Each is arithmetic on weights, loads and times, with no I/O.
 
+pub mod latency;
+pub mod load;
 pub mod rendezvous;
 pub mod round_robin;

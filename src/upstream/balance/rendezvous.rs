@@ -5,41 +5,90 @@
 //!
 //! Replicas of different releases must agree too: nothing here may ever change its results.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{net::IpAddr, os::unix::ffi::OsStrExt};
 
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::config::Endpoint;
 
 /// Keys fall into a fixed number of slots, so that a large pool can remember each slot's winner.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Slot(u32);
 
 impl Slot {
     pub const COUNT: usize = 1 << 18;
 
-    pub fn of(client: IpAddr) -> Self {
-        Self((xxh3_64(&octets(client)) >> 46) as u32)
+    pub fn of(key: &[u8]) -> Self {
+        Self((xxh3_64(key) >> 46) as u32)
+    }
+
+    pub fn of_ip(client: IpAddr) -> Self {
+        Self::of(&octets(client))
+    }
+
+    pub fn of_client(client: std::net::SocketAddr) -> Self {
+        Self::of(&Bidder::new(&Endpoint::Ip(client), 1).name)
+    }
+
+    pub fn random() -> Self {
+        Self(rand::random::<u32>() >> 14)
     }
 
     pub fn index(self) -> usize {
         self.0 as usize
     }
+
+    /// From 0 up to 1, and no sign of who wins the slot.
+    pub fn fraction(self) -> f32 {
+        f32::from(u16::try_from(self.0 >> 2).unwrap_or(0)) / 65_536.0
+    }
 }
 
-/// The candidate that gets `slot`. Each is given with its address and weight.
-pub fn winner<T>(slot: Slot, candidates: impl Iterator<Item = (T, SocketAddr, u32)>) -> Option<T> {
-    let bids = candidates
-        .map(|(candidate, address, weight)| (bid(slot, address, weight), address, candidate));
-    bids.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(_, _, candidate)| candidate)
+/// All that an upstream's bids depend on.
+#[derive(Clone, Copy)]
+pub struct Bidder {
+    name: [u8; 18],
+    weight: u32,
 }
 
-fn bid(slot: Slot, address: SocketAddr, weight: u32) -> f64 {
-    let mut input = [0; 22];
-    input[..16].copy_from_slice(&octets(address.ip()));
-    input[16..18].copy_from_slice(&address.port().to_be_bytes());
-    input[18..].copy_from_slice(&slot.0.to_be_bytes());
-    // Uniform between 0 and 1. Its logarithm makes each chance of winning proportional to weight.
-    let uniform = (f64::from((xxh3_64(&input) >> 32) as u32) + 0.5) / 2_f64.powi(32);
-    f64::from(weight) / -uniform.ln()
+impl Bidder {
+    pub fn new(address: &Endpoint, weight: u32) -> Self {
+        let (host, port) = match address {
+            Endpoint::Ip(address) => (octets(address.ip()), address.port()),
+            Endpoint::Unix(path) => {
+                (xxh3_128(path.as_path().as_os_str().as_bytes()).to_be_bytes(), 0)
+            }
+        };
+        let mut name = [0; 18];
+        name[..16].copy_from_slice(&host);
+        name[16..].copy_from_slice(&port.to_be_bytes());
+        Self { name, weight }
+    }
+
+    /// Uniform between 0 and 1.
+    fn luck(self, slot: Slot) -> f64 {
+        let mut input = [0; 22];
+        input[..18].copy_from_slice(&self.name);
+        input[18..].copy_from_slice(&slot.0.to_be_bytes());
+        (f64::from((xxh3_64(&input) >> 32) as u32) + 0.5) / 2_f64.powi(32)
+    }
+}
+
+/// The candidate that gets `slot`.
+pub fn winner<T>(slot: Slot, candidates: impl Iterator<Item = (T, Bidder)>) -> Option<T> {
+    let (mut best, mut winner) = ((0.0, [0; 18]), None);
+    for (candidate, bidder) in candidates {
+        let (luck, weight) = (bidder.luck(slot), f64::from(bidder.weight));
+        // The logarithm makes each chance of winning proportional to weight. It is slow, and since
+        // -ln x is at least 1 - x, nearly all who cannot win are known without it.
+        if weight * 1.001 >= best.0 * (1.0 - luck) {
+            let bid = (weight / -luck.ln(), bidder.name);
+            if bid > best {
+                (best, winner) = (bid, Some(candidate));
+            }
+        }
+    }
+    winner
 }
 
 fn octets(ip: IpAddr) -> [u8; 16] {
@@ -57,9 +106,10 @@ mod tests {
 
     /// For each of `clients` clients, the winner among upstreams given as (host number, weight).
     fn winners(clients: u32, upstreams: &[(u8, u32)]) -> Vec<u8> {
-        let candidates =
-            upstreams.iter().map(|&(host, weight)| (host, ([192, 0, 2, host], 123).into(), weight));
-        let slot = |client| Slot::of(Ipv4Addr::from_bits(0x0a00_0000 + client).into());
+        let candidates = upstreams.iter().map(|&(host, weight)| {
+            (host, Bidder::new(&Endpoint::Ip(([192, 0, 2, host], 123).into()), weight))
+        });
+        let slot = |client| Slot::of_ip(Ipv4Addr::from_bits(0x0a00_0000 + client).into());
         (0..clients).map(|client| winner(slot(client), candidates.clone()).unwrap()).collect()
     }
 
@@ -69,6 +119,8 @@ mod tests {
             winners(16, &[(1, 1), (2, 1), (3, 2)]),
             [1, 1, 1, 2, 1, 3, 3, 2, 1, 3, 2, 3, 2, 2, 3, 1]
         );
+        // The top 18 bits of XXH3's published hash of no bytes.
+        assert_eq!(Slot::of(b"").index(), 0x2d06_8005 >> 14);
     }
 
     #[test]

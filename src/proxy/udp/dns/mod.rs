@@ -11,18 +11,19 @@ use std::{net::SocketAddr, time::Instant};
 
 use self::queries::{Event, Network, Queries, Route, Settings};
 use super::{
-    Forwarder, Turn, earliest,
+    Client, Forwarder, Request, Turn, earliest,
     lanes::{Heard, Lanes},
 };
 use crate::{
     net::datagram::Token,
     proxy::screen::Screened,
-    sys::{Datagram, Inbox, Outgoing, ReturnPath},
-    upstream::Unreachable,
+    sys::{Inbox, Outgoing, ReturnPath},
+    upstream::{Depth, Lease, Slot, Unreachable},
+    wire::dns::Message,
 };
 
 pub struct Dns {
-    queries: Queries<ReturnPath>,
+    queries: Queries<Client>,
     lanes: Lanes,
 }
 
@@ -42,13 +43,13 @@ impl Dns {
 }
 
 impl Forwarder for Dns {
-    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Datagram<'_>]) {
+    fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Request<'_>]) {
         let mut network = Wired { turn, lanes: &mut self.lanes };
-        for Datagram { path: client, payload } in requests {
-            match turn.listener.screen_query(client.peer.ip(), payload) {
+        for Request { client, payload } in requests {
+            match turn.listener.screen_query(client.address().ip(), payload) {
                 Screened::Pass => self.queries.handle_query(&mut network, *client, payload),
                 Screened::Refuse(refusal) => {
-                    turn.reply(&[Outgoing { path: Some(*client), payload: &refusal }])
+                    turn.reply(&[Outgoing { path: Some(client.path), payload: &refusal }])
                 }
                 Screened::Drop => {}
             }
@@ -68,11 +69,12 @@ impl Forwarder for Dns {
         match heard {
             Heard::Replies(upstream) => {
                 for reply in inbox.datagrams().skip(clients.len()) {
-                    clients.push(self.queries.handle_reply(
+                    let client = self.queries.handle_reply(
                         &mut network,
                         Route { upstream, lane },
                         reply.payload,
-                    ));
+                    );
+                    clients.push(client.map(|client| client.path));
                 }
             }
             Heard::Refusal(upstream) => self.queries.handle_refusal(&mut network, upstream),
@@ -104,7 +106,7 @@ struct Wired<'a> {
     lanes: &'a mut Lanes,
 }
 
-impl Network<ReturnPath> for Wired<'_> {
+impl Network<Client> for Wired<'_> {
     fn now(&self) -> Instant {
         self.turn.now
     }
@@ -123,27 +125,34 @@ impl Network<ReturnPath> for Wired<'_> {
         rand::random()
     }
 
-    fn route(&mut self, client: ReturnPath, tried: &[SocketAddr]) -> Result<Route, Unreachable> {
+    fn route(
+        &mut self,
+        client: Client,
+        query: &[u8],
+        tried: &[SocketAddr],
+    ) -> Result<Route, Unreachable> {
         let (pool, mut tried) = (&self.turn.listener.pool, tried.to_vec());
-        let mut why = Unreachable::Empty;
+        let slot = pool.slot(client.address(), |_| {
+            Some(Slot::of(&Message::parse(query)?.name()?.to_ascii_lowercase()))
+        });
+        let mut why = None;
         for _ in 0..queries::MAX_ATTEMPTS {
             // An upstream that is down may answer SERVFAIL at once, and beat a slow but good answer.
-            let Some(upstream) =
-                pool.pick_no_worse(client.peer.ip(), &tried).map(|upstream| upstream.address)
-            else {
-                break;
-            };
+            let upstream = pool
+                .pick_address(slot, Depth::NoWorse, &tried)
+                .map_err(|none| why.take().unwrap_or(none))?;
             match self.lanes.shared(self.turn, upstream, 0) {
                 Ok(lane) => return Ok(Route { upstream, lane }),
-                Err(error) => why = Unreachable::Dial(error),
+                Err(error) => why = Some(Unreachable::Dial(error)),
             }
             tried.push(upstream);
         }
-        Err(why)
+        Err(why.unwrap_or(Unreachable::Empty))
     }
 
-    fn send(&mut self, route: Route, client: ReturnPath, query: &[u8]) {
-        self.lanes.stage(self.turn, route.lane, client, query);
+    fn send(&mut self, route: Route, client: Client, query: &[u8]) -> Option<Lease> {
+        self.lanes.stage(self.turn, route.lane, &client, query);
+        self.turn.listener.pool.lease_briefly(route.upstream)
     }
 
     fn is_written_off(&self, upstream: SocketAddr) -> bool {
@@ -153,7 +162,7 @@ impl Network<ReturnPath> for Wired<'_> {
     fn note(&mut self, event: Event) {
         let listener = self.turn.listener;
         match event {
-            Event::Unroutable(why) => listener.drop_unreachable(&why),
+            Event::Unroutable(why) => self.turn.drop_unreachable(&why),
             Event::Lapsed(lapse) => listener.count_drops(lapse.into(), 1),
             Event::Resent => listener.counters.local().resends.add(1),
             Event::Silent(upstream) => self

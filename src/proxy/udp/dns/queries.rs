@@ -18,7 +18,7 @@ use crate::{
         earliest,
         pending::{Claim, Lapse, Pending, RequestId},
     },
-    upstream::Unreachable,
+    upstream::{Lease, Unreachable},
     wire::dns::{self, Message},
 };
 
@@ -28,8 +28,13 @@ pub trait Network<C> {
     fn settings(&self) -> Settings;
     fn random_id(&mut self) -> u16;
     /// An upstream that is not among those `tried`.
-    fn route(&mut self, client: C, tried: &[SocketAddr]) -> Result<Route, Unreachable>;
-    fn send(&mut self, route: Route, client: C, query: &[u8]);
+    fn route(
+        &mut self,
+        client: C,
+        query: &[u8],
+        tried: &[SocketAddr],
+    ) -> Result<Route, Unreachable>;
+    fn send(&mut self, route: Route, client: C, query: &[u8]) -> Option<Lease>;
     /// Whether the upstream is down or has been removed.
     fn is_written_off(&self, upstream: SocketAddr) -> bool;
     fn note(&mut self, event: Event);
@@ -84,6 +89,7 @@ struct Attempt {
     upstream: SocketAddr,
     sent: Instant,
     refused: bool,
+    lease: Option<Lease>,
 }
 
 impl<C: Copy> Queries<C> {
@@ -101,7 +107,7 @@ impl<C: Copy> Queries<C> {
     /// Takes a query that has been screened.
     pub fn handle_query(&mut self, network: &mut impl Network<C>, client: C, message: &[u8]) {
         let Some(parsed) = Message::parse(message) else { return };
-        let route = match network.route(client, &[]) {
+        let route = match network.route(client, message, &[]) {
             Ok(route) => route,
             Err(why) => return network.note(Event::Unroutable(why)),
         };
@@ -139,6 +145,10 @@ impl<C: Copy> Queries<C> {
         self.cancel_timer(id, query.timer);
 
         let winner = query.attempts.iter().position(|attempt| attempt.upstream == from.upstream)?;
+        // Those that were asked earlier have taken at least this long.
+        for Attempt { sent, lease, .. } in &query.attempts[..=winner] {
+            lease.as_ref().inspect(|lease| lease.report_latency(|| now - *sent));
+        }
         if now < query.attempts[winner].sent + resend_after {
             for loser in query.attempts[..winner].iter().filter(|attempt| !attempt.refused) {
                 if self.patience.handle_rescue(loser.upstream, now, resend_after) {
@@ -155,7 +165,7 @@ impl<C: Copy> Queries<C> {
         for id in self.sent.remove(&upstream).unwrap_or_default() {
             let last = self.pending.get_mut(id).and_then(|query| query.attempts.last_mut());
             if let Some(attempt) = last.filter(|attempt| attempt.upstream == upstream) {
-                attempt.refused = true;
+                (attempt.refused, attempt.lease) = (true, None);
                 self.resend(network, id);
             }
         }
@@ -224,7 +234,7 @@ impl<C: Copy> Queries<C> {
             return;
         };
         let tried: Vec<_> = query.attempts.iter().map(|attempt| attempt.upstream).collect();
-        if let Ok(route) = network.route(query.client, &tried) {
+        if let Ok(route) = network.route(query.client, &query.message, &tried) {
             network.note(Event::Resent);
             self.attempt(network, id, route);
         } else {
@@ -244,11 +254,12 @@ impl<C: Copy> Queries<C> {
 
         let Some(query) = self.pending.get_mut(id) else { return };
         dns::set_id(&mut query.message, wire_id);
-        network.send(route, query.client, &query.message);
+        let lease = network.send(route, query.client, &query.message);
         query.attempts.push(Attempt {
             upstream: route.upstream,
             sent: network.now(),
             refused: false,
+            lease,
         });
         if !query.may_be_resent() {
             let timer = query.timer.take();

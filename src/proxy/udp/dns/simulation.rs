@@ -14,7 +14,7 @@ use fastrand::Rng;
 use super::queries::{Event, Network, Queries, Route, Settings};
 use crate::{
     net::datagram::Token,
-    upstream::Unreachable,
+    upstream::{Lease, Unreachable},
     wire::dns::{self, Message},
 };
 
@@ -76,7 +76,7 @@ impl<F: FnMut(Asked, &mut Rng) -> Fate> Network<u64> for World<F> {
         self.random.u16(0..8192)
     }
 
-    fn route(&mut self, _: u64, tried: &[SocketAddr]) -> Result<Route, Unreachable> {
+    fn route(&mut self, _: u64, _: &[u8], tried: &[SocketAddr]) -> Result<Route, Unreachable> {
         let servers = (0..self.servers).map(|port| SocketAddr::from(([192, 0, 2, 1], port)));
         let left: Vec<_> = servers.filter(|server| !tried.contains(server)).collect();
         self.turn += usize::from(tried.is_empty());
@@ -84,13 +84,13 @@ impl<F: FnMut(Asked, &mut Rng) -> Fate> Network<u64> for World<F> {
         Ok(Route { upstream, lane: Token(upstream.port().into()) })
     }
 
-    fn send(&mut self, route: Route, client: u64, query: &[u8]) {
+    fn send(&mut self, route: Route, client: u64, query: &[u8]) -> Option<Lease> {
         self.outcome.sent += 1;
         let asked = Asked { server: route.upstream.port(), client, millisecond: self.millisecond };
         let (delay, reply) = match (self.fate)(asked, &mut self.random) {
             Fate::AnswerAfter(delay) => (delay, Some(answer(query.to_vec()))),
             Fate::Refuse => (1, None),
-            Fate::Ignore => return,
+            Fate::Ignore => return None,
         };
         // Each answer has a forgery before it, with the right ID and the wrong name, and a copy after it.
         let forgery =
@@ -101,6 +101,7 @@ impl<F: FnMut(Asked, &mut Rng) -> Fate> Network<u64> for World<F> {
             self.in_flight
                 .insert((self.millisecond + delay, 3 * self.outcome.sent + order), (route, reply));
         }
+        None
     }
 
     fn is_written_off(&self, _: SocketAddr) -> bool {

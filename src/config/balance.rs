@@ -1,0 +1,131 @@
+//! How a pool shares its work: `balance`, `hash_on` and `sticky`.
+
+use std::fmt;
+
+use http::HeaderName;
+use serde::Deserialize;
+
+use super::{Protocol, http::is_token, units::Period};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Balance {
+    RoundRobin,
+    LeastConn,
+    RandomTwo,
+    LeastLatency,
+    ClientIp,
+    Hash,
+}
+
+impl Balance {
+    /// Whether the same key always gets the same upstream.
+    pub fn is_hash(self) -> bool {
+        matches!(self, Self::ClientIp | Self::Hash)
+    }
+}
+
+/// The key of `balance = "hash"`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum HashOn {
+    /// The client's address and port.
+    Client,
+    /// A request's host, a TLS server name, or the name that a DNS query asks about.
+    Host,
+    Path,
+    /// The path and the query.
+    Target,
+    Header(HeaderName),
+    Cookie(CookieName),
+    Query(String),
+}
+
+impl HashOn {
+    /// The protocols whose traffic has this key.
+    pub(super) fn protocols(&self) -> &'static [Protocol] {
+        use Protocol::{Dns, Http, Ntp, Tcp, Udp};
+        match self {
+            Self::Client => &[Tcp, Udp, Http, Dns, Ntp],
+            Self::Host => &[Tcp, Http, Dns],
+            _ => &[Http],
+        }
+    }
+}
+
+impl TryFrom<String> for HashOn {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        const EXPECTED: &str = r#"expected "client", "host", "path", "target", "header:NAME", "cookie:NAME" or "query:NAME""#;
+        let (kind, name) = text.split_once(':').unwrap_or((&text, ""));
+        match (kind.trim().to_ascii_lowercase().as_str(), name.trim()) {
+            ("client", "") => Ok(Self::Client),
+            ("host", "") => Ok(Self::Host),
+            ("path", "") => Ok(Self::Path),
+            ("target", "") => Ok(Self::Target),
+            ("header", name) => name.parse().map(Self::Header).map_err(|_| EXPECTED),
+            ("cookie", name) => name.to_owned().try_into().map(Self::Cookie).map_err(|_| EXPECTED),
+            ("query", name) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
+            _ => Err(EXPECTED),
+        }
+    }
+}
+
+/// `[pool.NAME.sticky]`: a cookie that brings a client back to its upstream.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sticky {
+    /// Addresses are few enough to try them all, so only a secret can hide one.
+    pub secret: Secret,
+    pub cookie: Option<CookieName>,
+    pub max_age: Option<Period>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CookieName(String);
+
+impl CookieName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for CookieName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text.trim();
+        is_token(name)
+            .then(|| Self(name.to_owned()))
+            .ok_or("expected a cookie's name, with no spaces, commas, semicolons or equals signs")
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn expose(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl TryFrom<String> for Secret {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let secret = text.trim();
+        (secret.len() >= 16)
+            .then(|| Self(secret.to_owned()))
+            .ok_or("expected at least 16 characters, such as `openssl rand -hex 16` prints")
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}

@@ -1,0 +1,139 @@
+//! The settings that only HTTP has.
+
+use std::ops::RangeInclusive;
+
+use http::{StatusCode, uri::Authority};
+use serde::Deserialize;
+
+use super::{forms::OneOrMany, units::Bounded};
+
+/// What becomes of a path with `.` or `..` in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DotSegments {
+    #[default]
+    Refuse,
+    Resolve,
+}
+
+/// What becomes of `X-Forwarded-For` and its kin.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ForwardingHeaders {
+    #[default]
+    Set,
+    /// Whatever the client sent goes on, and nothing is added.
+    Pass,
+}
+
+/// A protocol that a client may ask for in `Upgrade`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct UpgradeName(String);
+
+impl UpgradeName {
+    pub fn matches(&self, token: &[u8]) -> bool {
+        token.eq_ignore_ascii_case(self.0.as_bytes())
+    }
+}
+
+impl TryFrom<String> for UpgradeName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text.trim().to_ascii_lowercase();
+        if !name.split('/').all(is_token) {
+            return Err(r#"expected the name of a protocol, such as "SPDY/3.1""#);
+        }
+        if matches!(name.split('/').next(), Some("h2c" | "h2" | "http" | "tls")) {
+            return Err(
+                "an upgrade that carries more HTTP would bypass the routes; clients can speak HTTP/2 directly",
+            );
+        }
+        Ok(Self(name))
+    }
+}
+
+/// `[pool.NAME.retry]`: when a request that an upstream may have seen goes to another.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retry {
+    pub attempts: Option<Bounded<1, 10>>,
+    /// Retries, as a percentage of requests.
+    pub budget: Option<Bounded<0, 100>>,
+    pub statuses: Option<Statuses>,
+    pub timeouts: bool,
+}
+
+impl Retry {
+    /// The first included.
+    pub fn attempts(&self) -> u32 {
+        self.attempts.map_or(3, Bounded::get)
+    }
+
+    pub fn budget(&self) -> u32 {
+        self.budget.map_or(20, Bounded::get)
+    }
+
+    pub fn covers(&self, status: StatusCode) -> bool {
+        self.statuses.as_ref().is_some_and(|statuses| statuses.contains(status))
+    }
+}
+
+/// Such as `[200, "3xx", "401-403"]`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(transparent)]
+pub struct Statuses(OneOrMany<StatusRange>);
+
+impl Statuses {
+    pub fn contains(&self, status: StatusCode) -> bool {
+        self.0.0.iter().any(|range| range.0.contains(&status.as_u16()))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.0.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+struct StatusRange(RangeInclusive<u16>);
+
+impl TryFrom<String> for StatusRange {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim().to_ascii_lowercase();
+        let (low, high) = text.split_once('-').unwrap_or((&text, &text));
+        let status =
+            |text: String| text.trim().parse().ok().filter(|status| (200..600).contains(status));
+        match (status(low.replace("xx", "00")), status(high.replace("xx", "99"))) {
+            (Some(low), Some(high)) if low <= high => Ok(Self(low..=high)),
+            _ => Err(
+                r#"expected a status from 200 to 599, a class such as "5xx", or a range such as "502-504""#,
+            ),
+        }
+    }
+}
+
+/// The value of a `Host` header.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct HostHeader(pub Authority);
+
+impl TryFrom<String> for HostHeader {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let host = text.trim().parse().ok().filter(|_| !text.contains('@'));
+        host.map(Self).ok_or(r#"expected a host with or without a port, such as "app.example.com""#)
+    }
+}
+
+/// As in RFC 9110, section 5.6.2.
+pub(super) fn is_token(text: &str) -> bool {
+    !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte))
+}

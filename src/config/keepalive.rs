@@ -1,0 +1,46 @@
+//! `tcp_keepalive`: probes that find a peer which has vanished, and keep a NAT from forgetting one.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, de};
+
+use super::{
+    forms::TextOrTable,
+    units::{Bounded, Period},
+};
+
+/// Written as `idle` alone, or as a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TcpKeepalive {
+    pub idle: Duration,
+    pub interval: Duration,
+    pub probes: u32,
+}
+
+impl<'de> Deserialize<'de> for TcpKeepalive {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Table {
+            idle: Period,
+            interval: Option<Period>,
+            probes: Option<Bounded<1, 127>>,
+        }
+
+        let Table { idle, interval, probes } = match TextOrTable::deserialize(deserializer)? {
+            TextOrTable::Table(table) => table,
+            TextOrTable::Text(idle) => Table {
+                idle: idle.try_into().map_err(de::Error::custom)?,
+                interval: None,
+                probes: None,
+            },
+        };
+        let idle = idle.get();
+        let interval = interval.map_or(idle.min(Duration::from_secs(15)), Period::get);
+        // The kernel counts whole seconds, in 15 bits.
+        if [idle, interval].iter().any(|time| !(1..=9 * 3600).contains(&time.as_secs())) {
+            return Err(de::Error::custom(r#"expected times from "1s" to "9h""#));
+        }
+        Ok(Self { idle, interval, probes: probes.map_or(4, Bounded::get) })
+    }
+}

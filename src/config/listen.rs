@@ -1,0 +1,270 @@
+//! Where we listen.
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use serde::Deserialize;
+
+use super::{
+    UnixPath, UpstreamAddress,
+    address::{port, socket_address},
+};
+
+/// A listener's `listen`: one address, or a range of ports on one.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Listen {
+    pub first: ListenAddress,
+    last_port: u16,
+}
+
+impl Listen {
+    pub fn addresses(&self) -> impl ExactSizeIterator<Item = ListenAddress> {
+        (self.first.port()..=self.last_port).map(|port| self.first.with_port(port))
+    }
+
+    /// Whether dialling `upstream` reaches this listener, on any host.
+    pub(super) fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
+        let port = match upstream {
+            UpstreamAddress::Ip(address) => address.port(),
+            UpstreamAddress::Host(_, port) => *port,
+            UpstreamAddress::Srv(_) | UpstreamAddress::Unix(_) => 0,
+        };
+        self.first
+            .with_port(port.clamp(self.first.port(), self.last_port))
+            .surely_receives(upstream)
+    }
+
+    /// As `/status` and generated names give it: with `[::]` for every address.
+    pub fn in_full(&self) -> String {
+        match self.first {
+            ListenAddress::Everywhere(_) => format!("[::]{self}"),
+            _ => self.to_string(),
+        }
+    }
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        ListenAddress::Everywhere(80).into()
+    }
+}
+
+impl From<ListenAddress> for Listen {
+    fn from(first: ListenAddress) -> Self {
+        Self { last_port: first.port(), first }
+    }
+}
+
+impl TryFrom<String> for Listen {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let is_number = |text: &str| text.trim().bytes().all(|byte| byte.is_ascii_digit());
+        let range = text.rsplit_once('-').filter(|(_, last)| is_number(last));
+        let Some((first, last)) = range.filter(|_| UnixPath::parse(&text).is_none()) else {
+            return ListenAddress::try_from(text).map(Self::from);
+        };
+        let (first, last_port) = (ListenAddress::try_from(first.to_owned())?, port(last.trim())?);
+        if last_port < first.port() {
+            return Err(r#"expected the lower port first, as in ":8000-8010""#);
+        }
+        Ok(Self { first, last_port })
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.first.fmt(f)?;
+        if self.last_port > self.first.port() { write!(f, "-{}", self.last_port) } else { Ok(()) }
+    }
+}
+
+/// The address of one listening socket.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub enum ListenAddress {
+    /// `:53`: every address, IPv4 and IPv6.
+    Everywhere(u16),
+    /// One address, or the wildcard of one family.
+    At(SocketAddr),
+    Unix(UnixPath),
+}
+
+impl ListenAddress {
+    /// Zero for a Unix socket.
+    pub fn port(&self) -> u16 {
+        self.socket_address().port()
+    }
+
+    /// The address to bind on a host that has IPv6. A Unix socket counts as loopback, port 0.
+    pub fn socket_address(&self) -> SocketAddr {
+        match *self {
+            Self::Everywhere(port) => (Ipv6Addr::UNSPECIFIED, port).into(),
+            Self::At(address) => address,
+            Self::Unix(_) => UnixPath::AS_IP,
+        }
+    }
+
+    fn with_port(&self, port: u16) -> Self {
+        let mut address = self.clone();
+        match &mut address {
+            Self::Everywhere(own) => *own = port,
+            Self::At(address) => address.set_port(port),
+            Self::Unix(_) => {}
+        }
+        address
+    }
+
+    fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
+        let dialled = match *upstream {
+            UpstreamAddress::Ip(address) => address,
+            UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
+                (Ipv4Addr::LOCALHOST, port).into()
+            }
+            UpstreamAddress::Unix(ref path) => return *self == Self::Unix(path.clone()),
+            UpstreamAddress::Host(..) | UpstreamAddress::Srv(_) => return false,
+        };
+        *self == Self::At(dialled)
+            || ((dialled.ip().is_loopback() || dialled.ip().is_unspecified())
+                && self.covers(&Self::At(dialled)))
+    }
+
+    /// Whether all traffic for `other` is also traffic for this address.
+    fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Unix(_), _) | (_, Self::Unix(_)) => self == other,
+            _ if self.port() != other.port() => false,
+            (Self::Everywhere(_), _) => true,
+            (Self::At(_), Self::Everywhere(_)) => false,
+            (Self::At(a), Self::At(b)) => {
+                a == b || (a.ip().is_unspecified() && a.is_ipv4() == b.is_ipv4())
+            }
+        }
+    }
+}
+
+impl TryFrom<String> for ListenAddress {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        const EXPECTED: &str = r#"expected a port or an IP address and port, such as ":80", "127.0.0.1:80" or "[::1]:80""#;
+        let text = text.trim();
+        if let Some(path) = UnixPath::parse(text) {
+            return path.map(Self::Unix);
+        }
+        match text.rsplit_once(':') {
+            None if text.bytes().all(|byte| byte.is_ascii_digit()) => {
+                port(text).map(Self::Everywhere)
+            }
+            None => Err(EXPECTED),
+            Some(("" | "*", digits)) => port(digits).map(Self::Everywhere),
+            Some((host, digits)) if host.eq_ignore_ascii_case("localhost") => {
+                Ok(Self::At((Ipv4Addr::LOCALHOST, port(digits)?).into()))
+            }
+            Some((_, digits)) => {
+                port(digits)?;
+                socket_address(text).map(Self::At).ok_or(EXPECTED)
+            }
+        }
+    }
+}
+
+impl fmt::Display for ListenAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Everywhere(port) => write!(f, ":{port}"),
+            Self::At(address) => address.fmt(f),
+            Self::Unix(path) => path.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transport {
+    /// Or a Unix stream socket.
+    Tcp,
+    Udp,
+}
+
+/// What identifies a listening socket, whichever listener it serves.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SocketKey {
+    pub transport: Transport,
+    pub address: ListenAddress,
+}
+
+impl SocketKey {
+    /// Whether all traffic for `other` is also traffic for this socket.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.transport == other.transport && self.address.covers(&other.address)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+}
+
+impl fmt::Display for SocketKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.transport {
+            _ if matches!(self.address, ListenAddress::Unix(_)) => self.address.fmt(f),
+            Transport::Tcp => write!(f, "TCP {}", self.address),
+            Transport::Udp => write!(f, "UDP {}", self.address),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listen(text: &str) -> Result<ListenAddress, &'static str> {
+        text.to_owned().try_into()
+    }
+
+    #[test]
+    fn listen_addresses_have_one_spelling_once_read() {
+        for (text, read) in [
+            ("80", ":80"),
+            (" :80 ", ":80"),
+            ("*:80", ":80"),
+            ("LocalHost:80", "127.0.0.1:80"),
+            ("[::ffff:127.0.0.1]:80", "127.0.0.1:80"),
+            ("[::]:80", "[::]:80"),
+        ] {
+            assert_eq!(listen(text).unwrap().to_string(), read);
+        }
+        for text in ["", "0", ":65536", "127.0.0.1", "::1:80", "example.com:80"] {
+            assert!(listen(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_covers_its_own_family_and_port() {
+        let covers = |a, b| listen(a).unwrap().covers(&listen(b).unwrap());
+        assert!(covers(":80", "[::1]:80") && covers(":80", "0.0.0.0:80"));
+        assert!(covers("0.0.0.0:80", "127.0.0.1:80"));
+        assert!(!covers("[::]:80", "127.0.0.1:80") && !covers("[::]:80", ":80"));
+        assert!(!covers(":80", ":81") && !covers("127.0.0.1:80", "127.0.0.2:80"));
+    }
+
+    #[test]
+    fn a_range_stands_for_each_of_its_ports() {
+        let read = |text: &str| {
+            let listen = Listen::try_from(text.to_owned()).ok()?;
+            Some(
+                listen.addresses().map(|address| address.to_string()).collect::<Vec<_>>().join(" "),
+            )
+        };
+        assert_eq!(read("65534-65535").unwrap(), ":65534 :65535");
+        assert_eq!(read("[::1]:80 - 81").unwrap(), "[::1]:80 [::1]:81");
+        assert_eq!(read("unix:/run/app-1").unwrap(), "unix:/run/app-1");
+        assert_eq!(
+            [":81-80", ":80-", "-80", ":1-65536", "unix:app"].map(read),
+            [const { None }; 5]
+        );
+    }
+}

@@ -1,0 +1,35 @@
+//! `[resolver]`: how the names of upstreams are looked up.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::Deserialize;
+
+use super::{FilePath, HostName, address::socket_address, units::Bounded};
+
+/// What is not given here comes from resolv.conf.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Resolver {
+    pub servers: Option<Vec<NameServer>>,
+    pub search: Option<Vec<HostName>>,
+    pub ndots: Option<Bounded<0, 15>>,
+    pub resolv_conf: Option<FilePath>,
+    pub hosts: Option<FilePath>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NameServer(pub SocketAddr);
+
+impl TryFrom<String> for NameServer {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        let address =
+            text.parse::<IpAddr>().ok().map(|ip| (ip, 53).into()).or(socket_address(text));
+        address.filter(|address| address.port() != 0).map(Self).ok_or(
+            r#"expected an IP address with or without a port, such as "192.0.2.53" or "[::1]:5353""#,
+        )
+    }
+}

@@ -1,0 +1,184 @@
+//! `tls`: towards clients on a listener, and towards upstreams on a pool or its checks.
+
+use std::{
+    fmt,
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Deserializer, de};
+
+use super::{HostName, KeyPath, forms::TextOrTable};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ListenerTls {
+    pub cert: Option<FilePath>,
+    pub key: Option<FilePath>,
+    /// More pairs, for other names or kinds of key.
+    pub certificates: Vec<Pair>,
+    pub client_ca: Option<FilePath>,
+    pub client_auth: Option<ClientAuth>,
+    pub min_version: Option<TlsVersion>,
+    pub alpn: Option<Vec<AlpnName>>,
+}
+
+impl ListenerTls {
+    /// Every pair with its place under `path`. The first is for clients that ask for no name we have.
+    pub fn pairs(&self, path: &KeyPath) -> Vec<(KeyPath, Pair)> {
+        let first =
+            self.cert.clone().map(|cert| (path.clone(), Pair { cert, key: self.key.clone() }));
+        let more = self.certificates.iter().cloned().enumerate();
+        first
+            .into_iter()
+            .chain(more.map(|(index, pair)| (path.key("certificates").index(index), pair)))
+            .collect()
+    }
+}
+
+/// A certificate chain and its private key. Without `key`, both are in the one file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pair {
+    pub cert: FilePath,
+    pub key: Option<FilePath>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ClientAuth {
+    Required,
+    /// A client may come without a certificate, but not with a bad one.
+    Optional,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+pub enum TlsVersion {
+    #[serde(rename = "1.2")]
+    Tls12,
+    #[serde(rename = "1.3")]
+    Tls13,
+}
+
+/// Written as `true`, `false` or a table.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TlsChoice {
+    Off,
+    On,
+    With(Box<UpstreamTls>),
+}
+
+impl TlsChoice {
+    pub fn settings(&self) -> Option<UpstreamTls> {
+        match self {
+            Self::Off => None,
+            Self::On => Some(UpstreamTls::default()),
+            Self::With(settings) => Some((**settings).clone()),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for TlsChoice {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match TextOrTable::deserialize(deserializer)? {
+            TextOrTable::Table(settings) => Ok(Self::With(settings)),
+            TextOrTable::Text(text) => match text.trim().to_ascii_lowercase().parse() {
+                Ok(true) => Ok(Self::On),
+                Ok(false) => Ok(Self::Off),
+                Err(_) => Err(de::Error::custom("expected `true`, `false` or a table")),
+            },
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UpstreamTls {
+    /// In place of the system's roots.
+    pub ca: Option<FilePath>,
+    /// In place of each upstream's host as written.
+    pub server_name: Option<ServerName>,
+    pub verify: bool,
+    pub cert: Option<FilePath>,
+    pub key: Option<FilePath>,
+}
+
+impl Default for UpstreamTls {
+    fn default() -> Self {
+        Self { ca: None, server_name: None, verify: true, cert: None, key: None }
+    }
+}
+
+impl UpstreamTls {
+    pub fn pair(&self) -> Option<Pair> {
+        self.cert.clone().map(|cert| Pair { cert, key: self.key.clone() })
+    }
+}
+
+/// A host name or an IP address.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ServerName(pub String);
+
+impl TryFrom<String> for ServerName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        if text.parse::<IpAddr>().is_err() && HostName::parse(text).is_none() {
+            return Err("expected a host name or an IP address, with no port");
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+/// The name of a protocol in ALPN, such as `h2`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct AlpnName(pub Vec<u8>);
+
+impl TryFrom<String> for AlpnName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text.trim().as_bytes();
+        (1..=255)
+            .contains(&name.len())
+            .then(|| Self(name.to_vec()))
+            .ok_or(r#"expected a protocol name of 1 to 255 bytes, such as "h2""#)
+    }
+}
+
+/// A file that the config names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct FilePath(PathBuf);
+
+impl FilePath {
+    /// A relative path starts at the `directory` of the config.
+    pub fn under(&self, directory: &Path) -> Self {
+        Self(directory.join(&self.0))
+    }
+
+    pub fn as_path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl fmt::Display for FilePath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.display().fmt(f)
+    }
+}
+
+impl TryFrom<String> for FilePath {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        if text.is_empty() || text.contains(char::is_control) || text.contains("-----BEGIN") {
+            return Err("expected the path of a file, not its content");
+        }
+        Ok(Self(text.into()))
+    }
+}

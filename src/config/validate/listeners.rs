@@ -1,0 +1,156 @@
+//! The rules for listeners, alone and among each other.
+
+use std::collections::HashMap;
+
+use super::Validator;
+use crate::config::{
+    ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Name, Protocol, SocketKey,
+    Spread, Transport, problem::alternatives,
+};
+
+impl Validator<'_> {
+    pub(super) fn listeners(&mut self) {
+        if self.config.listeners.is_empty() {
+            self.refuse(
+                KeyPath::default(),
+                "there is no listener; expected a `[[listener]]` table",
+            );
+        }
+        let mut names = HashMap::new();
+        for (index, (name, listener)) in self.config.named_listeners().enumerate() {
+            let path = KeyPath::of("listener").index(index);
+            // Two generated names are equal only where the addresses are, which has its own message.
+            let other = names.insert(name.clone(), listener);
+            if other.is_some_and(|other| other.name.is_some() || listener.name.is_some()) {
+                self.refuse(path.key("name"), format!("another listener is named `{name}`"));
+            }
+            self.pool_choice(&path, &name, listener);
+            for (key, protocols) in listener.protocol_keys() {
+                if !protocols.contains(&listener.protocol) {
+                    let message = format!("`{key}` needs protocol {}", alternatives(protocols));
+                    self.refuse(path.key(key), message);
+                }
+            }
+            self.datagram_settings(&path, listener);
+            self.stream_settings(&path, listener);
+            if let Some(tls) = &listener.tls {
+                self.listener_tls(&path.key("tls"), tls, listener.protocol);
+            }
+            self.routes(&path.key("route"), listener);
+            self.no_loop(&path, listener);
+        }
+    }
+
+    pub(super) fn addresses(&mut self) {
+        let admin =
+            self.config.admin.as_ref().map(|admin| (KeyPath::of("admin"), vec![admin.socket()]));
+        let listeners = self.config.listeners.iter().enumerate().map(|(index, listener)| {
+            (KeyPath::of("listener").index(index), listener.sockets().collect())
+        });
+        let mut by_port = HashMap::<u16, Vec<SocketKey>>::new();
+        for (path, sockets) in admin.into_iter().chain(listeners) {
+            let clash = sockets.into_iter().find_map(|socket| {
+                let taken = by_port.entry(socket.address.port()).or_default();
+                let clash = taken.iter().find(|other| other.overlaps(&socket)).cloned();
+                taken.extend(clash.is_none().then_some(socket));
+                clash
+            });
+            if let Some(other) = clash {
+                self.refuse(path.key("listen"), format!("this config already listens on {other}"));
+            }
+        }
+    }
+
+    fn pool_choice(&mut self, path: &KeyPath, name: &Name, listener: &Listener) {
+        let pools = &self.config.pools;
+        match (&listener.pool, &listener.upstreams) {
+            (None, None) if !listener.routes.is_empty() => {}
+            (None, None) => self.refuse(path.clone(), "a listener needs `pool` or `upstreams`"),
+            (Some(_), Some(_)) => {
+                self.refuse(path.key("pool"), "a listener takes `pool` or `upstreams`, not both");
+            }
+            (Some(pool), None) => self.pool_exists(path.key("pool"), pool),
+            (None, Some(upstreams)) => {
+                if pools.contains_key(name) {
+                    let message = format!(
+                        "these upstreams form a pool with the listener's name, `{name}`, \
+                         and another pool has that name"
+                    );
+                    self.refuse(path.key("upstreams"), message);
+                }
+                self.upstreams(&path.key("upstreams"), upstreams, listener.transports());
+            }
+        }
+    }
+
+    /// The first health check would go round such a loop until no descriptor is left.
+    fn no_loop(&mut self, path: &KeyPath, listener: &Listener) {
+        let mut names: Vec<_> = listener.named_pools().collect();
+        names.sort_unstable();
+        names.dedup();
+        let pools = names.into_iter().filter_map(|name| self.config.pools.get(name));
+        let mut upstreams =
+            pools.flat_map(|pool| &pool.upstreams).chain(listener.upstreams.iter().flatten());
+        if let Some(own) =
+            upstreams.find(|upstream| listener.listen.surely_receives(&upstream.address))
+        {
+            let message = format!(
+                "the upstream {} is this listener itself; give one of them another port",
+                own.address
+            );
+            self.refuse(path.key("listen"), message);
+        }
+    }
+
+    fn stream_settings(&mut self, path: &KeyPath, listener: &Listener) {
+        let on_unix = matches!(listener.listen.first, ListenAddress::Unix(_));
+        let passes = listener.forwarding_headers == Some(ForwardingHeaders::Pass);
+        self.refuse_keys(path, [
+            (on_unix && listener.transports().contains(&Transport::Udp), "listen", "a Unix socket carries no datagrams; it needs protocol `tcp` or `http`, or `dns` with `tls`"),
+            (passes && listener.trusted_proxies.is_some(), "trusted_proxies", "with `forwarding_headers = \"pass\"`, every client's headers are kept"),
+        ]);
+    }
+
+    fn listener_tls(&mut self, path: &KeyPath, tls: &ListenerTls, protocol: Protocol) {
+        if tls.cert.is_none() && (tls.certificates.is_empty() || tls.key.is_some()) {
+            self.refuse(path.clone(), "`tls` needs `cert`: a PEM file with the certificate chain");
+        }
+        self.refuse_keys(
+            path,
+            [
+                (
+                    tls.client_auth.is_some() && tls.client_ca.is_none(),
+                    "client_auth",
+                    "`client_auth` needs `client_ca`",
+                ),
+                (
+                    tls.alpn.is_some() && protocol != Protocol::Tcp,
+                    "alpn",
+                    "`alpn` needs protocol `tcp`; other listeners offer what they speak",
+                ),
+            ],
+        );
+    }
+
+    fn datagram_settings(&mut self, path: &KeyPath, listener: &Listener) {
+        let expects_replies = listener.replies.is_some() && !listener.is_one_way();
+        if listener.protocol == Protocol::Udp
+            && listener.response_timeout.is_some()
+            && !expects_replies
+        {
+            self.refuse(
+                path.key("response_timeout"),
+                "`response_timeout` needs `replies` of 1 or more",
+            );
+        }
+        let flow_keys = [
+            ("spread", listener.spread == Some(Spread::Flow)),
+            ("requests", listener.requests.is_some()),
+        ];
+        for (key, _) in flow_keys.into_iter().filter(|&(_, set)| set && listener.is_one_way()) {
+            let message = "one-way traffic has no flows; to keep each client on one upstream, \
+                           give the pool `balance = \"client-ip\"`";
+            self.refuse(path.key(key), message);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The rules that relate one setting to another. Each value's own rules are in its type.
+
+mod listeners;
+mod pools;
+mod routes;
+
+use super::{Config, KeyPath, Name, Problem, problem::nearest, report::MAX_ENTRIES};
+
+impl Config {
+    /// Everything that is wrong with this config. It may be served if nothing is.
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut validator = Validator { config: self, problems: Vec::new() };
+        validator.listeners();
+        validator.addresses();
+        validator.pools();
+        if self.resolver.servers.as_ref().is_some_and(Vec::is_empty) {
+            validator
+                .refuse(KeyPath::of("resolver").key("servers"), "expected at least one server");
+        }
+        validator.problems
+    }
+
+    /// What to say if no pool has this name.
+    pub(super) fn missing_pool(&self, name: &Name) -> Option<String> {
+        (!self.pools.contains_key(name)).then(|| {
+            match nearest(name.as_str(), self.pools.keys().map(Name::as_str)) {
+                Some(other) => format!("no pool is named `{name}`; did you mean `{other}`?"),
+                None => {
+                    format!("no pool is named `{name}`; expected the NAME of a `[pool.NAME]` table")
+                }
+            }
+        })
+    }
+}
+
+struct Validator<'a> {
+    config: &'a Config,
+    problems: Vec<Problem>,
+}
+
+impl Validator<'_> {
+    fn pool_exists(&mut self, path: KeyPath, pool: &Name) {
+        // Each message searches every pool, so a flood of them would take quadratic time.
+        if self.problems.len() <= MAX_ENTRIES
+            && let Some(message) = self.config.missing_pool(pool)
+        {
+            self.refuse(path, message);
+        }
+    }
+
+    /// Refuses each key whose condition holds.
+    fn refuse_keys<const N: usize>(&mut self, path: &KeyPath, rules: [(bool, &str, &str); N]) {
+        for (_, key, message) in rules.into_iter().filter(|&(broken, ..)| broken) {
+            self.refuse(path.key(key), message);
+        }
+    }
+
+    fn refuse(&mut self, path: KeyPath, message: impl Into<String>) {
+        self.problems.push(path.problem(message));
+    }
+}

@@ -1,0 +1,234 @@
+//! The rules for pools, alone and with the listeners in front of them.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Validator;
+use crate::config::{
+    Balance, Check, HashOn, KeyPath, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress,
+    Statuses, TlsChoice, Transport, Upstream, UpstreamAddress, problem::alternatives,
+};
+
+/// What the listeners in front of one pool speak.
+#[derive(Default)]
+struct Users {
+    protocols: Vec<Protocol>,
+    transports: Vec<Transport>,
+}
+
+impl Validator<'_> {
+    pub(super) fn pools(&mut self) {
+        let mut users = HashMap::<&Name, Users>::new();
+        for listener in &self.config.listeners {
+            for pool in listener.named_pools() {
+                let users = users.entry(pool).or_default();
+                users.protocols.push(listener.protocol);
+                users.transports.extend(listener.transports());
+            }
+        }
+        for (name, pool) in &self.config.pools {
+            let path = KeyPath::of("pool").key(name.as_str());
+            let Users { protocols, transports } = users.remove(name).unwrap_or_default();
+            self.upstreams(&path.key("upstreams"), &pool.upstreams, &transports);
+            self.balancing(&path, pool, &protocols);
+            self.dialling(&path, pool, &transports);
+            self.http_settings(&path, pool, &protocols);
+            let check = |protocol| pool.health.check(protocol);
+            if let Some(check) = self.agree(path.key("health"), "`health.check`", &protocols, check)
+            {
+                self.health(&path.key("health"), pool, check);
+            }
+        }
+    }
+
+    pub(super) fn upstreams(
+        &mut self,
+        path: &KeyPath,
+        upstreams: &[Upstream],
+        transports: &[Transport],
+    ) {
+        if upstreams.is_empty() {
+            self.refuse(path.clone(), "expected at least one address in `upstreams`");
+        }
+        let mut seen = HashSet::new();
+        for (index, Upstream { address, .. }) in upstreams.iter().enumerate() {
+            if !seen.insert(address) {
+                let message = format!("{address} is listed twice; give it a `weight` instead");
+                self.refuse(path.index(index), message);
+            }
+            if is_unix(address) && transports.contains(&Transport::Udp) {
+                self.refuse(path.index(index), "a Unix socket cannot take this pool's datagrams");
+            }
+        }
+    }
+
+    fn balancing(&mut self, path: &KeyPath, pool: &Pool, protocols: &[Protocol]) {
+        self.agree(path.key("balance"), "`balance`", protocols, |protocol| pool.balance(protocol));
+        let hashes = pool.balance(None) == Balance::Hash;
+        self.refuse_keys(
+            path,
+            [
+                (
+                    hashes && pool.hash_on.is_none(),
+                    "balance",
+                    "a hash needs `hash_on`, such as \"path\" or \"header:X-User\"",
+                ),
+                (
+                    !hashes && pool.hash_on.is_some(),
+                    "hash_on",
+                    "`hash_on` needs `balance = \"hash\"`",
+                ),
+            ],
+        );
+        if let Some(having) = pool.hash_on.as_ref().map(HashOn::protocols)
+            && let Some(lacking) = protocols.iter().find(|protocol| !having.contains(protocol))
+        {
+            let message =
+                format!("a {lacking} listener uses this pool, and its traffic has no such key");
+            self.refuse(path.key("hash_on"), message);
+        }
+    }
+
+    fn dialling(&mut self, path: &KeyPath, pool: &Pool, transports: &[Transport]) {
+        let datagrams = transports.contains(&Transport::Udp);
+        let addresses = || pool.upstreams.iter().map(|upstream| &upstream.address);
+        let other_family = pool.source_address.is_some_and(|SourceAddress(source)| {
+            addresses().any(|address| matches!(address, UpstreamAddress::Ip(to) if to.is_ipv4() != source.is_ipv4()))
+        });
+        self.refuse_keys(
+            path,
+            [
+                (
+                    datagrams && pool.tls().is_some(),
+                    "tls",
+                    "a listener sends this pool datagrams, which TLS cannot carry",
+                ),
+                (
+                    datagrams && pool.proxy_protocol == Some(ProxyProtocol::V1),
+                    "proxy_protocol",
+                    "a listener sends this pool datagrams, which need \"v2\"",
+                ),
+                (
+                    other_family,
+                    "source_address",
+                    "an upstream's address is of the other IP version",
+                ),
+            ],
+        );
+        self.upstream_tls(&path.key("tls"), pool.tls.as_ref(), pool);
+    }
+
+    fn upstream_tls(&mut self, path: &KeyPath, choice: Option<&TlsChoice>, pool: &Pool) {
+        let Some(tls) = choice.and_then(TlsChoice::settings) else { return };
+        let nameless = pool.upstreams.iter().any(|upstream| is_unix(&upstream.address));
+        self.refuse_keys(
+            path,
+            [
+                (tls.key.is_some() && tls.cert.is_none(), "key", "`key` needs `cert`"),
+                (tls.ca.is_some() && !tls.verify, "ca", "`ca` has no effect with `verify = false`"),
+                (
+                    nameless && tls.verify && tls.server_name.is_none(),
+                    "server_name",
+                    "a Unix socket has no name to verify; set `tls.server_name`",
+                ),
+            ],
+        );
+    }
+
+    fn http_settings(&mut self, path: &KeyPath, pool: &Pool, protocols: &[Protocol]) {
+        let unused = !protocols.is_empty() && !protocols.contains(&Protocol::Http);
+        self.refuse_keys(
+            path,
+            [
+                (
+                    unused && pool.sticky.is_some(),
+                    "sticky",
+                    "`sticky` needs an http listener; `balance = \"client-ip\"` serves the others",
+                ),
+                (
+                    unused && pool.retry != Retry::default(),
+                    "retry",
+                    "`retry` needs an http listener",
+                ),
+                (
+                    unused && pool.passive.statuses.is_some(),
+                    "passive",
+                    "`passive.statuses` needs an http listener",
+                ),
+            ],
+        );
+    }
+
+    /// The value of a pool's setting, if it is the same for all the protocols in front of the pool.
+    fn agree<T: PartialEq>(
+        &mut self,
+        path: KeyPath,
+        key: &str,
+        protocols: &[Protocol],
+        value: impl Fn(Option<Protocol>) -> T,
+    ) -> Option<T> {
+        let first = value(protocols.first().copied());
+        let Some(other) = protocols.iter().find(|&&other| value(Some(other)) != first) else {
+            return Some(first);
+        };
+        let message = format!(
+            "{} and {other} listeners share this pool but have different defaults; set {key}",
+            protocols[0]
+        );
+        self.refuse(path, message);
+        None
+    }
+
+    fn health(&mut self, path: &KeyPath, pool: &Pool, check: Check) {
+        let health = &pool.health;
+        for (key, checks) in health.check_keys() {
+            if !checks.contains(&check) {
+                let needed = checks.iter().map(|check| format!("check = \"{check}\""));
+                self.refuse(path.key(key), format!("`{key}` needs {}", alternatives(needed)));
+            }
+        }
+        if check == Check::Udp && health.send.is_none() {
+            self.refuse(
+                path.clone(),
+                "a udp check needs `send`: a datagram that the upstream answers",
+            );
+        }
+        let on_unix = pool.upstreams.iter().any(|upstream| is_unix(&upstream.address));
+        self.refuse_keys(
+            path,
+            [
+                (
+                    health.accept_codes.as_ref().is_some_and(Vec::is_empty),
+                    "accept_codes",
+                    "expected at least one response code",
+                ),
+                (
+                    health.expect_status.as_ref().is_some_and(Statuses::is_empty),
+                    "expect_status",
+                    "expected at least one status",
+                ),
+                (
+                    health.proxy_protocol == Some(true) && pool.proxy_protocol.is_none(),
+                    "proxy_protocol",
+                    "this needs the pool's own `proxy_protocol`, which gives the version",
+                ),
+                (
+                    on_unix && health.port.is_some(),
+                    "port",
+                    "an upstream is a Unix socket, which has no ports",
+                ),
+                (
+                    on_unix && matches!(check, Check::Udp | Check::Ntp),
+                    "check",
+                    "an upstream is a Unix socket, which takes no datagrams",
+                ),
+            ],
+        );
+        if health.tls != Some(TlsChoice::On) || pool.tls().is_none() {
+            self.upstream_tls(&path.key("tls"), health.tls.as_ref(), pool);
+        }
+    }
+}
+
+fn is_unix(address: &UpstreamAddress) -> bool {
+    matches!(address, UpstreamAddress::Unix(_))
+}

@@ -1,0 +1,128 @@
+//! A connection as the proxies see it: plain or inside TLS, with any bytes that were read too early.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::TlsStream;
+
+use super::stream::Stream;
+
+pub struct Channel {
+    layer: Layer,
+    /// Boxed, since it is rare and every connection has room for it.
+    unread: Option<Box<Bytes>>,
+}
+
+enum Layer {
+    Plain(Stream),
+    Tls(Box<TlsStream<Stream>>),
+}
+
+impl Channel {
+    pub fn plain(stream: Stream) -> Self {
+        Self { layer: Layer::Plain(stream), unread: None }
+    }
+
+    pub(super) fn secure(stream: impl Into<TlsStream<Stream>>) -> Self {
+        Self { layer: Layer::Tls(Box::new(stream.into())), unread: None }
+    }
+
+    pub fn is_secure(&self) -> bool {
+        matches!(self.layer, Layer::Tls(_))
+    }
+
+    /// The protocol agreed in the TLS handshake.
+    pub fn alpn(&self) -> Option<&[u8]> {
+        let Layer::Tls(stream) = &self.layer else { return None };
+        stream.get_ref().1.alpn_protocol()
+    }
+
+    /// The name that a TLS client asked for.
+    pub fn server_name(&self) -> Option<&str> {
+        let Layer::Tls(stream) = &self.layer else { return None };
+        let TlsStream::Server(stream) = &**stream else { return None };
+        stream.get_ref().1.server_name()
+    }
+
+    /// Puts `bytes` back, to be read before anything else.
+    pub fn unread(&mut self, bytes: &[u8]) {
+        let all = [bytes, self.unread.as_deref().map_or(&[], |rest| rest)].concat();
+        self.unread = (!all.is_empty()).then(|| Box::new(all.into()));
+    }
+
+    /// The socket, whatever is spoken over it.
+    pub fn stream(&mut self) -> &mut Stream {
+        match &mut self.layer {
+            Layer::Plain(stream) => stream,
+            Layer::Tls(stream) => stream.get_mut().0,
+        }
+    }
+
+    /// The socket, if its bytes are just those of the channel.
+    pub(super) fn bare(&mut self) -> Option<&mut Stream> {
+        match (&mut self.layer, &self.unread) {
+            (Layer::Plain(stream), None) => Some(stream),
+            _ => None,
+        }
+    }
+}
+
+/// Calls a method that both layers have.
+macro_rules! on_layer {
+    ($channel:ident.$method:ident($($argument:expr),*)) => {
+        match &mut $channel.get_mut().layer {
+            Layer::Plain(stream) => Pin::new(stream).$method($($argument),*),
+            Layer::Tls(stream) => Pin::new(&mut **stream).$method($($argument),*),
+        }
+    };
+}
+
+impl AsyncRead for Channel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Some(unread) = &mut self.unread else { return on_layer!(self.poll_read(cx, buffer)) };
+        let length = unread.len().min(buffer.remaining());
+        buffer.put_slice(&unread[..length]);
+        unread.advance(length);
+        self.unread.take_if(|unread| unread.is_empty());
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Channel {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        on_layer!(self.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        on_layer!(self.poll_write_vectored(cx, parts))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        on_layer!(self.poll_flush(cx))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        on_layer!(self.poll_shutdown(cx))
+    }
+}

@@ -1,0 +1,105 @@
+//! Ending a client's TLS.
+
+use std::{collections::HashMap, io, sync::Arc};
+
+use rustls::{
+    RootCertStore, ServerConfig,
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
+    sign::CertifiedKey,
+    version::{TLS12, TLS13},
+};
+use tokio_rustls::TlsAcceptor;
+
+use super::{
+    PROVIDER,
+    pem::Identity,
+    resumption::{self, Scope},
+};
+use crate::{
+    config::{self, ClientAuth, ListenerTls, Protocol, TlsVersion},
+    net::{channel::Channel, stream::Stream},
+};
+
+#[derive(Clone)]
+pub struct Terminator(TlsAcceptor);
+
+impl Terminator {
+    pub(super) fn new(
+        (listener, tls): (&config::Listener, &ListenerTls),
+        identities: Vec<Arc<Identity>>,
+        client_roots: Option<RootCertStore>,
+        scope: Scope,
+    ) -> Result<Self, rustls::Error> {
+        let versions: &[_] =
+            if tls.min_version == Some(TlsVersion::Tls13) { &[&TLS13] } else { &[&TLS13, &TLS12] };
+        let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
+            .with_protocol_versions(versions)?;
+        let builder = match client_roots {
+            None => builder.with_no_client_auth(),
+            Some(roots) => {
+                let mut verifier =
+                    WebPkiClientVerifier::builder_with_provider(roots.into(), PROVIDER.clone());
+                if tls.client_auth == Some(ClientAuth::Optional) {
+                    verifier = verifier.allow_unauthenticated();
+                }
+                let verifier =
+                    verifier.build().map_err(|error| rustls::Error::General(error.to_string()))?;
+                builder.with_client_cert_verifier(verifier)
+            }
+        };
+        let mut config = builder.with_cert_resolver(Arc::new(Certificates::new(identities)));
+        config.alpn_protocols = offered(listener, tls);
+        resumption::enable(&mut config, scope)?;
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    /// The caller bounds the time that this takes.
+    pub async fn accept(&self, stream: Stream) -> io::Result<Channel> {
+        self.0.accept(stream).await.map(Channel::secure)
+    }
+}
+
+fn offered(listener: &config::Listener, tls: &ListenerTls) -> Vec<Vec<u8>> {
+    let names: &[&str] = match listener.protocol {
+        Protocol::Http if listener.speaks_http2() => &["h2", "http/1.1", "http/1.0"],
+        Protocol::Http => &["http/1.1", "http/1.0"],
+        Protocol::Dns => &["dot"],
+        _ => return tls.alpn.iter().flatten().map(|name| name.0.clone()).collect(),
+    };
+    names.iter().map(|name| name.as_bytes().to_vec()).collect()
+}
+
+#[derive(Debug)]
+struct Certificates {
+    all: Vec<Arc<Identity>>,
+    by_name: HashMap<String, Vec<Arc<Identity>>>,
+}
+
+impl Certificates {
+    fn new(all: Vec<Arc<Identity>>) -> Self {
+        let mut by_name = HashMap::<_, Vec<_>>::new();
+        for identity in &all {
+            for name in &identity.names {
+                by_name.entry(name.clone()).or_default().push(identity.clone());
+            }
+        }
+        Self { all, by_name }
+    }
+}
+
+impl ResolvesServerCert for Certificates {
+    /// By exact name, then by wildcard, then any; and among those, the first that the client can check.
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        if let [only] = &self.all[..] {
+            return Some(only.certified.clone());
+        }
+        let name = hello.server_name().unwrap_or_default().trim_end_matches('.');
+        let wildcard =
+            name.split_once('.').and_then(|(_, parent)| self.by_name.get(&format!("*.{parent}")));
+        let candidates =
+            [self.by_name.get(name), wildcard, Some(&self.all)].into_iter().flatten().flatten();
+        let mut keys = candidates.map(|identity| &identity.certified);
+        keys.find(|certified| certified.key.choose_scheme(hello.signature_schemes()).is_some())
+            .cloned()
+    }
+}

@@ -1,0 +1,22 @@
+//! `check = "tcp"`: a connection, and if the config says so, something sent and something heard.
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{MAX_REPLY, Probe, ProbeError, unhealthy};
+
+pub async fn check(probe: &Probe) -> Result<(), ProbeError> {
+    let mut channel = probe.connect(None).await?;
+    if let Some(payload) = &probe.settings.send {
+        channel.write_all(&payload.0).await.and(channel.flush().await).map_err(unhealthy)?;
+    }
+    let mut reply = Vec::new();
+    while probe.settings.expect.as_ref().is_some_and(|expected| !expected.is_in(&reply)) {
+        reply.reserve(4096);
+        if reply.len() >= MAX_REPLY || channel.read_buf(&mut reply).await.map_err(unhealthy)? == 0 {
+            return Err(unhealthy("the reply does not contain what `expect` says"));
+        }
+    }
+    // A server logs an error if TLS ends without a word. The check has passed either way.
+    let _ = channel.shutdown().await;
+    Ok(())
+}

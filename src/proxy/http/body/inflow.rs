@@ -1,0 +1,76 @@
+//! A body as it arrives, in either version of HTTP.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use h2::RecvStream;
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+
+use super::Polled;
+
+pub enum Inflow {
+    /// Our own words.
+    Text(Option<Bytes>),
+    Http1(Incoming),
+    Http2(RecvStream),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StreamError {
+    #[error("{0}{cause}", cause = cause_of(.0))]
+    Http1(hyper::Error),
+    #[error("{0}")]
+    Http2(h2::Error),
+    #[error("the body is over `max_body_size`")]
+    TooLarge,
+}
+
+impl Body for Inflow {
+    type Data = Bytes;
+    type Error = StreamError;
+
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        match self.get_mut() {
+            Self::Text(text) => Poll::Ready(text.take().map(|text| Ok(Frame::data(text)))),
+            Self::Http1(body) => Pin::new(body).poll_frame(cx).map_err(StreamError::Http1),
+            Self::Http2(stream) => {
+                let frame = match ready!(stream.poll_data(cx)) {
+                    Some(data) => Some(data.map(|data| {
+                        // This fails only for more than was received.
+                        let _ = stream.flow_control().release_capacity(data.len());
+                        Frame::data(data)
+                    })),
+                    None => ready!(stream.poll_trailers(cx))
+                        .transpose()
+                        .map(|trailers| trailers.map(Frame::trailers)),
+                };
+                Poll::Ready(frame).map_err(StreamError::Http2)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Text(text) => text.is_none(),
+            Self::Http1(body) => body.is_end_stream(),
+            Self::Http2(stream) => stream.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Text(text) => SizeHint::with_exact(text.as_ref().map_or(0, Bytes::len) as u64),
+            Self::Http1(body) => body.size_hint(),
+            Self::Http2(_) => SizeHint::default(),
+        }
+    }
+}
+
+/// hyper's own words leave out what went wrong, such as the alert of a TLS peer.
+fn cause_of(error: &hyper::Error) -> String {
+    std::error::Error::source(error).map(|cause| format!(": {cause}")).unwrap_or_default()
+}

@@ -1,0 +1,24 @@
+//! The bodies that stream through, in each direction. None holds more than the frame in hand, and
+//! the start of an upload that may have to be sent again.
+
+mod inflow;
+mod outflow;
+mod request;
+mod response;
+
+use std::task::Poll;
+
+use bytes::Bytes;
+use http_body::Frame;
+pub use inflow::{Inflow, StreamError};
+pub use outflow::Outflow;
+pub use request::{Recording, RequestBody, Upload, UploadState};
+pub use response::ResponseBody;
+
+type Polled = Poll<Option<Result<Frame<Bytes>, StreamError>>>;
+
+/// What an HTTP/2 peer may send on one stream before we have passed it on: 5 MB/s over 50 ms.
+pub const STREAM_WINDOW: u32 = 256 << 10;
+
+/// What one HTTP/2 stream may have waiting for the socket.
+pub const SEND_BUFFER: usize = 64 << 10;

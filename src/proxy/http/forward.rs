@@ -1,0 +1,242 @@
+//! Getting one request answered: which upstreams it goes to, and when it may go to another.
+//!
+//! A request that no upstream has seen may go anywhere. One that may have been seen goes out again
+//! only if it is idempotent and its body is still at hand.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use http::{
+    Request, Response, StatusCode,
+    header::{HOST, UPGRADE},
+    request,
+};
+
+use super::{
+    body::{Inflow, Recording, UploadState},
+    call::Call,
+    client::Client,
+    failure::Failure,
+    headers,
+    link::{Destination, Fate, Link},
+};
+use crate::{
+    config::HttpVersion,
+    proxy::Listener,
+    runtime::Alarm,
+    upstream::{Depth, Failover, Fault, Lease, Member, Pick, Pool},
+};
+
+pub struct Forward<'a, 'p> {
+    pub client: &'a Client,
+    pub call: &'a Call,
+    pub listener: &'a Listener,
+    pub pool: &'p Pool,
+    pub head: &'a request::Parts,
+    pub recording: &'a Recording,
+}
+
+pub struct Answer<'p> {
+    pub response: Response<Inflow>,
+    pub link: Link,
+    pub member: &'p Member,
+    pub lease: Lease,
+}
+
+/// What came of asking one upstream.
+enum Outcome<'p> {
+    Final(Result<Answer<'p>, Failure>),
+    /// The client gets this, unless another upstream does better.
+    Retriable(Result<Answer<'p>, Failure>),
+    /// The upstream took a connection, but not the request.
+    Unseen(Failure),
+    Unreached,
+}
+
+impl<'p> Forward<'_, 'p> {
+    pub async fn run(self, mut failover: Failover<'p>) -> Result<Answer<'p>, Failure> {
+        // An HTTP/2 upstream can hand any request back unseen, as it does when it shuts down.
+        if self.head.method.is_idempotent() || self.version() == HttpVersion::Http2 {
+            self.recording.record();
+        }
+        self.pool.count_request();
+        let (mut attempts, mut fallback) = (1, None);
+        loop {
+            // An upstream that is down is no better a bet than the answer in hand.
+            let pick = match failover.pick(if attempts == 1 { Depth::Any } else { Depth::NoWorse })
+            {
+                Ok(pick) => pick,
+                Err(why) => return fallback.map_or(Err(why.into()), |fallback: Box<_>| *fallback),
+            };
+            if attempts > 1 {
+                self.listener.counters.local().retries.add(1);
+            }
+            match self.ask(&mut failover, pick).await {
+                Outcome::Retriable(result) if self.may_retry(attempts) => {
+                    (attempts, fallback) = (attempts + 1, Some(Box::new(result)));
+                }
+                Outcome::Final(result) | Outcome::Retriable(result) => return result,
+                Outcome::Unseen(failure) => fallback = fallback.or(Some(Box::new(Err(failure)))),
+                Outcome::Unreached => {}
+            }
+        }
+    }
+
+    async fn ask(
+        &self,
+        failover: &mut Failover<'p>,
+        Pick { member, lease }: Pick<'p>,
+    ) -> Outcome<'p> {
+        let (config, links) = (&self.listener.config, self.client.links(self.pool));
+        let destination = Destination {
+            fingerprint: member.fingerprint,
+            port: self.pool.port_for(self.client.ends.listener.port()),
+            version: self.version(),
+            preserve_case: config.preserves_header_case(),
+        };
+        let (mut kept, mut tries_left) = (links.take(&destination), TRIES_PER_UPSTREAM);
+        loop {
+            let is_reused = kept.is_some();
+            // Boxed, so that every request does not carry room for the state of dialling.
+            let open = || {
+                Box::pin(links.open(
+                    destination,
+                    member,
+                    failover.dial(member, Some(destination.version)),
+                ))
+            };
+            let link = match kept.take().ok_or_else(open) {
+                Ok(link) => Some(link),
+                Err(opening) => {
+                    Box::pin(failover.attempt(member, config.connect_timeout(), opening)).await
+                }
+            };
+            let Some(mut link) = link else { return Outcome::Unreached };
+            let failure = match self.send(&mut link, member, &lease).await {
+                Ok(response) => return self.judge(Answer { response, link, member, lease }),
+                Err(failure) => failure,
+            };
+            tries_left -= 1;
+            let fate = if let Failure::Broken(error) = &failure { Some(error.fate) } else { None };
+            let is_unseen = fate == Some(Fate::Unseen);
+            // The upstream may close a connection just as we use it. That is no fault of its own.
+            let is_stale = is_unseen || (is_reused && fate == Some(Fate::Lost));
+            let may_repeat =
+                self.recording.is_replayable() && (is_unseen || self.head.method.is_idempotent());
+            match failure {
+                _ if failure.is_clients_fault() || (is_stale && !may_repeat) => {
+                    return Outcome::Final(Err(failure));
+                }
+                _ if is_stale && tries_left > 0 => continue,
+                Failure::TimedOut => link.distrust(),
+                _ => {}
+            }
+            self.pool.report_failure(&member.upstream, Fault::Response, &failure);
+            return match failure {
+                _ if is_unseen => Outcome::Unseen(failure),
+                Failure::TimedOut if !self.pool.config.retry.timeouts => {
+                    Outcome::Final(Err(failure))
+                }
+                _ => Outcome::Retriable(Err(failure)),
+            };
+        }
+    }
+
+    /// Waits for the head of the response, for as long as the upload moves and the timeout after.
+    async fn send(
+        &self,
+        link: &mut Link,
+        member: &Member,
+        lease: &Lease,
+    ) -> Result<Response<Inflow>, Failure> {
+        let mut request = Request::from_parts(self.head.clone(), self.recording.play());
+        // HTTP/1.1 lets a Host be empty, but not missing. HTTP/2 allows neither.
+        let is_hostless = request
+            .headers()
+            .get(HOST)
+            .is_none_or(|host| host.is_empty() && matches!(link, Link::Http2(_)));
+        if is_hostless {
+            request.headers_mut().insert(HOST, headers::displayed(member.authority()));
+        }
+        let started = Instant::now();
+        let mut sent = pin!(link.send(request));
+        let sleep = pin!(tokio::time::sleep_until((started + self.patience()).into()));
+        let mut alarm = Alarm::new(sleep);
+        let in_time = poll_fn(|cx| match sent.as_mut().poll(cx) {
+            Poll::Ready(sent) => Poll::Ready(sent.map_err(Failure::Broken)),
+            Poll::Pending => alarm
+                .poll(cx, self.call.last_progress(started) + self.patience())
+                .map(|()| Err(Failure::TimedOut)),
+        });
+        let result = in_time.await;
+        if !matches!(result, Err(Failure::Broken(_)))
+            && self.call.upload_state() == UploadState::Done
+        {
+            lease.report_latency(|| self.call.last_progress(started).elapsed());
+        }
+        result.map_err(|failure| match (self.call.upload_state(), failure) {
+            (UploadState::Failed, _) => Failure::BAD_REQUEST,
+            (UploadState::TooLarge, _) => Failure::Refused(StatusCode::PAYLOAD_TOO_LARGE),
+            (UploadState::WaitingForClient, Failure::TimedOut) => {
+                Failure::Refused(StatusCode::REQUEST_TIMEOUT)
+            }
+            (_, failure) => failure,
+        })
+    }
+
+    fn judge(&self, mut answer: Answer<'p>) -> Outcome<'p> {
+        let (upstream, status) = (&answer.member.upstream, answer.response.status());
+        let (mut head, body) = answer.response.into_parts();
+        if let Err(failure) = headers::prepare_response(&mut head, &self.head.headers) {
+            self.pool.report_failure(upstream, Fault::Response, &failure);
+            return Outcome::Retriable(Err(failure));
+        }
+        answer.response = Response::from_parts(head, body);
+        if self.pool.config.passive.counts(status) {
+            self.pool.report_failure(
+                upstream,
+                Fault::Status,
+                &format_args!("status {}", status.as_u16()),
+            );
+        } else {
+            upstream.report_success();
+        }
+        // The answer is kept in case no other comes, so its link must be done with the body.
+        let is_done = matches!(self.call.upload_state(), UploadState::Done);
+        if is_done && self.pool.config.retry.covers(status) {
+            Outcome::Retriable(Ok(answer))
+        } else {
+            Outcome::Final(Ok(answer))
+        }
+    }
+
+    fn may_retry(&self, attempts: u32) -> bool {
+        attempts < self.pool.config.retry.attempts()
+            && self.head.method.is_idempotent()
+            && self.recording.is_replayable()
+            && self.pool.allow_retry()
+    }
+
+    /// Only HTTP/1.1 has upgrades.
+    fn version(&self) -> HttpVersion {
+        self.pool
+            .config
+            .protocol
+            .filter(|_| !self.head.headers.contains_key(UPGRADE))
+            .unwrap_or_default()
+    }
+
+    fn patience(&self) -> Duration {
+        match self.call.upload_state() {
+            UploadState::WaitingForClient => self.listener.config.body_timeout(),
+            _ => self.listener.config.response_timeout(),
+        }
+    }
+}
+
+/// A kept connection, a new one, and one more for an HTTP/2 upstream that was just ending that.
+const TRIES_PER_UPSTREAM: u32 = 3;

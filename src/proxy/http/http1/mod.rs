@@ -1,0 +1,168 @@
+//! An HTTP/1 client's connection: hyper's server, and the one timer that watches over it.
+
+mod socket;
+
+use std::{
+    convert::Infallible,
+    pin::{Pin, pin},
+    rc::Rc,
+    task::{Context, Poll, Waker, ready},
+    time::{Duration, Instant},
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, header::CONNECTION};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
+
+use self::socket::{Signs, Socket};
+use super::{
+    body::{Inflow, ResponseBody, UploadState},
+    call::{Call, Phase},
+    client::{Client, linger},
+    exchange,
+};
+use crate::{
+    net::{channel::Channel, relay::Relay},
+    proxy::{door::CLOSING_GRACE, tunnel},
+    runtime::Alarm,
+};
+
+pub async fn serve(channel: Channel, client: Rc<Client>) {
+    let (mut guarded, call) = (Guarded(Some(channel)), Rc::new(Call::default()));
+    let Some(channel) = &mut guarded.0 else { return };
+    let ending = converse(channel, &client, &call).await;
+    call.late_upload.take();
+    let Some(mut channel) = guarded.0.take_if(|_| !matches!(ending, Ending::CutShort)) else {
+        return;
+    };
+
+    if let Some(tunnel) = call.tunnel.take() {
+        let (upstream, _lease) = *tunnel;
+        let idle_timeout = client.listener.get().config.tunnel_timeout();
+        return tunnel::run(&mut Relay::new(channel, upstream), idle_timeout).await;
+    }
+    if matches!(ending, Ending::SlowHead) {
+        client.listener.get().counters.local().responses[3].add(1);
+        let _ = tokio::time::timeout(CLOSING_GRACE, channel.write_all(TOO_SLOW)).await;
+    }
+    let cx = &mut Context::from_waker(Waker::noop());
+    let unread =
+        call.upload_state() != UploadState::Done || channel.stream().poll_readable(cx).is_ready();
+    if unread || channel.is_secure() {
+        Box::pin(linger(&mut channel)).await;
+    }
+}
+
+/// Without a length, only a reset tells a cut response from a whole one. So that is how a connection
+/// ends unless it is known to have ended well, also when a shutdown drops its task.
+struct Guarded(Option<Channel>);
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if let Some(channel) = &mut self.0 {
+            channel.stream().reset_on_close();
+        }
+    }
+}
+
+enum Ending {
+    Closed,
+    SlowHead,
+    CutShort,
+}
+
+async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> Ending {
+    let signs = Signs::default();
+    let service = service_fn(|request| {
+        call.enter(Phase::Forwarding);
+        signs.head_began.set(None);
+        respond(client, call, request)
+    });
+    let (mut connection, idle_timeout) = {
+        let config = &client.listener.get().config;
+        let connection = http1::Builder::new()
+            .half_close(true)
+            .header_read_timeout(None)
+            .max_header_size(config.max_header_size())
+            .preserve_header_case(config.preserves_header_case())
+            .title_case_headers(config.preserves_header_case())
+            .serve_connection(TokioIo::new(Socket::new(channel, call, &signs)), service);
+        (connection, config.idle_timeout())
+    };
+
+    let mut last_progress = Instant::now();
+    let mut told_to_close = false;
+    let sleep = pin!(tokio::time::sleep(idle_timeout));
+    let mut alarm = Alarm::new(sleep);
+    let poll = |cx: &mut Context<'_>| loop {
+        if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
+            // To hyper, an upstream's body is the user's.
+            let cut_short = result.is_err_and(|error| error.is_user());
+            return Poll::Ready(if cut_short { Ending::CutShort } else { Ending::Closed });
+        }
+        if call.progressed.take() {
+            last_progress = Instant::now();
+        }
+        let config = &client.listener.get().config;
+        let idle = last_progress + config.idle_timeout();
+        let (deadline, ending) =
+            match (call.phase(), client.listener.closing_since(), signs.head_began.get()) {
+                (Phase::Forwarding, ..) => return Poll::Pending,
+                _ if signs.is_blocked.get() => {
+                    (last_progress + config.write_timeout(), Ending::CutShort)
+                }
+                (Phase::Responding, ..) if signs.ended_late.get() => {
+                    (idle.min(last_progress + DESERTED), Ending::CutShort)
+                }
+                (Phase::Responding, ..) => (idle, Ending::CutShort),
+                (Phase::Idle, Some(since), _) if !told_to_close => {
+                    ready!(alarm.poll(cx, idle.min(last_progress.max(since) + CLOSING_GRACE)));
+                    told_to_close = true;
+                    Pin::new(&mut connection).graceful_shutdown();
+                    continue;
+                }
+                (Phase::Idle, _, Some(began)) => {
+                    (idle.min(began + config.header_timeout()), Ending::SlowHead)
+                }
+                (Phase::Idle, ..) if call.upload_state().is_under_way() => {
+                    (last_progress + config.body_timeout(), Ending::Closed)
+                }
+                (Phase::Idle, ..) => (idle, Ending::Closed),
+            };
+        return alarm.poll(cx, deadline).map(|()| ending);
+    };
+    let ending = client.listener.drive(poll).await;
+
+    let unparsed = connection.into_parts().read_buf;
+    // Some clients send an empty line after a body, which begins no request.
+    if matches!(ending, Ending::SlowHead) && unparsed.trim_ascii().is_empty() {
+        return Ending::Closed;
+    }
+    channel.unread(&unparsed);
+    ending
+}
+
+async fn respond(
+    client: &Client,
+    call: &Rc<Call>,
+    request: Request<Incoming>,
+) -> Result<Response<ResponseBody>, Infallible> {
+    let mut response = exchange::respond(client, call, request.map(Inflow::Http1)).await;
+    let state = call.upload_state();
+    let abandoned_upload =
+        state == UploadState::Declined || (state != UploadState::Done && response.body().is_ours());
+    let is_last =
+        abandoned_upload || client.refusal.is_some() || client.listener.closing_since().is_some();
+    if is_last && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response)
+}
+
+const TOO_SLOW: &[u8] =
+    b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+
+/// How long a response may stall once its client has stopped sending in the middle of it. Nearly
+/// always that client has left, but nothing can be sent to find out.
+const DESERTED: Duration = Duration::from_secs(3);

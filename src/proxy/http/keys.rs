@@ -1,0 +1,29 @@
+//! The parts of a request that an upstream can be picked by. No I/O.
+
+use http::{HeaderMap, header::COOKIE, request};
+
+use super::target;
+use crate::{config::HashOn, rules::canonical_host, upstream::Slot};
+
+/// `None` if the request does not have that part.
+pub fn slot(head: &request::Parts, hash_on: &HashOn) -> Option<Slot> {
+    let key = match hash_on {
+        HashOn::Client => None,
+        HashOn::Host => return Some(Slot::of(&canonical_host(target::host(head)))),
+        HashOn::Path => Some(head.uri.path().as_bytes()),
+        HashOn::Target => head.uri.path_and_query().map(|target| target.as_str().as_bytes()),
+        HashOn::Header(name) => head.headers.get(name).map(http::HeaderValue::as_bytes),
+        HashOn::Cookie(name) => cookie(&head.headers, name.as_str()),
+        HashOn::Query(name) => value_of(name, head.uri.query()?.as_bytes(), b'&'),
+    };
+    key.filter(|key| !key.is_empty()).map(Slot::of)
+}
+
+pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
+    headers.get_all(COOKIE).iter().find_map(|line| value_of(name, line.as_bytes(), b';'))
+}
+
+fn value_of<'a>(name: &str, pairs: &'a [u8], separator: u8) -> Option<&'a [u8]> {
+    let mut pairs = pairs.split(|&byte| byte == separator);
+    pairs.find_map(|pair| pair.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+}

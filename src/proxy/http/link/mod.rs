@@ -1,0 +1,96 @@
+//! The way to an upstream for one request: an HTTP/1.1 connection, or a stream of an HTTP/2 one.
+
+mod http1;
+mod http2;
+mod keep_alive;
+
+use std::{future::poll_fn, task::Context};
+
+use http::{Request, Response};
+pub use keep_alive::{Destination, KeepAlive};
+
+use super::body::{Inflow, RequestBody, StreamError};
+use crate::{net::channel::Channel, runtime::Task};
+
+pub enum Link {
+    Http1(Box<http1::Connection>),
+    Http2(http2::Stream),
+}
+
+/// Why no response came.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct SendError {
+    pub fate: Fate,
+    cause: StreamError,
+}
+
+/// What is known of a request that got no response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    /// It was never written, or the upstream says that it has done nothing with it.
+    Unseen,
+    /// The connection ended without a word about it.
+    Lost,
+    /// The upstream reset it, or talked nonsense.
+    Mishandled,
+}
+
+impl Link {
+    /// Takes a request in the form of HTTP/1.1, and drives it until the head of the response is in.
+    pub async fn send(
+        &mut self,
+        request: Request<RequestBody>,
+    ) -> Result<Response<Inflow>, SendError> {
+        match self {
+            Self::Http1(connection) => connection.send(request).await,
+            Self::Http2(stream) => stream.send(request).await,
+        }
+    }
+
+    /// Whoever reads the response has to call this.
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        if let Self::Http1(connection) = self {
+            connection.drive(cx);
+        }
+    }
+
+    /// Gives what is left of the upload a task of its own: it must go on whether or not the client
+    /// reads the response meanwhile. Also gives back the link, unless that task needs it.
+    pub fn split_off_upload(self, is_uploading: bool) -> (Option<Self>, Option<Task>) {
+        match self {
+            Self::Http1(mut connection) if is_uploading => {
+                let task = Task::spawn(async move {
+                    poll_fn(|cx| connection.poll_settled(cx)).await;
+                    connection.release();
+                });
+                (None, Some(task))
+            }
+            Self::Http1(_) => (Some(self), None),
+            Self::Http2(mut stream) => {
+                let task = stream.take_upload().map(Task::spawn);
+                (Some(Self::Http2(stream)), task)
+            }
+        }
+    }
+
+    /// The connection itself, after a `101`.
+    pub fn into_channel(self) -> Option<Channel> {
+        let Self::Http1(connection) = self else { return None };
+        connection.into_channel()
+    }
+
+    /// Says that the upstream has not answered in time, so that the connection may be dead.
+    pub fn distrust(self) {
+        if let Self::Http2(stream) = self {
+            stream.retire_connection();
+        }
+    }
+
+    /// Ends the exchange, and keeps the connection for another if it can carry one.
+    pub fn release(self) {
+        if let Self::Http1(connection) = self {
+            connection.release();
+        }
+    }
+}

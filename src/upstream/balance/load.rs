@@ -1,0 +1,45 @@
+//! The methods that look at what upstreams are doing.
+//!
+//! Each starts from a candidate drawn by weight, and leaves it only for a better one. So where loads
+//! say nothing, as when requests come one at a time, shares still follow weights.
+
+/// One candidate at the moment of a pick.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub active: u32,
+    pub weight: u32,
+}
+
+impl Load {
+    fn is_lighter_than(self, other: Self) -> bool {
+        u64::from(self.active) * u64::from(other.weight)
+            < u64::from(other.active) * u64::from(self.weight)
+    }
+
+    /// How long new work may be expected to take. An upstream of `usual_weight` does one thing at a time.
+    pub fn cost(self, latency: f32, usual_weight: f64) -> f64 {
+        (f64::from(latency) + FLOOR)
+            * (1.0 + f64::from(self.active) * usual_weight / f64::from(self.weight))
+    }
+}
+
+/// The first of the candidates with the least work for its weight.
+pub fn lightest<T: Copy>(
+    candidates: impl Iterator<Item = T>,
+    load: impl Fn(T) -> Load,
+) -> Option<T> {
+    let loads = candidates.map(|candidate| (candidate, load(candidate)));
+    loads
+        .reduce(|best, next| if next.1.is_lighter_than(best.1) { next } else { best })
+        .map(|(best, _)| best)
+}
+
+/// The first of two, unless the second is clearly cheaper.
+pub fn cheaper<T: Copy>([first, second]: [T; 2], cost: impl Fn(T) -> f64) -> T {
+    if cost(second) * CLEARLY < cost(first) { second } else { first }
+}
+
+/// In seconds. Differences well below this are the scheduler's, not the upstream's.
+const FLOOR: f64 = 0.001;
+
+const CLEARLY: f64 = 1.25;

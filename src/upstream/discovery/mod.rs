@@ -1,0 +1,221 @@
+//! Turns host names and SRV names into addresses, and keeps them fresh. It runs on the control thread.
+//!
+//! Only a server's word that a name is gone takes its addresses away. Silence and errors never do.
+
+mod lookup;
+mod system;
+
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::{Notify, Semaphore};
+
+use self::{
+    lookup::{Miss, Record},
+    system::System,
+};
+use crate::{
+    config::{self, Endpoint, HostName, UpstreamAddress},
+    runtime::Task,
+};
+
+#[derive(Default)]
+pub struct Resolver {
+    names: HashMap<Wanted, (Rc<RefCell<Answer>>, Task)>,
+    shared: Rc<Shared>,
+}
+
+/// A name to follow.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Wanted {
+    Host(HostName),
+    Srv(HostName),
+}
+
+/// One upstream that an entry of `upstreams` stands for.
+pub struct Found {
+    pub address: Endpoint,
+    pub host: Option<HostName>,
+    pub priority: u16,
+    pub weight: u16,
+}
+
+struct Shared {
+    system: RefCell<System>,
+    changed: Notify,
+    /// The settings have changed, so every answer is out of date.
+    outdated: Notify,
+    lookups: Semaphore,
+}
+
+#[derive(Clone, PartialEq)]
+enum Answer {
+    Awaited,
+    Failed(String),
+    Found(Vec<Record>),
+}
+
+impl Default for Shared {
+    fn default() -> Self {
+        Self {
+            system: RefCell::default(),
+            changed: Notify::new(),
+            outdated: Notify::new(),
+            lookups: Semaphore::new(CONCURRENT_LOOKUPS),
+        }
+    }
+}
+
+impl Wanted {
+    pub fn of(address: &UpstreamAddress) -> Option<Self> {
+        match address {
+            UpstreamAddress::Host(name, _) => Some(Self::Host(name.clone())),
+            UpstreamAddress::Srv(name) => Some(Self::Srv(name.clone())),
+            UpstreamAddress::Ip(_) | UpstreamAddress::Unix(_) => None,
+        }
+    }
+
+    fn name(&self) -> &HostName {
+        let (Self::Host(name) | Self::Srv(name)) = self;
+        name
+    }
+}
+
+impl Resolver {
+    /// Starts following `names`, and waits a little for the first answers, so that new upstreams
+    /// are usually there when their config takes effect. A slow name stops nothing.
+    pub async fn follow(&mut self, settings: &config::Resolver, names: &HashSet<Wanted>) {
+        self.configure(settings);
+        let mut awaited = Vec::new();
+        for name in names {
+            self.names.entry(name.clone()).or_insert_with(|| {
+                let answer = Rc::new(RefCell::new(Answer::Awaited));
+                awaited.push(answer.clone());
+                (answer.clone(), Task::spawn(refresh(name.clone(), answer, self.shared.clone())))
+            });
+        }
+        let all_answered = async {
+            for answer in awaited {
+                while *answer.borrow() == Answer::Awaited {
+                    self.changed().await;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(FIRST_ANSWER, all_answered).await;
+        // The wait may have used up word of a change to an older name.
+        self.shared.changed.notify_one();
+    }
+
+    /// Goes by `settings` from now on, and forgets all names but `names`.
+    pub fn settle(&mut self, settings: &config::Resolver, names: &HashSet<Wanted>) {
+        self.names.retain(|name, _| names.contains(name));
+        self.configure(settings);
+    }
+
+    fn configure(&self, settings: &config::Resolver) {
+        if self.shared.system.borrow_mut().configure(settings) {
+            self.shared.outdated.notify_waiters();
+        }
+    }
+
+    /// Returns when an answer may have changed.
+    pub async fn changed(&self) {
+        self.shared.changed.notified().await;
+    }
+
+    /// The upstreams that `upstream` stands for now, or why there are none.
+    pub fn addresses(&self, upstream: &UpstreamAddress) -> Result<Vec<Found>, String> {
+        let literal = |address| Ok(vec![Found { address, host: None, priority: 0, weight: 1 }]);
+        let port = match upstream {
+            UpstreamAddress::Ip(address) => return literal(Endpoint::Ip(*address)),
+            UpstreamAddress::Unix(path) => return literal(Endpoint::Unix(path.clone())),
+            UpstreamAddress::Host(_, port) => Some(*port),
+            UpstreamAddress::Srv(_) => None,
+        };
+        let known = Wanted::of(upstream).and_then(|name| self.names.get(&name));
+        match known.map_or(Answer::Awaited, |(answer, _)| answer.borrow().clone()) {
+            Answer::Awaited => Err("the name is still being looked up".to_owned()),
+            Answer::Failed(cause) => Err(format!("the name does not resolve: {cause}")),
+            Answer::Found(records) => {
+                let found = records.into_iter().map(|record| Found {
+                    address: Endpoint::Ip((record.ip, port.unwrap_or(record.port)).into()),
+                    host: Some(record.host),
+                    priority: record.priority,
+                    weight: record.weight,
+                });
+                Ok(found.collect())
+            }
+        }
+    }
+}
+
+async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>) {
+    let mut said = None;
+    loop {
+        let look = async {
+            let permit = shared.lookups.acquire().await;
+            let old = if let Answer::Found(records) = &*answer.borrow() {
+                records.clone()
+            } else {
+                Vec::new()
+            };
+            let setup = shared.system.borrow_mut().current();
+            let outcome = lookup::find(&setup, &wanted, &old).await;
+            drop(permit);
+
+            let pause = outcome
+                .as_ref()
+                .map_or(RETRY, |(_, until)| until.saturating_duration_since(Instant::now()));
+            let (new, trouble) = match outcome {
+                Ok((records, _)) => (Answer::Found(records), None),
+                Err(miss @ Miss::Unknown(_)) if !old.is_empty() => (Answer::Found(old), Some(miss)),
+                Err(miss) => (Answer::Failed(miss.to_string()), Some(miss)),
+            };
+            log_change(wanted.name(), &new, trouble, &mut said);
+            if answer.replace(new.clone()) != new {
+                shared.changed.notify_one();
+            }
+            tokio::time::sleep(pause.clamp(SHORTEST_TTL, LONGEST_TTL)).await;
+        };
+        tokio::select! {
+            biased;
+            () = shared.outdated.notified() => {}
+            () = look => {}
+        }
+    }
+}
+
+/// `said` is the kind of trouble that was last logged.
+fn log_change(
+    name: &HostName,
+    answer: &Answer,
+    trouble: Option<Miss>,
+    said: &mut Option<std::mem::Discriminant<Miss>>,
+) {
+    let (name, kind) = (name.as_str(), trouble.as_ref().map(std::mem::discriminant));
+    match (trouble, answer) {
+        _ if std::mem::replace(said, kind) == kind => {}
+        (None, _) => tracing::info!(name, "name resolves again"),
+        (Some(cause), Answer::Found(_)) => {
+            tracing::warn!(name, %cause, "cannot refresh a name; its last addresses stay")
+        }
+        (Some(cause), _) => tracing::warn!(name, %cause, "name does not resolve"),
+    }
+}
+
+/// A TTL of zero must not become a busy loop.
+const SHORTEST_TTL: Duration = Duration::from_secs(1);
+
+/// Also how soon a change to the hosts file or to resolv.conf is seen.
+const LONGEST_TTL: Duration = Duration::from_secs(30);
+
+const RETRY: Duration = Duration::from_secs(2);
+
+const FIRST_ANSWER: Duration = Duration::from_secs(2);
+
+/// Each takes a socket or two.
+const CONCURRENT_LOOKUPS: usize = 32;

@@ -1,0 +1,178 @@
+//! What resolv.conf, the hosts file and `[resolver]` say together.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::Read,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use hickory_resolver::{
+    TokioResolver,
+    config::{NameServerConfig, ResolveHosts, ResolverConfig, ServerOrderingStrategy},
+    net::runtime::TokioRuntimeProvider,
+};
+
+use crate::config::{self, FilePath, HostName};
+
+#[derive(Default)]
+pub struct System {
+    settings: config::Resolver,
+    /// With the time at which the files were read.
+    setup: Option<(Rc<Setup>, Instant)>,
+}
+
+pub struct Setup {
+    pub client: Result<TokioResolver, String>,
+    hosts: HashMap<String, Vec<IpAddr>>,
+    search: Vec<String>,
+    ndots: usize,
+}
+
+impl System {
+    /// Says whether that changed anything.
+    pub fn configure(&mut self, settings: &config::Resolver) -> bool {
+        let changed = self.settings != *settings;
+        if changed {
+            *self = Self { settings: settings.clone(), setup: None };
+        }
+        changed
+    }
+
+    pub fn current(&mut self) -> Rc<Setup> {
+        self.setup.take_if(|(_, read)| read.elapsed() > FRESH);
+        let settings = &self.settings;
+        let read = || {
+            let (conf, hosts) = (
+                text(settings.resolv_conf.as_ref(), "/etc/resolv.conf"),
+                text(settings.hosts.as_ref(), "/etc/hosts"),
+            );
+            (Rc::new(Setup::new(settings, &conf, &hosts)), Instant::now())
+        };
+        self.setup.get_or_insert_with(read).0.clone()
+    }
+}
+
+impl Setup {
+    fn new(settings: &config::Resolver, resolv_conf: &str, hosts: &str) -> Self {
+        // Like the C library, this skips what it does not understand.
+        let (conf, _) = resolv_conf::Config::parse_with_errors(resolv_conf.as_bytes());
+        let mut servers: Vec<SocketAddr> = match &settings.servers {
+            Some(servers) => servers.iter().map(|server| server.0).collect(),
+            None => conf.nameservers.iter().map(|ip| (IpAddr::from(ip), 53).into()).collect(),
+        };
+        if servers.is_empty() {
+            servers.push((Ipv4Addr::LOCALHOST, 53).into());
+        }
+        let search: Vec<_> = match &settings.search {
+            Some(domains) => domains.iter().map(HostName::as_str).collect(),
+            None => conf.get_last_search_or_domain().map(String::as_str).collect(),
+        };
+        Self {
+            client: client(&servers),
+            hosts: parse_hosts(hosts),
+            search: search
+                .into_iter()
+                .map(|domain| domain.trim_matches('.').to_owned())
+                .filter(|domain| !domain.is_empty())
+                .collect(),
+            ndots: settings.ndots.map_or(conf.ndots, config::Bounded::get) as usize,
+        }
+    }
+
+    pub fn in_hosts(&self, name: &HostName) -> Option<&[IpAddr]> {
+        let name = name.as_str().trim_end_matches('.');
+        // An image made from scratch has no hosts file (RFC 6761, section 6.3).
+        let loopback = (name == "localhost").then_some(&[IpAddr::V4(Ipv4Addr::LOCALHOST)][..]);
+        self.hosts.get(name).map(Vec::as_slice).or(loopback)
+    }
+
+    /// The full names to try for `name`, in order.
+    pub fn candidates(&self, name: &HostName) -> Vec<String> {
+        let name = name.as_str();
+        if name.ends_with('.') {
+            return vec![name.to_owned()];
+        }
+        let mut names: Vec<_> =
+            self.search.iter().map(|domain| format!("{name}.{domain}.")).collect();
+        let place = if name.matches('.').count() >= self.ndots { 0 } else { names.len() };
+        names.insert(place, format!("{name}."));
+        names
+    }
+}
+
+fn client(servers: &[SocketAddr]) -> Result<TokioResolver, String> {
+    let servers = servers.iter().map(|server| {
+        let mut config = NameServerConfig::udp_and_tcp(server.ip());
+        config.connections.iter_mut().for_each(|connection| connection.port = server.port());
+        config
+    });
+    let config = ResolverConfig::from_name_servers(servers.collect());
+    let mut builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
+    let options = builder.options_mut();
+    // Names are asked for when their TTL ends, so a cache would only make them later.
+    options.cache_size = 0;
+    options.use_hosts_file = ResolveHosts::Never;
+    options.server_ordering_strategy = ServerOrderingStrategy::UserProvidedOrder;
+    (options.timeout, options.attempts) = (Duration::from_secs(2), 0);
+    builder.build().map_err(|error| error.to_string())
+}
+
+fn parse_hosts(text: &str) -> HashMap<String, Vec<IpAddr>> {
+    let mut hosts = HashMap::<_, Vec<_>>::new();
+    for line in text.lines() {
+        let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
+        let Some(Ok(ip)) = words.next().map(str::parse::<IpAddr>) else { continue };
+        for name in words {
+            hosts.entry(name.trim_end_matches('.').to_ascii_lowercase()).or_default().push(ip);
+        }
+    }
+    hosts
+}
+
+/// A file that cannot be read says nothing.
+fn text(given: Option<&FilePath>, default: &str) -> String {
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(given.map_or(Path::new(default), FilePath::as_path));
+    let mut bytes = Vec::new();
+    let _ = file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "")
+}
+
+/// How long the files go unread, however many names are looked up.
+const FRESH: Duration = Duration::from_secs(1);
+
+const MAX_FILE: u64 = 16 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name(text: &str) -> HostName {
+        HostName::parse(text).unwrap()
+    }
+
+    #[test]
+    fn search_domains_come_first_for_a_name_with_fewer_dots_than_ndots() {
+        let conf = "nonsense\nsearch ns.svc svc. .\noptions ndots:2 unheard-of\n";
+        let setup = Setup::new(&config::Resolver::default(), conf, "");
+        assert_eq!(setup.candidates(&name("a.b")), ["a.b.ns.svc.", "a.b.svc.", "a.b."]);
+        assert_eq!(setup.candidates(&name("a.b.c")), ["a.b.c.", "a.b.c.ns.svc.", "a.b.c.svc."]);
+        assert_eq!(setup.candidates(&name("a.")), ["a."]);
+    }
+
+    #[test]
+    fn a_name_has_the_addresses_of_all_its_lines_in_the_hosts_file() {
+        let hosts = "192.0.2.1\tApp other # gone\n# 192.0.2.9 app\nbad app\n 2001:db8::1 app.";
+        let setup = Setup::new(&config::Resolver::default(), "", hosts);
+        let found = |text| setup.in_hosts(&name(text)).map(|ips| format!("{ips:?}"));
+        assert_eq!(found("app").unwrap(), "[192.0.2.1, 2001:db8::1]");
+        assert_eq!((found("gone"), found("localhost").unwrap()), (None, "[127.0.0.1]".to_owned()));
+    }
+}

@@ -1,0 +1,73 @@
+//! An upstream as one generation of its pool has it, and the claim that work makes on it.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::{
+    Upstream,
+    balance::{load::Load, rendezvous::Bidder},
+};
+use crate::config::{self, HostName};
+
+pub struct Member {
+    pub upstream: Arc<Upstream>,
+    /// The entry in `upstreams` that led to it.
+    pub config: config::Upstream,
+    /// The name that its address was found under.
+    pub host: Option<HostName>,
+    pub weight: u32,
+    /// From an SRV record. Lower comes first.
+    pub priority: u16,
+    /// Equal for members whose connections can stand in for each other, in any pool or generation.
+    pub fingerprint: u128,
+    pub(super) bidder: Bidder,
+}
+
+impl Member {
+    /// As a Host header gives it.
+    pub fn authority(&self) -> String {
+        match (&self.host, self.upstream.address.ip()) {
+            (Some(host), Some(address)) => format!("{}:{}", host.as_str(), address.port()),
+            (None, Some(address)) => address.to_string(),
+            (_, None) => "localhost".to_owned(),
+        }
+    }
+
+    pub(super) fn load(&self) -> Load {
+        Load { active: self.upstream.active(), weight: self.weight }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.config.max_conns.is_none_or(|most| self.upstream.active() < most.get())
+    }
+}
+
+/// One connection, request, flow or query that an upstream is busy with, for as long as this lives.
+pub struct Lease(Arc<Upstream>);
+
+impl Lease {
+    pub(super) fn new(upstream: &Arc<Upstream>) -> Self {
+        upstream.active.fetch_add(1, Relaxed);
+        Self(upstream.clone())
+    }
+
+    /// `None` if another worker has taken the member's last place since it was picked.
+    pub(super) fn within_limit(member: &Member) -> Option<Self> {
+        let before = member.upstream.active.fetch_add(1, Relaxed);
+        let lease = Self(member.upstream.clone());
+        member.config.max_conns.is_none_or(|most| before < most.get()).then_some(lease)
+    }
+
+    /// Says how long the upstream took to answer, if the pool wants to know.
+    pub fn report_latency(&self, latency: impl FnOnce() -> Duration) {
+        self.0.report_latency(latency);
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.active.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,153 @@
+//! The choice of an upstream: by the pool's method, among those that take work and have room for it.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
+
+use super::{
+    Lease, Member, Pool, Slot, Unreachable,
+    rotation::{self, Rotation, Tier},
+};
+use crate::config::{Balance, HashOn};
+
+/// How far down a pick may go once the better upstreams have been tried.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Any,
+    /// To one that is down only if all are. For when staying with what has been tried is better.
+    NoWorse,
+}
+
+impl Pool {
+    /// What a hash goes by. `key` finds the pool's key in the traffic; traffic without it goes anywhere.
+    pub fn slot(&self, client: SocketAddr, key: impl FnOnce(&HashOn) -> Option<Slot>) -> Slot {
+        match (self.balance, &self.config.hash_on) {
+            (Balance::ClientIp, _) => Slot::of_ip(client.ip()),
+            (_, Some(HashOn::Client)) => Slot::of_client(client),
+            (_, Some(hash_on)) => key(hash_on).unwrap_or_else(Slot::random),
+            (_, None) => Slot::default(),
+        }
+    }
+
+    /// For datagrams, which know upstreams by their addresses.
+    pub fn pick_address(
+        &self,
+        slot: Slot,
+        depth: Depth,
+        tried: &[SocketAddr],
+    ) -> Result<SocketAddr, Unreachable> {
+        let tried = |member: &Member| {
+            member.upstream.address.ip().is_none_or(|address| tried.contains(&address))
+        };
+        let upstream = &self.pick(slot, depth, tried)?.upstream;
+        upstream.counters.local().picks.add(1);
+        upstream.address.ip().ok_or(Unreachable::Empty)
+    }
+
+    /// Counts a flow against the upstream at `address`.
+    pub fn lease(&self, address: SocketAddr) -> Option<Lease> {
+        self.find(address).map(Lease::new)
+    }
+
+    /// The same for a query, which is too brief to be worth counting unless a pick depends on it.
+    pub fn lease_briefly(&self, address: SocketAddr) -> Option<Lease> {
+        self.weighs_load.then(|| self.lease(address)).flatten()
+    }
+
+    /// Whether work that is tied to `address` should stay there.
+    pub fn keeps(&self, address: SocketAddr) -> bool {
+        self.find(address).is_some_and(|upstream| {
+            upstream.is_up()
+                || (!upstream.has_wrong_time()
+                    && self.with_rotation(|rotation| rotation.tier == Tier::Down))
+        })
+    }
+
+    /// The member that a sticky cookie names, unless a pick would do better.
+    pub(super) fn stuck_to(&self, cookie: &[u8]) -> Option<&Member> {
+        let member = &self.members[self.sticky.as_ref()?.find(cookie)?];
+        let is_usable = rotation::tier(member)? != Tier::Down
+            || self.with_rotation(|rotation| rotation.tier == Tier::Down);
+        is_usable.then_some(member)
+    }
+
+    pub(super) fn pick(
+        &self,
+        slot: Slot,
+        depth: Depth,
+        tried: impl Fn(&Member) -> bool,
+    ) -> Result<&Member, Unreachable> {
+        let members = &self.members[..];
+        // One draw for the whole pick. A hash draws by key, so that each key moves back only once.
+        let warming = self.config.slow_start.map(|period| {
+            (period.get(), if self.balance.is_hash() { slot.fraction() } else { rand::random() })
+        });
+        let is_open = |&place: &usize| !tried(&members[place]) && members[place].has_room();
+        let is_warm = |&place: &usize| {
+            warming.is_none_or(|(period, draw)| draw < members[place].upstream.warmth(period))
+        };
+        let is_fit = |place: &usize| is_open(place) && is_warm(place);
+
+        let (quick, best) = self.with_rotation(|rotation| {
+            let due =
+                rotation.choose(members, self.balance, slot, || self.take_turn()).filter(is_fit);
+            let redraws = if rotation.is_large() && !self.balance.is_hash() { REDRAWS } else { 0 };
+            (
+                due.or_else(|| (0..redraws).find_map(|_| rotation.draw(members).filter(is_fit))),
+                rotation.tier,
+            )
+        });
+        if let Some(place) = quick {
+            return Ok(&members[place]);
+        }
+
+        let open = Rotation::for_one_pick(members, (0..members.len()).filter(is_open));
+        let warm =
+            warming.map(|_| Rotation::for_one_pick(members, (0..members.len()).filter(is_fit)));
+        let choose = |rotation: &Rotation| rotation.choose(members, self.balance, slot, || 0);
+        // Warming up is no reason to wake a backup.
+        let chosen = warm
+            .filter(|warm| warm.tier == open.tier)
+            .and_then(|warm| choose(&warm))
+            .or_else(|| choose(&open));
+        let is_busy = |member: &Member| {
+            !tried(member)
+                && !member.has_room()
+                && rotation::tier(member)
+                    .is_some_and(|tier| tier != Tier::Down || best == Tier::Down)
+        };
+        match chosen {
+            Some(place) if open.tier != Tier::Down || best == Tier::Down => Ok(&members[place]),
+            _ if members.iter().any(is_busy) => Err(Unreachable::Full),
+            Some(place) if depth == Depth::Any => Ok(&members[place]),
+            _ => Err(Unreachable::Empty),
+        }
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "only the remainder matters")]
+    fn take_turn(&self) -> usize {
+        self.state.turn.fetch_add(1, Ordering::Relaxed) as usize
+    }
+
+    /// The first pick after a change of health rebuilds the rotation. Workers that race to do so
+    /// build the same thing, and one that is outdated by the time it is stored is built again.
+    fn with_rotation<R>(&self, read: impl FnOnce(&Rotation) -> R) -> R {
+        let revision = self.state.revision.load(Ordering::Acquire);
+        let current = self.rotation.load();
+        if let Some((_, rotation)) =
+            current.as_deref().filter(|(built_for, _)| *built_for == revision)
+        {
+            return read(rotation);
+        }
+        let rebuilt = Arc::new((revision, Rotation::for_many_picks(&self.members, self.balance)));
+        self.rotation.store(Some(rebuilt.clone()));
+        read(&rebuilt.1)
+    }
+}
+
+/// Tries at finding another member of a large pool, before all of them are looked at.
+const REDRAWS: usize = 8;

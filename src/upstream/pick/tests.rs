@@ -1,0 +1,289 @@
+use std::{fmt::Write, num::NonZeroUsize, time::Duration};
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::{
+    config,
+    net::tls::Credentials,
+    upstream::{Fault, Resolver, Surroundings, Thresholds, Upstream, Verdict},
+};
+
+const METHODS: [&str; 6] = [
+    "balance = 'round-robin'",
+    "balance = 'least-conn'",
+    "balance = 'random-two'",
+    "balance = 'least-latency'",
+    "balance = 'client-ip'",
+    "hash_on = 'client'",
+];
+
+/// Each upstream is given by its port and its other keys.
+fn pool_of(
+    upstreams: impl IntoIterator<Item = (u16, String)>,
+    keys: &str,
+    previous: Option<&Pool>,
+) -> Pool {
+    let mut text = format!(
+        "[[listener]]\nprotocol = 'http'\nlisten = '192.0.2.9:1'\npool = 'p'\n[pool.p]\n{keys}\n"
+    );
+    for (port, keys) in upstreams {
+        writeln!(text, "[[pool.p.upstreams]]\naddress = '127.0.0.1:{port}'\n{keys}").unwrap();
+    }
+    let config = config::toml::parse("test", &text, &|_| None).unwrap();
+    let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
+    let surroundings = Surroundings {
+        resolver: &Resolver::default(),
+        credentials: &Credentials::default(),
+        workers: NonZeroUsize::MIN,
+    };
+    Pool::new(&name, (&pool, protocol), previous, surroundings)
+}
+
+/// On ports 1, 2 and so on.
+fn pool(upstreams: &[&str], keys: &str, previous: Option<&Pool>) -> Pool {
+    pool_of((1..).zip(upstreams.iter().map(ToString::to_string)), keys, previous)
+}
+
+fn weighted(weights: &[u32], keys: &str) -> Pool {
+    pool_of((1..).zip(weights.iter().map(|weight| format!("weight = {weight}"))), keys, None)
+}
+
+fn address(port: u16) -> SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}
+
+fn upstream(pool: &Pool, port: u16) -> &Upstream {
+    pool.find(address(port)).unwrap()
+}
+
+fn check(pool: &Pool, port: u16, verdict: Verdict) {
+    upstream(pool, port).report_check(verdict, Thresholds { fall: 1, rise: 1 });
+}
+
+fn down() -> Verdict {
+    Verdict::Failed("down".into())
+}
+
+/// The port that client number `client` gets.
+fn try_pick(pool: &Pool, client: u32, depth: Depth, tried: &[u16]) -> Result<u16, Unreachable> {
+    let slot = pool.slot((std::net::Ipv4Addr::from_bits(client), 1).into(), |_| None);
+    pool.pick_address(slot, depth, &tried.iter().copied().map(address).collect::<Vec<_>>())
+        .map(|address| address.port())
+}
+
+fn pick(pool: &Pool, client: u32) -> u16 {
+    try_pick(pool, client, Depth::Any, &[]).unwrap()
+}
+
+fn four_picks(pool: &Pool) -> [u16; 4] {
+    let mut ports = [0, 1, 2, 3].map(|client| pick(pool, client));
+    ports.sort_unstable();
+    ports
+}
+
+/// How many of `clients` each upstream gets, if their work ends at once.
+fn shares(pool: &Pool, clients: u32) -> Vec<u32> {
+    let mut shares = vec![0; pool.members.len()];
+    (0..clients).for_each(|client| shares[usize::from(pick(pool, client) - 1)] += 1);
+    shares
+}
+
+/// Work for `clients` that never ends.
+fn occupy(pool: &Pool, clients: u32) -> Vec<Lease> {
+    (0..clients).map(|client| pool.lease(address(pick(pool, client))).unwrap()).collect()
+}
+
+fn loads(pool: &Pool) -> Vec<u32> {
+    pool.members.iter().map(|member| member.upstream.active()).collect()
+}
+
+#[test]
+fn backups_serve_only_when_no_primary_does_and_all_serve_when_none_is_up() {
+    let pool = pool(&["weight = 2", "", "backup = true"], "", None);
+    check(&pool, 1, down());
+    assert_eq!(four_picks(&pool), [2; 4]);
+    assert!(!pool.keeps(address(1)));
+    check(&pool, 2, down());
+    assert_eq!(four_picks(&pool), [3; 4]);
+    check(&pool, 3, down());
+    assert_eq!(four_picks(&pool), [1, 1, 2, 3]);
+    assert!(pool.keeps(address(1)) && !pool.keeps(address(4)));
+    check(&pool, 1, Verdict::Passed);
+    assert_eq!(four_picks(&pool), [1; 4]);
+}
+
+#[test]
+fn by_every_method_retries_go_to_primaries_then_backups_then_those_that_are_down_and_never_to_the_draining()
+ {
+    for method in METHODS {
+        let pool = pool(&["", "", "backup = true", "drain = true"], method, None);
+        check(&pool, 1, down());
+        for (depth, expected) in [(Depth::Any, &[2, 3, 1][..]), (Depth::NoWorse, &[2, 3])] {
+            let mut tried = Vec::new();
+            while let Ok(port) = try_pick(&pool, 0, depth, &tried) {
+                tried.push(port);
+            }
+            assert_eq!(tried, expected, "{method}");
+        }
+        assert!(pool.keeps(address(4)));
+    }
+}
+
+#[test]
+fn an_upstream_with_the_wrong_time_is_not_even_a_last_resort() {
+    let pool = pool(&["", ""], "", None);
+    check(&pool, 1, Verdict::WrongTime("wrong".into()));
+    check(&pool, 2, down());
+    assert_eq!(four_picks(&pool), [2; 4]);
+    assert!(try_pick(&pool, 0, Depth::Any, &[2]).is_err() && !pool.keeps(address(1)));
+    check(&pool, 2, Verdict::WrongTime("wrong".into()));
+    assert!(matches!(try_pick(&pool, 0, Depth::Any, &[]), Err(Unreachable::Empty)));
+}
+
+#[test]
+fn a_large_hashed_pool_gives_a_client_the_same_upstream_first_and_again_and_as_a_retry() {
+    let pool = weighted(&[1; 100], "balance = 'client-ip'");
+    let first = pick(&pool, 7);
+    let second = try_pick(&pool, 7, Depth::Any, &[first]).unwrap();
+    assert_eq!(pick(&pool, 7), first);
+    check(&pool, first, down());
+    assert_eq!([pick(&pool, 7), pick(&pool, 7)], [second; 2]);
+}
+
+#[test]
+fn a_new_weight_keeps_health_load_and_the_turn() {
+    let first = pool(&["", ""], "", None);
+    let _work = occupy(&first, 1);
+    let second = pool(&["", ""], "", Some(&first));
+    assert_eq!((loads(&second), pick(&second, 0)), (vec![1, 0], 2));
+    check(&first, 1, down());
+    assert_eq!(four_picks(&pool(&["weight = 5", ""], "", Some(&first))), [2; 4]);
+}
+
+#[test]
+fn full_upstreams_overflow_to_a_backup_but_not_to_one_that_is_down() {
+    for method in METHODS {
+        let pool = pool(
+            &["max_conns = 2", "max_conns = 3", "backup = true\nmax_conns = 1", ""],
+            method,
+            None,
+        );
+        check(&pool, 4, down());
+        let mut work = occupy(&pool, 5);
+        assert_eq!(loads(&pool), [2, 3, 0, 0], "{method}");
+        work.extend(occupy(&pool, 1));
+        assert!(matches!(try_pick(&pool, 0, Depth::Any, &[]), Err(Unreachable::Full)), "{method}");
+        work.pop();
+        assert_eq!(pick(&pool, 0), 3);
+    }
+}
+
+#[test]
+fn least_latency_leaves_a_slow_upstream_until_the_fast_one_is_loaded() {
+    let pool = weighted(&[1, 1], "balance = 'least-latency'");
+    // An hour, so that no slowness of this test lets it fade.
+    upstream(&pool, 1).report_latency(|| Duration::from_secs(3600));
+    assert_eq!(shares(&pool, 100), [0, 100]);
+    upstream(&pool, 2).report_latency(|| Duration::from_secs(360));
+    let _work = occupy(&pool, 110);
+    assert!((6..=15).contains(&loads(&pool)[0]), "{:?}", loads(&pool));
+}
+
+#[test]
+fn an_upstream_that_has_just_come_back_or_joined_gets_next_to_nothing_unless_it_is_alone() {
+    for (method, size) in METHODS.into_iter().flat_map(|method| [(method, 2), (method, 40)]) {
+        let keys = format!("{method}\nslow_start = '300d'");
+        let before = pool(&vec![""; size], &keys, None);
+        check(&before, 1, down());
+        check(&before, 1, Verdict::Passed);
+        let pool = pool(&vec![""; size + 1], &keys, Some(&before));
+        let shares = shares(&pool, 2000);
+        assert!(shares[0] + shares[size] < 5, "{method}: {shares:?}");
+        (2..).take(size).for_each(|port| check(&pool, port, down()));
+        assert_eq!(four_picks(&pool), [1; 4]);
+    }
+}
+
+#[test]
+fn ejections_stop_at_their_share_of_the_pool() {
+    let ejected = |size, keys: &str, fault| {
+        let pool = pool(&vec![""; size], &format!("passive.failures = 1\n{keys}"), None);
+        pool.members
+            .iter()
+            .for_each(|member| pool.report_failure(&member.upstream, fault, &"failed"));
+        pool.members.iter().filter(|member| !member.upstream.is_up()).count()
+    };
+    assert_eq!([1, 2, 5].map(|size| ejected(size, "", Fault::Absence)), [1, 1, 2]);
+    assert_eq!(
+        [1, 2, 5].map(|size| ejected(size, "health.check = 'none'", Fault::Status)),
+        [0, 1, 2]
+    );
+    assert_eq!(ejected(5, "health.check = 'none'", Fault::Absence), 5);
+    assert_eq!(
+        [0, 80].map(|share| ejected(5, &format!("passive.max_ejected = {share}"), Fault::Response)),
+        [0, 4]
+    );
+}
+
+#[test]
+fn five_thousand_upstreams_stay_evenly_loaded_though_only_a_few_are_looked_at() {
+    for (method, most) in [("least-conn", 6), ("random-two", 10)] {
+        let pool = weighted(&vec![1; 5000], &format!("balance = '{method}'"));
+        let _work = occupy(&pool, 20_000);
+        // Chance alone would give some upstream 13 or more.
+        assert!(loads(&pool).into_iter().max().unwrap() <= most, "{method}");
+    }
+}
+
+/// Seven standard deviations, which chance does not reach.
+fn is_near(count: u32, weight: u32, weights: &[u32], total: u32) -> bool {
+    let expected = f64::from(total) * f64::from(weight) / f64::from(weights.iter().sum::<u32>());
+    (f64::from(count) - expected).abs() <= 7.0 * expected.sqrt() + 2.0
+}
+
+fn weights() -> impl Strategy<Value = Vec<u32>> {
+    prop_oneof![prop::collection::vec(1..10_u32, 2..8), prop::collection::vec(1..4_u32, 33..40)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), cases: 12, ..ProptestConfig::default() })]
+
+    #[test]
+    fn by_every_method_shares_follow_weights_in_an_idle_pool(weights in weights()) {
+        for method in METHODS {
+            let shares = shares(&weighted(&weights, method), 6000);
+            prop_assert!(shares.iter().zip(&weights).all(|(&share, &weight)| is_near(share, weight, &weights, 6000)), "{method}: {shares:?}");
+        }
+    }
+
+    #[test]
+    fn by_every_method_loads_follow_weights_in_a_busy_pool(weights in weights()) {
+        for method in METHODS {
+            let pool = weighted(&weights, method);
+            let (_work, loads) = (occupy(&pool, 6000), loads(&pool));
+            prop_assert!(loads.iter().zip(&weights).all(|(&load, &weight)| is_near(load, weight, &weights, 6000)), "{method}: {loads:?}");
+        }
+    }
+
+    #[test]
+    fn least_conn_makes_up_for_any_head_start(weights in prop::collection::vec(1..10_u32, 2..8), ahead in 0..40_usize) {
+        let pool = weighted(&weights, "balance = 'least-conn'");
+        let early: Vec<_> = (0..ahead).filter_map(|_| pool.lease(address(1))).collect();
+        let _work = occupy(&pool, 40 * weights.iter().sum::<u32>() - u32::try_from(early.len()).unwrap());
+        prop_assert_eq!(loads(&pool), weights.iter().map(|weight| 40 * weight).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_hash_moves_only_the_keys_of_a_removed_upstream_whatever_the_order(weights in weights(), gone in 1..3_u16) {
+        for method in ["balance = 'client-ip'", "hash_on = 'client'"] {
+            let before = weighted(&weights, method);
+            let mut rest: Vec<_> = (1..).zip(&weights).filter(|&(port, _)| port != gone).map(|(port, weight)| (port, format!("weight = {weight}"))).collect();
+            rest.reverse();
+            let after = pool_of(rest, method, None);
+            let moved: Vec<_> = (0..3000).filter(|&client| pick(&before, client) != pick(&after, client)).collect();
+            prop_assert!(moved.iter().all(|&client| pick(&before, client) == gone));
+            prop_assert!(is_near(u32::try_from(moved.len()).unwrap(), weights[usize::from(gone - 1)], &weights, 3000));
+        }
+    }
+}

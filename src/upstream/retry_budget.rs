@@ -1,0 +1,40 @@
+//! Keeps retries from multiplying the load on a pool that is failing already.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// What one worker has spent, in hundredths of a retry. Requests pay it back.
+#[derive(Default)]
+pub struct RetryBudget(AtomicU32);
+
+impl RetryBudget {
+    pub fn handle_request(&self, percent: u32) {
+        let _ = self.0.fetch_update(Relaxed, Relaxed, |debt| {
+            (debt > 0).then(|| debt.saturating_sub(percent))
+        });
+    }
+
+    pub fn allow_retry(&self, percent: u32) -> bool {
+        let spend = |debt| (debt + 100 <= RESERVE * 100).then_some(debt + 100);
+        percent > 0 && self.0.fetch_update(Relaxed, Relaxed, spend).is_ok()
+    }
+}
+
+/// Retries that may come at once: the requests in flight to an upstream when it dies.
+const RESERVE: u32 = 50;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retries_are_the_reserve_and_a_share_of_requests_however_long_the_calm_before() {
+        let budget = RetryBudget::default();
+        (0..100_000).for_each(|_| budget.handle_request(20));
+        let retried = (0..1000).filter(|_| {
+            budget.handle_request(20);
+            budget.allow_retry(20)
+        });
+        assert_eq!(retried.count(), 50 + 199);
+        assert!(!RetryBudget::default().allow_retry(0));
+    }
+}

@@ -1,0 +1,205 @@
+//! Certificates made on the spot, and blocking TLS clients and servers.
+
+use std::{
+    fs,
+    io::{self, BufReader, Write},
+    net::{SocketAddr, TcpStream},
+    path::Path,
+    sync::Arc,
+};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+    SupportedProtocolVersion,
+    crypto::{CryptoProvider, aws_lc_rs},
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
+
+use super::{Launch, Message, TcpUpstream, connect};
+
+pub type ClientStream = StreamOwned<ClientConnection, TcpStream>;
+pub type ServerStream = StreamOwned<ServerConnection, TcpStream>;
+
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// What a certificate of its own needs behind it to lead to the root.
+    chain: String,
+}
+
+/// A certificate chain and its key, as PEM.
+#[derive(Clone)]
+pub struct Pair {
+    pub cert: String,
+    pub key: String,
+}
+
+impl Authority {
+    pub fn new() -> Self {
+        let issuer =
+            CertifiedIssuer::self_signed(Self::params(), KeyPair::generate().unwrap()).unwrap();
+        Self { issuer, chain: String::new() }
+    }
+
+    pub fn intermediate(&self) -> Self {
+        let issuer =
+            CertifiedIssuer::signed_by(Self::params(), KeyPair::generate().unwrap(), &self.issuer)
+                .unwrap();
+        Self { chain: issuer.pem() + &self.chain, issuer }
+    }
+
+    fn params() -> CertificateParams {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params
+            .distinguished_name
+            .push(DnType::CommonName, format!("test authority {}", fastrand::u64(..)));
+        params
+    }
+
+    pub fn pem(&self) -> String {
+        self.issuer.pem()
+    }
+
+    /// `names` are separated by spaces, and may be IP addresses.
+    pub fn issue(&self, names: &str) -> Pair {
+        self.issue_until(names, 2100)
+    }
+
+    pub fn issue_until(&self, names: &str, year: i32) -> Pair {
+        let mut params =
+            CertificateParams::new(names.split(' ').map(str::to_owned).collect::<Vec<_>>())
+                .unwrap();
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        let key = KeyPair::generate().unwrap();
+        Pair {
+            cert: params.signed_by(&key, &self.issuer).unwrap().pem() + &self.chain,
+            key: key.serialize_pem(),
+        }
+    }
+
+    /// A launch with `ca.crt` beside its config, and `tls.crt` and `tls.key` for `localhost`.
+    pub fn launch(&self) -> Launch {
+        let launch = Launch::new();
+        fs::write(launch.directory.path().join("ca.crt"), self.pem()).unwrap();
+        self.issue("localhost 127.0.0.1").write(launch.directory.path(), "tls");
+        launch
+    }
+
+    /// A client that trusts this authority alone.
+    pub fn client(&self) -> Client {
+        self.client_with(rustls::ALL_VERSIONS, None)
+    }
+
+    pub fn client_with(
+        &self,
+        versions: &[&'static SupportedProtocolVersion],
+        identity: Option<&Pair>,
+    ) -> Client {
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(versions)
+            .unwrap()
+            .with_root_certificates(self.roots());
+        Client(match identity {
+            Some(pair) => builder.with_client_auth_cert(pair.chain(), pair.private_key()).unwrap(),
+            None => builder.with_no_client_auth(),
+        })
+    }
+
+    fn roots(&self) -> Arc<RootCertStore> {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.issuer.der().clone()).unwrap();
+        Arc::new(roots)
+    }
+}
+
+/// For a listener of [`Authority::launch`].
+pub const KEYS: &str = "tls.cert = 'tls.crt'\ntls.key = 'tls.key'\n";
+
+impl Pair {
+    /// As `STEM.crt` and `STEM.key`.
+    pub fn write(&self, directory: &Path, stem: &str) {
+        fs::write(directory.join(stem).with_extension("crt"), &self.cert).unwrap();
+        fs::write(directory.join(stem).with_extension("key"), &self.key).unwrap();
+    }
+
+    pub fn chain(&self) -> Vec<CertificateDer<'static>> {
+        CertificateDer::pem_slice_iter(self.cert.as_bytes()).map(Result::unwrap).collect()
+    }
+
+    fn private_key(&self) -> PrivateKeyDer<'static> {
+        PrivateKeyDer::from_pem_slice(self.key.as_bytes()).unwrap()
+    }
+
+    /// With `clients`, only those with a certificate from there are let in.
+    pub fn server(&self, clients: Option<&Authority>) -> Arc<ServerConfig> {
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .unwrap();
+        let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |authority| {
+            WebPkiClientVerifier::builder_with_provider(authority.roots(), provider())
+                .build()
+                .unwrap()
+        });
+        let mut config = builder
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(self.chain(), self.private_key())
+            .unwrap();
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        Arc::new(config)
+    }
+}
+
+/// Its clones and connections share one cache of sessions.
+#[derive(Clone)]
+pub struct Client(pub ClientConfig);
+
+impl Client {
+    pub fn offering(mut self, alpn: &[&str]) -> Self {
+        self.0.alpn_protocols = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
+        self
+    }
+
+    pub fn forgetful(mut self) -> Self {
+        self.0.resumption = rustls::client::Resumption::disabled();
+        self
+    }
+
+    pub fn begin(&self, name: &str) -> ClientConnection {
+        ClientConnection::new(Arc::new(self.0.clone()), name.to_owned().try_into().unwrap())
+            .unwrap()
+    }
+
+    pub fn connect(&self, address: SocketAddr, name: &str) -> io::Result<ClientStream> {
+        self.over(connect(address), name)
+    }
+
+    pub fn over(&self, socket: TcpStream, name: &str) -> io::Result<ClientStream> {
+        let mut stream = StreamOwned::new(self.begin(name), socket);
+        stream.conn.complete_io(&mut stream.sock).map(|_| stream)
+    }
+}
+
+pub fn get(stream: &mut ClientStream, target: &str) -> io::Result<Message> {
+    stream.write_all(format!("GET {target} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes())?;
+    Message::read(&mut BufReader::new(stream))
+}
+
+/// Runs `script` for each connection whose handshake succeeds, and then says goodbye.
+pub fn upstream(
+    config: Arc<ServerConfig>,
+    script: impl Fn(&mut ServerStream) -> io::Result<()> + Send + Sync + 'static,
+) -> TcpUpstream {
+    TcpUpstream::scripted(move |socket| {
+        let mut stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket);
+        stream.conn.complete_io(&mut stream.sock)?;
+        script(&mut stream)?;
+        stream.conn.send_close_notify();
+        stream.flush()
+    })
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(aws_lc_rs::default_provider())
+}

@@ -182,9 +182,12 @@ impl Pool {
         self.state.retries.local().handle_request(self.config.retry.budget());
     }
 
-    /// Takes one retry from the budget, if it has one.
-    pub fn allow_retry(&self) -> bool {
-        self.state.retries.local().allow_retry(self.config.retry.budget())
+    pub fn count_retry(&self) {
+        self.state.retries.local().handle_retry();
+    }
+
+    pub fn can_afford_retry(&self) -> bool {
+        self.state.retries.local().allows_retry(self.config.retry.budget())
     }
 
     fn may_eject(&self, fault: Fault) -> bool {

@@ -13,9 +13,12 @@ impl RetryBudget {
         });
     }
 
-    pub fn allow_retry(&self, percent: u32) -> bool {
-        let spend = |debt| (debt + 100 <= RESERVE * 100).then_some(debt + 100);
-        percent > 0 && self.0.fetch_update(Relaxed, Relaxed, spend).is_ok()
+    pub fn allows_retry(&self, percent: u32) -> bool {
+        percent > 0 && self.0.load(Relaxed) + 100 <= RESERVE * 100
+    }
+
+    pub fn handle_retry(&self) {
+        self.0.fetch_add(100, Relaxed);
     }
 }
 
@@ -32,9 +35,9 @@ mod tests {
         (0..100_000).for_each(|_| budget.handle_request(20));
         let retried = (0..1000).filter(|_| {
             budget.handle_request(20);
-            budget.allow_retry(20)
+            budget.allows_retry(20).then(|| budget.handle_retry()).is_some()
         });
         assert_eq!(retried.count(), 50 + 199);
-        assert!(!RetryBudget::default().allow_retry(0));
+        assert!(!RetryBudget::default().allows_retry(0));
     }
 }

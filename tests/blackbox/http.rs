@@ -222,22 +222,6 @@ fn pipelined_requests_are_answered_in_order() {
 }
 
 #[test]
-fn a_client_that_waits_for_100_continue_gets_it() {
-    let upstream = HttpUpstream::mirror();
-    let (_balancer, front) = in_front_of(upstream.address, "");
-    let mut client = HttpClient::connect(front);
-    assert_eq!(
-        client
-            .request(
-                "PUT / HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
-            )
-            .status(),
-        100
-    );
-    assert_eq!(client.request("hi").mirrored().body, b"hi");
-}
-
-#[test]
 fn trailers_pass_but_cannot_carry_forwarding_headers() {
     let upstream = HttpUpstream::mirror();
     let (_balancer, front) = in_front_of(upstream.address, "");
@@ -245,4 +229,111 @@ fn trailers_pass_but_cannot_carry_forwarding_headers() {
         2\r\nhi\r\n0\r\nX-Sum: 1\r\nX-Real-IP: 192.0.2.1\r\n\r\n";
     let seen = HttpClient::connect(front).request(request).mirrored();
     assert_eq!((seen.header("x-sum"), seen.header("x-real-ip")), (Some("1"), None));
+}
+
+#[test]
+fn a_client_that_waits_for_100_continue_gets_one_final_status_whatever_the_upstream_says() {
+    const EXPECTING: &str =
+        "PUT / HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n";
+    for interim in [
+        "HTTP/1.1 100 Continue\r\n\r\n",
+        "HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n",
+        "",
+    ] {
+        let upstream = TcpUpstream::scripted(move |stream| {
+            let mut reader = BufReader::new(&stream);
+            loop {
+                let mut request = Message::read_head(&mut reader)?;
+                assert_eq!(request.header("expect"), Some("100-continue"));
+                (&stream).write_all(interim.as_bytes())?;
+                request.read_body(&mut reader)?;
+                (&stream).write_all(&response(200, request.body))?;
+            }
+        });
+        let (_balancer, front) = in_front_of(upstream.address, "");
+        let mut client = HttpClient::connect(front);
+        for body in ["hi", "ho"] {
+            assert_eq!(client.request(EXPECTING).status(), 100);
+            assert_eq!(client.request(body).text(), body);
+        }
+    }
+
+    let refusing =
+        crate::http_failures::stalling_after("HTTP/1.1 417 No\r\nContent-Length: 2\r\n\r\nno");
+    let (_balancer, front) = in_front_of(refusing.address, "");
+    // On a machine that stalls for longer than the upstream is given, a 100 comes first.
+    until("the refusal spares the client its upload", || {
+        let mut client = HttpClient::connect(front);
+        let first = client.request(EXPECTING);
+        (first.status(), first.header("connection")) == (417, Some("close"))
+            && client.rest().unwrap().is_empty()
+    });
+}
+
+#[test]
+fn each_server_sent_event_arrives_before_the_next_is_written() {
+    let (acknowledge, acknowledged) = std::sync::mpsc::channel();
+    let acknowledged = std::sync::Mutex::new(acknowledged);
+    let upstream = TcpUpstream::scripted(move |mut stream| {
+        Message::read_head(&mut BufReader::new(&stream))?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")?;
+        while let Ok(Some(number)) = acknowledged.lock().unwrap().recv() {
+            stream.write_all(format!("data: {number}\n\n").as_bytes())?;
+        }
+        Ok(())
+    });
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    let mut client = HttpClient::connect(front);
+    client.write("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+    Message::read_head(&mut client.0).unwrap();
+    for number in 0..3 {
+        acknowledge.send(Some(number)).unwrap();
+        assert_eq!(
+            read_chunk(&mut client.0).unwrap().unwrap(),
+            format!("data: {number}\n\n").as_bytes()
+        );
+    }
+    acknowledge.send(None).unwrap();
+    assert_eq!(read_chunk(&mut client.0).unwrap(), None);
+
+    http2::run(async {
+        let client = http2::Client::connect(front).await;
+        let mut events = client.ask(http2::request("GET", "/")).await.unwrap().into_body();
+        for number in 0..3 {
+            acknowledge.send(Some(number)).unwrap();
+            assert_eq!(
+                http2::next(&mut events).await.unwrap().unwrap(),
+                format!("data: {number}\n\n")
+            );
+        }
+    });
+}
+
+#[test]
+fn header_names_keep_their_case_both_ways_only_where_that_is_asked_for() {
+    let upstream = TcpUpstream::scripted(|mut stream| {
+        let head: Vec<_> = std::iter::repeat_with(|| read_line(&stream))
+            .take_while(|line| line.len() > 1)
+            .collect();
+        write!(stream, "HTTP/1.1 200 OK\r\nETAG: 1\r\n\r\n{}", head.concat())
+    });
+    for (keys, names) in [
+        ("", ["etag:", "soapaction:", "x-forwarded-for:"]),
+        ("preserve_header_case = true", ["ETAG:", "SOAPAction:", "X-Forwarded-For:"]),
+    ] {
+        let (_balancer, front) = in_front_of(upstream.address, keys);
+        let mut client = HttpClient::connect(front);
+        client.write("GET / HTTP/1.0\r\nSOAPAction: a\r\n\r\n");
+        let all = client.rest().unwrap();
+        assert!(names.iter().all(|name| all.contains(name)), "{all}");
+    }
+}
+
+#[test]
+fn a_listener_set_to_pass_forwarding_headers_neither_removes_nor_adds_any() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = in_front_of(upstream.address, "forwarding_headers = 'pass'");
+    assert_eq!(get(front, "/").mirrored().headers.len(), 1);
+    let seen = HttpClient::connect(front).request(FORGED).mirrored();
+    assert_eq!(seen.headers, Message::read_head(&mut FORGED.as_bytes()).unwrap().headers);
 }

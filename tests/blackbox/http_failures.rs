@@ -5,7 +5,7 @@ use std::io::{BufReader, Read, Write};
 use crate::{http::in_front_of, kit::*};
 
 /// Reads a request's head, says `answer`, and hangs up.
-fn saying(answer: &'static str) -> TcpUpstream {
+pub fn saying(answer: &'static str) -> TcpUpstream {
     TcpUpstream::scripted(move |mut stream| {
         Message::read_head(&mut BufReader::new(&stream))?;
         stream.write_all(answer.as_bytes())
@@ -13,7 +13,7 @@ fn saying(answer: &'static str) -> TcpUpstream {
 }
 
 /// Reads for ever, after saying `answer` to the first head.
-fn stalling_after(answer: &'static str) -> TcpUpstream {
+pub fn stalling_after(answer: &'static str) -> TcpUpstream {
     TcpUpstream::scripted(move |mut stream| {
         Message::read_head(&mut BufReader::new(&stream))?;
         stream.write_all(answer.as_bytes())?;
@@ -115,6 +115,21 @@ fn requests_that_cannot_be_passed_on_safely_are_refused() {
         ("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
         ("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
         ("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: gzip, chunked\r\n\r\n0\r\n\r\n", 501),
+        ("GET / HTTP/1.1\r\nHost: a:1:b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a\r\nX: a\0b\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a\r\nX: a\rb\r\n\r\n", 400),
+        ("GET / HTTP/1.1\r\nHost: a\r\nX: a\r\n folded\r\n\r\n", 400),
+        ("GET /\u{1} HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        ("GET * HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        ("GET a:80 HTTP/1.1\r\nHost: a\r\n\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nContent-Length : 1\r\n\r\nx", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nContent-Length: +1\r\n\r\nx", 400),
+        ("POST / HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 400),
+        ("POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1;\nx\r\n0\r\n\r\n", 400),
+        (
+            "POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nxy\r\n0\r\n\r\n",
+            400,
+        ),
         ("CONNECT a:443 HTTP/1.1\r\nHost: a\r\n\r\n", 405),
         ("\u{16}\u{3}\u{1} hello\r\n\r\n", 400),
         (&huge, 431),
@@ -122,6 +137,51 @@ fn requests_that_cannot_be_passed_on_safely_are_refused() {
         assert_eq!(HttpClient::connect(front).request(request).status(), status, "{request:.80}");
     }
     assert_eq!(upstream.requests(), 0);
+}
+
+#[test]
+fn a_request_hidden_in_a_body_never_becomes_a_second_one() {
+    const HIDDEN: &str = "GET /hidden HTTP/1.1\r\nHost: a\r\n\r\n";
+    let (upstream, length) = (HttpUpstream::mirror(), HIDDEN.len());
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    for (framing, body) in [
+        (
+            format!(
+                "Content-Length: {}\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n{HIDDEN}",
+                length + 5
+            ),
+            "",
+        ),
+        (
+            format!(
+                "Transfer-Encoding: chunked\r\nContent-Length: 4\r\n\r\n{length:x}\r\n{HIDDEN}\r\n0\r\n\r\n"
+            ),
+            HIDDEN,
+        ),
+        (
+            format!(
+                "Connection: close, content-length\r\nContent-Length: {length}\r\n\r\n{HIDDEN}"
+            ),
+            HIDDEN,
+        ),
+        (
+            format!(
+                "Connection: close, transfer-encoding\r\nTransfer-Encoding: chunked\r\n\r\n{length:x}\r\n{HIDDEN}\r\n0\r\n\r\n"
+            ),
+            HIDDEN,
+        ),
+    ] {
+        let (mut client, before) = (HttpClient::connect(front), upstream.requests());
+        assert_eq!(
+            client.request(format!("GET / HTTP/1.1\r\nHost: a\r\n{framing}")).mirrored().text(),
+            body
+        );
+        assert_eq!(
+            (client.rest().unwrap().as_str(), upstream.requests()),
+            ("", before + 1),
+            "{framing}"
+        );
+    }
 }
 
 #[test]
@@ -179,8 +239,12 @@ fn an_early_answer_to_an_upload_always_arrives() {
 }
 
 #[test]
-fn a_client_that_resets_its_connection_cancels_its_request() {
-    for answer in ["", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"] {
+fn a_client_that_closes_or_resets_its_connection_cancels_its_request() {
+    let answers = ["", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"];
+    let lingers = [None, Some(std::time::Duration::ZERO)];
+    for (answer, linger) in
+        answers.into_iter().flat_map(|answer| lingers.map(|linger| (answer, linger)))
+    {
         let (report, events) = std::sync::mpsc::channel();
         let upstream = TcpUpstream::scripted(move |mut stream| {
             Message::read_head(&mut BufReader::new(&stream))?;
@@ -196,9 +260,7 @@ fn a_client_that_resets_its_connection_cancels_its_request() {
         if !answer.is_empty() {
             Message::read_head(&mut client.0).unwrap();
         }
-        socket2::SockRef::from(client.0.get_ref())
-            .set_linger(Some(std::time::Duration::ZERO))
-            .unwrap();
+        socket2::SockRef::from(client.0.get_ref()).set_linger(linger).unwrap();
         drop(client);
         assert_eq!(events.recv_timeout(PATIENCE), Ok("cancelled"));
         assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);

@@ -31,10 +31,10 @@ pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
 pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
 pub use load::Load;
 pub use name_server::NameServer;
-pub use ports::{free_address, free_port};
+pub use ports::{free_address, free_port, free_ports};
 pub use process::{Finished, Process};
 pub use servers::{NSD_KEY, Server, dnsperf_queries, find_tool, iperf3_bytes, tool, wrk_requests};
-pub use tcp::{BlackHole, TcpUpstream, connect, greeting, is_refused, read_line};
+pub use tcp::{BlackHole, TcpUpstream, connect, connect_from, greeting, is_refused, read_line};
 pub use udp::{Request, UdpClient, UdpUpstream};
 
 /// Only a failing test waits this long, so it can allow for a very busy machine.

@@ -15,6 +15,11 @@ static RESERVED: Mutex<Vec<unix::UnixDatagram>> = Mutex::new(Vec::new());
 
 /// A port that is free for TCP and UDP on every address.
 pub fn free_port() -> u16 {
+    free_ports(1)
+}
+
+/// The first of `count` such ports in a row.
+pub fn free_ports(count: u16) -> u16 {
     let reserve = |port: u16| {
         let name =
             unix::SocketAddr::from_abstract_name(format!("evenkeel-test-port-{port}")).ok()?;
@@ -23,9 +28,12 @@ pub fn free_port() -> u16 {
         let _no_fork = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
         TcpListener::bind(("0.0.0.0", port)).and(UdpSocket::bind(("0.0.0.0", port))).ok()?;
         RESERVED.lock().unwrap().push(reservation);
-        Some(port)
+        Some(())
     };
-    (0..1000).find_map(|_| reserve(fastrand::u16(12_000..30_000))).expect("no free port")
+    let mut firsts = std::iter::repeat_with(|| fastrand::u16(12_000..30_000)).take(1000);
+    firsts
+        .find(|&first| (first..first + count).try_for_each(reserve).is_some())
+        .expect("no free port")
 }
 
 /// A loopback address that nothing listens on.

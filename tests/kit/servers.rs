@@ -131,7 +131,10 @@ impl Server {
     /// nsd for the zone `test.`, in which `who` is a TXT record with `name`, `big` one too large for
     /// a plain datagram, and every other name has the address 192.0.2.1.
     pub fn nsd(name: &str) -> Self {
-        let address = free_address();
+        Self::nsd_at(free_address(), name)
+    }
+
+    pub fn nsd_at(address: SocketAddr, name: &str) -> Self {
         let config = format!(
             "server:\n ip-address: {}@{}\n server-count: 1\n username: \"\"\n zonesdir: \".\"\n database: \"\"\n \
              pidfile: \"\"\n zonelistfile: \"zones\"\n xfrdfile: \"\"\n xfrdir: \".\"\n rrl-ratelimit: 0\n\

@@ -14,6 +14,10 @@ mod kit;
 
 mod crowds;
 mod dns;
+mod http2;
 mod namespaces;
 mod ntp;
+mod proxy_protocol;
+mod restarts;
+mod tls;
 mod traffic;

@@ -74,3 +74,66 @@ fn a_dns_listener_serves_a_public_client_only_once_it_is_allowed() {
     .unwrap();
     assert_eq!(Process::run(after("--net", script).current_dir(&directory)).output(), "1\n0\n1\n");
 }
+
+/// Runs the calling test again inside a network namespace that `script` has set up. True in there.
+fn is_inside(test: &str, script: &str) -> bool {
+    if std::env::var_os("INSIDE_NAMESPACE").is_some() {
+        return true;
+    }
+    let script = format!("ip link set lo up && {script} && exec \"$0\" --exact {test}");
+    let mut command = tool("unshare");
+    command
+        .args(["--map-root-user", "--net", "sh", "-c", &script])
+        .arg(std::env::current_exe().unwrap());
+    let finished = command.env("INSIDE_NAMESPACE", "1").output().unwrap();
+    let report = String::from_utf8_lossy(&finished.stdout);
+    assert!(report.contains("1 passed"), "{report}{}", String::from_utf8_lossy(&finished.stderr));
+    false
+}
+
+#[test]
+fn running_out_of_ports_is_our_own_fault_and_ends_when_they_are_free() {
+    // Without TIME_WAIT, the test's own questions to the admin listener use up no ports.
+    let script = "echo 40000 40199 > /proc/sys/net/ipv4/ip_local_port_range && echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets";
+    if !is_inside(
+        "namespaces::running_out_of_ports_is_our_own_fault_and_ends_when_they_are_free",
+        script,
+    ) {
+        return;
+    }
+    let (web, raw, [http, tcp]) =
+        (HttpUpstream::named("a"), TcpUpstream::named("a"), [(); 2].map(|()| free_address()));
+    // A source address must not shrink the ports any further.
+    let keys =
+        "source_address = '127.0.0.1'\nhealth = { interval = '50ms', timeout = '20s', fall = 1 }";
+    let balancer = Balancer::start(
+        &(pool(&[raw.address])
+            + keys
+            + &pooled_listener("tcp", tcp.port())
+            + &listener("http", http, &[web.address])),
+    );
+    let mut client = HttpClient::connect(http);
+    (0..20_000).for_each(|_| assert_eq!(client.get("/").text(), "a"));
+    assert_eq!(web.connections(), 1);
+
+    // Clients that ask for two addresses have twice the ports that the balancer has.
+    let held: Vec<_> = (0..300_u16)
+        .map(|number| {
+            let stream = connect(([127, 0, 1, u8::from(number % 2 == 0) + 1], tcp.port()).into());
+            (read_line(&stream), stream)
+        })
+        .collect();
+    let served = held.iter().filter(|(name, _)| name == "a").count() as u64;
+    assert!((190..=200).contains(&served), "{served}");
+    balancer.await_log("out of local resources");
+    assert_eq!((balancer.drops("local_limit"), balancer.drops("no_upstream")), (300 - served, 0));
+    drop(held);
+    until("service resumes", || greeting(tcp) == "a");
+    assert_eq!(
+        (
+            balancer.times_logged("upstream is down"),
+            balancer.metric("evenkeel_upstream_failures_total")
+        ),
+        (0, 0)
+    );
+}

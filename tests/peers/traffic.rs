@@ -4,7 +4,7 @@ use rustix::process::Signal;
 
 use crate::kit::*;
 
-fn curl(arguments: &[&str]) -> String {
+pub fn curl(arguments: &[&str]) -> String {
     Process::run(
         tool("curl")
             .args(["-q", "--silent", "--show-error", "--fail", "--noproxy", "*"])

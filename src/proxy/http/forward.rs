@@ -64,7 +64,7 @@ impl<'p> Forward<'_, 'p> {
             self.recording.record();
         }
         self.pool.count_request();
-        let (mut attempts, mut fallback) = (1, None);
+        let (mut attempts, mut is_retry, mut fallback) = (1, false, None);
         loop {
             // An upstream that is down is no better a bet than the answer in hand.
             let pick = match failover.pick(if attempts == 1 { Depth::Any } else { Depth::NoWorse })
@@ -72,12 +72,13 @@ impl<'p> Forward<'_, 'p> {
                 Ok(pick) => pick,
                 Err(why) => return fallback.map_or(Err(why.into()), |fallback: Box<_>| *fallback),
             };
-            if attempts > 1 {
+            if std::mem::take(&mut is_retry) {
+                self.pool.count_retry();
                 self.listener.counters.local().retries.add(1);
             }
             match self.ask(&mut failover, pick).await {
                 Outcome::Retriable(result) if self.may_retry(attempts) => {
-                    (attempts, fallback) = (attempts + 1, Some(Box::new(result)));
+                    (attempts, is_retry, fallback) = (attempts + 1, true, Some(Box::new(result)));
                 }
                 Outcome::Final(result) | Outcome::Retriable(result) => return result,
                 Outcome::Unseen(failure) => fallback = fallback.or(Some(Box::new(Err(failure)))),
@@ -218,7 +219,7 @@ impl<'p> Forward<'_, 'p> {
         attempts < self.pool.config.retry.attempts()
             && self.head.method.is_idempotent()
             && self.recording.is_replayable()
-            && self.pool.allow_retry()
+            && self.pool.can_afford_retry()
     }
 
     /// Only HTTP/1.1 has upgrades.

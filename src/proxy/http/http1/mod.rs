@@ -122,11 +122,15 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
                     Pin::new(&mut connection).graceful_shutdown();
                     continue;
                 }
-                (Phase::Idle, _, Some(began)) => {
-                    (idle.min(began + config.header_timeout()), Ending::SlowHead)
-                }
                 (Phase::Idle, ..) if call.upload_state().is_under_way() => {
                     (last_progress + config.body_timeout(), Ending::Closed)
+                }
+                // hyper waits for the rest of a head that has begun.
+                (Phase::Idle, Some(since), _) => {
+                    (last_progress.max(since) + 2 * CLOSING_GRACE, Ending::SlowHead)
+                }
+                (Phase::Idle, _, Some(began)) => {
+                    (idle.min(began + config.header_timeout()), Ending::SlowHead)
                 }
                 (Phase::Idle, ..) => (idle, Ending::Closed),
             };

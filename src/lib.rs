@@ -1,11 +1,48 @@
-//! evenkeel balances TCP, UDP, HTTP, DNS and NTP over health-checked pools, and reloads without
-//! dropping traffic.
+//! A load balancer for TCP, UDP, HTTP, DNS and NTP, to put inside a program.
 //!
-//! The crate has no public Rust API: use the `evenkeel` binary.
+//! Make a [`Config`], in code or from TOML, and start a [`Server`] on it. The server runs on threads
+//! of its own, so it works with or without an async runtime. It installs no signal handler, allocator
+//! or logger; it logs through [`tracing`](https://docs.rs/tracing) if the program has a subscriber.
+//!
+//! ```
+//! use std::{io::{Read, Write}, net::{TcpListener, TcpStream}};
+//!
+//! use evenkeel::{Config, Listener, Pool, Server};
+//!
+//! let app = TcpListener::bind("127.0.0.1:0")?;
+//! let config = Config::builder()
+//!     .listener(Listener::tcp("127.0.0.1:0").name("front").pool("app"))
+//!     .pool("app", Pool::new().upstream(app.local_addr()?).set("health.check", "none"))
+//!     .build()?;
+//! let server = Server::start(config)?;
+//!
+//! let mut client = TcpStream::connect(server.address("front").expect("it has that name"))?;
+//! app.accept()?.0.write_all(b"hello")?;
+//! let mut greeting = String::new();
+//! client.read_to_string(&mut greeting)?;
+//! assert_eq!(greeting, "hello");
+//! assert_eq!(server.status().pools[0].upstreams[0].total, 1);
+//!
+//! drop(client);
+//! server.shutdown();
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Features
+//!
+//! - `cli` (default) builds the `evenkeel` binary. A program that embeds the balancer can turn it off.
+//! - `unstable` opens internals to this project's benchmarks. They may change in any release.
+
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "the binary uses more than the library does")
+)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("evenkeel runs on Linux only: it is built on epoll, splice and recvmmsg");
 
+mod api;
+#[cfg(feature = "cli")]
 mod cli;
 mod config;
 mod net;
@@ -20,6 +57,22 @@ mod sys;
 mod upstream;
 mod wire;
 
+pub use api::{
+    Config, ConfigBuilder, Error, ErrorKind, Listener, Pool, Route, Server, ServerBuilder, Value,
+};
 /// The binary's entry point. It is no part of the API, and may change in any release.
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as __main;
+pub use server::status::{
+    ConfigStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus,
+};
+
+/// No part of the API: any of this may change in any release.
+#[cfg(feature = "unstable")]
+#[doc(hidden)]
+pub mod unstable {
+    pub use crate::sys::{
+        BATCH, Inbox, LocalIp, Outgoing, ReturnPath, report_local_ip, send_batch,
+    };
+}

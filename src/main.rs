@@ -1,3 +1,5 @@
+//! The `evenkeel` command.
+
 fn main() -> std::process::ExitCode {
     evenkeel::__main()
 }

@@ -7,11 +7,12 @@ use std::{fs, path::Path};
 /// From the bottom up. A module may use only itself and the layers below its own.
 const LAYERS: &[&[&str]] = &[
     &["config", "wire", "sys"],
-    &["net", "runtime", "observe"],
-    &["upstream", "rules"],
+    &["runtime", "observe"],
+    &["net"],
+    &["upstream", "rules", "source"],
     &["proxy", "probe"],
-    &["server", "source"],
-    &["cli"],
+    &["server"],
+    &["cli", "api"],
     &["lib", "main"],
 ];
 
@@ -27,8 +28,8 @@ fn modules_use_only_the_layers_below_them() {
 fn the_check_sees_every_way_of_naming_a_module() {
     for (module, code) in [
         ("net::dial", "use crate::upstream::Pool;"),
-        ("net::dial", "use crate::{config::{A, B}, runtime::Task};"),
-        ("net::dial", "fn f() { crate::observe::warn_rarely!(); }"),
+        ("net::dial", "use crate::{config::{A, B}, rules::Seat};"),
+        ("net::dial", "fn f() { crate::proxy::shout!(); }"),
         ("net::dial", "use super::super::server;"),
         ("net", "use super::server;"),
         ("proxy::tcp", "use super::{Listener, http::KeepAlive};"),

@@ -6,11 +6,18 @@ use clap::{Parser, Subcommand};
 use serde::{Deserialize, de::IntoDeserializer};
 use tracing::level_filters::LevelFilter;
 
-use crate::config::{Admin, Config, Listen, ListenAddress, Listener, Protocol, UpstreamAddress};
+use super::{admin_client::from_this_host, log};
+use crate::config::{
+    Admin, Config, Delay, Listen, ListenAddress, Listener, Protocol, UpstreamAddress,
+};
 
 /// A TCP, UDP, HTTP, DNS and NTP load balancer with health checks and reloads that drop nothing.
 #[derive(Parser)]
-#[command(name = "evenkeel", version)]
+#[command(name = "evenkeel", version, after_help = examples(&[
+    "evenkeel demo",
+    "evenkeel check -c evenkeel.toml && evenkeel run -c evenkeel.toml",
+    "evenkeel status -c evenkeel.toml",
+]))]
 pub struct Args {
     #[command(subcommand)]
     pub command: Command,
@@ -24,18 +31,120 @@ pub struct Args {
         value_name = "LEVEL"
     )]
     pub log_level: LevelFilter,
+
+    /// The form of the log on stderr
+    #[arg(
+        long,
+        global = true,
+        env = "EVENKEEL_LOG_FORMAT",
+        default_value = "text",
+        value_name = "FORMAT",
+        ignore_case = true
+    )]
+    pub log_format: log::Format,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve in the foreground, and follow changes to the config
-    #[command(after_help = "Examples:\n  evenkeel run -c evenkeel.toml\n  \
-        evenkeel run --listen http://:8080 --upstream app-1:80 --upstream app-2:80")]
+    #[command(after_help = examples(&[
+        "evenkeel run -c evenkeel.toml",
+        "evenkeel run --listen http://:8080 --upstream app-1:80 --upstream app-2:80",
+    ]))]
     Run(Run),
     /// Validate a config; binds nothing, sends nothing, resolves no name
+    #[command(after_help = examples(&["evenkeel check -c evenkeel.toml"]))]
     Check(ConfigFile),
     /// Start built-in upstreams and a balancer on loopback, and print commands to try
+    #[command(after_help = examples(&["evenkeel demo"]))]
     Demo,
+    /// Show the upstreams and listeners of a running balancer
+    #[command(after_help = examples(&["evenkeel status --watch", "evenkeel status --admin 192.0.2.1:9900 --json"]))]
+    Status(Status),
+    /// Give an upstream no new work, until it is restored or the balancer restarts
+    #[command(after_help = examples(&[
+        "evenkeel drain 192.0.2.7:8080 --pool web --token-file admin.token",
+        "evenkeel drain app-1 --admin unix:/run/evenkeel/admin.sock --wait 5m",
+    ]))]
+    Drain(Drain),
+    /// Give a drained upstream work again
+    #[command(after_help = examples(&["evenkeel restore app-1 -c evenkeel.toml"]))]
+    Restore(Upstream),
+    /// Exit with 0 if a running balancer is ready, and else with 1; for images without a shell
+    #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --live --admin :9900"]))]
+    Probe(Probe),
+    /// Print a JSON Schema of the config, for editors
+    #[command(after_help = examples(&["evenkeel schema > evenkeel.schema.json"]))]
+    Schema,
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = examples(&["source <(evenkeel completions bash)"]))]
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
+}
+
+/// Which balancer to ask.
+#[derive(clap::Args)]
+pub struct Target {
+    /// Its admin listener [default: the one in the config, else 127.0.0.1:9900]
+    #[arg(long, env = "EVENKEEL_ADMIN", value_name = "ADDRESS", value_parser = admin_address)]
+    pub admin: Option<UpstreamAddress>,
+
+    #[command(flatten)]
+    pub file: ConfigFile,
+}
+
+#[derive(clap::Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub target: Target,
+
+    /// Print the document at /status in place of a table
+    #[arg(long)]
+    pub json: bool,
+
+    /// Show it anew every second
+    #[arg(short, long, conflicts_with = "json")]
+    pub watch: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Probe {
+    #[command(flatten)]
+    pub target: Target,
+
+    /// Ask only whether it is alive, which it also is while it shuts down
+    #[arg(long)]
+    pub live: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Drain {
+    #[command(flatten)]
+    pub upstream: Upstream,
+
+    /// Wait up to this long for its work to end, and fail if it does not
+    #[arg(long, value_name = "DURATION", value_parser = parse::<Delay>)]
+    pub wait: Option<Delay>,
+}
+
+#[derive(clap::Args)]
+#[expect(clippy::struct_field_names, reason = "the field names the argument")]
+pub struct Upstream {
+    /// Its address or host name; without a port, every upstream on that host
+    pub upstream: String,
+
+    /// Only in this pool [default: in every pool]
+    #[arg(long, value_name = "NAME")]
+    pub pool: Option<String>,
+
+    /// The token that a port needs, and a Unix socket does not [default: the one in the config]
+    #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub target: Target,
 }
 
 #[derive(clap::Args)]
@@ -51,13 +160,17 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub fn path(&self) -> PathBuf {
-        let from_environment = || {
-            std::env::var_os("EVENKEEL_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from)
-        };
-        self.config
-            .clone()
-            .or_else(from_environment)
-            .unwrap_or_else(|| "/etc/evenkeel/evenkeel.toml".into())
+        self.given().unwrap_or_else(|| "/etc/evenkeel/evenkeel.toml".into())
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.given().is_some()
+    }
+
+    fn given(&self) -> Option<PathBuf> {
+        let from_environment =
+            || std::env::var_os("EVENKEEL_CONFIG").filter(|path| !path.is_empty());
+        self.config.clone().or_else(|| from_environment().map(PathBuf::from))
     }
 }
 
@@ -89,12 +202,18 @@ impl Run {
         let (protocol, listen) = self.listen.clone()?;
         let upstreams = self.upstream.iter().cloned().map(Into::into).collect();
         let listeners = vec![Listener::new(protocol, listen, upstreams)];
-        Some(Config {
-            listeners,
-            admin: self.admin.clone().map(|listen| Admin { listen }),
-            ..Config::default()
-        })
+        Some(Config { listeners, admin: self.admin.clone().map(Admin::at), ..Config::default() })
     }
+}
+
+fn examples(lines: &[&str]) -> String {
+    format!("Examples:\n  {}", lines.join("\n  "))
+}
+
+/// As it is dialled, as it is listened on, or as a browser has it.
+fn admin_address(text: &str) -> Result<UpstreamAddress, ParseError> {
+    let text = text.strip_prefix("http://").map_or(text, |rest| rest.trim_end_matches('/'));
+    parse(text).map(|address| from_this_host(&address)).or_else(|_| parse(text))
 }
 
 fn listener(text: &str) -> Result<(Protocol, Listen), ParseError> {

@@ -1,48 +1,62 @@
 //! The command line, and all that belongs to the process: signals, the log, limits.
 
+mod admin_client;
 mod args;
 mod demo;
+mod drain;
+mod log;
 mod reload;
 mod run;
 mod signals;
+mod status;
+mod systemd;
+mod table;
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     path::Path,
     process::ExitCode,
 };
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
-use self::args::{Args, Command};
+use self::{
+    admin_client::{AdminClient, AdminError},
+    args::{Args, Command},
+    log::Log,
+};
 use crate::{
-    config::{Report, Style},
+    config::{self, Ports, Report},
     server::StartError,
     source::Source,
 };
 
+/// Runs the command that the process was called with.
 #[must_use]
 pub fn main() -> ExitCode {
     let args = Args::parse();
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(matches!(style(), Style::Coloured))
-        .with_target(false)
-        .with_max_level(args.log_level)
-        .log_internal_errors(false)
-        .init();
+    // This changes the environment, so it comes before the first thread.
+    let sockets = systemd::sockets();
+    let log = Log::install(args.log_level, args.log_format);
     let outcome = match args.command {
-        Command::Run(run) => on_control_thread(run::from_args(run)),
+        Command::Run(run) => on_control_thread(run::from_args(run, sockets)),
         Command::Check(file) => check(&file.path()),
         Command::Demo => on_control_thread(demo::run()),
+        Command::Status(status) => on_control_thread(status::show(status)),
+        Command::Probe(probe) => on_control_thread(ask_probe(probe)),
+        Command::Drain(order) => on_control_thread(drain::drain(order)),
+        Command::Restore(upstream) => on_control_thread(drain::restore(upstream)),
+        Command::Schema => {
+            writeln!(io::stdout(), "{:#}", config::schema::generate()).map_err(Error::from)
+        }
+        Command::Completions { shell } => completions(shell),
     };
-    let message = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Error::Config(report)) => report.render(style()),
-        Err(error) => format!("error: {error}"),
-    };
-    let _ = writeln!(io::stderr(), "{message}");
-    ExitCode::FAILURE
+    // Whoever closes our output, as `head` does, has seen enough.
+    let error = outcome.err().filter(
+        |error| !matches!(error, Error::Io(error) if error.kind() == io::ErrorKind::BrokenPipe),
+    );
+    log.finish(error.as_ref());
+    if error.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +65,10 @@ enum Error {
     Config(Report),
     #[error(transparent)]
     Start(#[from] StartError),
+    #[error(transparent)]
+    Admin(#[from] AdminError),
+    #[error("{0}")]
+    StillDraining(&'static str),
     #[error("a worker has died")]
     WorkerDied,
     #[error(transparent)]
@@ -64,7 +82,7 @@ impl From<Report> for Error {
 }
 
 fn check(path: &Path) -> Result<(), Error> {
-    let (config, _) = Source::read(path)?.load().outcome?;
+    let config = Source::read(path)?.load(Ports::Fixed).outcome?.config;
     let count =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (listeners, pools) =
@@ -72,17 +90,25 @@ fn check(path: &Path) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{}: ok ({listeners}, {pools})", path.display())?)
 }
 
+async fn ask_probe(probe: args::Probe) -> Result<(), Error> {
+    let answer = AdminClient::find(&probe.target)?
+        .get(if probe.live { "/healthz" } else { "/readyz" })
+        .await?;
+    Ok(io::stdout().write_all(&answer)?)
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    // Written straight to a pipe that is closed, it would panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Args::command(), "evenkeel", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
 /// The main thread is the control thread.
 fn on_control_thread(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
     let runtime = crate::runtime::local_runtime()?;
     let outcome = runtime.block_on(command);
-    // A name lookup that hangs must not hold up the exit.
+    // A read of a config that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome
-}
-
-fn style() -> Style {
-    let wanted = io::stderr().is_terminal()
-        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    if wanted { Style::Coloured } else { Style::Plain }
 }

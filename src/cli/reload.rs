@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use tokio::{signal::unix::Signal, sync::mpsc};
 
 use crate::{
-    config::Report,
+    config::{Ports, Report},
     runtime::Task,
     server::Server,
     source::{Loaded, Source, Watcher},
@@ -47,7 +47,7 @@ impl Reloader {
         // A pipe can be read only once.
         let mut watcher = (follow == Follow::Changes && path.is_file()).then(|| Watcher::new(path));
         let source = Source::read(path)?;
-        let loaded = source.load();
+        let loaded = source.load(Ports::Fixed);
         if let Some(watcher) = &mut watcher {
             watcher.also(&loaded.files);
         }
@@ -72,12 +72,12 @@ impl Reloader {
                 if self.rejected.is_some() || cause == Cause::Hup {
                     tracing::info!("the config file holds what is already running");
                 }
-                server.reconcile();
+                server.state().reconcile();
                 None
             }
             Ok((_, Loaded { outcome: Err(report), digest, .. })) => Some((Some(digest), report)),
-            Ok((source, Loaded { outcome: Ok((config, credentials)), digest, .. })) => {
-                match server.apply(config, credentials, Some(source.sha256.clone())).await {
+            Ok((source, Loaded { outcome: Ok(bundle), digest, .. })) => {
+                match server.apply(bundle).await {
                     Ok(()) => {
                         self.running = digest;
                         None
@@ -93,7 +93,7 @@ impl Reloader {
                 "config rejected; the old one keeps serving\n{}",
                 report.render(crate::config::Style::Plain)
             );
-            server.reject(report.to_string());
+            server.state().reject(report.to_string());
         }
         self.rejected = rejection;
     }
@@ -110,7 +110,7 @@ async fn read_on_cue(
         let (path, file) = (path.clone(), path.display().to_string());
         let content = tokio::task::spawn_blocking(move || {
             let source = Source::read(&path)?;
-            let loaded = source.load();
+            let loaded = source.load(Ports::Fixed);
             Ok((source, loaded))
         });
         let panicked =

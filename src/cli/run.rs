@@ -1,72 +1,75 @@
 //! `evenkeel run`: the life of the process, from start to drain.
 
-use std::path::Path;
+use std::{io, path::Path};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::Signal;
 
 use super::{
     Error, args,
     reload::{Follow, Reloader},
     signals::{self, Stop},
+    systemd,
 };
 use crate::{
-    config::Config,
-    net::tls::Credentials,
+    config::{Config, Ports},
+    net::inherited::Inherited,
     server::{Need, Server, StartError},
+    source::Bundle,
 };
 
-pub async fn from_args(args: args::Run) -> Result<(), Error> {
+pub async fn from_args(args: args::Run, sockets: io::Result<Inherited>) -> Result<(), Error> {
     let follow = if args.no_watch { Follow::HupOnly } else { Follow::Changes };
     let process = match args.inline_config() {
-        Some(config) => Process::without_file(config).await?,
-        None => Process::with_file(&args.file.path(), follow).await?,
+        Some(config) => Process::without_file(config, sockets?).await?,
+        None => Process::with_file(&args.file.path(), follow, sockets?).await?,
     };
     process.serve().await
 }
 
 pub struct Process {
-    stop: Stop,
+    signals: (Stop, Signal),
     server: Server,
     reloader: Option<Reloader>,
 }
 
 impl Process {
-    pub async fn with_file(path: &Path, follow: Follow) -> Result<Self, Error> {
-        let stop = set_up()?;
+    pub async fn with_file(path: &Path, follow: Follow, sockets: Inherited) -> Result<Self, Error> {
+        let signals = set_up()?;
         let (reloader, source, loaded) = Reloader::start(path, follow, signals::hang_up()?)?;
-        let (config, credentials) = loaded.outcome?;
-        let server = Server::start(config, credentials, Some(source.sha256.clone()))
-            .await
-            .map_err(|error| match error {
+        let server =
+            Server::start(loaded.outcome?, sockets).await.map_err(|error| match error {
                 StartError::Config(problem) => Error::Config(source.report(vec![problem])),
                 StartError::Worker(_) => error.into(),
             })?;
-        Ok(Self { stop, server, reloader: Some(reloader) })
+        Ok(Self { signals, server, reloader: Some(reloader) })
     }
 
-    async fn without_file(config: Config) -> Result<Self, Error> {
-        let stop = set_up()?;
+    async fn without_file(config: Config, sockets: Inherited) -> Result<Self, Error> {
+        let signals = set_up()?;
         // There is nothing to reload, but HUP must not kill the process.
         drop(signals::hang_up()?);
-        if let Some(problem) = config.problems().into_iter().next() {
+        if let Some(problem) = config.problems(Ports::Fixed).into_iter().next() {
             return Err(StartError::Config(problem).into());
         }
-        Ok(Self {
-            stop,
-            server: Server::start(config, Credentials::default(), None).await?,
-            reloader: None,
-        })
+        let server = Server::start(Bundle { config, ..Bundle::default() }, sockets).await?;
+        Ok(Self { signals, server, reloader: None })
     }
 
     /// Serves until a signal says to stop.
     pub async fn serve(self) -> Result<(), Error> {
-        let Self { mut stop, mut server, mut reloader } = self;
+        let Self { signals: (mut stop, mut reopen), mut server, mut reloader } = self;
+        systemd::say_ready();
         loop {
             tokio::select! {
                 () = stop.next() => break,
+                _ = reopen.recv() => server.reopen_logs(),
                 need = server.need() => match need {
                     Need::Refresh => server.refresh().await,
-                    Need::Exit => return Err(Error::WorkerDied),
+                    Need::Exit => {
+                        server.stop();
+                        return Err(Error::WorkerDied);
+                    }
                 },
                 Some(reading) = async { reloader.as_mut()?.next().await } => {
                     if let Some(reloader) = &mut reloader {
@@ -75,19 +78,23 @@ impl Process {
                 }
             }
         }
+        systemd::say_stopping();
         tracing::info!("shutting down; a second signal exits at once");
         tokio::select! {
-            () = server.shut_down() => tracing::info!("stopped"),
+            () = server.drain() => {}
             () = stop.next() => tracing::warn!("exiting without waiting for work in flight"),
         }
+        server.stop();
+        tracing::info!("stopped");
         Ok(())
     }
 }
 
-fn set_up() -> std::io::Result<Stop> {
+fn set_up() -> io::Result<(Stop, Signal)> {
     // The usual soft limit of 1,024 is there for programs that use select(). If this fails, we
     // work within it.
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    Stop::install()
+    signals::survive_file_size_limit()?;
+    Ok((Stop::install()?, signals::reopen()?))
 }

@@ -1,4 +1,4 @@
-//! The signals that the process answers.
+//! The signals that the process answers. Once asked for, none of them kills it any more.
 
 use std::io;
 
@@ -9,9 +9,6 @@ pub struct Stop([Signal; 3]);
 
 impl Stop {
     pub fn install() -> io::Result<Self> {
-        // USR1 asks for log files to be reopened. The log goes to stderr, so there is nothing to
-        // do, but the handler stays installed: a log rotator must not kill the process.
-        drop(signal(SignalKind::user_defined1())?);
         Ok(Self([
             signal(SignalKind::terminate())?,
             signal(SignalKind::interrupt())?,
@@ -31,4 +28,13 @@ impl Stop {
 
 pub fn hang_up() -> io::Result<Signal> {
     signal(SignalKind::hangup())
+}
+
+pub fn reopen() -> io::Result<Signal> {
+    signal(SignalKind::user_defined1())
+}
+
+/// A log that outgrows `ulimit -f` then only fails to be written, like one on a full disk.
+pub fn survive_file_size_limit() -> io::Result<()> {
+    signal(SignalKind::from_raw(libc::SIGXFSZ)).map(drop)
 }

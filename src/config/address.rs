@@ -8,11 +8,13 @@ use std::{
 };
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The address of an upstream, as it was written.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub enum UpstreamAddress {
     Ip(SocketAddr),
     Host(HostName, u16),
@@ -100,6 +102,10 @@ impl UnixPath {
     /// What either end of a Unix connection counts as, in rules, hashes and headers.
     pub const AS_IP: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
+    pub fn new(path: &Path) -> Self {
+        Self(path.into())
+    }
+
     pub fn as_path(&self) -> &Path {
         &self.0
     }
@@ -121,8 +127,9 @@ impl fmt::Display for UnixPath {
 }
 
 /// One of this host's addresses, to dial from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct SourceAddress(pub IpAddr);
 
 impl TryFrom<String> for SourceAddress {
@@ -136,8 +143,9 @@ impl TryFrom<String> for SourceAddress {
 }
 
 /// A well-formed host name, in lower case.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct HostName(Arc<str>);
 
 impl HostName {
@@ -167,7 +175,7 @@ impl TryFrom<String> for HostName {
 }
 
 /// A list of addresses and CIDR ranges.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Networks(Vec<Network>);
 
@@ -178,8 +186,9 @@ impl Networks {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 struct Network(IpNet);
 
 impl TryFrom<String> for Network {

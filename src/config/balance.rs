@@ -3,11 +3,12 @@
 use std::fmt;
 
 use http::HeaderName;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Protocol, http::is_token, units::Period};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Balance {
     RoundRobin,
@@ -26,8 +27,9 @@ impl Balance {
 }
 
 /// The key of `balance = "hash"`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub enum HashOn {
     /// The client's address and port.
     Client,
@@ -73,7 +75,7 @@ impl TryFrom<String> for HashOn {
 }
 
 /// `[pool.NAME.sticky]`: a cookie that brings a client back to its upstream.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Sticky {
     /// Addresses are few enough to try them all, so only a secret can hide one.
@@ -82,8 +84,9 @@ pub struct Sticky {
     pub max_age: Option<Period>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct CookieName(String);
 
 impl CookieName {
@@ -103,8 +106,9 @@ impl TryFrom<String> for CookieName {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct Secret(String);
 
 impl Secret {

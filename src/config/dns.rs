@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// A name to ask about, in the letter case given and without its final dot. The root is empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct DomainName(String);
 
 impl DomainName {
@@ -40,6 +42,15 @@ impl RecordType {
     pub const NS: Self = Self(2);
 }
 
+impl fmt::Display for RecordType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match RECORD_TYPES.iter().find(|&&(_, number)| number == self.0) {
+            Some((name, _)) => f.write_str(name),
+            None => write!(f, "TYPE{}", self.0),
+        }
+    }
+}
+
 impl TryFrom<String> for RecordType {
     type Error = &'static str;
 
@@ -56,6 +67,7 @@ pub struct ResponseCode(pub u8);
 
 impl ResponseCode {
     pub const SERVFAIL: Self = Self(2);
+    pub const REFUSED: Self = Self(5);
 }
 
 impl TryFrom<String> for ResponseCode {
@@ -71,7 +83,7 @@ impl fmt::Display for ResponseCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match RESPONSE_CODES.iter().find(|&&(_, code)| code == self.0) {
             Some((name, _)) => f.write_str(name),
-            None => write!(f, "code {}", self.0),
+            None => write!(f, "RCODE{}", self.0),
         }
     }
 }

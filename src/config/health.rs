@@ -3,6 +3,7 @@
 use std::{fmt, time::Duration};
 
 use http::{StatusCode, uri::PathAndQuery};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
@@ -13,7 +14,7 @@ use super::{
 };
 
 /// Active checks.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Health {
     pub check: Option<Check>,
@@ -118,7 +119,7 @@ impl Health {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Check {
     None,
@@ -154,20 +155,21 @@ impl Payload {
     }
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct PayloadTable {
+    hex: String,
+}
+
 impl<'de> Deserialize<'de> for Payload {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Table {
-            hex: String,
-        }
-
         let bytes = match TextOrTable::deserialize(deserializer)? {
             TextOrTable::Text(text) => text.into_bytes(),
-            TextOrTable::Table(Table { hex }) => hex::decode(hex.replace(char::is_whitespace, ""))
-                .map_err(|_| {
+            TextOrTable::Table(PayloadTable { hex }) => {
+                hex::decode(hex.replace(char::is_whitespace, "")).map_err(|_| {
                     de::Error::custom(r#"expected pairs of hex digits, such as "00 ff 1a""#)
-                })?,
+                })?
+            }
         };
         if bytes.len() > 65_000 {
             return Err(de::Error::custom("expected at most 65,000 bytes"));
@@ -177,8 +179,9 @@ impl<'de> Deserialize<'de> for Payload {
 }
 
 /// A path, with or without a query, that can stand in a request line.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct RequestPath(PathAndQuery);
 
 impl TryFrom<String> for RequestPath {
@@ -196,7 +199,7 @@ impl TryFrom<String> for RequestPath {
 }
 
 /// Ejection by what real traffic sees.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Passive {
     pub failures: Option<Bounded<0, 1000>>,

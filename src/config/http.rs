@@ -3,12 +3,13 @@
 use std::ops::RangeInclusive;
 
 use http::{StatusCode, uri::Authority};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{forms::OneOrMany, units::Bounded};
 
 /// What becomes of a path with `.` or `..` in it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum DotSegments {
     #[default]
@@ -17,7 +18,7 @@ pub enum DotSegments {
 }
 
 /// What becomes of `X-Forwarded-For` and its kin.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ForwardingHeaders {
     #[default]
@@ -27,8 +28,9 @@ pub enum ForwardingHeaders {
 }
 
 /// A protocol that a client may ask for in `Upgrade`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct UpgradeName(String);
 
 impl UpgradeName {
@@ -55,7 +57,7 @@ impl TryFrom<String> for UpgradeName {
 }
 
 /// `[pool.NAME.retry]`: when a request that an upstream may have seen goes to another.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retry {
     pub attempts: Option<Bounded<1, 10>>,
@@ -81,7 +83,7 @@ impl Retry {
 }
 
 /// Such as `[200, "3xx", "401-403"]`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Statuses(OneOrMany<StatusRange>);
 
@@ -97,7 +99,7 @@ impl Statuses {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-struct StatusRange(RangeInclusive<u16>);
+pub(super) struct StatusRange(RangeInclusive<u16>);
 
 impl TryFrom<String> for StatusRange {
     type Error = &'static str;
@@ -117,8 +119,9 @@ impl TryFrom<String> for StatusRange {
 }
 
 /// The value of a `Host` header.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct HostHeader(pub Authority);
 
 impl TryFrom<String> for HostHeader {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
@@ -17,24 +18,25 @@ pub struct TcpKeepalive {
     pub probes: u32,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct KeepaliveTable {
+    idle: Period,
+    interval: Option<Period>,
+    probes: Option<Bounded<1, 127>>,
+}
+
 impl<'de> Deserialize<'de> for TcpKeepalive {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Table {
-            idle: Period,
-            interval: Option<Period>,
-            probes: Option<Bounded<1, 127>>,
-        }
-
-        let Table { idle, interval, probes } = match TextOrTable::deserialize(deserializer)? {
-            TextOrTable::Table(table) => table,
-            TextOrTable::Text(idle) => Table {
-                idle: idle.try_into().map_err(de::Error::custom)?,
-                interval: None,
-                probes: None,
-            },
-        };
+        let KeepaliveTable { idle, interval, probes } =
+            match TextOrTable::deserialize(deserializer)? {
+                TextOrTable::Table(table) => table,
+                TextOrTable::Text(idle) => KeepaliveTable {
+                    idle: idle.try_into().map_err(de::Error::custom)?,
+                    interval: None,
+                    probes: None,
+                },
+            };
         let idle = idle.get();
         let interval = interval.map_or(idle.min(Duration::from_secs(15)), Period::get);
         // The kernel counts whole seconds, in 15 bits.

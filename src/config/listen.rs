@@ -68,7 +68,7 @@ impl TryFrom<String> for Listen {
             return ListenAddress::try_from(text).map(Self::from);
         };
         let (first, last_port) = (ListenAddress::try_from(first.to_owned())?, port(last.trim())?);
-        if last_port < first.port() {
+        if last_port < first.port() || first.is_any_port() {
             return Err(r#"expected the lower port first, as in ":8000-8010""#);
         }
         Ok(Self { first, last_port })
@@ -108,7 +108,12 @@ impl ListenAddress {
         }
     }
 
-    fn with_port(&self, port: u16) -> Self {
+    /// Whether the kernel is to choose the port.
+    pub fn is_any_port(&self) -> bool {
+        self.port() == 0 && !matches!(self, Self::Unix(_))
+    }
+
+    pub fn with_port(&self, port: u16) -> Self {
         let mut address = self.clone();
         match &mut address {
             Self::Everywhere(own) => *own = port,
@@ -157,19 +162,23 @@ impl TryFrom<String> for ListenAddress {
         }
         match text.rsplit_once(':') {
             None if text.bytes().all(|byte| byte.is_ascii_digit()) => {
-                port(text).map(Self::Everywhere)
+                port_or_zero(text).map(Self::Everywhere)
             }
             None => Err(EXPECTED),
-            Some(("" | "*", digits)) => port(digits).map(Self::Everywhere),
+            Some(("" | "*", digits)) => port_or_zero(digits).map(Self::Everywhere),
             Some((host, digits)) if host.eq_ignore_ascii_case("localhost") => {
-                Ok(Self::At((Ipv4Addr::LOCALHOST, port(digits)?).into()))
+                Ok(Self::At((Ipv4Addr::LOCALHOST, port_or_zero(digits)?).into()))
             }
             Some((_, digits)) => {
-                port(digits)?;
+                port_or_zero(digits)?;
                 socket_address(text).map(Self::At).ok_or(EXPECTED)
             }
         }
     }
+}
+
+fn port_or_zero(digits: &str) -> Result<u16, &'static str> {
+    if digits == "0" { Ok(0) } else { port(digits) }
 }
 
 impl fmt::Display for ListenAddress {
@@ -237,7 +246,7 @@ mod tests {
         ] {
             assert_eq!(listen(text).unwrap().to_string(), read);
         }
-        for text in ["", "0", ":65536", "127.0.0.1", "::1:80", "example.com:80"] {
+        for text in ["", "00", ":65536", "127.0.0.1", "::1:80", "example.com:80"] {
             assert!(listen(text).is_err(), "{text:?}");
         }
     }

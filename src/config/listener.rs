@@ -2,15 +2,16 @@
 
 use std::{fmt, net::IpAddr, time::Duration};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Check, DotSegments, ForwardingHeaders, Listen, ListenerTls, Name, Networks, RateLimit, Route,
-    Size, SocketKey, TcpKeepalive, Transport, UpgradeName, Upstream,
+    AccessLog, Check, DotSegments, ForwardingHeaders, Listen, ListenerTls, Name, Networks,
+    RateLimit, Route, Size, SocketKey, TcpKeepalive, Transport, UpgradeName, Upstream,
     units::{Bounded, Period},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Listener {
     pub name: Option<Name>,
@@ -25,6 +26,8 @@ pub struct Listener {
     /// Peers that begin with a PROXY header.
     pub proxy_protocol_from: Option<Networks>,
     pub tcp_keepalive: Option<TcpKeepalive>,
+    #[serde(default)]
+    pub access_log: AccessLog,
 
     pub idle_timeout: Option<Period>,
     pub connect_timeout: Option<Period>,
@@ -261,14 +264,14 @@ fn is_private(ip: IpAddr) -> bool {
 }
 
 /// What a udp listener picks an upstream for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Spread {
     Flow,
     Packet,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     #[default]

@@ -3,6 +3,7 @@
 //! A [`Config`] holds what the user wrote. Defaults that depend on other settings are methods, so
 //! that a config can be told apart from its defaults.
 
+mod access_log;
 mod address;
 mod balance;
 mod dns;
@@ -20,11 +21,13 @@ mod report;
 mod resolver;
 mod root;
 mod route;
+pub mod schema;
 mod tls;
 pub mod toml;
 mod units;
 mod validate;
 
+pub use access_log::{AccessLog, LogFormat};
 pub use address::{Endpoint, HostName, Networks, SourceAddress, UnixPath, UpstreamAddress};
 pub use balance::{Balance, HashOn, Sticky};
 pub use dns::{DomainName, RecordType, ResponseCode};
@@ -39,10 +42,11 @@ pub use problem::{KeyPath, Problem};
 pub use rate_limit::RateLimit;
 pub use report::{Report, Style};
 pub use resolver::Resolver;
-pub use root::{Admin, Config};
+pub use root::{Admin, Config, Shutdown};
 pub use route::{HostPattern, Route};
 pub use tls::{
     AlpnName, ClientAuth, FilePath, ListenerTls, Pair, ServerName, TlsChoice, TlsVersion,
     UpstreamTls,
 };
-pub use units::{Bounded, Size};
+pub use units::{Bounded, Delay, Size};
+pub use validate::Ports;

@@ -1,5 +1,6 @@
 //! `[pool.NAME]`: upstreams, and how work is shared among them.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     units::{Bounded, Period},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub upstreams: Vec<Upstream>,
@@ -81,26 +82,26 @@ impl From<UpstreamAddress> for Upstream {
     }
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UpstreamTable {
+    address: UpstreamAddress,
+    #[serde(default = "Weight::of::<1>")]
+    weight: Weight,
+    #[serde(default)]
+    backup: bool,
+    max_conns: Option<Bounded<1, 1_000_000>>,
+    #[serde(default)]
+    drain: bool,
+}
+
 impl<'de> Deserialize<'de> for Upstream {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Table {
-            address: UpstreamAddress,
-            #[serde(default = "Bounded::of::<1>")]
-            weight: Weight,
-            #[serde(default)]
-            backup: bool,
-            max_conns: Option<Bounded<1, 1_000_000>>,
-            #[serde(default)]
-            drain: bool,
-        }
-
         match TextOrTable::deserialize(deserializer)? {
             TextOrTable::Text(text) => {
                 UpstreamAddress::try_from(text).map(Self::from).map_err(de::Error::custom)
             }
-            TextOrTable::Table(Table { address, weight, backup, max_conns, drain }) => {
+            TextOrTable::Table(UpstreamTable { address, weight, backup, max_conns, drain }) => {
                 Ok(Self { address, weight, backup, max_conns, drain })
             }
         }
@@ -108,7 +109,7 @@ impl<'de> Deserialize<'de> for Upstream {
 }
 
 /// What is spoken to the upstreams of an http listener.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum HttpVersion {
     #[default]
@@ -117,7 +118,7 @@ pub enum HttpVersion {
 }
 
 /// The header that tells upstreams the client's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ProxyProtocol {
     V1,

@@ -2,12 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{FilePath, HostName, address::socket_address, units::Bounded};
 
 /// What is not given here comes from resolv.conf.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resolver {
     pub servers: Option<Vec<NameServer>>,
@@ -17,8 +18,9 @@ pub struct Resolver {
     pub hosts: Option<FilePath>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct NameServer(pub SocketAddr);
 
 impl TryFrom<String> for NameServer {

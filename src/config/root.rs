@@ -3,17 +3,20 @@
 use std::{
     borrow::Cow,
     collections::{BTreeMap, HashMap},
+    path::Path,
     time::Duration,
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    ListenAddress, Listener, Name, Pool, Protocol, Resolver, SocketKey, Transport,
+    FilePath, ListenAddress, Listener, Name, Pool, Protocol, Resolver, SocketKey, Transport,
+    forms::OneOrMany,
     units::{Bounded, Delay},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub version: Version,
@@ -50,6 +53,15 @@ impl Config {
             });
             (name, listener)
         })
+    }
+
+    /// Makes the paths of the files that are opened later independent of the working directory.
+    pub fn anchor_paths(&mut self, directory: &Path) {
+        let logs = self.listeners.iter_mut().map(|listener| &mut listener.access_log.path);
+        for file in logs.chain([&mut self.resolver.resolv_conf, &mut self.resolver.hosts]).flatten()
+        {
+            *file = file.under(directory);
+        }
     }
 
     /// Every pool, the unnamed ones included, with the protocol that its defaults come from.
@@ -90,30 +102,48 @@ impl TryFrom<String> for Version {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Admin {
-    pub listen: ListenAddress,
+    listen: OneOrMany<ListenAddress>,
+    /// What a change has to show, unless it comes by a Unix socket.
+    pub token_file: Option<FilePath>,
 }
 
 impl Admin {
-    pub fn socket(&self) -> SocketKey {
-        SocketKey { transport: Transport::Tcp, address: self.listen.clone() }
+    pub fn at(address: ListenAddress) -> Self {
+        Self { listen: OneOrMany(vec![address]), token_file: None }
+    }
+
+    pub fn addresses(&self) -> &[ListenAddress] {
+        &self.listen.0
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = SocketKey> {
+        self.addresses()
+            .iter()
+            .map(|address| SocketKey { transport: Transport::Tcp, address: address.clone() })
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Shutdown {
     /// How long readiness fails while traffic is still accepted.
     pub delay: Delay,
     /// How long work in flight gets after that.
     pub timeout: Delay,
+    /// How long a TCP connection may be silent meanwhile, if the upstream has had the last word.
+    pub idle: Delay,
 }
 
 impl Default for Shutdown {
     fn default() -> Self {
         // Kubernetes kills a pod 30 s after it sends TERM.
-        Self { delay: Delay(Duration::ZERO), timeout: Delay(Duration::from_secs(25)) }
+        Self {
+            delay: Delay(Duration::ZERO),
+            timeout: Delay(Duration::from_secs(25)),
+            idle: Delay(Duration::from_secs(3)),
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! `[[listener.route]]`: which pool gets a request or a connection.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{AlpnName, HostName, Name, forms::OneOrMany};
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Route {
     pub host: Option<OneOrMany<HostPattern>>,
@@ -32,8 +33,9 @@ impl Route {
 }
 
 /// In lower case, and without a final dot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub enum HostPattern {
     Exact(String),
     /// `*.example.com`, kept as `example.com`: every name below that one.
@@ -59,8 +61,9 @@ impl TryFrom<String> for HostPattern {
 }
 
 /// Percent-decoded, as the path of a request is before the two are compared.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct RoutePath(Vec<u8>);
 
 impl TryFrom<String> for RoutePath {

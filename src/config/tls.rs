@@ -6,11 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{HostName, KeyPath, forms::TextOrTable};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ListenerTls {
     pub cert: Option<FilePath>,
@@ -37,14 +38,14 @@ impl ListenerTls {
 }
 
 /// A certificate chain and its private key. Without `key`, both are in the one file.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pair {
     pub cert: FilePath,
     pub key: Option<FilePath>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientAuth {
     Required,
@@ -91,7 +92,7 @@ impl<'de> Deserialize<'de> for TlsChoice {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct UpstreamTls {
     /// In place of the system's roots.
@@ -116,8 +117,9 @@ impl UpstreamTls {
 }
 
 /// A host name or an IP address.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct ServerName(pub String);
 
 impl TryFrom<String> for ServerName {
@@ -133,8 +135,9 @@ impl TryFrom<String> for ServerName {
 }
 
 /// The name of a protocol in ALPN, such as `h2`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct AlpnName(pub Vec<u8>);
 
 impl TryFrom<String> for AlpnName {
@@ -150,8 +153,9 @@ impl TryFrom<String> for AlpnName {
 }
 
 /// A file that the config names.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct FilePath(PathBuf);
 
 impl FilePath {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// A whole number from `MIN` to `MAX`.
@@ -33,8 +34,9 @@ impl<const MIN: u32, const MAX: u32> TryFrom<String> for Bounded<MIN, MAX> {
 }
 
 /// A length of time that may be zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct Delay(pub Duration);
 
 impl TryFrom<String> for Delay {
@@ -57,8 +59,9 @@ impl TryFrom<String> for Delay {
 }
 
 /// A length of time that a timer can measure: a millisecond or more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
 pub struct Period(Duration);
 
 impl Period {

@@ -3,7 +3,8 @@
 use std::{
     io::{self, IoSlice},
     pin::Pin,
-    task::{Context, Poll},
+    sync::Arc,
+    task::{Context, Poll, ready},
 };
 
 use bytes::{Buf, Bytes};
@@ -11,11 +12,37 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsStream;
 
 use super::stream::Stream;
+use crate::observe::{PerWorker, Traffic, access::Visit};
 
 pub struct Channel {
     layer: Layer,
     /// Boxed, since it is rare and every connection has room for it.
     unread: Option<Box<Bytes>>,
+    pub meter: Meter,
+}
+
+/// Where a channel's bytes are counted.
+#[derive(Default)]
+pub struct Meter {
+    pub traffic: Option<Arc<PerWorker<Traffic>>>,
+    /// Logged when the channel is dropped.
+    pub visit: Option<Box<Visit>>,
+}
+
+impl Meter {
+    pub(super) fn count_received(&mut self, length: usize) {
+        self.traffic.as_ref().inspect(|traffic| traffic.local().received.add(length as u64));
+        if let Some(visit) = &mut self.visit {
+            visit.received += length as u64;
+        }
+    }
+
+    pub(super) fn count_sent(&mut self, length: usize) {
+        self.traffic.as_ref().inspect(|traffic| traffic.local().sent.add(length as u64));
+        if let Some(visit) = &mut self.visit {
+            visit.sent += length as u64;
+        }
+    }
 }
 
 enum Layer {
@@ -25,11 +52,11 @@ enum Layer {
 
 impl Channel {
     pub fn plain(stream: Stream) -> Self {
-        Self { layer: Layer::Plain(stream), unread: None }
+        Self { layer: Layer::Plain(stream), unread: None, meter: Meter::default() }
     }
 
     pub(super) fn secure(stream: impl Into<TlsStream<Stream>>) -> Self {
-        Self { layer: Layer::Tls(Box::new(stream.into())), unread: None }
+        Self { layer: Layer::Tls(Box::new(stream.into())), unread: None, meter: Meter::default() }
     }
 
     pub fn is_secure(&self) -> bool {
@@ -75,7 +102,7 @@ impl Channel {
 /// Calls a method that both layers have.
 macro_rules! on_layer {
     ($channel:ident.$method:ident($($argument:expr),*)) => {
-        match &mut $channel.get_mut().layer {
+        match &mut $channel.layer {
             Layer::Plain(stream) => Pin::new(stream).$method($($argument),*),
             Layer::Tls(stream) => Pin::new(&mut **stream).$method($($argument),*),
         }
@@ -88,7 +115,12 @@ impl AsyncRead for Channel {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Some(unread) = &mut self.unread else { return on_layer!(self.poll_read(cx, buffer)) };
+        let Some(unread) = &mut self.unread else {
+            let before = buffer.filled().len();
+            ready!(on_layer!(self.poll_read(cx, buffer)))?;
+            self.meter.count_received(buffer.filled().len() - before);
+            return Poll::Ready(Ok(()));
+        };
         let length = unread.len().min(buffer.remaining());
         buffer.put_slice(&unread[..length]);
         unread.advance(length);
@@ -99,30 +131,32 @@ impl AsyncRead for Channel {
 
 impl AsyncWrite for Channel {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        on_layer!(self.poll_write(cx, bytes))
+        let written = ready!(on_layer!(self.poll_write(cx, bytes)));
+        Poll::Ready(written.inspect(|&length| self.meter.count_sent(length)))
     }
 
     fn poll_write_vectored(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        on_layer!(self.poll_write_vectored(cx, parts))
+        let written = ready!(on_layer!(self.poll_write_vectored(cx, parts)));
+        Poll::Ready(written.inspect(|&length| self.meter.count_sent(length)))
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         on_layer!(self.poll_flush(cx))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         on_layer!(self.poll_shutdown(cx))
     }
 }

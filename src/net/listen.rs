@@ -14,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{
     census,
-    unix::{self, SocketFile},
+    unix::{self, Access, SocketFile},
 };
 use crate::{
     config::{ListenAddress, SocketKey, Transport},
@@ -31,28 +31,55 @@ pub struct Binding {
 pub fn bind(key: &SocketKey, copies: usize, held: &[SocketKey]) -> Result<Binding, BindError> {
     let binding = match &key.address {
         // There is no `SO_REUSEPORT` for these, so the workers share one queue.
-        ListenAddress::Unix(path) => unix::listen(path).and_then(|(socket, file)| {
-            let sockets = (0..copies).map(|_| socket.try_clone()).collect::<io::Result<_>>()?;
-            Ok(Binding { sockets, file: Some(file) })
-        }),
+        ListenAddress::Unix(path) => {
+            unix::listen(path, Access::Everyone).and_then(|(socket, file)| {
+                let sockets = (0..copies).map(|_| socket.try_clone()).collect::<io::Result<_>>()?;
+                Ok(Binding { sockets, file: Some(file) })
+            })
+        }
         _ => bind_port(key, copies, held).map(|sockets| Binding { sockets, file: None }),
     };
     binding.map_err(|cause| BindError { key: key.clone(), cause })
 }
 
 fn bind_port(key: &SocketKey, copies: usize, held: &[SocketKey]) -> io::Result<Vec<Socket>> {
-    let shared =
-        |count| (0..count).map(|_| open(key, Claim::Shared)).collect::<io::Result<Vec<_>>>();
     if !held.iter().any(|own| own.overlaps(key)) {
-        let first = open(key, Claim::Alone)?;
-        first.set_reuse_port(true)?;
-        return Ok([first].into_iter().chain(shared(copies - 1)?).collect());
+        return multiply(open(key, Claim::Alone)?, key, copies);
     }
     // A socket of our own is in the way of binding alone, so we look instead: before, so as not
     // to disturb a stranger, and after, in case one is doing the same at this moment.
     refuse_strangers(key, copies, held)?;
-    let sockets = shared(copies)?;
+    let sockets = (0..copies).map(|_| open(key, Claim::Shared)).collect::<io::Result<_>>()?;
     refuse_strangers(key, copies, &[held, std::slice::from_ref(key)].concat()).map(|()| sockets)
+}
+
+/// Binds `copies` sockets for each of `transports`, all to one port that the kernel chooses.
+pub fn bind_any_port(
+    address: &ListenAddress,
+    transports: &[Transport],
+    copies: usize,
+) -> Result<Vec<(SocketKey, Vec<Socket>)>, BindError> {
+    let attempt = || {
+        let mut address = address.clone();
+        let bind = |&transport: &Transport| {
+            let key = SocketKey { transport, address: address.clone() };
+            let bound = open(&key, Claim::Alone).and_then(|first| {
+                address =
+                    address.with_port(first.local_addr()?.as_socket().map_or(0, |own| own.port()));
+                let key = SocketKey { transport, address: address.clone() };
+                multiply(first, &key, copies).map(|sockets| (key, sockets))
+            });
+            bound.map_err(|cause| BindError { key, cause })
+        };
+        transports.iter().map(bind).collect::<Result<Vec<_>, _>>()
+    };
+    // A port that is free for one transport may be taken for the other.
+    (1..ANY_PORT_ATTEMPTS).find_map(|_| attempt().ok()).map_or_else(attempt, Ok)
+}
+
+fn multiply(first: Socket, key: &SocketKey, copies: usize) -> io::Result<Vec<Socket>> {
+    first.set_reuse_port(true)?;
+    std::iter::once(Ok(first)).chain((1..copies).map(|_| open(key, Claim::Shared))).collect()
 }
 
 /// Fails if more sockets overlap `key` than the `copies` that we have of each that is `held`.
@@ -79,10 +106,12 @@ fn refuse_strangers(key: &SocketKey, copies: usize, held: &[SocketKey]) -> io::R
     }
 }
 
-/// Binds a socket that nothing will ever share.
+/// Binds a socket that nothing will ever share. A Unix socket is for our own user only.
 pub fn bind_alone(key: &SocketKey) -> Result<(Socket, Option<SocketFile>), BindError> {
     let bound = match &key.address {
-        ListenAddress::Unix(path) => unix::listen(path).map(|(socket, file)| (socket, Some(file))),
+        ListenAddress::Unix(path) => {
+            unix::listen(path, Access::Owner).map(|(socket, file)| (socket, Some(file)))
+        }
         _ => open(key, Claim::Alone).map(|socket| (socket, None)),
     };
     bound.map_err(|cause| BindError { key: key.clone(), cause })
@@ -169,6 +198,8 @@ impl fmt::Display for BindError {
 }
 
 impl std::error::Error for BindError {}
+
+const ANY_PORT_ATTEMPTS: usize = 16;
 
 #[cfg(test)]
 mod tests {

@@ -1,4 +1,4 @@
-//! Sockets: binding, dialling, TLS, and moving bytes and datagrams. Nothing here knows of pools or logs.
+//! Sockets: binding, dialling, TLS, and moving bytes and datagrams. Nothing here knows of pools.
 
 pub mod accept;
 pub mod buffers;
@@ -6,6 +6,7 @@ mod census;
 pub mod channel;
 pub mod datagram;
 pub mod dial;
+pub mod inherited;
 pub mod listen;
 mod pipe;
 pub mod relay;

@@ -28,6 +28,7 @@ pub struct Relay {
     upstream: Channel,
     to_upstream: Direction,
     to_client: Direction,
+    client_spoke_last: bool,
 }
 
 impl Relay {
@@ -37,12 +38,13 @@ impl Relay {
             upstream,
             to_upstream: Direction::default(),
             to_client: Direction::default(),
+            client_spoke_last: false,
         }
     }
 
     /// Ready once both directions have ended.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { client, upstream, to_upstream, to_client } = self;
+        let Self { client, upstream, to_upstream, to_client, .. } = self;
         to_upstream.advance(cx, client, upstream);
         to_client.advance(cx, upstream, client);
 
@@ -71,15 +73,24 @@ impl Relay {
 
     /// Whether any byte has moved since this was last asked.
     pub fn take_progress(&mut self) -> bool {
-        std::mem::take(&mut self.to_upstream.progressed)
-            | std::mem::take(&mut self.to_client.progressed)
+        let [asked, answered] = [&mut self.to_upstream, &mut self.to_client]
+            .map(|direction| std::mem::take(&mut direction.progressed));
+        self.client_spoke_last = asked || (self.client_spoke_last && !answered);
+        asked || answered
+    }
+
+    /// Whether nothing shows that either side is waiting for something.
+    pub fn is_at_rest(&self) -> bool {
+        let is_clear =
+            |direction: &Direction| direction.state == State::Open && direction.backlog.is_none();
+        !self.client_spoke_last && is_clear(&self.to_upstream) && is_clear(&self.to_client)
     }
 }
 
 impl Drop for Relay {
     /// A stream that was cut short ends in a reset, so that nobody takes it for complete.
     fn drop(&mut self) {
-        let Self { client, upstream, to_upstream, to_client } = self;
+        let Self { client, upstream, to_upstream, to_client, .. } = self;
         for (direction, opposite, receiver) in
             [(&to_upstream, &to_client, upstream), (&to_client, &to_upstream, client)]
         {
@@ -99,6 +110,7 @@ struct Direction {
     backlog: Option<Backlog>,
     /// Whether the last read was large enough for `splice` to pay.
     bulk: bool,
+    uncounted: usize,
     progressed: bool,
 }
 
@@ -127,6 +139,11 @@ impl Direction {
                 Some((from, to)) => self.poll_round(cx, from, to),
                 None => self.poll_layered_round(cx, from, to),
             };
+            // Bare sockets go round the channels, which count all else themselves.
+            if let length @ 1.. = std::mem::take(&mut self.uncounted) {
+                from.meter.count_received(length);
+                to.meter.count_sent(length);
+            }
             match round {
                 Poll::Ready(state) => self.state = state,
                 Poll::Pending => return,
@@ -247,6 +264,7 @@ impl Direction {
 
     fn note_read(&mut self, length: usize) {
         self.progressed = true;
+        self.uncounted += length;
         self.bulk = length >= BULK;
     }
 

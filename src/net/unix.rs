@@ -17,11 +17,19 @@ pub struct SocketFile {
     identity: Option<Identity>,
 }
 
+/// Who may connect, if the directory lets them.
+#[derive(Clone, Copy)]
+pub enum Access {
+    /// As open as a port on loopback.
+    Everyone = 0o666,
+    Owner = 0o600,
+}
+
 /// An inode's number alone may be given out again at once.
 type Identity = (u64, i64, i64);
 
 /// Takes the place of a socket that nobody listens on any more, and of no other file.
-pub fn listen(path: &UnixPath) -> io::Result<(Socket, SocketFile)> {
+pub fn listen(path: &UnixPath, access: Access) -> io::Result<(Socket, SocketFile)> {
     let open = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None);
     let address = SockAddr::unix(path.as_path())?;
     if fs::symlink_metadata(path.as_path()).is_ok_and(|file| file.file_type().is_socket())
@@ -34,8 +42,8 @@ pub fn listen(path: &UnixPath) -> io::Result<(Socket, SocketFile)> {
     let socket = open()?;
     socket.bind(&address)?;
     let file = SocketFile { path: path.clone(), identity: identity(path.as_path()) };
-    // As open as a port on loopback. The directory decides who can reach it.
-    fs::set_permissions(path.as_path(), Permissions::from_mode(0o666))?;
+    // Nobody can connect before `listen`, so there is no moment with a looser mode.
+    fs::set_permissions(path.as_path(), Permissions::from_mode(access as u32))?;
     socket.listen(i32::from(u16::MAX))?;
     Ok((socket, file))
 }

@@ -23,8 +23,12 @@ impl<T: Default> PerWorker<T> {
         &self.0.get(SHARD.get()).unwrap_or(&self.0[0]).0
     }
 
+    pub fn shares(&self) -> impl Iterator<Item = &T> + Clone {
+        self.0.iter().map(|shard| &shard.0)
+    }
+
     pub fn sum(&self, read: impl Fn(&T) -> u64) -> u64 {
-        self.0.iter().map(|shard| read(&shard.0)).sum()
+        self.shares().map(read).sum()
     }
 }
 
@@ -43,6 +47,52 @@ impl Counter {
 
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
+    }
+}
+
+/// Bytes from and to one side: of streams and datagrams, inside any TLS.
+#[derive(Default)]
+pub struct Traffic {
+    pub received: Counter,
+    pub sent: Counter,
+}
+
+/// HTTP responses.
+#[derive(Default)]
+pub struct StatusClasses(pub [Counter; 5]);
+
+impl StatusClasses {
+    pub const LABELS: [&str; 5] = ["1xx", "2xx", "3xx", "4xx", "5xx"];
+
+    /// A status above 599 is an error of the server too.
+    pub fn count(&self, status: http::StatusCode) {
+        self.0[usize::from(status.as_u16() / 100).clamp(1, 5) - 1].add(1);
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().map(Counter::get).sum()
+    }
+
+    pub fn errors(&self) -> u64 {
+        self.0[4].get()
+    }
+}
+
+/// DNS answers.
+#[derive(Default)]
+pub struct DnsCodes(pub [Counter; 7]);
+
+impl DnsCodes {
+    pub const LABELS: [&str; 7] =
+        ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED", "other"];
+
+    pub fn count(&self, code: u8) {
+        self.0[usize::from(code).min(6)].add(1);
+    }
+
+    /// SERVFAIL.
+    pub fn errors(&self) -> u64 {
+        self.0[2].get()
     }
 }
 
@@ -68,5 +118,5 @@ thread_local! {
     static SHARD: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Beyond this, workers share: 10,000 upstreams then cost 10 MB of counters on any machine.
+/// Beyond this, workers share: 10,000 upstreams then cost at most 40 MB of counters on any machine.
 const MAX_SHARDS: usize = 16;

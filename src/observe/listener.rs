@@ -1,6 +1,6 @@
 //! What is counted for each listener.
 
-use super::{Counter, Gauge};
+use super::{Counter, DnsCodes, Gauge, Histogram, StatusClasses};
 use crate::config::Protocol;
 
 #[derive(Default)]
@@ -16,8 +16,10 @@ pub struct ListenerCounters {
     pub resends: Counter,
     /// HTTP requests sent to another upstream after one may have seen them.
     pub retries: Counter,
-    /// HTTP responses, from 1xx to 5xx.
-    pub responses: [Counter; 5],
+    pub responses: StatusClasses,
+    pub answers: DnsCodes,
+    /// From a request or a query to the end of its answer.
+    pub durations: Histogram,
     drops: [Counter; DropReason::ALL.len()],
 }
 
@@ -27,7 +29,7 @@ impl ListenerCounters {
     }
 }
 
-/// Why a connection or a datagram was not passed on. `docs/operating.md` explains each.
+/// Why a connection or a datagram was not passed on. `docs/monitoring.md` explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DropReason {
     NoUpstream,
@@ -51,7 +53,11 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    /// Each with its label, and the protocols that can drop anything for it. HTTP answers where it can.
+    pub fn label(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
+    /// In order, each with its label, and the protocols that can drop anything for it. HTTP answers where it can.
     pub const ALL: [(Self, &str, &[Protocol]); 18] = {
         use Protocol::{Dns, Http, Ntp, Tcp, Udp};
         [
@@ -75,4 +81,19 @@ impl DropReason {
             (Self::NoRoute, "no_route", &[Tcp]),
         ]
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_reason_stands_at_its_own_place_in_the_table() {
+        assert!(
+            DropReason::ALL
+                .iter()
+                .enumerate()
+                .all(|(place, &(reason, ..))| reason as usize == place)
+        );
+    }
 }

@@ -145,6 +145,13 @@ impl Carer {
                 }
             }
         };
+        let counters = upstream.counters.local();
+        (if matches!(verdict, Verdict::Passed) {
+            &counters.checks_passed
+        } else {
+            &counters.checks_failed
+        })
+        .add(1);
         upstream.report_check(verdict, thresholds);
     }
 }

@@ -7,12 +7,19 @@ pub mod tcp;
 mod tunnel;
 pub mod udp;
 
-use std::sync::Arc;
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use crate::{
     config::{self, Name},
     net::tls::Terminator,
-    observe::{DropReason, ListenerCounters, PerWorker},
+    observe::{
+        DropReason, ListenerCounters, PerWorker, Traffic,
+        access::{self, Detail, Visit},
+    },
     rules::{RateTable, Routes, Seats},
     upstream::{Pool, Unreachable},
 };
@@ -27,8 +34,10 @@ pub struct Listener {
     pub tls: Option<Terminator>,
     /// Whether anything depends on which of our addresses a client asked for.
     pub needs_local_address: bool,
-    /// These two are shared by every generation.
+    pub access_log: Option<Arc<access::Log>>,
+    /// These three are shared by every generation.
     pub counters: Arc<PerWorker<ListenerCounters>>,
+    pub traffic: Arc<PerWorker<Traffic>>,
     pub seats: Arc<Seats>,
     /// Also shared, for as long as the listener has a `rate_limit`.
     pub rates: Option<Arc<RateTable>>,
@@ -39,7 +48,20 @@ pub struct Listener {
 /// A worker's view of a listener, which follows reloads.
 pub type LiveListener = crate::runtime::Live<Arc<Listener>>;
 
+/// Closes when the whole worker begins to drain. Its value is how long a tunnel may then be at rest.
+pub type Exit = crate::runtime::Live<Duration>;
+
 impl Listener {
+    /// `None` if there is no access log.
+    fn visit(
+        &self,
+        client: SocketAddr,
+        began: Instant,
+        detail: impl FnOnce() -> Detail,
+    ) -> Option<Box<Visit>> {
+        self.access_log.as_ref().map(|log| Visit::new(log, client, began, detail()))
+    }
+
     /// The pool for what no route matches, if there is one.
     pub fn own_pool(&self) -> Option<&Arc<Pool>> {
         (self.config.pool.is_some() || self.config.upstreams.is_some()).then_some(&self.pool)
@@ -52,7 +74,7 @@ impl Listener {
     }
 
     /// Counts and logs a connection or a datagram that no upstream could be found for.
-    fn drop_unreachable(&self, pool: &Pool, why: &Unreachable) {
+    fn drop_unreachable(&self, pool: &Pool, why: &Unreachable) -> DropReason {
         let reason = match why {
             Unreachable::Dial(error) if error.is_local() => DropReason::LocalLimit,
             Unreachable::Full => DropReason::UpstreamsFull,
@@ -60,5 +82,6 @@ impl Listener {
         };
         self.count_drops(reason, 1);
         crate::observe::warn_rarely!(listener = %self.name, pool = %pool.name(), "{why}");
+        reason
     }
 }

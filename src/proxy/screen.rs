@@ -4,6 +4,7 @@ use std::{net::IpAddr, time::Instant};
 
 use super::Listener;
 use crate::{
+    config::ResponseCode,
     observe::{DropReason, warn_rarely},
     wire::dns::{BadQuery, Message},
 };
@@ -53,6 +54,7 @@ impl Listener {
                     client = %client.to_canonical(),
                     "refused a zone transfer, UPDATE or NOTIFY; to permit it, add the client to the listener's `allow_zone_operations`"
                 );
+                self.counters.local().answers.count(ResponseCode::REFUSED.0);
                 (DropReason::ZoneOperation, Screened::Refuse(query.refusal()))
             }
             Ok(_) => {

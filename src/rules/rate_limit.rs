@@ -91,6 +91,7 @@ mod tests {
                 &format!(
                     "[[listener]]\nprotocol = 'udp'\nlisten = 1\nupstreams = ['a:1']\nrate_limit = {limit}"
                 ),
+                crate::config::Ports::Fixed,
                 &|_| None,
             );
             Self {

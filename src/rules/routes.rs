@@ -136,10 +136,11 @@ mod tests {
             "pool.p.upstreams = ['a:1']\n[[listener]]\nprotocol = '{protocol}'\nlisten = 80\nroute = [{routes}]"
         );
         Routes::new(
-            config::toml::parse("test", &text, &|_| None).unwrap().listeners[0]
-                .routes
-                .iter()
-                .zip(0..),
+            config::toml::parse("test", &text, config::Ports::Fixed, &|_| None).unwrap().listeners
+                [0]
+            .routes
+            .iter()
+            .zip(0..),
         )
     }
 

@@ -2,13 +2,14 @@
 
 use std::{
     cell::{Cell, RefCell},
-    pin::pin,
+    pin::Pin,
     rc::Rc,
-    task::Poll,
+    task::{Context, Poll},
     time::Instant,
 };
 
-use tokio::sync::Notify;
+use pin_project_lite::pin_project;
+use tokio::sync::{Notify, futures::Notified};
 
 /// The newest `T`, and word of when to wind down. The last `T` stays readable after that.
 pub struct Live<T> {
@@ -53,19 +54,32 @@ impl<T> Live<T> {
     /// Drives a whole task with `poll`, which is also called when closing begins.
     ///
     /// A task keeps one waker for life, so it is registered once rather than at every poll.
-    pub async fn drive<R>(
+    pub fn drive<R>(
         &self,
-        mut poll: impl FnMut(&mut std::task::Context<'_>) -> Poll<R>,
-    ) -> R {
-        let mut closing = pin!(self.closing.notified());
-        let mut registered = false;
-        std::future::poll_fn(|cx| {
-            if !registered {
-                registered = true;
-                let _ = closing.as_mut().poll(cx);
-            }
-            poll(cx)
-        })
-        .await
+        poll: impl FnMut(&mut Context<'_>) -> Poll<R>,
+    ) -> impl Future<Output = R> {
+        Driven { closing: self.closing.notified(), registered: false, poll }
+    }
+}
+
+pin_project! {
+    /// Written out, since an `async fn` would hold `poll` twice, in every connection.
+    struct Driven<'a, F> {
+        #[pin]
+        closing: Notified<'a>,
+        registered: bool,
+        poll: F,
+    }
+}
+
+impl<R, F: FnMut(&mut Context<'_>) -> Poll<R>> Future for Driven<'_, F> {
+    type Output = R;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<R> {
+        let this = self.project();
+        if !std::mem::replace(this.registered, true) {
+            let _ = this.closing.poll(cx);
+        }
+        (this.poll)(cx)
     }
 }

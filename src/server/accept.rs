@@ -6,18 +6,27 @@ use crate::{
     config::Protocol,
     net::accept::{AcceptQueue, Accepted},
     observe::{ListenerCounters, PerWorker, warn_rarely},
-    proxy::{LiveListener, http, tcp},
+    proxy::{Exit, LiveListener, http, tcp},
     runtime::TaskGroup,
 };
 
 /// What all the connections of one worker share.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Acceptor {
     connections: Rc<TaskGroup>,
     keep_alive: Rc<http::KeepAlive>,
+    exit: Rc<Exit>,
 }
 
 impl Acceptor {
+    pub fn new() -> Self {
+        Self {
+            connections: Rc::default(),
+            keep_alive: Rc::default(),
+            exit: Exit::new(Duration::ZERO),
+        }
+    }
+
     pub async fn run(self, queue: Rc<AcceptQueue>, live: Rc<LiveListener>) {
         loop {
             self.start(next(&queue).await, &live);
@@ -34,7 +43,10 @@ impl Acceptor {
         }
     }
 
-    pub async fn until_idle(&self) {
+    /// Tunnels that are at rest for `idle` are closed meanwhile.
+    pub async fn until_idle(&self, idle: Duration) {
+        self.exit.set(idle);
+        self.exit.close();
         self.connections.until_empty().await;
     }
 
@@ -43,16 +55,17 @@ impl Acceptor {
         let open = OpenConnection::count(listener.counters.clone());
         match listener.config.protocol {
             Protocol::Http => {
-                let (live, keep_alive) = (live.clone(), self.keep_alive.clone());
-                self.connections.spawn(open, move || http::serve(accepted, live, keep_alive));
+                let (live, keep_alive, exit) =
+                    (live.clone(), self.keep_alive.clone(), self.exit.clone());
+                self.connections.spawn(open, move || http::serve(accepted, live, keep_alive, exit));
             }
             Protocol::Dns => {
                 let live = live.clone();
                 self.connections.spawn(open, move || tcp::dns::serve(accepted, live));
             }
             Protocol::Tcp | Protocol::Udp | Protocol::Ntp => {
-                let live = live.clone();
-                self.connections.spawn(open, move || tcp::serve(accepted, live));
+                let (live, exit) = (live.clone(), self.exit.clone());
+                self.connections.spawn(open, move || tcp::serve(accepted, live, exit));
             }
         }
     }

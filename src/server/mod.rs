@@ -5,48 +5,54 @@
 
 mod accept;
 mod admin;
+mod any_port;
+mod logs;
+mod metrics;
 mod snapshot;
 mod sockets;
 mod state;
+pub mod status;
 mod worker;
 
 use std::{
     collections::HashSet,
     io,
     num::NonZeroUsize,
-    rc::Rc,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use arc_swap::ArcSwap;
-
 use self::{
+    admin::Admin,
+    any_port::Assigned,
+    logs::Logs,
     snapshot::{Limits, Snapshot},
     sockets::Bound,
-    state::State,
     worker::{Command, Workers},
 };
+pub use self::{admin::drain::Drained, state::State};
 use crate::{
-    config::{Config, KeyPath, Problem},
-    net::{tls::Credentials, unix::SocketFile},
+    config::{self, Config, ListenAddress, Problem, Shutdown},
+    net::{inherited::Inherited, tls::Credentials},
     probe::Probes,
-    runtime::Task,
+    source::Bundle,
     upstream::{Resolver, Surroundings, Wanted},
 };
 
 pub struct Server {
-    config: Config,
-    credentials: Credentials,
+    /// With the ports that the kernel has chosen filled in.
+    bundle: Bundle,
     /// The first config, for the settings that only a restart can change.
     fixed: Config,
     limits: Limits,
-    state: Rc<State>,
+    state: Arc<State>,
     workers: Workers,
     bound: Bound,
+    assigned: Assigned,
+    logs: Logs,
     resolver: Resolver,
     probes: Probes,
-    admin: Option<(Task, Option<SocketFile>)>,
+    admin: Admin,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,73 +72,69 @@ pub enum Need {
 }
 
 impl Server {
-    /// Starts serving a valid config. `sha256` names it on the admin listener.
-    pub async fn start(
-        config: Config,
-        credentials: Credentials,
-        sha256: Option<String>,
-    ) -> Result<Self, StartError> {
-        let limits = Limits::new(worker_count(&config));
-        let state = Rc::new(State::new(Arc::new(ArcSwap::from_pointee(Snapshot::default()))));
-        let admin = config.admin.as_ref().map(|admin| admin::bind(&admin.socket())).transpose();
-        let admin = admin.map_err(|error| {
-            StartError::Config(KeyPath::of("admin").key("listen").problem(error.to_string()))
-        })?;
+    pub async fn start(bundle: Bundle, inherited: Inherited) -> Result<Self, StartError> {
+        let config = &bundle.config;
+        let (limits, state) = (Limits::new(worker_count(config)), Arc::new(State::default()));
         let mut server = Self {
-            config: Config::default(),
-            credentials: Credentials::default(),
+            bundle: Bundle::default(),
             fixed: Config {
                 workers: config.workers,
                 admin: config.admin.clone(),
                 ..Config::default()
             },
             limits,
+            admin: Admin::bind(config.admin.as_ref(), &inherited).map_err(StartError::Config)?,
             workers: Workers::start(limits.workers, &state.snapshot)?,
-            state,
-            bound: Bound::default(),
+            bound: Bound::new(inherited),
+            assigned: Assigned::default(),
+            logs: Logs::new(limits.workers, state.lost_lines.clone()),
             resolver: Resolver::default(),
             probes: Probes::default(),
-            admin: None,
+            state,
         };
-        server.apply(config, credentials, sha256).await.map_err(StartError::Config)?;
-        server.admin = admin
-            .map(|(socket, file)| (Task::spawn(admin::serve(socket, server.state.clone())), file));
-        if let Some(admin) = &server.fixed.admin {
-            tracing::info!(listen = %admin.listen, "admin is listening");
+        if let Err(problem) = server.apply(bundle).await {
+            server.stop();
+            return Err(StartError::Config(problem));
         }
+        for key in
+            server.bound.unused().filter(|key| !server.admin.addresses.contains(&key.address))
+        {
+            tracing::warn!("was given a socket for {key}, but no listener has that address");
+        }
+        server.admin.serve(&server.state);
         Ok(server)
     }
 
-    /// Moves to a valid config. On an error, the old one serves on untouched.
-    pub async fn apply(
-        &mut self,
-        config: Config,
-        credentials: Credentials,
-        sha256: Option<String>,
-    ) -> Result<(), Problem> {
-        self.resolver.follow(&config.resolver, &host_names(&config)).await;
-        let outcome = match self.bound.prepare(&config, &self.workers) {
+    /// On an error, the old config serves on untouched.
+    pub async fn apply(&mut self, mut bundle: Bundle) -> Result<(), Problem> {
+        self.resolver.follow(&bundle.config.resolver, &host_names(&bundle.config)).await;
+        let outcome = match self.prepare(&mut bundle.config) {
             Ok(change) => {
-                warn_of_expired(&credentials);
-                (self.config, self.credentials) = (config, credentials);
+                warn_of_expired(&bundle.credentials);
+                self.bundle = bundle;
                 self.commit(change).await;
-                self.state.applied(sha256, self.needs_restart());
+                self.state.applied(&self.bundle, self.needs_restart());
                 Ok(())
             }
             Err(problem) => Err(problem),
         };
-        self.resolver.settle(&self.config.resolver, &host_names(&self.config));
+        let config = &self.bundle.config;
+        self.resolver.settle(&config.resolver, &host_names(config));
+        self.logs.close_all_but(config);
         outcome
     }
 
-    /// Records a config that was not applied.
-    pub fn reject(&self, error: String) {
-        self.state.rejected(error);
+    pub fn state(&self) -> &Arc<State> {
+        &self.state
     }
 
-    /// Records that the source once more holds the config that is running.
-    pub fn reconcile(&self) {
-        self.state.reconciled();
+    /// As they are bound.
+    pub fn admin_addresses(&self) -> &[ListenAddress] {
+        &self.admin.addresses
+    }
+
+    pub fn reopen_logs(&self) {
+        self.logs.reopen();
     }
 
     /// Cancelling this loses nothing.
@@ -148,24 +150,49 @@ impl Server {
     }
 
     /// Fails readiness, serves on for the delay, stops accepting, and waits for work in flight.
-    pub async fn shut_down(self) {
-        let (delay, timeout) = (self.config.shutdown.delay.0, self.config.shutdown.timeout.0);
-        self.state.draining.set(true);
-        tokio::time::sleep(delay).await;
-        if tokio::time::timeout(timeout, self.workers.tell(|_| Command::Drain)).await.is_err() {
+    /// [`Self::stop`] has to follow, also if this is cancelled.
+    pub async fn drain(&self) {
+        let Shutdown { delay, timeout, idle } = self.bundle.config.shutdown;
+        self.state.begin_draining();
+        tokio::time::sleep(delay.0).await;
+        if tokio::time::timeout(timeout.0, self.workers.tell(|_| Command::Drain(idle.0)))
+            .await
+            .is_err()
+        {
             tracing::warn!("shutdown.timeout has passed; closing the connections that are left");
         }
+    }
+
+    /// Ends all that is still served, and blocks until the access logs are written.
+    pub fn stop(self) {
+        self.state.begin_draining();
         self.workers.stop();
+        self.logs.flush();
+    }
+
+    /// The caller must commit the change.
+    fn prepare(&mut self, config: &mut Config) -> Result<sockets::Change, Problem> {
+        self.logs.open(config)?;
+        let (assigned, reserved) = self.assigned.fill_in(config, self.limits.workers)?;
+        let change = self.bound.prepare(config, &self.workers, reserved)?;
+        self.assigned = assigned;
+        Ok(change)
     }
 
     async fn commit(&mut self, mut change: sockets::Change) {
         let previous = self.state.snapshot.load_full();
         let surroundings = Surroundings {
             resolver: &self.resolver,
-            credentials: &self.credentials,
+            credentials: &self.bundle.credentials,
             workers: self.limits.workers,
         };
-        let snapshot = Arc::new(Snapshot::new(&self.config, &previous, surroundings, self.limits));
+        let snapshot = Arc::new(Snapshot::new(
+            &self.bundle.config,
+            &previous,
+            surroundings,
+            &self.logs,
+            self.limits,
+        ));
         self.probes.follow(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
         self.workers.tell(|worker| Command::Follow(change.take_opened(worker))).await;
@@ -179,12 +206,18 @@ impl Server {
         }
     }
 
-    fn needs_restart(&self) -> Vec<&'static str> {
-        let workers = self.config.workers != self.fixed.workers
-            && worker_count(&self.config) != self.limits.workers;
-        let changed = [("workers", workers), ("admin", self.config.admin != self.fixed.admin)];
-        let keys: Vec<_> =
-            changed.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect();
+    fn needs_restart(&self) -> Vec<String> {
+        let config = &self.bundle.config;
+        let workers =
+            config.workers != self.fixed.workers && worker_count(config) != self.limits.workers;
+        let [now, then] =
+            [config, &self.fixed].map(|config| config.admin.as_ref().map(config::Admin::addresses));
+        let changed = [("workers", workers), ("admin", now != then)];
+        let keys: Vec<_> = changed
+            .into_iter()
+            .filter(|&(_, changed)| changed)
+            .map(|(key, _)| key.to_owned())
+            .collect();
         for key in &keys {
             tracing::warn!(
                 "the change to `{key}` needs a restart; the rest of the config is applied"

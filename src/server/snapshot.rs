@@ -9,6 +9,7 @@ use std::{
 
 use rustix::process::{Resource, getrlimit};
 
+use super::logs::Logs;
 use crate::{
     config::{self, Config, Name, Protocol, SocketKey, Transport},
     observe::{PerWorker, warn_rarely},
@@ -49,6 +50,7 @@ impl Snapshot {
         config: &Config,
         previous: &Self,
         surroundings: Surroundings<'_>,
+        logs: &Logs,
         limits: Limits,
     ) -> Self {
         let mut snapshot =
@@ -108,6 +110,11 @@ impl Snapshot {
                 pool,
                 routes: Routes::new(routes()),
                 tls: surroundings.credentials.terminator(index),
+                access_log: logs.of(&name, config),
+                traffic: old.map_or_else(
+                    || Arc::new(PerWorker::new(limits.workers)),
+                    |old| old.traffic.clone(),
+                ),
                 seats: old.map(|listener| listener.seats.clone()).unwrap_or_default(),
                 counters: counters.unwrap_or_else(|| Arc::new(PerWorker::new(limits.workers))),
                 rates: config

@@ -8,11 +8,12 @@ use std::{collections::HashMap, io};
 
 use socket2::Socket;
 
-use super::worker::Workers;
+use super::{any_port::Reserved, worker::Workers};
 use crate::{
     config::{Config, KeyPath, Problem, SocketKey, Transport},
     net::{
         accept::AcceptQueue,
+        inherited::Inherited,
         listen::{self, BindError, Binding},
         unix::SocketFile,
     },
@@ -24,6 +25,7 @@ use crate::{
 pub struct Bound {
     by_port: HashMap<u16, Vec<SocketKey>>,
     files: HashMap<SocketKey, SocketFile>,
+    inherited: Inherited,
 }
 
 #[derive(Default)]
@@ -42,45 +44,57 @@ pub enum Opened {
 }
 
 impl Bound {
+    pub fn new(inherited: Inherited) -> Self {
+        Self { inherited, ..Self::default() }
+    }
+
+    /// The inherited sockets that no listener has.
+    pub fn unused(&self) -> impl Iterator<Item = &SocketKey> {
+        self.inherited.keys().filter(|key| !self.holds(key))
+    }
+
     /// Binds all that `config` adds, or nothing. The caller must commit the change.
-    pub fn prepare(&mut self, config: &Config, workers: &Workers) -> Result<Change, Problem> {
+    pub fn prepare(
+        &mut self,
+        config: &Config,
+        workers: &Workers,
+        mut reserved: Reserved,
+    ) -> Result<Change, Problem> {
         let listeners = config.listeners.iter().enumerate();
         let wanted: Vec<_> = listeners
             .flat_map(|(index, listener)| listener.sockets().map(move |key| (index, key)))
             .collect();
-        let mut missing: Vec<_> =
-            wanted.iter().filter(|(_, key)| !self.on_port(key).contains(key)).cloned().collect();
+        let mut missing: Vec<_> = wanted.iter().filter(|(_, key)| !self.holds(key)).collect();
         // A socket that overlaps one of ours takes its traffic at once, so those come last, when
         // little is left that could fail.
         missing.sort_by_key(|(_, key)| self.overlaps(key));
 
         let mut change =
             Change { opened: workers.threads().map(|_| Vec::new()).collect(), ..Change::default() };
-        let mut files = Vec::new();
-        for (index, key) in &missing {
+        let (mut added, mut files) = (Vec::new(), Vec::new());
+        for (index, key) in missing {
             let problem = |error: BindError| {
                 KeyPath::of("listener").index(*index).key("listen").problem(error.to_string())
             };
-            let Binding { sockets, file } =
-                listen::bind(key, change.opened.len(), self.on_port(key)).map_err(problem)?;
-            files.extend(file.map(|file| (key.clone(), file)));
-            for ((socket, thread), opened) in
-                sockets.into_iter().zip(workers.threads()).zip(&mut change.opened)
+            for (key, Binding { sockets, file }) in
+                self.obtain(key, change.opened.len(), &mut reserved).map_err(problem)?
             {
-                let socket = thread.register(|| Opened::new(key, socket));
-                opened.push((
-                    key.clone(),
-                    socket.map_err(|cause| problem(BindError { key: key.clone(), cause }))?,
-                ));
+                for ((socket, thread), opened) in
+                    sockets.into_iter().zip(workers.threads()).zip(&mut change.opened)
+                {
+                    let socket = thread.register(|| Opened::new(&key, socket));
+                    opened.push((
+                        key.clone(),
+                        socket.map_err(|cause| problem(BindError { key: key.clone(), cause }))?,
+                    ));
+                }
+                files.extend(file.map(|file| (key.clone(), file)));
+                added.push(key);
             }
         }
 
         let wanted: Self = wanted.into_iter().map(|(_, key)| key).collect();
-        let held = self
-            .by_port
-            .drain()
-            .flat_map(|(_, keys)| keys)
-            .chain(missing.into_iter().map(|(_, key)| key));
+        let held = self.by_port.drain().flat_map(|(_, keys)| keys).chain(added);
         let (kept, closing): (Vec<_>, Vec<_>) =
             held.partition(|key| wanted.on_port(key).iter().any(|wanted| wanted.covers(key)));
         change.hands_over = closing.iter().any(|key| wanted.overlaps(key));
@@ -89,6 +103,39 @@ impl Bound {
         self.files.retain(|key, _| !change.closing.contains(key));
         self.files.extend(files);
         Ok(change)
+    }
+
+    /// The sockets for `key` that we do not hold yet: those that we were given, or else new ones.
+    fn obtain(
+        &self,
+        key: &SocketKey,
+        workers: usize,
+        reserved: &mut Reserved,
+    ) -> Result<Vec<(SocketKey, Binding)>, BindError> {
+        if self.inherited.within(key).next().is_none() {
+            let binding = match reserved.remove(key) {
+                Some(sockets) => Binding { sockets, file: None },
+                None => listen::bind(key, workers, self.on_port(key))?,
+            };
+            return Ok(vec![(key.clone(), binding)]);
+        }
+        let share = |(own, socket): &(SocketKey, Socket)| {
+            // Workers that read one UDP socket would tear each client's flow apart.
+            let copies = if own.transport == Transport::Udp { 1 } else { workers };
+            let sockets = (0..copies).map(|_| socket.try_clone()).collect::<io::Result<_>>();
+            Ok((
+                own.clone(),
+                Binding {
+                    sockets: sockets.map_err(|cause| BindError { key: own.clone(), cause })?,
+                    file: None,
+                },
+            ))
+        };
+        self.inherited.within(key).filter(|(own, _)| !self.holds(own)).map(share).collect()
+    }
+
+    fn holds(&self, key: &SocketKey) -> bool {
+        self.on_port(key).contains(key)
     }
 
     fn on_port(&self, key: &SocketKey) -> &[SocketKey] {

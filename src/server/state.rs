@@ -1,58 +1,100 @@
-//! What the admin listener reports.
+//! What can be asked of a server, from any thread.
 
 use std::{
-    cell::{Cell, RefCell},
-    sync::Arc,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::SystemTime,
 };
 
-use arc_swap::ArcSwap;
-use serde::Serialize;
+use arc_swap::{ArcSwap, ArcSwapOption};
 
-use super::snapshot::Snapshot;
+use super::{
+    metrics,
+    snapshot::Snapshot,
+    status::{ConfigStatus, Status},
+};
+use crate::{
+    config::ListenAddress,
+    observe::Counter,
+    source::{Bundle, Token},
+};
 
 pub struct State {
-    pub snapshot: Arc<ArcSwap<Snapshot>>,
-    pub config: RefCell<ConfigStatus>,
-    pub draining: Cell<bool>,
+    pub(super) snapshot: Arc<ArcSwap<Snapshot>>,
+    pub(super) token: ArcSwapOption<Token>,
+    /// Of all access logs.
+    pub(super) lost_lines: Arc<Counter>,
+    pub(super) rejections: AtomicU64,
+    pub(super) started: SystemTime,
+    config: Mutex<ConfigStatus>,
+    draining: AtomicBool,
 }
 
-#[derive(Clone, Default, Serialize)]
-pub struct ConfigStatus {
-    /// Counts the configs applied. It moves once every worker serves the new one.
-    pub generation: u64,
-    pub sha256: Option<String>,
-    /// Why the source is not what is running.
-    pub error: Option<String>,
-    /// Keys whose new values wait for a restart.
-    pub needs_restart: Vec<&'static str>,
-    #[serde(skip)]
-    pub rejections: u64,
+impl Default for State {
+    fn default() -> Self {
+        Self {
+            snapshot: Arc::default(),
+            token: ArcSwapOption::empty(),
+            lost_lines: Arc::default(),
+            rejections: AtomicU64::new(0),
+            started: SystemTime::now(),
+            config: Mutex::default(),
+            draining: AtomicBool::new(false),
+        }
+    }
 }
 
 impl State {
-    pub fn new(snapshot: Arc<ArcSwap<Snapshot>>) -> Self {
-        Self { snapshot, config: RefCell::default(), draining: Cell::new(false) }
+    pub fn status(&self) -> Status {
+        Status::of(self)
     }
 
-    pub fn applied(&self, sha256: Option<String>, needs_restart: Vec<&'static str>) {
-        let mut config = self.config.borrow_mut();
-        *config = ConfigStatus {
-            generation: config.generation + 1,
-            sha256,
-            error: None,
-            needs_restart,
-            rejections: config.rejections,
-        };
-        tracing::info!(generation = config.generation, "config applied");
+    /// In Prometheus's text format.
+    pub fn metrics(self: &Arc<Self>) -> prometheus::Result<String> {
+        metrics::render(self)
     }
 
-    pub fn rejected(&self, error: String) {
-        let mut config = self.config.borrow_mut();
-        config.rejections += 1;
+    /// Each listener's name and first address, in the order of the config.
+    pub fn addresses(&self) -> Vec<(String, ListenAddress)> {
+        let snapshot = self.snapshot.load();
+        snapshot
+            .listeners
+            .iter()
+            .map(|listener| (listener.name.to_string(), listener.config.listen.first.clone()))
+            .collect()
+    }
+
+    /// Records a config that was not applied.
+    pub fn reject(&self, error: String) {
+        let mut config = self.config();
+        self.rejections.fetch_add(1, Relaxed);
         config.error = Some(error);
     }
 
-    pub fn reconciled(&self) {
-        self.config.borrow_mut().error = None;
+    /// Records that the source once more holds the config that is running.
+    pub fn reconcile(&self) {
+        self.config().error = None;
+    }
+
+    pub(super) fn applied(&self, bundle: &Bundle, needs_restart: Vec<String>) {
+        self.token.store(bundle.token.clone().map(Arc::new));
+        let generation = self.config().generation + 1;
+        *self.config() =
+            ConfigStatus { generation, sha256: bundle.sha256.clone(), error: None, needs_restart };
+        tracing::info!(generation, "config applied");
+    }
+
+    pub(super) fn config(&self) -> MutexGuard<'_, ConfigStatus> {
+        self.config.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn begin_draining(&self) {
+        self.draining.store(true, Relaxed);
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.draining.load(Relaxed)
     }
 }

@@ -6,6 +6,7 @@ use std::{
     num::NonZeroUsize,
     rc::{Rc, Weak},
     sync::Arc,
+    time::Duration,
 };
 
 use arc_swap::ArcSwap;
@@ -24,8 +25,8 @@ pub enum Command {
     /// Serve by the newest snapshot, on these sockets too.
     Follow(Vec<(SocketKey, Opened)>),
     Close(Vec<SocketKey>),
-    /// Close every socket, and answer once all work is done.
-    Drain,
+    /// Close every socket, and answer once all work is done. Tunnels may be at rest for this long.
+    Drain(Duration),
 }
 
 type Letter = (Command, oneshot::Sender<()>);
@@ -106,7 +107,7 @@ enum Socket {
 
 impl Worker {
     fn new(snapshot: Arc<ArcSwap<Snapshot>>) -> Self {
-        Self { snapshot, posts: HashMap::new(), orphans: Vec::new(), acceptor: Acceptor::default() }
+        Self { snapshot, posts: HashMap::new(), orphans: Vec::new(), acceptor: Acceptor::new() }
     }
 
     async fn run(mut self, mut letters: mpsc::Receiver<Letter>) {
@@ -115,8 +116,8 @@ impl Worker {
                 Command::Follow(opened) => self.follow(opened).await,
                 Command::Close(keys) => self.close(&keys).await,
                 // The mailbox closes when the time for draining is up.
-                Command::Drain => tokio::select! {
-                    () = self.drain() => {}
+                Command::Drain(idle) => tokio::select! {
+                    () = self.drain(idle) => {}
                     _ = letters.recv() => return,
                 },
             }
@@ -157,7 +158,7 @@ impl Worker {
         self.rehome_orphans();
     }
 
-    async fn drain(&mut self) {
+    async fn drain(&mut self, idle: Duration) {
         let mut last_replies = Vec::new();
         for post in std::mem::take(&mut self.posts).into_values() {
             post.live.close();
@@ -167,10 +168,10 @@ impl Worker {
             }
         }
         self.orphans.iter().filter_map(Weak::upgrade).for_each(|live| live.close());
+        self.acceptor.until_idle(idle).await;
         for task in last_replies {
             task.finished().await;
         }
-        self.acceptor.until_idle().await;
     }
 
     fn post(&self, socket: Socket, listener: &Arc<Listener>) -> Post {

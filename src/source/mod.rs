@@ -1,6 +1,8 @@
-//! A file in, a [`Config`] and its certificates out; and word of when any of those files has changed.
+//! Text in, a [`Bundle`] out: a config with all that its files hold. And word of when any of those has changed.
 
 mod read;
+mod token;
+#[cfg(feature = "cli")]
 mod watch;
 
 use std::{
@@ -10,24 +12,37 @@ use std::{
 };
 
 use sha2::{Digest, Sha256};
+pub use token::Token;
+#[cfg(feature = "cli")]
 pub use watch::Watcher;
 
 use crate::{
-    config::{self, Config, FilePath, KeyPath, Problem, Report},
+    config::{self, Config, FilePath, KeyPath, Ports, Problem, Report},
     net::tls::Credentials,
 };
 
-/// A config file's content at one moment.
+/// A config's text at one moment.
 pub struct Source {
+    /// For messages, and for the directory that relative paths start from.
     path: PathBuf,
     text: String,
     /// Of the bytes as they are on disk, in hex.
-    pub sha256: String,
+    sha256: String,
+}
+
+/// All that a server needs of a valid config.
+#[derive(Clone, Default)]
+pub struct Bundle {
+    pub config: Config,
+    pub credentials: Credentials,
+    pub token: Option<Token>,
+    /// Names the config on the admin listener.
+    pub sha256: Option<String>,
 }
 
 /// What came of a config and the files that it names.
 pub struct Loaded {
-    pub outcome: Result<(Config, Credentials), Report>,
+    pub outcome: Result<Bundle, Report>,
     /// The named files that were read or found missing. A change to any of them is a change of config.
     pub files: Vec<PathBuf>,
     /// Of the content of all the files.
@@ -37,28 +52,36 @@ pub struct Loaded {
 impl Source {
     /// Blocks while it reads.
     pub fn read(path: &Path) -> Result<Self, Report> {
-        let file = path.display().to_string();
-        let bytes = read::bytes(path).map_err(|error| Report::whole_file(&file, error))?;
+        let bytes = read::bytes(path)
+            .map_err(|error| Report::whole_file(&path.display().to_string(), error))?;
+        Self::new(path, bytes)
+    }
+
+    pub fn new(path: &Path, bytes: Vec<u8>) -> Result<Self, Report> {
         let sha256 = hex::encode(Sha256::digest(&bytes));
-        Ok(Self { text: read::text(&file, bytes)?, path: path.to_owned(), sha256 })
+        Ok(Self {
+            text: read::text(&path.display().to_string(), bytes)?,
+            path: path.to_owned(),
+            sha256,
+        })
+    }
+
+    /// The config alone, with no look at the files that it names.
+    pub fn parse(&self, ports: Ports) -> Result<Config, Report> {
+        config::toml::parse(&self.path.display().to_string(), &self.text, ports, &|name| {
+            std::env::var_os(name)
+        })
     }
 
     /// Blocks while it reads the files that the config names.
-    pub fn load(&self) -> Loaded {
+    pub fn load(&self, ports: Ports) -> Loaded {
         let mut named = Named {
             directory: self.path.parent().unwrap_or(Path::new("")),
             contents: BTreeMap::new(),
         };
-        let config = config::toml::parse(&self.path.display().to_string(), &self.text, &|name| {
-            std::env::var_os(name)
-        });
-        let outcome = config.and_then(|mut config| {
-            let mut problems = named.anchor(&mut config.resolver);
-            match Credentials::load(&config, &mut |file| named.read(file)) {
-                Ok(credentials) if problems.is_empty() => return Ok((config, credentials)),
-                loaded => problems.extend(loaded.err().into_iter().flatten()),
-            }
-            Err(self.report(problems))
+        let outcome = self.parse(ports).and_then(|config| {
+            let bundle = named.bundle(config).map_err(|problems| self.report(problems))?;
+            Ok(Bundle { sha256: Some(self.sha256.clone()), ..bundle })
         });
         let contents = named
             .contents
@@ -84,23 +107,45 @@ struct Named<'a> {
 }
 
 impl Named<'_> {
+    fn bundle(&mut self, mut config: Config) -> Result<Bundle, Vec<Problem>> {
+        config.anchor_paths(
+            &std::path::absolute(self.directory.join(".")).unwrap_or(self.directory.to_owned()),
+        );
+        // The resolver reads its own files as it goes, and takes one that is missing for empty.
+        let files =
+            [("resolv_conf", &config.resolver.resolv_conf), ("hosts", &config.resolver.hosts)];
+        let unreadable = files.into_iter().filter_map(|(key, file)| {
+            let (file, error) =
+                file.as_ref().and_then(|file| Some((file, read::bytes(file.as_path()).err()?)))?;
+            Some(KeyPath::of("resolver").key(key).problem(format!("{file}: {error}")))
+        });
+        let mut problems: Vec<_> = unreadable.collect();
+
+        let token =
+            config.admin.as_ref().and_then(|admin| admin.token_file.as_ref()).and_then(|file| {
+                let token = self.read(file).and_then(|bytes| {
+                    Token::from_file(&bytes).map_err(|error| format!("{file} {error}"))
+                });
+                token
+                    .map_err(|error| {
+                        problems.push(KeyPath::of("admin").key("token_file").problem(error))
+                    })
+                    .ok()
+            });
+        match Credentials::load(&config, &mut |file| self.read(file)) {
+            Ok(credentials) if problems.is_empty() => {
+                return Ok(Bundle { config, credentials, token, sha256: None });
+            }
+            loaded => problems.extend(loaded.err().into_iter().flatten()),
+        }
+        Err(problems)
+    }
+
     fn read(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
         let file = file.under(self.directory);
         let read = || {
             read::bytes(file.as_path()).map(Arc::from).map_err(|error| format!("{file}: {error}"))
         };
         self.contents.entry(file.as_path().to_owned()).or_insert_with(read).clone()
-    }
-
-    /// The resolver reads its own files as it goes, so it needs their whole paths.
-    fn anchor(&self, resolver: &mut config::Resolver) -> Vec<Problem> {
-        let files = [("resolv_conf", &mut resolver.resolv_conf), ("hosts", &mut resolver.hosts)];
-        let problems = files.into_iter().filter_map(|(key, file)| {
-            let file = file.as_mut()?;
-            *file = file.under(self.directory);
-            let error = read::bytes(file.as_path()).err()?;
-            Some(KeyPath::of("resolver").key(key).problem(format!("{file}: {error}")))
-        });
-        problems.collect()
     }
 }

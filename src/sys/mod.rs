@@ -1,6 +1,17 @@
 //! System calls that no well-kept crate offers safely. This is the only place for unsafe code.
 
 #![allow(unsafe_code)]
+#![cfg_attr(
+    feature = "unstable",
+    allow(
+        missing_docs,
+        clippy::len_without_is_empty,
+        clippy::missing_errors_doc,
+        clippy::must_use_candidate,
+        clippy::new_without_default,
+        reason = "that feature makes a part of this public, but no API"
+    )
+)]
 
 mod bind;
 mod cmsg;
@@ -11,10 +22,7 @@ mod sockaddr;
 mod watched;
 
 pub use bind::defer_port;
-#[allow(
-    unused_imports,
-    reason = "the test kit's load generator, which includes this module, names it"
-)]
+#[cfg(feature = "unstable")]
 pub use cmsg::LocalIp;
 pub use cmsg::report_local_ip;
 pub use lease::is_open_for_writing;

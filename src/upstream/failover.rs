@@ -97,11 +97,12 @@ impl<'p> Failover<'p> {
     ) -> impl Future<Output = Result<Channel, DialError>> + use<'p> {
         let (pool, ends, destination) = (self.pool, self.ends, self.destination(member));
         async move {
-            let channel = pool
+            let mut channel = pool
                 .dialler
                 .connect((&destination, member.host.as_ref()), Some(ends), speaking)
                 .await?;
             member.upstream.counters.local().connections.add(1);
+            channel.meter.traffic = Some(member.upstream.traffic.clone());
             Ok(channel)
         }
     }
@@ -129,7 +130,7 @@ impl<'p> Failover<'p> {
         loop {
             let (Pick { member, lease }, started) = (self.pick(Depth::Any)?, Instant::now());
             if let Some(channel) = self.attempt(member, patience, self.dial(member, None)).await {
-                lease.report_latency(|| started.elapsed());
+                member.upstream.report_latency(started.elapsed());
                 member.upstream.report_success();
                 return Ok((channel, lease));
             }

@@ -1,9 +1,6 @@
 //! An upstream as one generation of its pool has it, and the claim that work makes on it.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{
     Upstream,
@@ -20,7 +17,7 @@ pub struct Member {
     pub weight: u32,
     /// From an SRV record. Lower comes first.
     pub priority: u16,
-    /// Equal for members whose connections can stand in for each other, in any pool or generation.
+    /// Equal for members whose connections can stand in for each other, in any generation.
     pub fingerprint: u128,
     pub(super) bidder: Bidder,
 }
@@ -60,9 +57,8 @@ impl Lease {
         member.config.max_conns.is_none_or(|most| before < most.get()).then_some(lease)
     }
 
-    /// Says how long the upstream took to answer, if the pool wants to know.
-    pub fn report_latency(&self, latency: impl FnOnce() -> Duration) {
-        self.0.report_latency(latency);
+    pub fn upstream(&self) -> &Upstream {
+        &self.0
     }
 }
 

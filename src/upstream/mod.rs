@@ -5,6 +5,7 @@
 
 mod balance;
 mod clock;
+mod counters;
 mod dialler;
 mod discovery;
 mod failover;
@@ -12,6 +13,7 @@ mod health;
 mod member;
 mod pick;
 mod pool;
+mod pool_state;
 mod retry_budget;
 mod rotation;
 mod state;
@@ -19,6 +21,7 @@ mod sticky;
 
 pub use balance::rendezvous::Slot;
 pub use clock::{Clock, Jury, Reading};
+pub use counters::UpstreamCounters;
 pub use dialler::Dialler;
 pub use discovery::{Resolver, Wanted};
 pub use failover::{Failover, Pick, Unreachable};
@@ -26,4 +29,4 @@ pub use health::{Fault, Thresholds, Verdict};
 pub use member::{Lease, Member};
 pub use pick::Depth;
 pub use pool::{Pool, Surroundings};
-pub use state::Upstream;
+pub use state::{Drainer, Upstream};

@@ -13,8 +13,8 @@ use foldhash::HashMap;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
-    Dialler, Fault, Member, Resolver, Upstream, balance::rendezvous::Bidder, discovery::Found,
-    rotation::Rotation, state::PoolState, sticky::Sticky,
+    Dialler, Drainer, Fault, Member, Resolver, Upstream, balance::rendezvous::Bidder,
+    discovery::Found, pool_state::PoolState, rotation::Rotation, sticky::Sticky,
 };
 use crate::{
     config::{self, Balance, Bounded, Check, Endpoint, Name, Protocol, SourceAddress},
@@ -22,12 +22,15 @@ use crate::{
         dial::{self, DialError},
         tls::Credentials,
     },
+    observe::{Histogram, PerWorker},
 };
 
 pub struct Pool {
     name: Name,
     /// Without its `upstreams`, which have become the members.
     pub config: config::Pool,
+    /// Of a listener in front of it.
+    pub protocol: Option<Protocol>,
     pub check: Check,
     pub dialler: Dialler,
     pub check_dialler: Dialler,
@@ -72,6 +75,7 @@ impl Pool {
         let mut pool = Self {
             name: name.clone(),
             config: config::Pool { upstreams: Vec::new(), ..config.clone() },
+            protocol,
             check: config.health.check(protocol),
             dialler: dialler(config.proxy_protocol, config.tls()),
             check_dialler: dialler(config.check_proxy_protocol(), config.check_tls()),
@@ -132,9 +136,15 @@ impl Pool {
             }
             Arc::new(upstream)
         };
-        upstream.set_draining(entry.drain);
+        upstream.set_draining(Drainer::Config, entry.drain);
         let mut hasher = Xxh3Default::new();
-        (&address, self.dialler.tls.as_ref().and(host.as_ref()), &self.dialler).hash(&mut hasher);
+        (
+            Arc::as_ptr(&upstream),
+            &address,
+            self.dialler.tls.as_ref().and(host.as_ref()),
+            &self.dialler,
+        )
+            .hash(&mut hasher);
         let weight = entry.weight.get() * u32::from(weight);
         self.members.push(Member {
             upstream,
@@ -150,6 +160,11 @@ impl Pool {
 
     pub fn name(&self) -> &Name {
         &self.name
+    }
+
+    /// How long its upstreams have taken to answer.
+    pub fn latencies(&self) -> &PerWorker<Histogram> {
+        &self.state.latencies
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Upstream>> {

@@ -5,29 +5,29 @@ use std::{
     num::NonZeroUsize,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
-use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::{
-    Clock,
+    Clock, UpstreamCounters,
     balance::latency::PeakEwma,
     health::{Fault, Health, Thresholds, Verdict},
-    retry_budget::RetryBudget,
+    pool_state::PoolState,
 };
 use crate::{
-    config::{Endpoint, Name, Passive},
-    observe::{Counter, PerWorker},
+    config::{Endpoint, Passive},
+    observe::{PerWorker, Traffic},
 };
 
 /// The data path reads only atomics. The lock is taken when something fails or recovers.
 pub struct Upstream {
     pub address: Endpoint,
     pub counters: PerWorker<UpstreamCounters>,
+    pub traffic: Arc<PerWorker<Traffic>>,
     pool: Arc<PoolState>,
     /// The number of its [`Lease`](super::Lease)s.
     pub(super) active: AtomicU32,
@@ -36,7 +36,9 @@ pub struct Upstream {
     warming_since: AtomicU64,
     up: AtomicBool,
     ejected: AtomicBool,
-    draining: AtomicBool,
+    /// A bit for each [`Drainer`].
+    drainers: AtomicU8,
+    changed: Mutex<Instant>,
     wrong_time: AtomicBool,
     has_failures: AtomicBool,
     health: Mutex<Health>,
@@ -44,60 +46,36 @@ pub struct Upstream {
     went_down: Notify,
 }
 
-#[derive(Default)]
-pub struct UpstreamCounters {
-    /// Connections, requests, queries and flows given to this upstream.
-    pub picks: Counter,
-    /// TCP connections opened to it for traffic.
-    pub connections: Counter,
-    pub failures: Counter,
-    /// Kiss codes that it has sent to NTP clients.
-    pub kisses: Counter,
+/// Who says that an upstream is to get no new work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Drainer {
+    Config = 1,
+    Operator = 2,
 }
 
-/// What every generation of one pool shares.
-pub(super) struct PoolState {
-    /// For the log. An unnamed pool is renamed with its listener.
-    pub name: ArcSwap<Name>,
-    /// Counts picks on all workers, so that the pool as a whole takes turns.
-    pub turn: AtomicU64,
-    /// Counts the times that an upstream changed its state.
-    pub revision: AtomicU64,
-    /// Whether latencies are wanted.
-    pub is_timed: AtomicBool,
-    pub retries: PerWorker<RetryBudget>,
-    pub ejecting: Mutex<()>,
-    born: Instant,
-}
-
-impl PoolState {
-    pub fn new(name: &Name, workers: NonZeroUsize) -> Self {
-        Self {
-            name: ArcSwap::from_pointee(name.clone()),
-            turn: AtomicU64::new(0),
-            revision: AtomicU64::new(0),
-            is_timed: AtomicBool::new(false),
-            retries: PerWorker::new(workers),
-            ejecting: Mutex::default(),
-            born: Instant::now(),
+impl Drainer {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Config => "the config says `drain`",
+            Self::Operator => "an operator has drained it",
         }
     }
 }
 
 impl Upstream {
-    pub const DRAIN_REASON: &str = "the config says `drain`";
-
     pub(super) fn new(address: Endpoint, pool: Arc<PoolState>, workers: NonZeroUsize) -> Self {
         Self {
             address,
             counters: PerWorker::new(workers),
+            traffic: Arc::new(PerWorker::new(workers)),
             pool,
             active: AtomicU32::new(0),
             latency: PeakEwma::default(),
             warming_since: AtomicU64::new(0),
             up: AtomicBool::new(true),
             ejected: AtomicBool::new(false),
-            draining: AtomicBool::new(false),
+            drainers: AtomicU8::new(0),
+            changed: Mutex::new(Instant::now()),
             wrong_time: AtomicBool::new(false),
             has_failures: AtomicBool::new(false),
             clock: Mutex::default(),
@@ -115,21 +93,51 @@ impl Upstream {
     }
 
     pub fn is_draining(&self) -> bool {
-        self.draining.load(Ordering::Relaxed)
+        self.drainers.load(Ordering::Relaxed) != 0
     }
 
-    pub(super) fn set_draining(&self, draining: bool) {
-        if self.draining.swap(draining, Ordering::Relaxed) == draining {
+    /// The one whose word would be the hardest to undo.
+    pub fn drainer(&self) -> Option<Drainer> {
+        let drainers = self.drainers.load(Ordering::Relaxed);
+        [Drainer::Config, Drainer::Operator]
+            .into_iter()
+            .find(|&drainer| drainers & drainer as u8 != 0)
+    }
+
+    /// It drains for as long as anyone says so.
+    pub fn set_draining(&self, by: Drainer, draining: bool) {
+        let was_draining = self.is_draining();
+        if draining {
+            self.drainers.fetch_or(by as u8, Ordering::Relaxed);
+        } else {
+            self.drainers.fetch_and(!(by as u8), Ordering::Relaxed);
+        }
+        if self.is_draining() == was_draining {
             return;
         }
-        self.pool.revision.fetch_add(1, Ordering::Release);
+        self.note_change();
         let (pool, upstream) = (self.pool.name.load(), &self.address);
         if draining {
-            tracing::info!(%pool, %upstream, reason = Self::DRAIN_REASON, "upstream is draining");
+            tracing::info!(%pool, %upstream, reason = by.reason(), "upstream is draining");
         } else {
             self.start_warming();
-            tracing::info!(%pool, %upstream, reason = "the config no longer says `drain`", "upstream has stopped draining");
+            let reason = if by == Drainer::Config {
+                "the config no longer says `drain`"
+            } else {
+                "an operator has restored it"
+            };
+            tracing::info!(%pool, %upstream, reason, "upstream has stopped draining");
         }
+    }
+
+    /// How long it has been in its present state.
+    pub fn time_in_state(&self) -> Duration {
+        self.changed.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
+    }
+
+    fn note_change(&self) {
+        *self.changed.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        self.pool.revision.fetch_add(1, Ordering::Release);
     }
 
     /// The connections, requests, flows and queries that it is busy with.
@@ -142,9 +150,19 @@ impl Upstream {
         self.latency.seconds(self.pool.born.elapsed())
     }
 
-    pub(super) fn report_latency(&self, latency: impl FnOnce() -> Duration) {
+    /// Says how long it took to connect, or to answer.
+    pub fn report_latency(&self, latency: Duration) {
+        let counters = self.counters.local();
+        counters.timed.add(1);
+        counters.microseconds.add(latency.as_micros().try_into().unwrap_or(0));
+        self.pool.latencies.local().observe(latency);
+        self.report_delay(latency);
+    }
+
+    /// Says that it has not answered in this long. Only picks go by that.
+    pub fn report_delay(&self, delay: Duration) {
         if self.pool.is_timed.load(Ordering::Relaxed) {
-            self.latency.observe(latency(), self.pool.born.elapsed());
+            self.latency.observe(delay, self.pool.born.elapsed());
         }
     }
 
@@ -190,7 +208,7 @@ impl Upstream {
 
     pub(super) fn count_failure(&self, cause: &dyn fmt::Display) {
         self.counters.local().failures.add(1);
-        self.report_latency(|| FAILURE_LATENCY);
+        self.report_delay(FAILURE_LATENCY);
         tracing::debug!(pool = %self.pool.name.load(), upstream = %self.address, "{cause}");
     }
 
@@ -247,7 +265,7 @@ impl Upstream {
         if up {
             self.start_warming();
         }
-        self.pool.revision.fetch_add(1, Ordering::Release);
+        self.note_change();
         let reason = health.reason().map(str::to_owned);
         drop(health);
 

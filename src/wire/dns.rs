@@ -1,6 +1,8 @@
 //! As much of a DNS message (RFC 1035, section 4) as a balancer needs: its header, its question, and
 //! whether the rest is whole. Messages are only ever read in place, so all else passes through.
 
+use std::fmt::Write;
+
 /// A well-formed message.
 #[derive(Clone, Copy)]
 pub struct Message<'a> {
@@ -53,6 +55,28 @@ impl<'a> Message<'a> {
         self.question.split_last_chunk::<4>().map(|(name, _)| name)
     }
 
+    /// As a zone file has it: with a final dot, and odd bytes as `\DDD`.
+    pub fn name_as_text(self) -> Option<String> {
+        let (mut rest, mut text) = (self.name()?, String::new());
+        while let [length @ 1..=u8::MAX, tail @ ..] = rest {
+            let label;
+            (label, rest) = tail.split_at_checked((*length).into())?;
+            for &byte in label {
+                if byte.is_ascii_alphanumeric() || b"-_*".contains(&byte) {
+                    text.push(byte.into());
+                } else {
+                    write!(text, "\\{byte:03}").ok()?;
+                }
+            }
+            text.push('.');
+        }
+        Some(if text.is_empty() { ".".to_owned() } else { text })
+    }
+
+    pub fn record_type(self) -> Option<u16> {
+        self.question.last_chunk().map(|&[high, low, _, _]| u16::from_be_bytes([high, low]))
+    }
+
     pub fn response_code(self) -> u8 {
         self.header[3] & 0x0f
     }
@@ -68,9 +92,7 @@ impl<'a> Message<'a> {
 
     /// Whether this transfers a zone, changes one, or says that one has changed.
     pub fn is_zone_operation(self) -> bool {
-        let record_type =
-            self.question.last_chunk().map(|&[high, low, _, _]| u16::from_be_bytes([high, low]));
-        matches!(self.opcode(), NOTIFY | UPDATE) || matches!(record_type, Some(IXFR | AXFR))
+        matches!(self.opcode(), NOTIFY | UPDATE) || matches!(self.record_type(), Some(IXFR | AXFR))
     }
 
     /// Whether this is a response to `query`, whatever their IDs.

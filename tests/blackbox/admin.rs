@@ -6,16 +6,18 @@ use crate::kit::*;
 fn status_names_the_file_its_listeners_and_its_pools() {
     let (upstream, port) = (HttpUpstream::named("a"), free_port());
     let balancer = Balancer::start(&listener("http", port, &[upstream.address]));
-    let status = balancer.status();
+    let mut status = balancer.status();
+    assert!(status["pools"][0]["upstreams"][0]["seconds_in_state"].take().as_u64().unwrap() < 30);
     let sha256 = hex::encode(Sha256::digest(std::fs::read(&balancer.path).unwrap()));
     let name = format!("http-{port}");
     let expected = serde_json::json!({
         "version": env!("CARGO_PKG_VERSION"),
         "draining": false,
         "config": { "generation": 1, "sha256": sha256, "error": null, "needs_restart": [] },
-        "listeners": [{ "name": name, "protocol": "http", "listen": format!("[::]:{port}"), "pool": name }],
+        "listeners": [{ "name": name, "protocol": "http", "listen": format!("[::]:{port}"), "pool": name, "active": 0, "total": 0, "errors": 0 }],
         "pools": [{ "name": name, "upstreams": [
-            { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false, "active": 0 },
+            { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false,
+              "active": 0, "total": 0, "failures": 0, "seconds_in_state": null },
         ]}],
     });
     assert_eq!(status, expected);
@@ -28,9 +30,8 @@ fn names_stay_text_in_the_page_and_the_metrics() {
         &(listener("tcp", free_address(), &[free_address()]) + &format!("name = '{name}'")),
     );
     assert_eq!(balancer.status()["listeners"][0]["name"], name);
-    assert!(
-        get(balancer.admin, "/").text().contains(r"<td>&#60;b&#62;café &#34;x&#34; \ &#38;<td>")
-    );
+    let page = get(balancer.admin, "/").text();
+    assert!(page.contains(r"<td>&#60;b&#62;café &#34;x&#34; \ &#38; ") && !page.contains("<b>caf"));
     assert!(
         get(balancer.admin, "/metrics").text().contains(r#"{listener="<b>café \"x\" \\ &"} 0"#)
     );

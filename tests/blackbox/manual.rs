@@ -22,6 +22,7 @@ fn check(config: &str) -> Finished {
     let authority = tls::Authority::new();
     let (launch, shop) = (authority.launch(), authority.issue("shop.test"));
     fs::write(launch.directory.path().join("shop.pem"), shop.cert + &shop.key).unwrap();
+    fs::write(launch.directory.path().join("admin.token"), "0123456789abcdef").unwrap();
     fs::write(launch.path(), config).unwrap();
     Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(launch.path()))
 }
@@ -29,7 +30,12 @@ fn check(config: &str) -> Finished {
 #[test]
 fn every_example_is_a_valid_config() {
     let read = |path| fs::read_to_string(path).unwrap();
-    let pages: Vec<_> = files_in("docs").into_iter().map(read).chain([page("README.md")]).collect();
+    let pages: Vec<_> = files_in("docs")
+        .into_iter()
+        .filter(|path| path.extension().unwrap() == "md")
+        .map(read)
+        .chain([page("README.md")])
+        .collect();
     let blocks = pages.iter().flat_map(|page| {
         page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned())
     });
@@ -53,6 +59,7 @@ fn every_key_is_in_the_reference() {
         "[[listener]]",
         "[[listener]]\n[listener.tls]",
         "[[listener]]\n[[listener.route]]",
+        "[[listener]]\n[listener.access_log]",
         "[pool.a.tls]",
         "[pool.a.sticky]",
         "[pool.a.retry]",
@@ -94,7 +101,7 @@ fn the_documented_metrics_are_the_real_ones() {
         &(config.concat() + &listener("http", free_address(), &[free_address()]) + tls::KEYS),
     );
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
-    let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/operating.md"));
+    let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/monitoring.md"));
     let real: BTreeSet<_> = metrics
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE evenkeel_")?.split(' ').next())
@@ -104,7 +111,65 @@ fn the_documented_metrics_are_the_real_ones() {
         .filter_map(|line| line.strip_prefix("| `evenkeel_")?.split('`').next())
         .collect();
     assert_eq!(real, documented);
+    for file in ["config/monitoring/alerts.yaml", "config/monitoring/dashboard.json"] {
+        let text = page(file);
+        let names: Vec<_> = text
+            .split(|character: char| !character.is_alphanumeric() && character != '_')
+            .filter(|word| word.starts_with("evenkeel_"))
+            .collect();
+        assert!(names.len() > 10);
+        for name in names {
+            assert!(
+                metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name)),
+                "{file}: {name}"
+            );
+        }
+    }
     for reason in metrics.split("reason=\"").skip(1).map(|rest| rest.split('"').next().unwrap()) {
         assert!(manual.contains(&format!("| `{reason}` |")), "{reason}");
+    }
+}
+
+#[test]
+fn the_shipped_schema_is_the_generated_one_and_explains_every_listener_key() {
+    let printed = Process::run(evenkeel().arg("schema")).output();
+    assert!(
+        printed == page("config/evenkeel.schema.json"),
+        "run `evenkeel schema > config/evenkeel.schema.json`"
+    );
+    let schema: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    for (key, property) in schema["definitions"]["Listener"]["properties"].as_object().unwrap() {
+        assert!(
+            property["description"].is_string()
+                || ["route", "tls", "rate_limit"].contains(&key.as_str()),
+            "{key}"
+        );
+    }
+    assert_eq!(
+        schema["definitions"]["Retry"]["properties"]["budget"]["description"],
+        "The most retries, as a percentage of requests. Default: `20`."
+    );
+}
+
+#[test]
+fn every_command_has_examples_in_its_help_a_row_in_the_manual_and_completions() {
+    let output = |arguments: &[&str]| Process::run(evenkeel().args(arguments)).output();
+    let (help, manual, completions) =
+        (output(&["--help"]), page("docs/operating.md"), output(&["completions", "bash"]));
+    let listed =
+        help.split("Commands:\n").nth(1).unwrap().lines().take_while(|line| !line.is_empty());
+    let commands: Vec<_> = listed
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .filter(|name| !["", "help"].contains(name))
+        .collect();
+    assert_eq!(commands.len(), 9);
+    for command in commands {
+        let help = output(&[command, "--help"]);
+        assert!(help.split("Examples:\n").nth(1).unwrap().contains(&format!("evenkeel {command}")));
+        assert!(
+            manual.contains(&format!("`evenkeel {command}"))
+                && completions.contains(&format!("evenkeel,{command})")),
+            "{command}"
+        );
     }
 }

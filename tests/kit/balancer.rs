@@ -16,7 +16,19 @@ use super::{Process, free_address, get, until};
 
 pub fn evenkeel() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_evenkeel"));
-    command.env_remove("EVENKEEL_CONFIG").env_remove("EVENKEEL_LOG_LEVEL");
+    command.env_remove("EVENKEEL_CONFIG");
+    for name in [
+        "EVENKEEL_LOG_LEVEL",
+        "EVENKEEL_LOG_FORMAT",
+        "EVENKEEL_ADMIN",
+        "EVENKEEL_TOKEN_FILE",
+        "NOTIFY_SOCKET",
+        "LISTEN_FDS",
+        "NO_COLOR",
+        "CLICOLOR_FORCE",
+    ] {
+        command.env_remove(name);
+    }
     command
 }
 

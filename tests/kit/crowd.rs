@@ -10,7 +10,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::sys::{self, BATCH, Inbox, LocalIp, Outgoing, ReturnPath};
+use evenkeel::unstable::{self as sys, BATCH, Inbox, LocalIp, Outgoing, ReturnPath};
 
 pub struct Crowd {
     socket: UdpSocket,

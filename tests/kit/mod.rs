@@ -16,9 +16,6 @@ pub mod ntp;
 mod ports;
 mod process;
 mod servers;
-/// The batched system calls, for [`Crowd`].
-#[path = "../../src/sys/mod.rs"]
-mod sys;
 mod tcp;
 pub mod tls;
 mod udp;

@@ -10,6 +10,7 @@ use std::{
 };
 
 use super::{Error, reload::Follow, run::Process};
+use crate::net::inherited::Inherited;
 
 pub async fn run() -> Result<(), Error> {
     let (a, b) = (upstream::start("a").await?, upstream::start("b").await?);
@@ -53,7 +54,7 @@ upstreams = ["{}", "{}"]
         ),
     )?;
 
-    let process = Process::with_file(&path, Follow::Changes).await?;
+    let process = Process::with_file(&path, Follow::Changes, Inherited::default()).await?;
     let (path, sick) = (path.display(), b.http);
     writeln!(
         io::stdout(),
@@ -75,6 +76,7 @@ evenkeel is balancing two built-in upstreams, a and b. In another terminal:
   ${{EDITOR:-vi}} {path}
 
   # see what it knows, or open http://127.0.0.1:{admin}/ in a browser
+  evenkeel status --admin 127.0.0.1:{admin} --watch
   curl http://127.0.0.1:{admin}/status
 
 Ctrl-C stops it.

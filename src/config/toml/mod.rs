@@ -11,13 +11,18 @@ mod tests;
 
 use self::{decode::decode, document::Document};
 use super::{
-    Config, Problem, Report,
+    Config, Ports, Problem, Report,
     report::{Finding, MAX_ENTRIES},
 };
 pub use env::Environment;
 
 /// Reads and validates a config. `file` is only for messages.
-pub fn parse(file: &str, text: &str, environment: Environment<'_>) -> Result<Config, Report> {
+pub fn parse(
+    file: &str,
+    text: &str,
+    ports: Ports,
+    environment: Environment<'_>,
+) -> Result<Config, Report> {
     let mut document =
         Document::parse(text).map_err(|error| Report::new(file, text, vec![error]))?;
     let mut findings = Vec::new();
@@ -25,7 +30,10 @@ pub fn parse(file: &str, text: &str, environment: Environment<'_>) -> Result<Con
         match decode::<Config>(document.root(), environment) {
             Ok(config) => {
                 findings.extend(
-                    config.problems().into_iter().filter_map(|problem| document.place(problem)),
+                    config
+                        .problems(ports)
+                        .into_iter()
+                        .filter_map(|problem| document.place(problem)),
                 );
                 findings.extend(document.stray_pools.iter().filter_map(|pool| {
                     let message =

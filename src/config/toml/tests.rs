@@ -6,7 +6,7 @@ use super::*;
 use crate::config::{Check, Protocol, Style};
 
 fn read(text: &str) -> Result<Config, Report> {
-    parse("lb.toml", text, &|name| (name == "SECRET").then(|| "hunter2".into()))
+    parse("lb.toml", text, Ports::Fixed, &|name| (name == "SECRET").then(|| "hunter2".into()))
 }
 
 /// The report's lines, without the file name.
@@ -231,7 +231,7 @@ proptest! {
         let mut text = LISTENER.to_owned();
         text.replace_range(at..(at + cut).min(text.len()), &inserted);
         match read(&text) {
-            Ok(config) => prop_assert_eq!(config.problems(), []),
+            Ok(config) => prop_assert_eq!(config.problems(Ports::Fixed), []),
             Err(report) => prop_assert!(report.render(Style::Plain).starts_with("error: ")),
         }
     }

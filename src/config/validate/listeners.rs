@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::Validator;
 use crate::config::{
-    ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Name, Protocol, SocketKey,
-    Spread, Transport, problem::alternatives,
+    Admin, ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Name, Protocol,
+    SocketKey, Spread, Transport, problem::alternatives,
 };
 
 impl Validator<'_> {
@@ -42,22 +42,44 @@ impl Validator<'_> {
     }
 
     pub(super) fn addresses(&mut self) {
-        let admin =
-            self.config.admin.as_ref().map(|admin| (KeyPath::of("admin"), vec![admin.socket()]));
+        let admin = self
+            .config
+            .admin
+            .as_ref()
+            .map(|admin| (KeyPath::of("admin"), admin.sockets().collect::<Vec<_>>()));
         let listeners = self.config.listeners.iter().enumerate().map(|(index, listener)| {
             (KeyPath::of("listener").index(index), listener.sockets().collect())
         });
         let mut by_port = HashMap::<u16, Vec<SocketKey>>::new();
         for (path, sockets) in admin.into_iter().chain(listeners) {
-            let clash = sockets.into_iter().find_map(|socket| {
-                let taken = by_port.entry(socket.address.port()).or_default();
-                let clash = taken.iter().find(|other| other.overlaps(&socket)).cloned();
-                taken.extend(clash.is_none().then_some(socket));
-                clash
-            });
+            let clash = sockets
+                .into_iter()
+                .filter(|socket| !socket.address.is_any_port())
+                .find_map(|socket| {
+                    let taken = by_port.entry(socket.address.port()).or_default();
+                    let clash = taken.iter().find(|other| other.overlaps(&socket)).cloned();
+                    taken.extend(clash.is_none().then_some(socket));
+                    clash
+                });
             if let Some(other) = clash {
                 self.refuse(path.key("listen"), format!("this config already listens on {other}"));
             }
+        }
+    }
+
+    /// Only a program can learn which port it was given.
+    pub(super) fn fixed_ports(&mut self) {
+        let admin = self
+            .config
+            .admin
+            .iter()
+            .flat_map(Admin::addresses)
+            .map(|address| (KeyPath::of("admin"), address));
+        let listeners = self.config.listeners.iter().enumerate().map(|(index, listener)| {
+            (KeyPath::of("listener").index(index), &listener.listen.first)
+        });
+        for (path, _) in admin.chain(listeners).filter(|(_, address)| address.is_any_port()) {
+            self.refuse(path.key("listen"), "expected a port from 1 to 65535");
         }
     }
 

@@ -8,11 +8,17 @@ use super::{Config, KeyPath, Name, Problem, problem::nearest, report::MAX_ENTRIE
 
 impl Config {
     /// Everything that is wrong with this config. It may be served if nothing is.
-    pub fn problems(&self) -> Vec<Problem> {
+    pub fn problems(&self, ports: Ports) -> Vec<Problem> {
         let mut validator = Validator { config: self, problems: Vec::new() };
         validator.listeners();
         validator.addresses();
         validator.pools();
+        if ports == Ports::Fixed {
+            validator.fixed_ports();
+        }
+        if self.admin.as_ref().is_some_and(|admin| admin.addresses().is_empty()) {
+            validator.refuse(KeyPath::of("admin").key("listen"), "expected at least one address");
+        }
         if self.resolver.servers.as_ref().is_some_and(Vec::is_empty) {
             validator
                 .refuse(KeyPath::of("resolver").key("servers"), "expected at least one server");
@@ -31,6 +37,13 @@ impl Config {
             }
         })
     }
+}
+
+/// Whether port 0 may stand for any free one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ports {
+    Fixed,
+    MayBeZero,
 }
 
 struct Validator<'a> {

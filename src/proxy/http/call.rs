@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::body::{Upload, UploadState};
-use crate::{net::channel::Channel, runtime::Task, upstream::Lease};
+use crate::{net::channel::Channel, observe::access::Visit, runtime::Task, upstream::Lease};
 
 #[derive(Default)]
 pub struct Call {
@@ -17,6 +17,8 @@ pub struct Call {
     pub late_upload: Cell<Option<Task>>,
     /// The upstream's side, once it has agreed to an upgrade.
     pub tunnel: Cell<Option<Box<(Channel, Lease)>>>,
+    /// `None` if there is no access log.
+    pub visit: RefCell<Option<Box<Visit>>>,
     /// Set when something moves, and cleared by the one who keeps the time.
     pub progressed: Cell<bool>,
     phase: Cell<Phase>,

@@ -9,7 +9,7 @@ use crate::{
     net::{accept::Accepted, channel::Channel},
     observe::warn_rarely,
     proxy::{
-        LiveListener,
+        Exit, LiveListener,
         door::{self, Arrival, Refusal},
     },
     rules::Seat,
@@ -40,10 +40,17 @@ impl Client {
     }
 }
 
-pub async fn serve(accepted: Accepted, listener: Rc<LiveListener>, links: Rc<KeepAlive>) {
+pub async fn serve(
+    accepted: Accepted,
+    listener: Rc<LiveListener>,
+    links: Rc<KeepAlive>,
+    exit: Rc<Exit>,
+) {
     // Each stage is boxed, so that a connection carries room only for the one that it is in.
     match Box::pin(open(accepted, listener, links)).await {
-        Some((channel, client, Speech::Http1)) => Box::pin(http1::serve(channel, client)).await,
+        Some((channel, client, Speech::Http1)) => {
+            Box::pin(http1::serve(channel, client, &exit)).await
+        }
         Some((channel, client, Speech::Http2)) => Box::pin(http2::serve(channel, client)).await,
         None => {}
     }
@@ -79,6 +86,7 @@ async fn open(
         _ if channel.is_secure() || !listener.get().config.speaks_http2() => Speech::Http1,
         _ => sniff(&mut channel, &listener).await.ok()??,
     };
+    channel.meter.traffic = Some(listener.get().traffic.clone());
     let origin = Origin::new(ends.client.ip(), channel.is_secure());
     let client = Client {
         ends,

@@ -10,13 +10,15 @@ use http::{
 use http_body::Body;
 
 use super::{
-    body::{Inflow, Recording, ResponseBody, UploadState},
+    body::{Inflow, Recording, ResponseBody, Source, UploadState},
     call::Call,
     client::Client,
     failure::Failure,
     forward::{Answer, Forward},
     headers::{self, Content},
-    keys, target,
+    keys,
+    tally::Tally,
+    target,
 };
 use crate::{
     observe::warn_rarely,
@@ -33,22 +35,21 @@ pub async fn respond(
 ) -> Response<ResponseBody> {
     let listener = client.listener.get();
     let exchange = Exchange { client, call, listener: &listener };
+    let mut tally = Tally::begin(client, call, &request);
     let is_head = request.method() == Method::HEAD;
-    let response =
-        exchange.run(request).await.unwrap_or_else(|failure| exchange.explain(&failure, is_head));
-    let class = usize::from(response.status().as_u16() / 100 - 1);
-    listener.counters.local().responses.get(class).inspect(|class| class.add(1));
-    response
+    let response = exchange.run(request).await.unwrap_or_else(|failure| explain(&failure, is_head));
+    tally.answer(response.status());
+    response.map(|source| ResponseBody::new(source, tally))
 }
 
 struct Exchange<'a> {
     client: &'a Client,
-    call: &'a Rc<Call>,
+    call: &'a Call,
     listener: &'a Listener,
 }
 
 impl<'a> Exchange<'a> {
-    async fn run(&self, request: Request<Inflow>) -> Result<Response<ResponseBody>, Failure> {
+    async fn run(&self, request: Request<Inflow>) -> Result<Response<Source>, Failure> {
         let Self { client, call, listener } = *self;
         let (mut head, body) = request.into_parts();
         let content = if body.is_end_stream() { Content::None } else { Content::Some };
@@ -113,11 +114,11 @@ impl<'a> Exchange<'a> {
     fn deliver(
         &self,
         Answer { response, link, lease, .. }: Answer<'_>,
-    ) -> Result<Response<ResponseBody>, Failure> {
+    ) -> Result<Response<Source>, Failure> {
         let call = self.call;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             call.tunnel.set(Some(Box::new((link.into_channel().ok_or(Failure::Unasked)?, lease))));
-            return Ok(response.map(|_| ResponseBody::own(None, call)));
+            return Ok(response.map(|_| Source::own(None)));
         }
         // A server that says yes before it has said `100 Continue` may still want the body.
         if let Some(upload) = &*call.upload.borrow()
@@ -128,18 +129,17 @@ impl<'a> Exchange<'a> {
         }
         let (link, late_upload) = link.split_off_upload(call.upload_state().is_under_way());
         call.late_upload.set(late_upload);
-        Ok(response.map(|source| ResponseBody::relayed(source, link, lease, call)))
+        Ok(response.map(|inflow| Source { inflow, link, lease: Some(lease) }))
     }
+}
 
-    fn explain(&self, failure: &Failure, is_head: bool) -> Response<ResponseBody> {
-        let text = match failure {
-            Failure::TurnedAway(refusal) => format!("{}: {refusal}\n", failure.status()),
-            _ => format!("{}\n", failure.status()),
-        };
-        let mut response =
-            Response::new(ResponseBody::own((!is_head).then(|| text.into()), self.call));
-        *response.status_mut() = failure.status();
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-        response
-    }
+fn explain(failure: &Failure, is_head: bool) -> Response<Source> {
+    let text = match failure {
+        Failure::TurnedAway(refusal) => format!("{}: {refusal}\n", failure.status()),
+        _ => format!("{}\n", failure.status()),
+    };
+    let mut response = Response::new(Source::own((!is_head).then(|| text.into())));
+    *response.status_mut() = failure.status();
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    response
 }

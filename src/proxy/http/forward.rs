@@ -64,6 +64,9 @@ impl<'p> Forward<'_, 'p> {
             self.recording.record();
         }
         self.pool.count_request();
+        if let Some(visit) = &mut *self.call.visit.borrow_mut() {
+            visit.pool = Some(self.pool.name().clone());
+        }
         let (mut attempts, mut is_retry, mut fallback) = (1, false, None);
         loop {
             // An upstream that is down is no better a bet than the answer in hand.
@@ -99,6 +102,9 @@ impl<'p> Forward<'_, 'p> {
             version: self.version(),
             preserve_case: config.preserves_header_case(),
         };
+        if let Some(visit) = &mut *self.call.visit.borrow_mut() {
+            visit.upstream = Some(member.upstream.address.clone());
+        }
         let (mut kept, mut tries_left) = (links.take(&destination), TRIES_PER_UPSTREAM);
         loop {
             let is_reused = kept.is_some();
@@ -117,7 +123,7 @@ impl<'p> Forward<'_, 'p> {
                 }
             };
             let Some(mut link) = link else { return Outcome::Unreached };
-            let failure = match self.send(&mut link, member, &lease).await {
+            let failure = match self.send(&mut link, member).await {
                 Ok(response) => return self.judge(Answer { response, link, member, lease }),
                 Err(failure) => failure,
             };
@@ -148,12 +154,7 @@ impl<'p> Forward<'_, 'p> {
     }
 
     /// Waits for the head of the response, for as long as the upload moves and the timeout after.
-    async fn send(
-        &self,
-        link: &mut Link,
-        member: &Member,
-        lease: &Lease,
-    ) -> Result<Response<Inflow>, Failure> {
+    async fn send(&self, link: &mut Link, member: &Member) -> Result<Response<Inflow>, Failure> {
         let mut request = Request::from_parts(self.head.clone(), self.recording.play());
         // HTTP/1.1 lets a Host be empty, but not missing. HTTP/2 allows neither.
         let is_hostless = request
@@ -174,10 +175,8 @@ impl<'p> Forward<'_, 'p> {
                 .map(|()| Err(Failure::TimedOut)),
         });
         let result = in_time.await;
-        if !matches!(result, Err(Failure::Broken(_)))
-            && self.call.upload_state() == UploadState::Done
-        {
-            lease.report_latency(|| self.call.last_progress(started).elapsed());
+        if result.is_ok() {
+            member.upstream.report_latency(self.call.last_progress(started).elapsed());
         }
         result.map_err(|failure| match (self.call.upload_state(), failure) {
             (UploadState::Failed, _) => Failure::BAD_REQUEST,
@@ -197,6 +196,7 @@ impl<'p> Forward<'_, 'p> {
             return Outcome::Retriable(Err(failure));
         }
         answer.response = Response::from_parts(head, body);
+        upstream.counters.local().responses.count(status);
         if self.pool.config.passive.counts(status) {
             self.pool.report_failure(
                 upstream,

@@ -2,7 +2,7 @@
 //!
 //! A request's way: `client` gives the connection to `http1` or `http2`; `exchange` checks and routes
 //! the request, with `target`, `headers` and `keys`; `forward` finds an upstream and waits for its
-//! answer on a `link`; `body` streams both ways.
+//! answer on a `link`; `body` streams both ways; `tally` counts and logs it.
 
 mod body;
 mod call;
@@ -15,6 +15,7 @@ mod http1;
 mod http2;
 mod keys;
 mod link;
+mod tally;
 mod target;
 
 pub use client::serve;

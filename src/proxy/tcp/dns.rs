@@ -19,10 +19,12 @@ use crate::{
     net::{accept::Accepted, channel::Channel},
     proxy::{Listener, LiveListener, door::CLOSING_GRACE, screen::Screened},
     runtime::Alarm,
+    upstream::Lease,
+    wire::dns::Message,
 };
 
 pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
-    let Some(Joined { client, upstream, ip, claims: _claims }) =
+    let Some(Joined { client, upstream, ip, claims: (_seat, lease) }) =
         Box::pin(super::connect(accepted, &live)).await
     else {
         return;
@@ -31,6 +33,7 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
         client: Side::new(client),
         upstream: Side::new(upstream),
         ip,
+        lease,
         unanswered: 0,
         progressed: false,
     };
@@ -63,6 +66,7 @@ struct Session {
     client: Side,
     upstream: Side,
     ip: std::net::IpAddr,
+    lease: Lease,
     /// An estimate, since a zone transfer is answered by many messages.
     unanswered: usize,
     /// Bytes that trickle in from the client do not count until they make a message.
@@ -104,6 +108,10 @@ impl Session {
     fn pass_on(&mut self, listener: &Listener) {
         while let Some(frame) = self.upstream.take_frame() {
             self.unanswered = self.unanswered.saturating_sub(1);
+            if let Some(answer) = Message::parse(&frame[2..]) {
+                listener.counters.local().answers.count(answer.response_code());
+                self.lease.upstream().counters.local().answers.count(answer.response_code());
+            }
             self.client.outgoing.put(frame);
         }
         while let Some(frame) = self.client.take_frame() {

@@ -5,21 +5,25 @@
 
 pub mod dns;
 
-use std::{net::IpAddr, rc::Rc};
+use std::{net::IpAddr, rc::Rc, time::Instant};
 
 use super::{
-    LiveListener,
+    Exit, LiveListener,
     door::{self, Arrival},
     tunnel,
 };
 use crate::{
-    net::{accept::Accepted, channel::Channel, relay::Relay},
-    observe::{DropReason, warn_rarely},
+    net::{
+        accept::Accepted,
+        channel::{Channel, Meter},
+        relay::Relay,
+    },
+    observe::{DropReason, access::Detail, warn_rarely},
     rules::{Seat, canonical_host},
     upstream::{Failover, Lease, Slot, Unreachable},
 };
 
-pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
+pub async fn serve(accepted: Accepted, live: Rc<LiveListener>, exit: Rc<Exit>) {
     // Boxed, so that a connection does not carry the state of dialling for the rest of its life.
     let (mut relay, _claims) = match Box::pin(connect(accepted, &live)).await {
         Some(Joined { client, upstream, claims, .. }) => {
@@ -30,7 +34,7 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
     let idle_timeout = live.get().config.idle_timeout();
     // A stream may last for days, and must not keep an old config in memory.
     drop(live);
-    tunnel::run(&mut relay, idle_timeout).await;
+    tunnel::run(&mut relay, idle_timeout, &exit).await;
 }
 
 struct Joined {
@@ -43,9 +47,11 @@ struct Joined {
 
 /// `None` if the client is turned away, or no upstream can be reached.
 async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Joined> {
+    let began = Instant::now();
     let Arrival { inbound, ends, seat, hello, .. } = door::receive(accepted, live).await?;
     let (listener, name) = (live.get(), hello.server_name.as_deref());
     let routed = listener.routes.for_connection(name.unwrap_or_default(), &hello.alpn);
+    let mut visit = listener.visit(ends.client, began, || Detail::Dropped(DropReason::NoRoute));
     let Some(pool) = routed.or(listener.own_pool()) else {
         listener.count_drops(DropReason::NoRoute, 1);
         let server_name = name.map(|name| name[..name.len().min(255)].escape_ascii().to_string());
@@ -57,9 +63,18 @@ async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Joined> {
         let (upstream, lease) =
             Failover::new(pool, &ends, slot).connect(listener.config.connect_timeout()).await?;
         let client = inbound.open().map_err(|error| Unreachable::Dial(error.into()))?;
-        Ok(Joined { client, upstream, ip: ends.client.ip(), claims: (seat, lease) })
+        Ok((client, upstream, lease))
     };
-    joined.await.inspect_err(|why| listener.drop_unreachable(pool, why)).ok()
+    let joined = joined.await.map_err(|why| listener.drop_unreachable(pool, &why));
+    if let Some(visit) = &mut visit {
+        visit.pool = Some(pool.name().clone());
+        visit.upstream = joined.as_ref().ok().map(|(.., lease)| lease.upstream().address.clone());
+        visit.detail =
+            joined.as_ref().err().map_or(Detail::Passed, |&reason| Detail::Dropped(reason));
+    }
+    let (mut client, upstream, lease) = joined.ok()?;
+    client.meter = Meter { traffic: Some(listener.traffic.clone()), visit };
+    Some(Joined { client, upstream, ip: ends.client.ip(), claims: (seat, lease) })
 }
 
 #[cfg(test)]
@@ -67,11 +82,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_idle_connection_costs_less_than_two_thirds_of_a_kibibyte() {
-        fn size_of_future<F: Future>(_: impl Fn(Accepted, Rc<LiveListener>) -> F) -> usize {
+    fn an_idle_connection_costs_less_than_a_kibibyte() {
+        fn size_of_future<F: Future>(
+            _: impl Fn(Accepted, Rc<LiveListener>, Rc<Exit>) -> F,
+        ) -> usize {
             size_of::<F>()
         }
         let size = size_of_future(serve) + size_of::<Relay>();
-        assert!(size <= 682, "{size} bytes");
+        assert!(size <= 900, "{size} bytes");
     }
 }

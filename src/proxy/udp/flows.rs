@@ -12,7 +12,10 @@ use crate::{
         datagram::{Token, is_refusal, send_all},
         dial::DialError,
     },
-    observe::{DropReason, ListenerCounters, PerWorker},
+    observe::{
+        DropReason, ListenerCounters, PerWorker,
+        access::{Detail, Visit},
+    },
     sys::{Inbox, Outgoing, ReturnPath},
     upstream::{Depth, Lease, Unreachable},
 };
@@ -41,6 +44,7 @@ struct Flow {
     upstream: SocketAddr,
     lease: Option<Lease>,
     opened: Instant,
+    visit: Option<Box<Visit>>,
     requests: u64,
     replies: u64,
     wait: Wait,
@@ -74,6 +78,14 @@ struct Parcel<'a> {
     /// The upstream, if it has been picked already.
     picked: Option<SocketAddr>,
     refused_by: Vec<SocketAddr>,
+}
+
+impl Flow {
+    fn note_refusal(&mut self) {
+        if let Some(visit) = &mut self.visit {
+            visit.detail = Detail::Dropped(DropReason::Refused);
+        }
+    }
 }
 
 impl Drop for Flow {
@@ -147,9 +159,12 @@ impl Forwarder for Flows {
         if count > 2 || inbox.is_full() || turn.listener.config.receive_buffer.is_some() {
             self.kernel_drops += flow.kernel_drops.take(&flow.socket);
         }
-        turn.report_success(flow.upstream);
+        let bytes = turn.report_replies(flow.upstream, inbox, inbox.len() - count);
+        if let Some(visit) = &mut flow.visit {
+            visit.sent += bytes;
+        }
         if let (Some(lease), 0) = (&flow.lease, flow.replies) {
-            lease.report_latency(|| turn.now - flow.opened);
+            lease.upstream().report_latency(turn.now - flow.opened);
         }
         flow.replies += count as u64;
         flow.opener = None;
@@ -283,6 +298,8 @@ impl Flows {
                 .then(|| turn.listener.pool.lease(upstream))
                 .flatten(),
             opened: turn.now,
+            visit: client
+                .and_then(|client| turn.visit(&client, upstream, turn.now, || Detail::Passed)),
             requests: 0,
             replies: 0,
             wait: Wait::No,
@@ -313,11 +330,16 @@ impl Flows {
             let error = error.into();
             turn.listener.count_drops(DropReason::Refused, 1);
             turn.blame(flow.upstream, &error);
+            flow.note_refusal();
             self.table.remove(token);
             return Err(error);
         }
         parcel.datagrams = &parcel.datagrams[datagrams.len()..];
 
+        let bytes = turn.report_sent(flow.upstream, datagrams);
+        if let Some(visit) = &mut flow.visit {
+            visit.received += bytes;
+        }
         flow.requests += datagrams.len() as u64;
         flow.opener = (flow.requests == 1 && datagrams[0].payload.len() <= MAX_OPENER).then(|| {
             Box::new(Opener {
@@ -345,6 +367,7 @@ impl Flows {
             return;
         };
         turn.blame(flow.upstream, &error.into());
+        flow.note_refusal();
         if let Some(Opener { client, payload, mut refused_by }) =
             flow.opener.take().map(|opener| *opener)
         {

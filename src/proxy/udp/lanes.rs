@@ -157,6 +157,7 @@ impl Lanes {
                 .iter()
                 .map(|(_, range)| Outgoing { path: None, payload: &self.bytes[range.clone()] })
                 .collect();
+            turn.report_sent(lane.upstream, &datagrams);
             if let Some(error) = send_through_refusals(turn, &lane.socket, &datagrams) {
                 turn.blame(lane.upstream, &error.into());
                 refusers.push(lane.upstream);
@@ -171,9 +172,10 @@ impl Lanes {
 
     pub fn receive(&self, turn: Turn<'_>, token: Token, inbox: &mut Inbox) -> Heard {
         let Some(lane) = self.table.get(token) else { return Heard::Nothing };
+        let first = inbox.len();
         match inbox.receive_connected(lane.socket.as_fd()) {
             Ok(()) => {
-                turn.report_success(lane.upstream);
+                turn.report_replies(lane.upstream, inbox, first);
                 Heard::Replies(lane.upstream)
             }
             Err(error) if is_refusal(&error) => {

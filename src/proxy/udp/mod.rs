@@ -139,6 +139,11 @@ impl Driver {
             let admitted = inbox.datagrams().filter_map(|datagram| Request::admit(turn, datagram));
             let mut requests = Vec::with_capacity(BATCH);
             requests.extend(admitted);
+            turn.listener
+                .traffic
+                .local()
+                .received
+                .add(requests.iter().map(|request| request.payload.len() as u64).sum());
             self.forwarder.handle_requests(turn, &requests);
         })
     }

@@ -11,7 +11,11 @@ use super::{
 };
 use crate::{
     net::datagram::Token,
-    observe::{DropReason, warn_rarely},
+    observe::{
+        DropReason,
+        access::{Detail, Visit},
+        warn_rarely,
+    },
     sys::{Inbox, ReturnPath},
     upstream::{Depth, Lease, Unreachable},
     wire::ntp::{BadRequest, Packet, Standing},
@@ -26,7 +30,8 @@ pub struct Ntp {
 struct Poll {
     client: ReturnPath,
     sent: Instant,
-    lease: Option<Lease>,
+    _lease: Option<Lease>,
+    visit: Option<Box<Visit>>,
 }
 
 impl Ntp {
@@ -39,6 +44,7 @@ impl Ntp {
         turn: Turn<'_>,
         client: &Client,
         request: Packet<'_>,
+        length: usize,
     ) -> Result<Token, Unreachable> {
         let upstream = turn.pick(client, Depth::Any, &[])?;
         // Simple clients send a zero or a coarse timestamp, and each needs a lane where it is unique.
@@ -49,10 +55,19 @@ impl Ntp {
                 self.lanes.private(turn, upstream)
             };
             let lane = lane.map_err(Unreachable::Dial)?;
-            let poll = Poll {
-                client: client.path,
-                sent: turn.now,
-                lease: turn.listener.pool.lease_briefly(upstream),
+            let poll = || {
+                // Until it is answered.
+                let mut visit = turn
+                    .visit(client, upstream, turn.now, || Detail::Dropped(DropReason::TimedOut));
+                if let Some(visit) = &mut visit {
+                    visit.received = length as u64;
+                }
+                Poll {
+                    client: client.path,
+                    sent: turn.now,
+                    _lease: turn.listener.pool.lease_briefly(upstream),
+                    visit,
+                }
             };
             if self.polls.insert(poll, request, lane, turn.now) {
                 return Ok(lane);
@@ -68,7 +83,7 @@ impl Forwarder for Ntp {
             match Packet::request(payload) {
                 Ok(request) => {
                     turn.listener.counters.local().queries.add(1);
-                    match self.forward(turn, client, request) {
+                    match self.forward(turn, client, request, payload.len()) {
                         Ok(lane) => self.lanes.stage(turn, lane, client, payload),
                         Err(why) => turn.drop_unreachable(&why),
                     }
@@ -93,10 +108,17 @@ impl Forwarder for Ntp {
         for datagram in inbox.datagrams().skip(clients.len()) {
             let answered = Packet::reply(datagram.payload)
                 .and_then(|reply| Some((reply, self.polls.take(reply, lane)?)));
-            clients.push(answered.map(|(reply, Poll { client, sent, lease })| {
+            clients.push(answered.map(|(reply, Poll { client, sent, visit, .. })| {
                 self.lanes.release(lane);
                 note_kiss(turn, upstream, reply);
-                lease.inspect(|lease| lease.report_latency(|| turn.now - sent));
+                turn.listener.counters.local().durations.observe(turn.now - sent);
+                turn.listener
+                    .pool
+                    .find(upstream)
+                    .inspect(|upstream| upstream.report_latency(turn.now - sent));
+                if let Some(mut visit) = visit {
+                    (visit.detail, visit.sent) = (Detail::Passed, datagram.payload.len() as u64);
+                }
                 client
             }));
         }
@@ -132,11 +154,17 @@ struct Polls<C>(Pending<C>);
 
 impl<C> Polls<C> {
     /// False if the reply could be mistaken for another's on this lane.
-    fn insert(&mut self, client: C, request: Packet<'_>, lane: Token, now: Instant) -> bool {
+    fn insert(
+        &mut self,
+        client: impl FnOnce() -> C,
+        request: Packet<'_>,
+        lane: Token,
+        now: Instant,
+    ) -> bool {
         let claims = request.echoes().map(|echo| Claim { lane, key: echo.0 });
         let free = claims.clone().all(|claim| self.0.is_free(claim));
         if free {
-            let id = self.0.insert(client, 0, now);
+            let id = self.0.insert(client(), 0, now);
             claims.for_each(|claim| self.0.claim(id, claim));
         }
         free
@@ -172,7 +200,7 @@ mod tests {
                     let packet = Packet::request(&request).unwrap();
                     let lane = (0..1000)
                         .map(Token)
-                        .find(|&lane| polls.insert(step, packet, lane, now))
+                        .find(|&lane| polls.insert(|| step, packet, lane, now))
                         .unwrap();
 
                     let mut reply = [0; 48];

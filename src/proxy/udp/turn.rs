@@ -10,10 +10,14 @@ use socket2::Socket;
 
 use super::{Client, Sockets, flow_table::FlowTable};
 use crate::{
+    config::Endpoint,
     net::{buffers::Buffers, dial::DialError},
-    observe::DropReason,
+    observe::{
+        DropReason,
+        access::{Detail, Visit},
+    },
     proxy::Listener,
-    sys::Outgoing,
+    sys::{Inbox, Outgoing},
     upstream::{Depth, Fault, Unreachable},
     wire::proxy_protocol::Carrier,
 };
@@ -27,6 +31,10 @@ pub struct Turn<'a> {
 
 impl Turn<'_> {
     pub fn reply(self, replies: &[Outgoing<'_>]) {
+        if replies.is_empty() {
+            return;
+        }
+        self.listener.traffic.local().sent.add(bytes_in(replies));
         self.listener
             .count_drops(DropReason::SendFailed, self.sockets.clients.send(replies).dropped);
     }
@@ -44,6 +52,20 @@ impl Turn<'_> {
 
     pub fn drop_unreachable(self, why: &Unreachable) {
         self.listener.drop_unreachable(&self.listener.pool, why);
+    }
+
+    /// `None` if there is no access log.
+    pub fn visit(
+        self,
+        client: &Client,
+        upstream: SocketAddr,
+        began: Instant,
+        detail: impl FnOnce() -> Detail,
+    ) -> Option<Box<Visit>> {
+        let mut visit = self.listener.visit(client.address(), began, detail)?;
+        (visit.pool, visit.upstream) =
+            (Some(self.listener.pool.name().clone()), Some(Endpoint::Ip(upstream)));
+        Some(visit)
     }
 
     /// Opens the socket for the next entry of `table`.
@@ -89,10 +111,24 @@ impl Turn<'_> {
         }
     }
 
-    pub fn report_success(self, upstream: SocketAddr) {
+    /// Says that `upstream` has sent the datagrams of `inbox` from `first` on, and gives their size.
+    pub fn report_replies(self, upstream: SocketAddr, inbox: &mut Inbox, first: usize) -> u64 {
+        let bytes = inbox.datagrams().skip(first).map(|reply| reply.payload.len() as u64).sum();
         if let Some(upstream) = self.listener.pool.find(upstream) {
             upstream.report_success();
+            upstream.traffic.local().received.add(bytes);
         }
+        bytes
+    }
+
+    /// Says that `datagrams` have gone to `upstream`, and gives their size.
+    pub fn report_sent(self, upstream: SocketAddr, datagrams: &[Outgoing<'_>]) -> u64 {
+        let bytes = bytes_in(datagrams);
+        self.listener
+            .pool
+            .find(upstream)
+            .inspect(|upstream| upstream.traffic.local().sent.add(bytes));
+        bytes
     }
 
     /// Appends a client's datagram as the upstream is to get it. Each has its own PROXY header,
@@ -104,4 +140,8 @@ impl Turn<'_> {
         }
         into.extend_from_slice(payload);
     }
+}
+
+fn bytes_in(datagrams: &[Outgoing<'_>]) -> u64 {
+    datagrams.iter().map(|datagram| datagram.payload.len() as u64).sum()
 }

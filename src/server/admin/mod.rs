@@ -1,41 +1,102 @@
-//! The admin listener: read-only, and on the control thread, so that a scrape never delays traffic.
+//! The admin listener. It runs beside the control thread, so that a scrape never delays traffic or a health check.
 
-mod metrics;
+pub mod drain;
+mod history;
 mod page;
-mod status;
+mod routes;
 
 use std::{convert::Infallible, rc::Rc, sync::Arc, time::Duration};
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use socket2::Socket;
 use tokio::sync::Semaphore;
 
-use self::status::Status;
-use super::{accept, state::State};
+use self::routes::{Routes, Trust};
+use super::{State, accept};
 use crate::{
-    config::SocketKey,
+    config::{self, KeyPath, ListenAddress, Problem, SocketKey},
     net::{
         accept::AcceptQueue,
+        inherited::Inherited,
         listen::{self, BindError},
         stream::Stream,
         unix::SocketFile,
     },
+    runtime::Task,
 };
 
-pub fn bind(key: &SocketKey) -> Result<(AcceptQueue, Option<SocketFile>), BindError> {
-    let (socket, file) = listen::bind_alone(key)?;
-    Ok((AcceptQueue::new(socket).map_err(|cause| BindError { key: key.clone(), cause })?, file))
+#[derive(Default)]
+pub struct Admin {
+    /// With the port that the kernel has chosen in place of 0.
+    pub addresses: Vec<ListenAddress>,
+    queues: Vec<AcceptQueue>,
+    files: Vec<SocketFile>,
+    tasks: Vec<Task>,
 }
 
-pub async fn serve(socket: AcceptQueue, state: Rc<State>) {
+impl Admin {
+    pub fn bind(config: Option<&config::Admin>, inherited: &Inherited) -> Result<Self, Problem> {
+        let mut admin = Self::default();
+        for key in config.into_iter().flat_map(config::Admin::sockets) {
+            admin
+                .add(&key, inherited)
+                .map_err(|error| KeyPath::of("admin").key("listen").problem(error.to_string()))?;
+        }
+        Ok(admin)
+    }
+
+    pub fn serve(&mut self, state: &Arc<State>) {
+        if self.queues.is_empty() {
+            return;
+        }
+        let routes = Rc::new(Routes::new(state.clone()));
+        self.tasks.push(Task::spawn(routes.clone().keep_history()));
+        for (queue, address) in self.queues.drain(..).zip(&self.addresses) {
+            let trust = if matches!(address, ListenAddress::Unix(_)) {
+                Trust::ByFileMode
+            } else {
+                Trust::ByToken
+            };
+            self.tasks.push(Task::spawn(accept_all(queue, trust, routes.clone())));
+            tracing::info!(listen = %address, "admin is listening");
+        }
+    }
+
+    fn add(&mut self, key: &SocketKey, inherited: &Inherited) -> Result<(), BindError> {
+        let failed = |cause| BindError { key: key.clone(), cause };
+        let given: Vec<_> = inherited
+            .within(key)
+            .map(|(own, socket)| socket.try_clone().map(|socket| (own, socket)))
+            .collect::<Result<_, _>>()
+            .map_err(failed)?;
+        if given.is_empty() {
+            let (socket, file) = listen::bind_alone(key)?;
+            self.files.extend(file);
+            return self.take(&key.address, socket).map_err(failed);
+        }
+        given
+            .into_iter()
+            .try_for_each(|(own, socket)| self.take(&own.address, socket))
+            .map_err(failed)
+    }
+
+    fn take(&mut self, address: &ListenAddress, socket: Socket) -> std::io::Result<()> {
+        self.addresses
+            .push(address.with_port(socket.local_addr()?.as_socket().map_or(0, |own| own.port())));
+        self.queues.push(AcceptQueue::new(socket)?);
+        Ok(())
+    }
+}
+
+async fn accept_all(queue: AcceptQueue, trust: Trust, routes: Rc<Routes>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok(stream) = Stream::new(accept::next(&socket).await.socket) else { continue };
-        let state = state.clone();
+        let Ok(stream) = Stream::new(accept::next(&queue).await.socket) else { continue };
+        let routes = routes.clone();
         tokio::task::spawn_local(async move {
-            let service = service_fn(|request| {
-                std::future::ready(Ok::<_, Infallible>(respond(&request, &state)))
+            let service = service_fn(|request| async {
+                Ok::<_, Infallible>(routes.respond(request, trust).await)
             });
             // One request a connection gives each a bounded life, however its client behaves.
             let mut builder = http1::Builder::new();
@@ -54,53 +115,7 @@ pub async fn serve(socket: AcceptQueue, state: Rc<State>) {
     }
 }
 
-fn respond(request: &Request<Incoming>, state: &State) -> Response<String> {
-    if ![Method::GET, Method::HEAD].contains(request.method()) {
-        let mut response =
-            reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "the admin listener is read-only\n");
-        response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
-        return response;
-    }
-    match request.uri().path() {
-        "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
-        "/readyz" if state.draining.get() => {
-            reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n")
-        }
-        "/readyz" => reply(StatusCode::OK, TEXT, "ready\n"),
-        "/metrics" => rendered(prometheus::TEXT_FORMAT, metrics::render(state)),
-        "/status" => rendered(
-            "application/json",
-            serde_json::to_string_pretty(&Status::of(state)).map(|json| json + "\n"),
-        ),
-        "/" => rendered("text/html; charset=utf-8", page::render(&Status::of(state))),
-        _ => reply(StatusCode::NOT_FOUND, TEXT, "try /, /status, /metrics, /healthz or /readyz\n"),
-    }
-}
-
-fn rendered(
-    content_type: &'static str,
-    body: Result<String, impl std::error::Error>,
-) -> Response<String> {
-    match body {
-        Ok(body) => reply(StatusCode::OK, content_type, body),
-        Err(error) => reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
-    }
-}
-
-fn reply(
-    status: StatusCode,
-    content_type: &'static str,
-    body: impl Into<String>,
-) -> Response<String> {
-    let mut response = Response::new(body.into());
-    *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
-}
-
-const TEXT: &str = "text/plain; charset=utf-8";
-
+/// On each address, so that a crowd at the port cannot lock an operator out of the Unix socket.
 const MAX_CONNECTIONS: usize = 256;
 
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);

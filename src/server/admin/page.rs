@@ -1,55 +1,199 @@
-//! The page at `/`: the status document, for people.
+//! The page at `/`: the status document, for people. It is whole without its script, which only fetches it anew.
 
-use std::fmt::{self, Write};
+use std::fmt::{self, Display, Write};
 
-use super::status::{Condition, Status};
+use super::history::{History, POINTS, Rates, Subject};
+use crate::server::status::{ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus};
 
-pub fn render(status: &Status) -> Result<String, fmt::Error> {
-    let mut page = HEAD.to_owned();
-    let draining = if status.draining { ", shutting down" } else { "" };
-    writeln!(
-        page,
-        "<h1>evenkeel</h1><p>Version {}, config generation {}{draining}.</p>",
-        status.version, status.config.generation
+pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String, fmt::Error> {
+    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
+    let mut page = Page { html: String::new(), history };
+    let (headline, is_bad) = status.headline();
+    write!(
+        page.html,
+        r#"<!doctype html>
+<html lang="en">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<noscript><meta http-equiv="refresh" content="5"></noscript>
+<link rel="icon" href="data:,">
+<title>evenkeel: {headline}</title>
+<style nonce="{nonce}">{style}</style>
+<p id="stale" class="notice down" role="alert" hidden>evenkeel does not answer. This is what it said last.</p>
+<main>
+<h1 class="{}">{headline}</h1>
+"#,
+        if is_bad { "down" } else { "" }
     )?;
-    if let Some(error) = &status.config.error {
+    page.notices(status)?;
+    page.pools(&status.pools)?;
+    page.listeners(&status.listeners)?;
+    write!(
+        page.html,
+        r#"</main>
+<footer>Graphs span two minutes, with errors in red. <a href="status">/status</a> <a href="metrics">/metrics</a></footer>
+<script nonce="{nonce}">{script}</script>
+"#
+    )?;
+    Ok(page.html)
+}
+
+struct Page<'a> {
+    html: String,
+    history: &'a History,
+}
+
+impl Page<'_> {
+    fn notices(&mut self, Status { version, draining, config, .. }: &Status) -> fmt::Result {
         writeln!(
-            page,
-            "<p class=down>The last reload was rejected:</p><pre>{}</pre>",
-            Escaped(error)
+            self.html,
+            r#"<p class="faint">evenkeel {version}, config generation {}</p>"#,
+            config.generation
         )?;
-    }
-    for key in &status.config.needs_restart {
-        writeln!(page, "<p class=down>The change to <code>{key}</code> needs a restart.</p>")?;
+        if *draining {
+            writeln!(self.html, r#"<p class="notice draining">Shutting down.</p>"#)?;
+        }
+        if let Some(error) = &config.error {
+            writeln!(
+                self.html,
+                r#"<div class="notice down">The last reload was rejected, and the old config serves on.<pre>{}</pre></div>"#,
+                Escaped(error)
+            )?;
+        }
+        config.needs_restart.iter().try_for_each(|key| writeln!(self.html, r#"<p class="notice draining">The change to <code>{key}</code> needs a restart.</p>"#))
     }
 
-    page.push_str("<h2>Listeners</h2><table><tr><th>Name<th>Protocol<th>Address<th>Pool\n");
-    for listener in &status.listeners {
-        let [name, protocol, listen] =
-            [&listener.name, &listener.protocol, &listener.listen].map(|text| Escaped(text));
-        let pool = Escaped(listener.pool.as_deref().unwrap_or_default());
-        writeln!(page, "<tr><td>{name}<td>{protocol}<td>{listen}<td>{pool}")?;
+    /// Trouble comes first, among pools and within each.
+    fn pools(&mut self, pools: &[PoolStatus]) -> fmt::Result {
+        let mut pools: Vec<_> = pools.iter().collect();
+        pools.sort_by_cached_key(|pool| pool.upstreams.iter().map(urgency).min());
+        for pool in pools.iter().take(MAX_ROWS) {
+            writeln!(
+                self.html,
+                r#"<h2>{} <span class="faint">pool</span></h2>"#,
+                Escaped(&pool.name)
+            )?;
+            self.head(["Upstream", "State", "Active", "Total", "Failures"])?;
+            let mut upstreams: Vec<_> = pool.upstreams.iter().collect();
+            upstreams.sort_by_key(|upstream| urgency(upstream));
+            upstreams
+                .iter()
+                .take(MAX_ROWS)
+                .try_for_each(|upstream| self.upstream(&pool.name, upstream))?;
+            self.html.push_str("</table>\n");
+            self.rest(upstreams.len())?;
+        }
+        self.rest(pools.len())
     }
-    page.push_str("</table><h2>Upstreams</h2><table><tr><th>Pool<th>Address<th>State<th>Reason\n");
-    for pool in &status.pools {
-        for upstream in &pool.upstreams {
-            let state = match upstream.state {
-                Condition::Up => "up",
-                Condition::Down => "down",
-                Condition::Draining => "draining",
-            };
-            let (name, address) = (Escaped(&pool.name), Escaped(&upstream.address));
-            let reason = Escaped(upstream.reason.as_deref().unwrap_or_default());
-            writeln!(page, "<tr><td>{name}<td>{address}<td class={state}>{state}<td>{reason}")?;
+
+    fn upstream(&mut self, pool: &str, upstream: &UpstreamStatus) -> fmt::Result {
+        let UpstreamStatus { address, state, active, total, failures, weight, .. } = upstream;
+        let notes = [
+            upstream.host.clone(),
+            (*weight != 1).then(|| format!("weight {weight}")),
+            upstream.backup.then(|| "backup".to_owned()),
+        ];
+        let notes: Vec<_> = notes.into_iter().flatten().collect();
+        write!(
+            self.html,
+            r#"<tr><td>{} <span class="faint">{}</span>"#,
+            Escaped(address),
+            Escaped(&notes.join(", "))
+        )?;
+        if let Some(reason) = &upstream.reason {
+            write!(self.html, r#"<div class="reason {state}">{}</div>"#, Escaped(reason))?;
+        }
+        write!(
+            self.html,
+            r#"<td><b class="state {state}">{state}</b> <span class="faint">{}</span>"#,
+            upstream.age()
+        )?;
+        self.numbers(
+            [*active, *total, *failures],
+            &Subject::Upstream(pool.to_owned(), address.clone()),
+        )
+    }
+
+    fn listeners(&mut self, listeners: &[ListenerStatus]) -> fmt::Result {
+        self.html.push_str("<h2>Listeners</h2>\n");
+        self.head(["Listener", "Pool", "Active", "Total", "Errors"])?;
+        for ListenerStatus { name, protocol, listen, pool, active, total, errors } in
+            listeners.iter().take(MAX_ROWS)
+        {
+            let (shown, listen, pool) =
+                (Escaped(name), Escaped(listen), Escaped(pool.as_deref().unwrap_or("by route")));
+            write!(
+                self.html,
+                r#"<tr><td>{shown} <span class="faint">{protocol} {listen}</span><td>{pool}"#
+            )?;
+            self.numbers([*active, *total, *errors], &Subject::Listener(name.clone()))?;
+        }
+        self.html.push_str("</table>\n");
+        self.rest(listeners.len())
+    }
+
+    fn head(&mut self, titles: [&str; 5]) -> fmt::Result {
+        writeln!(self.html, "<table><tr><th>{}<th>Per second", titles.join("<th>"))
+    }
+
+    fn numbers(&mut self, [active, total, errors]: [u64; 3], subject: &Subject) -> fmt::Result {
+        let rates = self.history.rates(subject);
+        let now = rates.last().copied().unwrap_or_default().work;
+        let decimals = usize::from(now > 0.0 && now < 10.0);
+        writeln!(
+            self.html,
+            "<td>{active}<td>{total}<td>{errors}<td><span>{now:.decimals$}</span>{}",
+            Graph(&rates)
+        )
+    }
+
+    fn rest(&mut self, count: usize) -> fmt::Result {
+        match count.saturating_sub(MAX_ROWS) {
+            0 => Ok(()),
+            more => writeln!(
+                self.html,
+                r#"<p class="faint">{more} more are in <a href="status">/status</a>.</p>"#
+            ),
         }
     }
-    Ok(page + "</table><p><a href=status>/status</a> &middot; <a href=metrics>/metrics</a></p>\n")
+}
+
+fn urgency(upstream: &UpstreamStatus) -> u8 {
+    match upstream.state {
+        UpstreamState::Down => 0,
+        UpstreamState::Draining => 1,
+        UpstreamState::Up => 2,
+    }
+}
+
+/// Scaled to its own peak, and ending at the right edge.
+struct Graph<'a>(&'a [Rates]);
+
+impl Display for Graph<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let peak = self.0.iter().map(|rates| rates.work.max(rates.errors)).fold(0.0, f32::max);
+        write!(
+            f,
+            r#"<svg viewBox="0 0 {POINTS} 20" preserveAspectRatio="none" role="img"><title>peak {peak:.1} a second</title>"#
+        )?;
+        for (class, read) in
+            [("work", (|rates| rates.work) as fn(&Rates) -> f32), ("errors", |rates| rates.errors)]
+        {
+            if self.0.iter().any(|rates| read(rates) > 0.0) {
+                write!(f, r#"<path class="{class}" d="M{} 20"#, POINTS - self.0.len())?;
+                self.0.iter().try_for_each(|rates| {
+                    write!(f, "V{:.0}h1", 20.0 - (20.0 * read(rates) / peak).ceil())
+                })?;
+                f.write_str(r#"V20z"/>"#)?;
+            }
+        }
+        f.write_str("</svg>")
+    }
 }
 
 /// Text that stays text between tags.
 struct Escaped<'a>(&'a str);
 
-impl fmt::Display for Escaped<'_> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|character| match character {
             '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(character)),
@@ -58,17 +202,5 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
-const HEAD: &str = r#"<!doctype html>
-<html lang="en">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="refresh" content="2">
-<title>evenkeel</title>
-<style>
-:root { color-scheme: light dark; font-family: system-ui, sans-serif }
-body { max-width: 60rem; margin: auto; padding: 1rem }
-th, td { padding: .2rem 1.5rem .2rem 0; text-align: left; vertical-align: top }
-pre { white-space: pre-wrap }
-.up { color: #1a9850 }
-.down { color: #e0402f; font-weight: bold }
-</style>
-"#;
+/// Of pools, of one pool's upstreams, and of listeners. More would be read by nobody, every two seconds.
+const MAX_ROWS: usize = 100;

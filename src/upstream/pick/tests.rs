@@ -30,7 +30,7 @@ fn pool_of(
     for (port, keys) in upstreams {
         writeln!(text, "[[pool.p.upstreams]]\naddress = '127.0.0.1:{port}'\n{keys}").unwrap();
     }
-    let config = config::toml::parse("test", &text, &|_| None).unwrap();
+    let config = config::toml::parse("test", &text, config::Ports::Fixed, &|_| None).unwrap();
     let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
     let surroundings = Surroundings {
         resolver: &Resolver::default(),
@@ -183,9 +183,9 @@ fn full_upstreams_overflow_to_a_backup_but_not_to_one_that_is_down() {
 fn least_latency_leaves_a_slow_upstream_until_the_fast_one_is_loaded() {
     let pool = weighted(&[1, 1], "balance = 'least-latency'");
     // An hour, so that no slowness of this test lets it fade.
-    upstream(&pool, 1).report_latency(|| Duration::from_secs(3600));
+    upstream(&pool, 1).report_latency(Duration::from_secs(3600));
     assert_eq!(shares(&pool, 100), [0, 100]);
-    upstream(&pool, 2).report_latency(|| Duration::from_secs(360));
+    upstream(&pool, 2).report_latency(Duration::from_secs(360));
     let _work = occupy(&pool, 110);
     assert!((6..=15).contains(&loads(&pool)[0]), "{:?}", loads(&pool));
 }

@@ -13,7 +13,7 @@ use http_body::Frame;
 pub use inflow::{Inflow, StreamError};
 pub use outflow::Outflow;
 pub use request::{Recording, RequestBody, Upload, UploadState};
-pub use response::ResponseBody;
+pub use response::{ResponseBody, Source};
 
 type Polled = Poll<Option<Result<Frame<Bytes>, StreamError>>>;
 

@@ -24,6 +24,7 @@ use crate::proxy::http::headers;
 pub struct Upload {
     pub last_progress: Cell<Instant>,
     pub state: Cell<UploadState>,
+    pub received: Cell<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +53,6 @@ pub struct Recording(Option<Rc<RefCell<Tape>>>);
 struct Tape {
     source: Inflow,
     upload: Rc<Upload>,
-    received: u64,
     length: Option<u64>,
     limit: u64,
     has_ended: bool,
@@ -72,12 +72,12 @@ impl Recording {
         Self((!source.is_end_stream()).then(|| {
             let (last_progress, state) =
                 (Cell::new(Instant::now()), Cell::new(UploadState::WaitingForUpstream));
-            let upload = Rc::new(Upload { last_progress, state });
+            let upload = Rc::new(Upload { last_progress, state, received: Cell::new(0) });
             let kept = Some(Kept::default());
             Rc::new(RefCell::new(Tape {
                 source,
                 upload,
-                received: 0,
+
                 length,
                 limit,
                 has_ended: false,
@@ -159,11 +159,12 @@ impl Tape {
         let data = frame.data_ref().map_or(&[][..], |data| data);
         self.kept.take_if(|kept| kept.data.len() + data.len() > self.room);
         self.kept.iter_mut().for_each(|kept| kept.data.extend_from_slice(data));
-        self.received += data.len() as u64;
+        let received = self.upload.received.get() + data.len() as u64;
+        self.upload.received.set(received);
         self.has_ended = frame.is_trailers() || self.source.is_end_stream();
-        if self.received > self.limit {
+        if received > self.limit {
             UploadState::TooLarge
-        } else if self.has_ended || Some(self.received) == self.length {
+        } else if self.has_ended || Some(received) == self.length {
             UploadState::Done
         } else {
             UploadState::WaitingForUpstream
@@ -186,7 +187,7 @@ impl RequestBody {
     pub fn hold(&mut self) -> Option<Arc<AtomicBool>> {
         let reader = self.0.as_mut()?;
         let tape = reader.tape.borrow();
-        if tape.received > 0
+        if tape.upload.received.get() > 0
             || !matches!(
                 tape.upload.state.get(),
                 UploadState::WaitingForUpstream | UploadState::Held

@@ -2,7 +2,6 @@
 
 use std::{
     pin::Pin,
-    rc::Rc,
     task::{Context, Poll},
 };
 
@@ -11,35 +10,37 @@ use http_body::{Body, SizeHint};
 
 use super::{Inflow, Polled, StreamError};
 use crate::{
-    proxy::http::{
-        call::{Call, Phase},
-        headers,
-        link::Link,
-    },
+    proxy::http::{call::Phase, headers, link::Link, tally::Tally},
     upstream::Lease,
 };
 
 pub struct ResponseBody {
-    source: Inflow,
+    source: Source,
+    tally: Tally,
+}
+
+/// What a response's body comes from.
+pub struct Source {
+    pub inflow: Inflow,
     /// The link that has to be driven for it, unless another task does that.
-    link: Option<Link>,
-    lease: Option<Lease>,
-    call: Rc<Call>,
+    pub link: Option<Link>,
+    pub lease: Option<Lease>,
+}
+
+impl Source {
+    pub fn own(text: Option<Bytes>) -> Self {
+        Self { inflow: Inflow::Text(text), link: None, lease: None }
+    }
 }
 
 impl ResponseBody {
-    pub fn own(text: Option<Bytes>, call: &Rc<Call>) -> Self {
-        call.enter(Phase::Responding);
-        Self { source: Inflow::Text(text), link: None, lease: None, call: call.clone() }
-    }
-
-    pub fn relayed(source: Inflow, link: Option<Link>, lease: Lease, call: &Rc<Call>) -> Self {
-        call.enter(Phase::Responding);
-        Self { source, link, lease: Some(lease), call: call.clone() }
+    pub fn new(source: Source, tally: Tally) -> Self {
+        tally.call.enter(Phase::Responding);
+        Self { source, tally }
     }
 
     pub fn is_ours(&self) -> bool {
-        self.lease.is_none()
+        self.source.lease.is_none()
     }
 }
 
@@ -48,33 +49,32 @@ impl Body for ResponseBody {
     type Error = StreamError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        if let Some(link) = &mut self.link {
+        if let Some(link) = &mut self.source.link {
             link.drive(cx);
         }
-        let mut polled = Pin::new(&mut self.source).poll_frame(cx);
-        if let Poll::Ready(Some(Ok(frame))) = &mut polled
-            && let Some(trailers) = frame.trailers_mut()
-        {
-            headers::prepare_response_trailers(trailers);
+        let mut polled = Pin::new(&mut self.source.inflow).poll_frame(cx);
+        if let Poll::Ready(Some(Ok(frame))) = &mut polled {
+            self.tally.sent += frame.data_ref().map_or(0, Bytes::len) as u64;
+            frame.trailers_mut().map(headers::prepare_response_trailers);
         }
         polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.source.is_end_stream()
+        self.source.inflow.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.source.size_hint()
+        self.source.inflow.size_hint()
     }
 }
 
 impl Drop for ResponseBody {
     fn drop(&mut self) {
-        if self.call.phase() == Phase::Responding {
-            self.call.enter(Phase::Idle);
+        if self.tally.call.phase() == Phase::Responding {
+            self.tally.call.enter(Phase::Idle);
         }
-        if let Some(link) = self.link.take() {
+        if let Some(link) = self.source.link.take() {
             link.release();
         }
     }

@@ -20,15 +20,15 @@ use super::{
     body::{Inflow, ResponseBody, UploadState},
     call::{Call, Phase},
     client::{Client, linger},
-    exchange,
+    exchange, tally,
 };
 use crate::{
     net::{channel::Channel, relay::Relay},
-    proxy::{door::CLOSING_GRACE, tunnel},
+    proxy::{Exit, door::CLOSING_GRACE, tunnel},
     runtime::Alarm,
 };
 
-pub async fn serve(channel: Channel, client: Rc<Client>) {
+pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
     let (mut guarded, call) = (Guarded(Some(channel)), Rc::new(Call::default()));
     let Some(channel) = &mut guarded.0 else { return };
     let ending = converse(channel, &client, &call).await;
@@ -40,10 +40,10 @@ pub async fn serve(channel: Channel, client: Rc<Client>) {
     if let Some(tunnel) = call.tunnel.take() {
         let (upstream, _lease) = *tunnel;
         let idle_timeout = client.listener.get().config.tunnel_timeout();
-        return tunnel::run(&mut Relay::new(channel, upstream), idle_timeout).await;
+        return tunnel::run(&mut Relay::new(channel, upstream), idle_timeout, exit).await;
     }
     if matches!(ending, Ending::SlowHead) {
-        client.listener.get().counters.local().responses[3].add(1);
+        tally::unparsed(&client, StatusCode::REQUEST_TIMEOUT);
         let _ = tokio::time::timeout(CLOSING_GRACE, channel.write_all(TOO_SLOW)).await;
     }
     let cx = &mut Context::from_waker(Waker::noop());
@@ -97,6 +97,9 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
     let mut alarm = Alarm::new(sleep);
     let poll = |cx: &mut Context<'_>| loop {
         if let Poll::Ready(result) = Pin::new(&mut connection).poll(cx) {
+            if let Some(status) = result.as_ref().err().and_then(status_for_bad_head) {
+                tally::unparsed(client, status);
+            }
             // To hyper, an upstream's body is the user's.
             let cut_short = result.is_err_and(|error| error.is_user());
             return Poll::Ready(if cut_short { Ending::CutShort } else { Ending::Closed });
@@ -162,6 +165,16 @@ async fn respond(
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     Ok(response)
+}
+
+/// What hyper has answered by itself, if anything. It does not tell a long target (414) from a large head.
+fn status_for_bad_head(error: &hyper::Error) -> Option<StatusCode> {
+    let status = if error.is_parse_too_large() {
+        StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE
+    } else {
+        StatusCode::BAD_REQUEST
+    };
+    (error.is_parse() && !error.is_parse_version_h2()).then_some(status)
 }
 
 const TOO_SLOW: &[u8] =

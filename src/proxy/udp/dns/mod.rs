@@ -9,13 +9,15 @@ mod simulation;
 
 use std::{net::SocketAddr, time::Instant};
 
-use self::queries::{Event, Network, Queries, Route, Settings};
+use self::queries::{Ending, Event, Network, Queries, Route, Settings};
 use super::{
     Client, Forwarder, Request, Turn, earliest,
     lanes::{Heard, Lanes},
 };
 use crate::{
+    config::{RecordType, ResponseCode},
     net::datagram::Token,
+    observe::access::Detail,
     proxy::screen::Screened,
     sys::{Inbox, Outgoing, ReturnPath},
     upstream::{Depth, Lease, Slot, Unreachable},
@@ -157,6 +159,28 @@ impl Network<Client> for Wired<'_> {
 
     fn is_written_off(&self, upstream: SocketAddr) -> bool {
         !self.turn.listener.pool.keeps(upstream)
+    }
+
+    fn conclude(&mut self, ending: &Ending<'_, Client>) {
+        let Ending { client, query, began, asked: (upstream, sent), answer } = *ending;
+        let (Turn { listener, now, .. }, code) =
+            (self.turn, answer.and_then(Message::parse).map(Message::response_code));
+        if let Some(code) = code {
+            listener.counters.local().answers.count(code);
+            listener.counters.local().durations.observe(now - began);
+            if let Some(upstream) = listener.pool.find(upstream) {
+                upstream.counters.local().answers.count(code);
+                upstream.report_latency(now - sent);
+            }
+        }
+        let question =
+            |query: Message<'_>| query.name_as_text().zip(query.record_type().map(RecordType));
+        let detail =
+            || Detail::Query(Message::parse(query).and_then(question), code.map(ResponseCode));
+        if let Some(mut visit) = self.turn.visit(&client, upstream, began, detail) {
+            (visit.received, visit.sent) =
+                (query.len() as u64, answer.map_or(0, <[u8]>::len) as u64);
+        }
     }
 
     fn note(&mut self, event: Event) {

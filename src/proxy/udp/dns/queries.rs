@@ -38,6 +38,17 @@ pub trait Network<C> {
     /// Whether the upstream is down or has been removed.
     fn is_written_off(&self, upstream: SocketAddr) -> bool;
     fn note(&mut self, event: Event);
+    /// Called once for each query that was passed on.
+    fn conclude(&mut self, ending: &Ending<'_, C>);
+}
+
+pub struct Ending<'a, C> {
+    pub client: C,
+    pub query: &'a [u8],
+    pub began: Instant,
+    /// The upstream that answered, or else the last that was asked; and when it was.
+    pub asked: (SocketAddr, Instant),
+    pub answer: Option<&'a [u8]>,
 }
 
 #[derive(Clone, Copy)]
@@ -145,10 +156,10 @@ impl<C: Copy> Queries<C> {
         self.cancel_timer(id, query.timer);
 
         let winner = query.attempts.iter().position(|attempt| attempt.upstream == from.upstream)?;
-        // Those that were asked earlier have taken at least this long.
-        for Attempt { sent, lease, .. } in &query.attempts[..=winner] {
-            lease.as_ref().inspect(|lease| lease.report_latency(|| now - *sent));
+        for Attempt { sent, lease, .. } in &query.attempts[..winner] {
+            lease.as_ref().inspect(|lease| lease.upstream().report_delay(now - *sent));
         }
+        query.conclude(network, &query.attempts[winner], Some(reply));
         if now < query.attempts[winner].sent + resend_after {
             for loser in query.attempts[..winner].iter().filter(|attempt| !attempt.refused) {
                 if self.patience.handle_rescue(loser.upstream, now, resend_after) {
@@ -175,6 +186,7 @@ impl<C: Copy> Queries<C> {
         let (now, Settings { resend_after, timeout, .. }) = (network.now(), network.settings());
         while let Some((id, query, lapse)) = self.pending.pop_lapsed(now, timeout) {
             self.cancel_timer(id, query.timer);
+            query.attempts.last().inspect(|last| query.conclude(network, last, None));
             network.note(Event::Lapsed(lapse));
         }
         self.time_the_late(now, resend_after);
@@ -292,7 +304,19 @@ impl<C: Copy> Queries<C> {
     }
 }
 
-impl<C> Query<C> {
+impl<C: Copy> Query<C> {
+    fn conclude(&self, network: &mut impl Network<C>, attempt: &Attempt, answer: Option<&[u8]>) {
+        let (began, asked) =
+            (self.attempts.first().unwrap_or(attempt).sent, (attempt.upstream, attempt.sent));
+        network.conclude(&Ending {
+            client: self.client,
+            query: &self.message,
+            began,
+            asked,
+            answer,
+        });
+    }
+
     fn may_be_resent(&self) -> bool {
         self.resendable && self.attempts.len() < MAX_ATTEMPTS
     }

@@ -11,7 +11,7 @@ use std::{
 
 use fastrand::Rng;
 
-use super::queries::{Event, Network, Queries, Route, Settings};
+use super::queries::{Ending, Event, Network, Queries, Route, Settings};
 use crate::{
     net::datagram::Token,
     upstream::{Lease, Unreachable},
@@ -108,12 +108,17 @@ impl<F: FnMut(Asked, &mut Rng) -> Fate> Network<u64> for World<F> {
         false
     }
 
+    fn conclude(&mut self, ending: &Ending<'_, u64>) {
+        if ending.answer.is_none() {
+            self.outcome.lapsed += 1;
+        }
+    }
+
     fn note(&mut self, event: Event) {
         match event {
             Event::Unroutable(why) => panic!("{why}"),
-            Event::Lapsed(_) => self.outcome.lapsed += 1,
             Event::Silent(upstream) => self.outcome.blamed.push(upstream.port()),
-            Event::Resent => {}
+            Event::Resent | Event::Lapsed(_) => {}
         }
     }
 }

@@ -1,0 +1,73 @@
+//! `evenkeel drain` and `evenkeel restore`.
+
+use std::time::{Duration, Instant};
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::{Error, admin_client::AdminClient, args, status::write_upstreams};
+use crate::server::{
+    Drained,
+    status::{Status, UpstreamState},
+};
+
+pub async fn drain(args::Drain { upstream, wait }: args::Drain) -> Result<(), Error> {
+    let client = AdminClient::find(&upstream.target)?;
+    let mut drained = order(&client, "/drain", &upstream).await?;
+    let deadline = wait.map(|wait| Instant::now() + wait.0);
+    let is_busy = |drained: &[Drained]| drained.iter().any(|each| each.upstream.active > 0);
+    while is_busy(&drained) && deadline.is_some_and(|deadline| Instant::now() < deadline) {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        let status: Status = client.parse(&client.get("/status").await?)?;
+        // One that a reload has removed meanwhile can no longer be waited for.
+        drained.retain_mut(|Drained { pool, upstream }| {
+            let now = status
+                .pools
+                .iter()
+                .filter(|other| other.name == *pool)
+                .flat_map(|pool| &pool.upstreams)
+                .find(|other| other.address == upstream.address);
+            now.map(|now| upstream.clone_from(now)).is_some()
+        });
+    }
+    print(&drained)?;
+    if wait.is_some() && is_busy(&drained) {
+        return Err(Error::StillDraining(
+            "the time is up, and work is still active; the upstream stays drained",
+        ));
+    }
+    Ok(())
+}
+
+pub async fn restore(upstream: args::Upstream) -> Result<(), Error> {
+    let restored = order(&AdminClient::find(&upstream.target)?, "/restore", &upstream).await?;
+    print(&restored)?;
+    if restored.iter().any(|each| each.upstream.state == UpstreamState::Draining) {
+        return Err(Error::StillDraining(
+            "it goes on draining until `drain` is taken out of the config",
+        ));
+    }
+    Ok(())
+}
+
+async fn order(
+    client: &AdminClient,
+    path: &str,
+    args: &args::Upstream,
+) -> Result<Vec<Drained>, Error> {
+    let pairs = [("upstream", Some(&args.upstream)), ("pool", args.pool.as_ref())].into_iter();
+    let pairs: Vec<_> = pairs
+        .filter_map(|(key, value)| {
+            Some(format!("{key}={}", utf8_percent_encode(value?, NON_ALPHANUMERIC)))
+        })
+        .collect();
+    let answer =
+        client.post(&format!("{path}?{}", pairs.join("&")), args.token_file.as_deref()).await?;
+    Ok(client.parse(&answer)?)
+}
+
+fn print(changed: &[Drained]) -> std::io::Result<()> {
+    write_upstreams(
+        &mut anstream::stdout(),
+        changed.iter().map(|each| (each.pool.as_str(), &each.upstream)),
+    )
+}

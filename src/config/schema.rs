@@ -1,0 +1,146 @@
+//! A JSON Schema of the config, for editors. Its shape comes from the types, and its words from the manual.
+
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
+use serde_json::Value;
+
+use super::{
+    AccessLog, Bounded, Config, Listen, ListenAddress, LogFormat, Name, RecordType, ResponseCode,
+    Size, TcpKeepalive, TlsChoice, TlsVersion, Upstream, UpstreamTls,
+    access_log::AccessLogTable,
+    forms::OneOrMany,
+    health::{Payload, PayloadTable},
+    http::StatusRange,
+    keepalive::KeepaliveTable,
+    pool::UpstreamTable,
+    root::Version,
+};
+
+pub fn generate() -> Value {
+    let mut schema =
+        SchemaSettings::draft07().into_generator().into_root_schema_for::<Config>().to_value();
+    tidy(&mut schema);
+    schema["title"] = "evenkeel.toml".into();
+    for (definition, heading) in SECTIONS {
+        let table = if definition.is_empty() {
+            &mut schema
+        } else {
+            &mut schema["definitions"][definition]
+        };
+        for (key, property) in table["properties"].as_object_mut().into_iter().flatten() {
+            if let Some(words) = describe(heading, key) {
+                property["description"] = words.into();
+            }
+        }
+    }
+    schema
+}
+
+/// Takes out what is meant for readers of the code, and `null`, which TOML does not have.
+fn tidy(schema: &mut Value) {
+    match schema {
+        Value::Object(fields) => {
+            fields.retain(|name, _| !matches!(name.as_str(), "description" | "default"));
+            fields.values_mut().for_each(tidy);
+        }
+        Value::Array(items) => {
+            items.retain(|item| item != "null" && item["type"] != "null");
+            items.iter_mut().for_each(tidy);
+        }
+        _ => {}
+    }
+}
+
+/// The meaning and the default in the row for `key`, in the section of the manual under `heading`.
+fn describe(heading: &str, key: &str) -> Option<String> {
+    let section = MANUAL
+        .split("\n#")
+        .find(|section| section.trim_start_matches(['#', ' ']).starts_with(heading))?;
+    let is_for_key = |first: &str| first.trim_matches('`').rsplit('.').next() == Some(key);
+    let mut rows = section
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
+    let [.., default, meaning, _] = rows.find(|cells| is_for_key(cells[1]))?[..] else {
+        return None;
+    };
+    let meaning = without_links(meaning);
+    Some(if default.is_empty() || default.starts_with("required") {
+        meaning
+    } else {
+        format!("{meaning} Default: {default}.")
+    })
+}
+
+fn without_links(text: &str) -> String {
+    let mut parts = text.split("](");
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        plain.rfind('[').map(|opening| plain.remove(opening));
+        plain.push_str(part.split_once(')').map_or(part, |(_, rest)| rest));
+    }
+    plain
+}
+
+/// For the types that are read from more than one kind of value.
+macro_rules! written_as {
+    ($(impl$([$($generics:tt)*])? for $type:ty: |$generator:pat_param| $schema:tt;)*) => {$(
+        impl$(<$($generics)*>)? JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )*};
+}
+
+written_as! {
+    // Text may be a variable from the environment.
+    impl[const MIN: u32, const MAX: u32] for Bounded<MIN, MAX>: |_| { "type": ["integer", "string"], "minimum": MIN, "maximum": MAX };
+    impl[const MIN: u64, const MAX: u64] for Size<MIN, MAX>: |_| { "type": "string" };
+    impl[T: JsonSchema] for OneOrMany<T>: |types| { "anyOf": [types.subschema_for::<T>(), types.subschema_for::<Vec<T>>()] };
+    impl for Name: |_| { "type": "string" };
+    impl for Version: |_| { "enum": [1, "1"] };
+    impl for TlsVersion: |_| { "enum": ["1.2", "1.3", 1.2, 1.3] };
+    impl for Listen: |_| { "type": ["string", "integer"] };
+    impl for ListenAddress: |_| { "type": ["string", "integer"] };
+    impl for RecordType: |_| { "type": ["string", "integer"] };
+    impl for ResponseCode: |_| { "type": ["string", "integer"] };
+    impl for StatusRange: |_| { "type": ["string", "integer"] };
+    impl for Upstream: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<UpstreamTable>()] };
+    impl for Payload: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<PayloadTable>()] };
+    impl for TcpKeepalive: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<KeepaliveTable>()] };
+    impl for TlsChoice: |types| { "anyOf": [{ "type": "boolean" }, types.subschema_for::<UpstreamTls>()] };
+    impl for AccessLog: |types| { "anyOf": [types.subschema_for::<LogFormat>(), types.subschema_for::<AccessLogTable>()] };
+}
+
+const MANUAL: &str = include_str!("../../docs/configuration.md");
+
+/// The heading under which the manual has each type's keys.
+const SECTIONS: [(&str, &str); 17] = [
+    ("", "Top level"),
+    ("Admin", "Top level"),
+    ("Shutdown", "Top level"),
+    ("Resolver", "`[resolver]`"),
+    ("Listener", "`[[listener]]`"),
+    ("RateLimit", "`[[listener]]`"),
+    ("AccessLogTable", "`[[listener]]`"),
+    ("Route", "`[[listener.route]]`"),
+    ("ListenerTls", "`[listener.tls]`"),
+    ("Pair", "`[listener.tls]`"),
+    ("Pool", "`[pool.NAME]`"),
+    ("UpstreamTable", "`[pool.NAME]`"),
+    ("UpstreamTls", "`[pool.NAME.tls]`"),
+    ("Sticky", "`[pool.NAME.sticky]`"),
+    ("Retry", "`[pool.NAME.retry]`"),
+    ("Health", "`[pool.NAME.health]`"),
+    ("Passive", "`[pool.NAME.passive]`"),
+];

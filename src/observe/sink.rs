@@ -1,0 +1,253 @@
+//! Where log lines go. A thread of its own writes them, so a stalled reader or a full disk costs lines, and never traffic.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    num::NonZeroUsize,
+    os::{fd::AsFd, unix::fs::OpenOptionsExt},
+    path::PathBuf,
+    sync::{
+        Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release},
+        },
+    },
+    thread::{self, Thread},
+    time::Duration,
+};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::{Counter, PerWorker, warn_rarely};
+
+/// Lines of the process's own log that could not be written.
+pub static LOST_DIAGNOSTICS: LazyLock<Arc<Counter>> = LazyLock::new(Arc::default);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Stdout,
+    Stderr,
+    File(PathBuf),
+}
+
+/// When it is dropped, its thread writes what is left and ends.
+pub struct Sink {
+    shared: Arc<Shared>,
+    writer: Thread,
+}
+
+/// Can wait for a sink's last lines, also after the sink has been dropped.
+pub struct Flusher(Weak<Shared>, Thread);
+
+struct Shared {
+    /// Whole lines. Only the writer ever contends with a worker for its buffer, and only to swap it.
+    buffers: PerWorker<Mutex<Vec<u8>>>,
+    lost: Arc<Counter>,
+    reopen: AtomicBool,
+    closed: AtomicBool,
+    progress: Mutex<Progress>,
+    progressed: Condvar,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Progress {
+    writes: u64,
+    /// The times that the writer has been through all buffers.
+    rounds: u64,
+}
+
+impl Sink {
+    /// Lines from one of the `workers` stay in order. Those that cannot be written are counted as `lost`.
+    pub fn open(target: Target, workers: NonZeroUsize, lost: Arc<Counter>) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            buffers: PerWorker::new(workers),
+            lost,
+            reopen: AtomicBool::new(false),
+            closed: AtomicBool::new(false),
+            progress: Mutex::default(),
+            progressed: Condvar::new(),
+        });
+        let writer =
+            Writer { file: target.open()?, target, shared: shared.clone(), is_mid_line: false };
+        let writer = thread::Builder::new().name("log".to_owned()).spawn(move || writer.run())?;
+        Ok(Self { shared, writer: writer.thread().clone() })
+    }
+
+    /// `write` appends one line, with its end.
+    pub fn push(&self, write: impl FnOnce(&mut Vec<u8>)) {
+        let mut buffer = lock(self.shared.buffers.local());
+        let before = buffer.len();
+        if before >= MAX_WAITING {
+            return self.shared.lost.add(1);
+        }
+        write(&mut buffer);
+        drop(buffer);
+        if before == 0 {
+            self.writer.unpark();
+        }
+    }
+
+    /// Opens a file anew by its name, as after it has been rotated.
+    pub fn reopen(&self) {
+        self.shared.reopen.store(true, Relaxed);
+        self.writer.unpark();
+    }
+
+    pub fn flusher(&self) -> Flusher {
+        Flusher(Arc::downgrade(&self.shared), self.writer.clone())
+    }
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Release);
+        self.writer.unpark();
+    }
+}
+
+impl Flusher {
+    pub fn is_needed(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    /// Blocks until all lines so far are written, or the reader has taken nothing for a while.
+    pub fn flush(&self) {
+        let Some(shared) = self.0.upgrade() else { return };
+        let mut progress = lock(&shared.progress);
+        // The round that is under way may have passed a buffer already.
+        let goal = progress.rounds.saturating_add(2);
+        while progress.rounds < goal {
+            self.1.unpark();
+            let seen = *progress;
+            let waited =
+                shared.progressed.wait_timeout_while(progress, PATIENCE, |now| *now == seen);
+            progress = waited.unwrap_or_else(PoisonError::into_inner).0;
+            if *progress == seen {
+                return;
+            }
+        }
+    }
+}
+
+impl Target {
+    fn open(&self) -> io::Result<File> {
+        match self {
+            Self::Stdout => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+            Self::Stderr => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+            // Opening a named pipe that nobody reads would otherwise block for ever.
+            Self::File(path) => {
+                File::options().append(true).create(true).custom_flags(libc::O_NONBLOCK).open(path)
+            }
+        }
+    }
+}
+
+struct Writer {
+    target: Target,
+    file: File,
+    shared: Arc<Shared>,
+    /// Whether a failed write has left half a line.
+    is_mid_line: bool,
+}
+
+impl Writer {
+    fn run(mut self) {
+        let (shared, mut lines) = (self.shared.clone(), Vec::new());
+        loop {
+            let (is_last, mut is_busy) = (shared.closed.load(Acquire), false);
+            if shared.reopen.swap(false, Relaxed) {
+                self.reopen();
+            }
+            for buffer in shared.buffers.shares() {
+                std::mem::swap(&mut lines, &mut lock(buffer));
+                is_busy |= !lines.is_empty();
+                self.write_lines(&lines);
+                lines.clear();
+                lines.shrink_to(KEPT);
+            }
+            self.note(|progress| {
+                progress.rounds = if is_last { u64::MAX } else { progress.rounds + 1 }
+            });
+            match (is_last, is_busy) {
+                (true, _) => return,
+                (false, true) => thread::sleep(GATHER),
+                (false, false) => thread::park(),
+            }
+        }
+    }
+
+    fn reopen(&mut self) {
+        let Target::File(path) = &self.target else { return };
+        match self.target.open() {
+            Ok(file) => (self.file, self.is_mid_line) = (file, false),
+            Err(error) => {
+                tracing::warn!(path = %path.display(), "cannot reopen a log, so the old file stays in use: {error}")
+            }
+        }
+    }
+
+    /// In pieces that a pipe keeps whole, so that another writer's lines never land inside ours.
+    fn write_lines(&mut self, mut lines: &[u8]) {
+        let is_end = |&byte: &u8| byte == b'\n';
+        while !lines.is_empty() {
+            let end = lines[..lines.len().min(libc::PIPE_BUF)]
+                .iter()
+                .rposition(is_end)
+                .or_else(|| lines.iter().position(is_end));
+            let mut piece;
+            (piece, lines) = lines.split_at(end.map_or(lines.len(), |end| end + 1));
+            let mut mend: &[u8] = if self.is_mid_line { b"\n" } else { b"" };
+            if let Err(error) = self.write(&mut mend).and_then(|()| self.write(&mut piece)) {
+                self.shared.lost.add(piece.iter().filter(|byte| is_end(byte)).count() as u64);
+                if self.target != Target::Stderr {
+                    warn_rarely!("cannot write an access log, so lines are dropped: {error}");
+                }
+            }
+            self.note(|progress| progress.writes += 1);
+        }
+    }
+
+    /// Leaves in `bytes` what was not written.
+    fn write(&mut self, bytes: &mut &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            match self.file.write(bytes) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(length) => {
+                    (self.is_mid_line, *bytes) = (bytes[length - 1] != b'\n', &bytes[length..])
+                }
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                    ) =>
+                {
+                    let _ = poll(&mut [PollFd::new(&self.file, PollFlags::OUT)], None);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut lock(&self.shared.progress));
+        self.shared.progressed.notify_all();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// For each worker: about 7,000 lines.
+const MAX_WAITING: usize = 1 << 20;
+
+/// What a buffer keeps of its memory after a burst.
+const KEPT: usize = 64 << 10;
+
+/// Under load, lines gather for this long, so that workers need not wake the writer for each.
+const GATHER: Duration = Duration::from_millis(2);
+
+/// How long an exit waits for a reader that takes nothing.
+const PATIENCE: Duration = Duration::from_secs(3);

@@ -1,0 +1,205 @@
+//! The text at `/metrics`. Workers' counters are summed, and series made from the running config, at
+//! each scrape. So those of a removed listener or upstream go away with it.
+
+mod catalogue;
+mod families;
+mod process;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::SystemTime,
+};
+
+use prometheus::{
+    Registry, TextEncoder,
+    core::{Collector, Desc},
+    proto::MetricFamily,
+};
+
+use self::{
+    catalogue as metric,
+    families::{Families, Labels},
+};
+use super::State;
+use crate::{
+    config::{Check, Protocol, Transport},
+    observe::{DnsCodes, DropReason, LOST_DIAGNOSTICS, ListenerCounters, StatusClasses},
+    proxy::Listener,
+    upstream::{Pool, Upstream, UpstreamCounters},
+};
+
+/// The registry is this scrape's own, so two servers in one process never meet in one.
+pub fn render(state: &Arc<State>) -> prometheus::Result<String> {
+    let describe = |metric: &&metric::Metric| {
+        Desc::new(metric.name.to_owned(), metric.help.to_owned(), Vec::new(), HashMap::new())
+    };
+    let (registry, descriptions) =
+        (Registry::new(), metric::ALL.iter().map(describe).collect::<Result<_, _>>()?);
+    registry.register(Box::new(Scrape { state: state.clone(), descriptions }))?;
+    TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+struct Scrape {
+    state: Arc<State>,
+    descriptions: Vec<Desc>,
+}
+
+impl Collector for Scrape {
+    fn desc(&self) -> Vec<&Desc> {
+        self.descriptions.iter().collect()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        let mut families = Families::default();
+        process::add(&mut families);
+        add_server(&mut families, &self.state);
+        let snapshot = self.state.snapshot.load();
+        for (file, &expires) in &snapshot.expiries {
+            families.add(metric::EXPIRY, &[("file", file)], expires.try_into().unwrap_or(0));
+        }
+        snapshot.listeners.iter().for_each(|listener| add_listener(&mut families, listener));
+        snapshot.pools.values().for_each(|pool| add_pool(&mut families, pool));
+        families.finish()
+    }
+}
+
+fn add_server(families: &mut Families, state: &State) {
+    let (rejections, config) = (state.rejections.load(Relaxed), state.config().clone());
+    families.add(metric::BUILD, &[("version", env!("CARGO_PKG_VERSION"))], 1);
+    families.add(
+        metric::STARTED,
+        &[],
+        state.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
+    );
+    families.add(metric::LOST_LINES, &[("log", "access")], state.lost_lines.get());
+    families.add(metric::LOST_LINES, &[("log", "diagnostic")], LOST_DIAGNOSTICS.get());
+    families.add(metric::GENERATION, &[], config.generation);
+    families.add(metric::RELOADS, &[("result", "applied")], config.generation.saturating_sub(1));
+    families.add(metric::RELOADS, &[("result", "rejected")], rejections);
+    families.add(metric::RELOAD_OK, &[], config.error.is_none().into());
+}
+
+fn add_listener(families: &mut Families, listener: &Listener) {
+    use Protocol::{Dns, Http, Ntp, Udp};
+    type Read = fn(&ListenerCounters) -> u64;
+
+    let Listener { name, config, counters, traffic, .. } = listener;
+    let (labels, protocol) = (&[("listener", name.as_str())], config.protocol);
+    let [over_tcp, over_udp] =
+        [Transport::Tcp, Transport::Udp].map(|transport| config.transports().contains(&transport));
+    let plain: [(_, _, Read); _] = [
+        (metric::CONNECTIONS, over_tcp, |counters| counters.connections.get()),
+        (metric::OPEN_CONNECTIONS, over_tcp, |counters| counters.open_connections.get()),
+        (metric::EVICTED_FLOWS, over_udp, |counters| counters.evicted_flows.get()),
+        (metric::FLOWS, protocol == Udp, |counters| counters.flows.get()),
+        (metric::OPEN_FLOWS, protocol == Udp, |counters| counters.open_flows.get()),
+        (metric::QUERIES, matches!(protocol, Dns | Ntp), |counters| counters.queries.get()),
+        (metric::RESENDS, protocol == Dns, |counters| counters.resends.get()),
+        (metric::RETRIES, protocol == Http, |counters| counters.retries.get()),
+    ];
+    for (metric, _, read) in plain.into_iter().filter(|&(_, applies, _)| applies) {
+        families.add(metric, labels, counters.sum(read));
+    }
+    if protocol == Http {
+        families.add_each(metric::REQUESTS, labels, CLASSES, |class| {
+            counters.sum(|counters| counters.responses.0[class].get())
+        });
+    }
+    if protocol == Dns {
+        families.add_each(metric::ANSWERS, labels, CODES, |code| {
+            counters.sum(|counters| counters.answers.0[code].get())
+        });
+    }
+    if matches!(protocol, Http | Dns | Ntp) {
+        families.add_histogram(
+            metric::DURATION,
+            labels,
+            counters.shares().map(|counters| &counters.durations),
+        );
+    }
+    families.add_traffic(metric::CLIENT_BYTES, labels, traffic);
+    for (reason, label, _) in
+        DropReason::ALL.into_iter().filter(|(.., protocols)| protocols.contains(&protocol))
+    {
+        families.add(
+            metric::DROPS,
+            &[labels[0], ("reason", label)],
+            counters.sum(|counters| counters.drops(reason).get()),
+        );
+    }
+}
+
+fn add_pool(families: &mut Families, pool: &Pool) {
+    let name = ("pool", pool.name().as_str());
+    let (mut up, mut down, mut draining) = (0, pool.unresolved.len() as u64, 0);
+    for upstream in pool.members.iter().map(|member| &member.upstream) {
+        *(if upstream.is_draining() {
+            &mut draining
+        } else if upstream.is_up() {
+            &mut up
+        } else {
+            &mut down
+        }) += 1;
+        add_upstream(
+            families,
+            &[name, ("upstream", &upstream.address.to_string())],
+            pool,
+            upstream,
+        );
+    }
+    for (entry, _) in &pool.unresolved {
+        families.add(metric::UP, &[name, ("upstream", &entry.address.to_string())], 0);
+    }
+    families.add_each(metric::MEMBERS, &[name], ("state", &["up", "down", "draining"]), |state| {
+        [up, down, draining][state]
+    });
+    families.add_histogram(metric::POOL_LATENCY, &[name], pool.latencies().shares());
+}
+
+fn add_upstream(families: &mut Families, labels: Labels<'_>, pool: &Pool, upstream: &Upstream) {
+    let sum = |read: &dyn Fn(&UpstreamCounters) -> u64| upstream.counters.sum(read);
+    families.add(metric::UP, labels, upstream.is_up().into());
+    families.add(metric::DRAINING, labels, upstream.is_draining().into());
+    families.add(metric::ACTIVE, labels, upstream.active().into());
+    families.add(metric::PICKS, labels, sum(&|counters| counters.picks.get()));
+    families.add(metric::DIALS, labels, sum(&|counters| counters.connections.get()));
+    families.add(metric::FAILURES, labels, sum(&|counters| counters.failures.get()));
+    families.add_summary(
+        metric::LATENCY,
+        labels,
+        sum(&|counters| counters.timed.get()),
+        sum(&|counters| counters.microseconds.get()),
+    );
+    families.add_traffic(metric::UPSTREAM_BYTES, labels, &upstream.traffic);
+    if pool.check != Check::None {
+        let read = |result: usize| {
+            sum(&|counters| [&counters.checks_passed, &counters.checks_failed][result].get())
+        };
+        families.add_each(metric::CHECKS, labels, ("result", &["passed", "failed"]), read);
+    }
+    // A pool may be behind listeners of several protocols, of which it knows one.
+    if pool.protocol == Some(Protocol::Http) || sum(&|counters| counters.responses.total()) > 0 {
+        families.add_each(metric::RESPONSES, labels, CLASSES, |class| {
+            sum(&|counters| counters.responses.0[class].get())
+        });
+    }
+    let answers = |code: usize| sum(&|counters| counters.answers.0[code].get());
+    if pool.protocol == Some(Protocol::Dns)
+        || (0..DnsCodes::LABELS.len()).any(|code| answers(code) > 0)
+    {
+        families.add_each(metric::UPSTREAM_ANSWERS, labels, CODES, answers);
+    }
+    let kisses = sum(&|counters| counters.kisses.get());
+    if pool.check == Check::Ntp || kisses > 0 {
+        families.add(metric::KISSES, labels, kisses);
+    }
+    if let Some(reading) = upstream.clock().reading {
+        families.add(metric::STRATUM, labels, reading.stratum.into());
+        families.add_float(metric::OFFSET, labels, reading.offset);
+    }
+}
+
+const CLASSES: (&str, &[&str]) = ("class", &StatusClasses::LABELS);
+
+const CODES: (&str, &[&str]) = ("code", &DnsCodes::LABELS);

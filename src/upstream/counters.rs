@@ -1,0 +1,21 @@
+//! What is counted for each upstream.
+
+use crate::observe::{Counter, DnsCodes, StatusClasses};
+
+#[derive(Default)]
+pub struct UpstreamCounters {
+    /// Connections, requests, queries and flows given to this upstream.
+    pub picks: Counter,
+    /// TCP connections opened to it for traffic.
+    pub connections: Counter,
+    pub failures: Counter,
+    /// Kiss codes that it has sent to NTP clients.
+    pub kisses: Counter,
+    pub responses: StatusClasses,
+    pub answers: DnsCodes,
+    /// A histogram for each upstream would be too many series, so that is kept for the pool.
+    pub timed: Counter,
+    pub microseconds: Counter,
+    pub checks_passed: Counter,
+    pub checks_failed: Counter,
+}

@@ -70,6 +70,7 @@ pub struct ServerBuilder {
 
 enum Order {
     Apply(Box<Config>, oneshot::Sender<Result<(), Error>>),
+    ReopenLogs,
     /// Answered by being dropped.
     ShutDown(oneshot::Sender<()>),
 }
@@ -144,6 +145,17 @@ impl Server {
         let (answer, answered) = oneshot::channel();
         self.order(Order::Apply(Box::new(config), answer)).await;
         answered.await.unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// Has the files of access logs opened anew, as after they have been rotated.
+    pub fn reopen_logs(&self) {
+        block_on(self.order(Order::ReopenLogs));
+    }
+
+    /// False once it has stopped by itself, which it does only if one of its threads has died.
+    #[must_use]
+    pub fn is_running(&self) -> bool {
+        self.control.as_ref().is_some_and(|(orders, _)| !orders.is_closed())
     }
 
     /// Stops accepting, and waits for work in flight, as the config's `[shutdown]` says.
@@ -255,6 +267,7 @@ async fn obey(mut server: server::Server, mut orders: mpsc::Receiver<Order>) {
                     }
                     break Some(answer);
                 }
+                Some(Order::ReopenLogs) => server.reopen_logs(),
                 None => break None,
             },
             need = server.need() => match need {
@@ -266,7 +279,7 @@ async fn obey(mut server: server::Server, mut orders: mpsc::Receiver<Order>) {
             },
         }
     };
-    server.stop();
+    server.stop(if answer.is_some() { server::Pace::Orderly } else { server::Pace::Hurried });
     drop(answer);
 }
 

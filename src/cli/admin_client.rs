@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Error, args::Target};
 use crate::{
-    config::{Endpoint, ListenAddress, Ports, UpstreamAddress},
+    config::{Endpoint, ListenAddress, UpstreamAddress},
     net::{dial, stream::Stream},
     runtime::Task,
     source::{Source, Token},
@@ -51,10 +51,8 @@ impl AdminClient {
             .clone()
             .or_else(|| (!target.file.is_given() && !path.exists()).then(usual))
         else {
-            let admin = Source::read(&path)?
-                .parse(Ports::Fixed)?
-                .admin
-                .ok_or(AdminError::Off(path.display().to_string()))?;
+            let admin =
+                Source::read(&path)?.admin()?.ok_or(AdminError::Off(path.display().to_string()))?;
             let token_file = admin
                 .token_file
                 .as_ref()
@@ -76,10 +74,8 @@ impl AdminClient {
 
     pub async fn post(&self, target: &str, token_file: Option<&Path>) -> Result<Bytes, AdminError> {
         let mut request = Request::post(target);
-        if let Some(file) = token_file
-            .or(self.token_file.as_deref())
-            .filter(|_| !matches!(self.address, UpstreamAddress::Unix(_)))
-        {
+        let is_port = !matches!(self.address, UpstreamAddress::Unix(_));
+        if let Some(file) = token_file.or(self.token_file.as_deref().filter(|_| is_port)) {
             request = request.header(
                 header::AUTHORIZATION,
                 format!("Bearer {}", Token::read(file).map_err(AdminError::Token)?.expose()),

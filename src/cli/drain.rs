@@ -20,12 +20,18 @@ pub async fn drain(args::Drain { upstream, wait }: args::Drain) -> Result<(), Er
         let status: Status = client.parse(&client.get("/status").await?)?;
         // One that a reload has removed meanwhile can no longer be waited for.
         drained.retain_mut(|Drained { pool, upstream }| {
-            let now = status
-                .pools
-                .iter()
-                .filter(|other| other.name == *pool)
-                .flat_map(|pool| &pool.upstreams)
-                .find(|other| other.address == upstream.address);
+            let all = || {
+                status
+                    .pools
+                    .iter()
+                    .flat_map(|pool| pool.upstreams.iter().map(move |other| (pool, other)))
+            };
+            let same = || all().filter(|(_, other)| other.address == upstream.address);
+            // An unnamed pool is renamed with its listener.
+            let now = same()
+                .find(|(other, _)| other.name == *pool)
+                .or_else(|| same().find(|(_, other)| other.state == UpstreamState::Draining))
+                .map(|(_, now)| now);
             now.map(|now| upstream.clone_from(now)).is_some()
         });
     }

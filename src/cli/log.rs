@@ -4,6 +4,7 @@ use std::{
     io::{self, IsTerminal, Write},
     num::NonZeroUsize,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use tracing::level_filters::LevelFilter;
@@ -77,7 +78,7 @@ impl Log {
             return drop(io::stderr().write_all(message.as_bytes()));
         };
         lines.0.push(|buffer| buffer.extend(message.bytes()));
-        lines.0.flusher().flush();
+        lines.0.flusher().flush(Instant::now() + Duration::from_secs(3));
     }
 }
 

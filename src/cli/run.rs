@@ -14,7 +14,7 @@ use super::{
 use crate::{
     config::{Config, Ports},
     net::inherited::Inherited,
-    server::{Need, Server, StartError},
+    server::{Need, Pace, Server, StartError},
     source::Bundle,
 };
 
@@ -67,8 +67,7 @@ impl Process {
                 need = server.need() => match need {
                     Need::Refresh => server.refresh().await,
                     Need::Exit => {
-                        server.stop();
-                        return Err(Error::WorkerDied);
+                        server.stop(Pace::Hurried); return Err(Error::WorkerDied);
                     }
                 },
                 Some(reading) = async { reloader.as_mut()?.next().await } => {
@@ -80,11 +79,14 @@ impl Process {
         }
         systemd::say_stopping();
         tracing::info!("shutting down; a second signal exits at once");
-        tokio::select! {
-            () = server.drain() => {}
-            () = stop.next() => tracing::warn!("exiting without waiting for work in flight"),
-        }
-        server.stop();
+        let pace = tokio::select! {
+            () = server.drain() => Pace::Orderly,
+            () = stop.next() => {
+                tracing::warn!("exiting without waiting for work in flight");
+                Pace::Hurried
+            }
+        };
+        server.stop(pace);
         tracing::info!("stopped");
         Ok(())
     }

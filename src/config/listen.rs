@@ -125,6 +125,13 @@ impl ListenAddress {
 
     fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
         let dialled = match *upstream {
+            // The kernel takes the unspecified address to mean loopback.
+            UpstreamAddress::Ip(SocketAddr::V4(address)) if address.ip().is_unspecified() => {
+                (Ipv4Addr::LOCALHOST, address.port()).into()
+            }
+            UpstreamAddress::Ip(address) if address.ip().is_unspecified() => {
+                (Ipv6Addr::LOCALHOST, address.port()).into()
+            }
             UpstreamAddress::Ip(address) => address,
             UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
                 (Ipv4Addr::LOCALHOST, port).into()
@@ -133,8 +140,7 @@ impl ListenAddress {
             UpstreamAddress::Host(..) | UpstreamAddress::Srv(_) => return false,
         };
         *self == Self::At(dialled)
-            || ((dialled.ip().is_loopback() || dialled.ip().is_unspecified())
-                && self.covers(&Self::At(dialled)))
+            || (dialled.ip().is_loopback() && self.covers(&Self::At(dialled)))
     }
 
     /// Whether all traffic for `other` is also traffic for this address.

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    Balance, HashOn, Health, Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive,
+    Balance, HashOn, Health, Listen, Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive,
     TlsChoice, UpstreamAddress, UpstreamTls,
     forms::TextOrTable,
     units::{Bounded, Period},
@@ -33,6 +33,20 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// Whether dialling its `upstream` for a client of `front` surely reaches `front` again.
+    pub fn leads_to(&self, front: &Listen, upstream: &UpstreamAddress) -> bool {
+        let port = front.first.port();
+        front.surely_receives(&match upstream {
+            UpstreamAddress::Ip(address) if self.same_port => {
+                UpstreamAddress::Ip((address.ip(), port).into())
+            }
+            UpstreamAddress::Host(name, _) if self.same_port => {
+                UpstreamAddress::Host(name.clone(), port)
+            }
+            _ => upstream.clone(),
+        })
+    }
+
     /// The method for a pool behind a listener of `protocol`, or behind none.
     pub fn balance(&self, protocol: Option<Protocol>) -> Balance {
         // An NTP client takes its samples for those of one clock.

@@ -29,6 +29,12 @@ pub(super) struct Finding {
 }
 
 impl Report {
+    /// In every message.
+    pub fn replace(mut self, from: &str, to: &str) -> Self {
+        self.entries.iter_mut().for_each(|entry| entry.message = entry.message.replace(from, to));
+        self
+    }
+
     /// A fault of the file as a whole.
     pub fn whole_file(file: &str, cause: impl fmt::Display) -> Self {
         Self::new(file, "", vec![Finding { span: None, message: cause.to_string() }])

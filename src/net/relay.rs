@@ -21,7 +21,10 @@ use rustix::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{channel::Channel, pipe::Pipe, stream::Stream};
-use crate::sys::Readiness;
+use crate::{
+    observe::access::{Cut, Detail},
+    sys::Readiness,
+};
 
 pub struct Relay {
     client: Channel,
@@ -29,6 +32,7 @@ pub struct Relay {
     to_upstream: Direction,
     to_client: Direction,
     client_spoke_last: bool,
+    has_timed_out: bool,
 }
 
 impl Relay {
@@ -39,6 +43,7 @@ impl Relay {
             to_upstream: Direction::default(),
             to_client: Direction::default(),
             client_spoke_last: false,
+            has_timed_out: false,
         }
     }
 
@@ -61,6 +66,7 @@ impl Relay {
 
     /// Ends a connection that has only fallen idle, which is no reason for a reset.
     pub fn time_out(&mut self, cx: &mut Context<'_>) {
+        self.has_timed_out = true;
         for channel in [&mut self.client, &mut self.upstream] {
             if channel.is_secure() && !channel.stream().is_blocked() {
                 let _ = Pin::new(channel).poll_shutdown(cx);
@@ -79,18 +85,38 @@ impl Relay {
         asked || answered
     }
 
-    /// Whether nothing shows that either side is waiting for something.
-    pub fn is_at_rest(&self) -> bool {
-        let is_clear =
-            |direction: &Direction| direction.state == State::Open && direction.backlog.is_none();
-        !self.client_spoke_last && is_clear(&self.to_upstream) && is_clear(&self.to_client)
+    /// Whether bytes wait for a side to take them.
+    pub fn has_backlog(&self) -> bool {
+        self.to_upstream.backlog.is_some() || self.to_client.backlog.is_some()
+    }
+
+    /// Whether the client has had the last word, if only by its end, and the upstream can still answer.
+    pub fn may_await_answer(&self) -> bool {
+        self.to_client.state == State::Open
+            && (self.client_spoke_last || self.to_upstream.state != State::Open)
+    }
+
+    /// Why it would not be whole if it ended now.
+    fn cut(&self) -> Option<Cut> {
+        let states = [self.to_upstream.state, self.to_client.state];
+        if self.has_timed_out {
+            Some(Cut::Idle)
+        } else if states.contains(&State::ReadFailed) || states.contains(&State::WriteFailed) {
+            Some(Cut::Reset)
+        } else {
+            states.contains(&State::Open).then_some(Cut::Shutdown)
+        }
     }
 }
 
 impl Drop for Relay {
     /// A stream that was cut short ends in a reset, so that nobody takes it for complete.
     fn drop(&mut self) {
+        let cut = self.cut();
         let Self { client, upstream, to_upstream, to_client, .. } = self;
+        if let Some((visit, cut)) = client.meter.visit.as_mut().zip(cut) {
+            visit.detail = Detail::Cut(cut);
+        }
         for (direction, opposite, receiver) in
             [(&to_upstream, &to_client, upstream), (&to_client, &to_upstream, client)]
         {

@@ -28,6 +28,8 @@ pub struct Stream {
     /// Whether the last write found no room.
     blocked: bool,
     hears_out: bool,
+    /// The kernel reports a reset once. If a write has taken that report, the read is owed it.
+    owes_reset: bool,
 }
 
 /// What can be told of the other side without reading.
@@ -42,7 +44,11 @@ pub enum Peer {
 impl Stream {
     /// From a connected, non-blocking socket.
     pub fn new(socket: Socket) -> io::Result<Self> {
-        Ok(Self { socket: Watched::new(socket.into())?, blocked: false, hears_out: false })
+        Ok(Self::on(Watched::new(socket.into())?))
+    }
+
+    fn on(socket: Watched) -> Self {
+        Self { socket, blocked: false, hears_out: false, owes_reset: false }
     }
 
     /// From a non-blocking socket whose connect is under way.
@@ -55,7 +61,7 @@ impl Stream {
         if ready.is_write_closed() {
             sockopt::socket_error(&socket)??;
         }
-        Ok(Self { socket, blocked: false, hears_out: false })
+        Ok(Self::on(socket))
     }
 
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<Readiness<'_>>> {
@@ -134,12 +140,13 @@ impl Stream {
         self.hears_out = false;
     }
 
-    fn forgive(&self, written: io::Result<usize>, offered: usize) -> io::Result<usize> {
+    fn forgive(&mut self, written: io::Result<usize>, offered: usize) -> io::Result<usize> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
         match written {
             Err(error)
                 if self.hears_out && matches!(error.kind(), BrokenPipe | ConnectionReset) =>
             {
+                self.owes_reset |= error.kind() == ConnectionReset;
                 Ok(offered)
             }
             written => written,
@@ -203,7 +210,11 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         loop {
             let mut readable = ready!(self.socket.poll_readable(cx))?;
+            let room = buffer.remaining();
             let received = self.socket.receive(buffer);
+            if self.owes_reset && room > 0 && buffer.remaining() == room {
+                return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
+            }
             let empty =
                 received.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
             if empty || (buffer.remaining() > 0 && !self.may_hold_more()) {

@@ -42,8 +42,17 @@ pub enum Detail {
     /// A connection, a flow or an NTP request that was passed on.
     Passed,
     Dropped(DropReason),
+    Cut(Cut),
     /// With no code if it went unanswered.
     Query(Option<(String, RecordType)>, Option<ResponseCode>),
+}
+
+/// Why a connection ended before both sides had closed it.
+#[derive(Clone, Copy)]
+pub enum Cut {
+    Reset,
+    Idle,
+    Shutdown,
 }
 
 pub struct Head {
@@ -138,6 +147,9 @@ impl Visit {
         match &self.detail {
             Detail::Request(..) => None,
             Detail::Passed => Some("ok".into()),
+            Detail::Cut(Cut::Reset) => Some("reset".into()),
+            Detail::Cut(Cut::Idle) => Some("idle".into()),
+            Detail::Cut(Cut::Shutdown) => Some("shutdown".into()),
             Detail::Dropped(reason) => Some(reason.label().into()),
             Detail::Query(_, Some(code)) => Some(code.to_string().into()),
             Detail::Query(_, None) => Some("unanswered".into()),

@@ -17,6 +17,8 @@ pub struct ListenerCounters {
     /// HTTP requests sent to another upstream after one may have seen them.
     pub retries: Counter,
     pub responses: StatusClasses,
+    /// HTTP requests that ended before they had a response.
+    pub abandoned: Counter,
     pub answers: DnsCodes,
     /// From a request or a query to the end of its answer.
     pub durations: Histogram,
@@ -63,7 +65,7 @@ impl DropReason {
         [
             (Self::NoUpstream, "no_upstream", &[Tcp, Udp, Dns, Ntp]),
             (Self::LocalLimit, "local_limit", &[Tcp, Udp, Dns, Ntp]),
-            (Self::Denied, "denied", &[Tcp, Udp, Dns, Ntp]),
+            (Self::Denied, "denied", &[Tcp, Udp, Http, Dns, Ntp]),
             (Self::RateLimited, "rate_limited", &[Udp, Dns, Ntp]),
             (Self::SendFailed, "send_failed", &[Udp, Dns, Ntp]),
             (Self::Refused, "refused", &[Udp]),

@@ -14,7 +14,7 @@ use std::{
         },
     },
     thread::{self, Thread},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -111,8 +111,8 @@ impl Flusher {
         self.0.strong_count() > 0
     }
 
-    /// Blocks until all lines so far are written, or the reader has taken nothing for a while.
-    pub fn flush(&self) {
+    /// Blocks until all lines so far are written, or the reader has taken nothing for a while, or `deadline`.
+    pub fn flush(&self, deadline: Instant) {
         let Some(shared) = self.0.upgrade() else { return };
         let mut progress = lock(&shared.progress);
         // The round that is under way may have passed a buffer already.
@@ -120,10 +120,11 @@ impl Flusher {
         while progress.rounds < goal {
             self.1.unpark();
             let seen = *progress;
+            let patience = PATIENCE.min(deadline.saturating_duration_since(Instant::now()));
             let waited =
-                shared.progressed.wait_timeout_while(progress, PATIENCE, |now| *now == seen);
+                shared.progressed.wait_timeout_while(progress, patience, |now| *now == seen);
             progress = waited.unwrap_or_else(PoisonError::into_inner).0;
-            if *progress == seen {
+            if *progress == seen || patience.is_zero() {
                 return;
             }
         }

@@ -25,6 +25,8 @@ use crate::{
 pub struct Arrival {
     pub inbound: Inbound,
     pub ends: Ends,
+    /// The port that it really came in at, whatever a PROXY header says.
+    pub port: u16,
     pub seat: Seat,
     /// Only on a tcp listener.
     pub hello: ClientHello,
@@ -46,6 +48,8 @@ pub enum Refusal {
     ClientFull,
     #[error("this port speaks HTTPS, and the request was plain HTTP")]
     NotTls,
+    #[error("the client's address is not let in")]
+    Barred,
 }
 
 impl Inbound {
@@ -70,6 +74,7 @@ pub async fn receive(Accepted { socket, peer }: Accepted, live: &LiveListener) -
         listener.needs_local_address.then(|| socket.local_addr().ok()?.as_socket()).flatten();
     let ends =
         Ends { client: peer, listener: asked.unwrap_or(config.listen.first.socket_address()) };
+    let port = ends.listener.port();
     let mut guest =
         Guest { listener: &listener, ends, seat, refusal, hello: ClientHello::default() };
 
@@ -83,7 +88,7 @@ pub async fn receive(Accepted { socket, peer }: Accepted, live: &LiveListener) -
         Inbound::Untouched(socket)
     };
     let Guest { ends, seat, refusal, hello, .. } = guest;
-    Some(Arrival { inbound, ends, seat, hello, refusal })
+    Some(Arrival { inbound, ends, port, seat, hello, refusal })
 }
 
 /// Gives up on `work` at `deadline`, or soon after the listener begins to close.
@@ -175,11 +180,13 @@ impl Guest<'_> {
         Ok(channel)
     }
 
-    /// Applies the rules that go by the client's address. HTTP applies `allow` and `deny` to each request.
+    /// Applies the rules that go by the client's address. HTTP applies `allow` and `deny` again to each request.
     fn admit(&mut self) -> Option<()> {
         let (config, ip) = (&self.listener.config, self.ends.client.ip());
-        if config.protocol != Protocol::Http && !self.listener.admits(ip) {
-            return None;
+        if !self.listener.admits(ip) {
+            let seat =
+                (config.protocol == Protocol::Http).then(|| self.listener.seats.stand())??;
+            (self.seat, self.refusal) = (seat, Some(Refusal::Barred));
         }
         if let (Some(limit), None) = (config.max_connections_per_client, self.refusal)
             && !self.seat.assign(ip, limit.get())

@@ -9,8 +9,17 @@ use std::{
 use super::Exit;
 use crate::{net::relay::Relay, runtime::Alarm};
 
+/// What can be told from who has spoken last.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Talk {
+    /// A client that has is likely to be waiting.
+    InTurns,
+    /// Nothing, as with the pongs of a WebSocket.
+    Free,
+}
+
 /// Returns when both directions have ended, or nothing has moved for `idle_timeout`; or sooner during an exit.
-pub async fn run(relay: &mut Relay, idle_timeout: Duration, exit: &Exit) {
+pub async fn run(relay: &mut Relay, talk: Talk, idle_timeout: Duration, exit: &Exit) {
     let mut last_progress = Instant::now();
     let sleep = pin!(tokio::time::sleep(idle_timeout));
     let mut alarm = Alarm::new(sleep);
@@ -21,11 +30,14 @@ pub async fn run(relay: &mut Relay, idle_timeout: Duration, exit: &Exit) {
         if relay.take_progress() {
             last_progress = Instant::now();
         }
-        let mut deadline = last_progress + idle_timeout;
-        if let Some(since) = exit.closing_since().filter(|_| relay.is_at_rest()) {
-            deadline = deadline.min(last_progress.max(since) + *exit.get());
+        let idle = last_progress + idle_timeout;
+        let is_busy = relay.has_backlog() || (talk == Talk::InTurns && relay.may_await_answer());
+        let leaving = exit.closing_since().map(|since| last_progress.max(since) + *exit.get());
+        match leaving.filter(|&leaving| leaving < idle && !is_busy) {
+            // The silence may be a pause in a response, so this ends in a reset.
+            Some(leaving) => alarm.poll(cx, leaving),
+            None => alarm.poll(cx, idle).map(|()| relay.time_out(cx)),
         }
-        alarm.poll(cx, deadline).map(|()| relay.time_out(cx))
     })
     .await;
 }

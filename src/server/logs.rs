@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     num::NonZeroUsize,
     sync::Arc,
+    time::Instant,
 };
 
 use crate::{
@@ -67,8 +68,8 @@ impl Logs {
         self.sinks.values().for_each(|sink| sink.reopen());
     }
 
-    pub fn flush(&self) {
-        self.flushers.iter().for_each(Flusher::flush);
+    pub fn flush(&self, deadline: Instant) {
+        self.flushers.iter().for_each(|flusher| flusher.flush(deadline));
     }
 }
 

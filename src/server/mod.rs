@@ -19,7 +19,7 @@ use std::{
     io,
     num::NonZeroUsize,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use self::{
@@ -71,6 +71,13 @@ pub enum Need {
     Exit,
 }
 
+/// Decides how long a slow reader of the access logs is waited for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    Orderly,
+    Hurried,
+}
+
 impl Server {
     pub async fn start(bundle: Bundle, inherited: Inherited) -> Result<Self, StartError> {
         let config = &bundle.config;
@@ -93,13 +100,8 @@ impl Server {
             state,
         };
         if let Err(problem) = server.apply(bundle).await {
-            server.stop();
+            server.stop(Pace::Hurried);
             return Err(StartError::Config(problem));
-        }
-        for key in
-            server.bound.unused().filter(|key| !server.admin.addresses.contains(&key.address))
-        {
-            tracing::warn!("was given a socket for {key}, but no listener has that address");
         }
         server.admin.serve(&server.state);
         Ok(server)
@@ -113,6 +115,13 @@ impl Server {
                 warn_of_expired(&bundle.credentials);
                 self.bundle = bundle;
                 self.commit(change).await;
+                for key in
+                    self.bound.unused().filter(|key| !self.admin.addresses.contains(&key.address))
+                {
+                    tracing::warn!(
+                        "was given a socket for {key}, but no listener has that address, so its clients wait"
+                    );
+                }
                 self.state.applied(&self.bundle, self.needs_restart());
                 Ok(())
             }
@@ -164,10 +173,12 @@ impl Server {
     }
 
     /// Ends all that is still served, and blocks until the access logs are written.
-    pub fn stop(self) {
+    pub fn stop(self, pace: Pace) {
         self.state.begin_draining();
         self.workers.stop();
-        self.logs.flush();
+        self.logs.flush(
+            Instant::now() + Duration::from_secs(if pace == Pace::Orderly { 10 } else { 1 }),
+        );
     }
 
     /// The caller must commit the change.

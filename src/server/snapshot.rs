@@ -57,6 +57,13 @@ impl Snapshot {
             Self { expiries: surroundings.credentials.expiries.clone(), ..Self::default() };
         let renamed = previous.renamed_by(config);
         let pools = config.all_pools();
+        let mut fronts = HashMap::<_, Vec<_>>::new();
+        for (name, listener) in config.named_listeners() {
+            let unnamed = listener.upstreams.as_ref().map(|_| name);
+            for pool in listener.named_pools().cloned().chain(unnamed) {
+                fronts.entry(pool).or_default().push(&listener.listen);
+            }
+        }
         for (name, (pool, protocol)) in &pools {
             // An unnamed pool is renamed with its listener.
             let inherited = renamed
@@ -64,7 +71,8 @@ impl Snapshot {
                 .filter(|old| old.config.pool.is_none() && !pools.contains_key(&old.name));
             let previous =
                 previous.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
-            let pool = Pool::new(name, (pool, *protocol), previous, surroundings);
+            let fronts = fronts.remove(name).unwrap_or_default();
+            let pool = Pool::new(name, (pool, *protocol), &fronts, previous, surroundings);
             snapshot.pools.insert(name.clone(), Arc::new(pool));
         }
 
@@ -80,7 +88,13 @@ impl Snapshot {
         for (index, (name, config)) in config.named_listeners().enumerate() {
             let own = config.pool.as_ref().or(config.upstreams.as_ref().map(|_| &name));
             let pool = own.and_then(|own| snapshot.pools.get(own).cloned()).unwrap_or_else(|| {
-                Arc::new(Pool::new(&name, (&config::Pool::default(), None), None, surroundings))
+                Arc::new(Pool::new(
+                    &name,
+                    (&config::Pool::default(), None),
+                    &[],
+                    None,
+                    surroundings,
+                ))
             });
             let routes = || {
                 config

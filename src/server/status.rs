@@ -170,7 +170,7 @@ impl ListenerStatus {
                 Protocol::Tcp => counters.connections.get(),
                 Protocol::Udp => counters.flows.get(),
                 Protocol::Dns | Protocol::Ntp => counters.queries.get(),
-                Protocol::Http => counters.responses.total(),
+                Protocol::Http => counters.responses.total() + counters.abandoned.get(),
             }),
             errors: counters.sum(|counters| {
                 // The slower of two answers is dropped, and nobody is the worse for it.
@@ -224,7 +224,7 @@ impl UpstreamStatus {
         }
     }
 
-    fn unresolved(config: &config::Upstream, reason: &str) -> Self {
+    pub(super) fn unresolved(config: &config::Upstream, reason: &str) -> Self {
         Self {
             address: config.address.to_string(),
             host: match &config.address {

@@ -6,7 +6,7 @@ mod token;
 mod watch;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -17,7 +17,7 @@ pub use token::Token;
 pub use watch::Watcher;
 
 use crate::{
-    config::{self, Config, FilePath, KeyPath, Ports, Problem, Report},
+    config::{self, Admin, Config, FilePath, KeyPath, Ports, Problem, Report},
     net::tls::Credentials,
 };
 
@@ -66,10 +66,30 @@ impl Source {
         })
     }
 
+    /// Where a balancer with this config is asked. That must be known just when the file is broken.
+    pub fn admin(&self) -> Result<Option<Admin>, Report> {
+        match config::toml::admin(&self.text, &|name| std::env::var_os(name)) {
+            None => Ok(self.parse(Ports::Fixed)?.admin),
+            admin => Ok(admin),
+        }
+    }
+
     /// The config alone, with no look at the files that it names.
-    pub fn parse(&self, ports: Ports) -> Result<Config, Report> {
-        config::toml::parse(&self.path.display().to_string(), &self.text, ports, &|name| {
-            std::env::var_os(name)
+    fn parse(&self, ports: Ports) -> Result<Config, Report> {
+        let file = self.path.display().to_string();
+        config::toml::parse(&file, &self.text, ports, &|name| std::env::var_os(name))
+            .map_err(|report| self.discreet(report))
+    }
+
+    /// A variable may hold a secret, and the admin listener shows reports to anyone.
+    fn discreet(&self, report: Report) -> Report {
+        let names = self.text.split("${").skip(1).filter_map(|rest| rest.split([':', '}']).next());
+        let names: BTreeSet<_> = names.collect();
+        names.into_iter().fold(report, |report, name| match std::env::var(name) {
+            Ok(value) if value.len() >= SHORTEST_SECRET => {
+                report.replace(&value, &format!("${{{name}}}"))
+            }
+            _ => report,
         })
     }
 
@@ -96,7 +116,7 @@ impl Source {
 
     /// Places problems that only showed when the config was put to use.
     pub fn report(&self, problems: Vec<Problem>) -> Report {
-        config::toml::report(&self.path.display().to_string(), &self.text, problems)
+        self.discreet(config::toml::report(&self.path.display().to_string(), &self.text, problems))
     }
 }
 
@@ -123,9 +143,13 @@ impl Named<'_> {
 
         let token =
             config.admin.as_ref().and_then(|admin| admin.token_file.as_ref()).and_then(|file| {
-                let token = self.read(file).and_then(|bytes| {
-                    Token::from_file(&bytes).map_err(|error| format!("{file} {error}"))
-                });
+                // It is an easy slip to write the token itself here, so no message repeats the path.
+                let token = self
+                    .read_unnamed(file)
+                    .map_err(|error| format!("`token_file`: {error}"))
+                    .and_then(|bytes| {
+                        Token::from_file(&bytes).map_err(|error| format!("`token_file` {error}"))
+                    });
                 token
                     .map_err(|error| {
                         problems.push(KeyPath::of("admin").key("token_file").problem(error))
@@ -142,10 +166,15 @@ impl Named<'_> {
     }
 
     fn read(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
+        self.read_unnamed(file).map_err(|error| format!("{}: {error}", file.under(self.directory)))
+    }
+
+    fn read_unnamed(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
         let file = file.under(self.directory);
-        let read = || {
-            read::bytes(file.as_path()).map(Arc::from).map_err(|error| format!("{file}: {error}"))
-        };
+        let read = || read::bytes(file.as_path()).map(Arc::from).map_err(|error| error.to_string());
         self.contents.entry(file.as_path().to_owned()).or_insert_with(read).clone()
     }
 }
+
+/// Replacing shorter values, such as ports, would garble messages.
+const SHORTEST_SECRET: usize = 8;

@@ -17,6 +17,8 @@ use crate::{
 pub struct Failover<'p> {
     pool: &'p Pool,
     ends: &'p Ends,
+    /// Where the client came in.
+    port: u16,
     slot: Slot,
     /// To be tried first.
     preferred: Option<&'p Member>,
@@ -41,10 +43,11 @@ pub enum Unreachable {
 }
 
 impl<'p> Failover<'p> {
-    pub fn new(pool: &'p Pool, ends: &'p Ends, slot: Slot) -> Self {
+    pub fn new(pool: &'p Pool, ends: &'p Ends, port: u16, slot: Slot) -> Self {
         Self {
             pool,
             ends,
+            port,
             slot,
             preferred: None,
             tried: SmallVec::new(),
@@ -86,7 +89,7 @@ impl<'p> Failover<'p> {
 
     /// Where `member` is dialled for this client.
     pub fn destination(&self, member: &Member) -> Endpoint {
-        member.upstream.address.at_port(self.pool.port_for(self.ends.listener.port()))
+        member.upstream.address.at_port(self.pool.port_for(self.port))
     }
 
     /// Opens a connection to `member`. It takes as long as it takes, so call it inside [`Self::attempt`].

@@ -32,8 +32,12 @@ impl Member {
         }
     }
 
-    pub(super) fn load(&self) -> Load {
-        Load { active: self.upstream.active(), weight: self.weight }
+    /// While it warms up, it can bear only a part of the load that its weight stands for.
+    pub(super) fn load(&self, warmth: f32) -> Load {
+        Load {
+            active: self.upstream.active(),
+            weight: f64::from(self.weight) * f64::from(warmth.clamp(0.001, 1.0)),
+        }
     }
 
     pub(super) fn has_room(&self) -> bool {

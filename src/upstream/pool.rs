@@ -9,7 +9,7 @@ use std::{
 };
 
 use arc_swap::ArcSwapOption;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     discovery::Found, pool_state::PoolState, rotation::Rotation, sticky::Sticky,
 };
 use crate::{
-    config::{self, Balance, Bounded, Check, Endpoint, Name, Protocol, SourceAddress},
+    config::{self, Balance, Bounded, Check, Endpoint, Listen, Name, Protocol, UpstreamAddress},
     net::{
         dial::{self, DialError},
         tls::Credentials,
@@ -56,10 +56,11 @@ pub struct Surroundings<'a> {
 }
 
 impl Pool {
-    /// Builds a generation that carries on the state of the `previous` one.
+    /// Builds a generation that carries on the state of the `previous` one. `fronts` are its listeners.
     pub fn new(
         name: &Name,
         (config, protocol): (&config::Pool, Option<Protocol>),
+        fronts: &[&Listen],
         previous: Option<&Self>,
         surroundings: Surroundings<'_>,
     ) -> Self {
@@ -96,24 +97,30 @@ impl Pool {
             pool.state.name.store(Arc::new(name.clone()));
         }
         pool.state.is_timed.store(balance == Balance::LeastLatency, Relaxed);
+        let by_address = config.upstreams.iter().filter_map(|entry| match entry.address {
+            UpstreamAddress::Ip(address) => Some(Endpoint::Ip(address)),
+            _ => None,
+        });
+        let spelt_out: HashSet<_> = by_address.collect();
         for entry in &config.upstreams {
-            match resolver
-                .addresses(&entry.address)
-                .and_then(|found| reachable(found, config.source_address))
+            match resolver.addresses(&entry.address).and_then(|found| usable(found, config, fronts))
             {
-                Ok(all) => {
-                    for found in all {
-                        pool.add(found, entry, previous, workers);
-                    }
-                }
+                Ok(all) => all
+                    .into_iter()
+                    .filter(|found| found.host.is_none() || !spelt_out.contains(&found.address))
+                    .for_each(|found| pool.add(found, entry, previous, workers)),
                 Err(reason) => pool.unresolved.push((entry.clone(), reason)),
             }
         }
+        if let Some(previous) = previous.filter(|previous| pool.is_laid_out_like(previous)) {
+            pool.rotation.store(previous.rotation.load_full());
+        }
+        pool.follow_orders();
         pool.sticky = config.sticky.as_ref().map(|sticky| Sticky::new(sticky, name, &pool.members));
         pool
     }
 
-    /// If two entries lead to one address, the first speaks for it.
+    /// If two names lead to one address, the first speaks for it.
     fn add(
         &mut self,
         found: Found,
@@ -209,21 +216,48 @@ impl Pool {
         // Where no check can take a dead upstream out, ejection has to.
         let default = if self.check == Check::None && fault == Fault::Absence { 100 } else { 50 };
         let share = self.config.passive.max_ejected.map_or(default, Bounded::get) as usize;
-        // An error status may be any client's doing, so it never costs a pool its only upstream.
-        let least = usize::from(share > 0 && fault != Fault::Status);
-        let ejected = self.members.iter().filter(|member| member.upstream.is_ejected()).count();
-        ejected < (self.members.len() * share / 100).max(least)
+        // A bad response may be any client's doing, so it never costs a pool its last upstream.
+        let least = usize::from(share > 0 && fault == Fault::Absence);
+        let willing = self.members.iter().map(|member| &member.upstream);
+        let (mut up, mut ejected) = (0, 0);
+        for upstream in willing.filter(|upstream| !upstream.is_draining()) {
+            up += usize::from(upstream.is_up());
+            ejected += usize::from(upstream.is_ejected());
+        }
+        ejected < ((up + ejected) * share / 100).max(least)
+    }
+
+    /// Whether a rotation that was laid out for `other` fits this pool.
+    fn is_laid_out_like(&self, other: &Self) -> bool {
+        let layout = |member: &Member| {
+            (Arc::as_ptr(&member.upstream), member.weight, member.priority, member.config.backup)
+        };
+        self.balance == other.balance
+            && self.members.iter().map(layout).eq(other.members.iter().map(layout))
     }
 }
 
-/// Leaves out the addresses of a name that cannot be dialled from `source`.
-fn reachable(mut found: Vec<Found>, source: Option<SourceAddress>) -> Result<Vec<Found>, String> {
-    let Some(SourceAddress(source)) = source else { return Ok(found) };
-    found.retain(|found| {
-        found.address.ip().is_none_or(|address| address.is_ipv4() == source.is_ipv4())
-    });
-    if found.is_empty() {
-        return Err("the name has no address of the same IP version as `source_address`".to_owned());
-    }
+/// Leaves out the addresses of a name that cannot be dialled, or that lead back to a listener in front.
+fn usable(
+    mut found: Vec<Found>,
+    config: &config::Pool,
+    fronts: &[&Listen],
+) -> Result<Vec<Found>, String> {
+    let mut keep = |is_good: &dyn Fn(SocketAddr) -> bool, otherwise: &str| {
+        found.retain(|found| found.address.ip().is_none_or(is_good));
+        if found.is_empty() { Err(otherwise.to_owned()) } else { Ok(()) }
+    };
+    keep(
+        &|address| {
+            config.source_address.is_none_or(|source| address.is_ipv4() == source.0.is_ipv4())
+        },
+        "the name has no address of the same IP version as `source_address`",
+    )?;
+    keep(
+        &|address| {
+            !fronts.iter().any(|front| config.leads_to(front, &UpstreamAddress::Ip(address)))
+        },
+        "the name leads back to the listener itself",
+    )?;
     Ok(found)
 }

@@ -1,6 +1,7 @@
 //! What every generation of one pool shares.
 
 use std::{
+    collections::HashSet,
     num::NonZeroUsize,
     sync::{
         Mutex,
@@ -11,7 +12,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 
-use super::retry_budget::RetryBudget;
+use super::{Selector, retry_budget::RetryBudget};
 use crate::{
     config::Name,
     observe::{Histogram, PerWorker},
@@ -30,6 +31,8 @@ pub(super) struct PoolState {
     pub ejecting: Mutex<()>,
     pub latencies: PerWorker<Histogram>,
     pub born: Instant,
+    /// What an operator has drained.
+    pub orders: Mutex<HashSet<Selector>>,
 }
 
 impl PoolState {
@@ -43,6 +46,7 @@ impl PoolState {
             ejecting: Mutex::default(),
             latencies: PerWorker::new(workers),
             born: Instant::now(),
+            orders: Mutex::default(),
         }
     }
 }

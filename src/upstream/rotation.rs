@@ -1,6 +1,9 @@
 //! The upstreams that get work while a pool's health stays as it is, laid out for a quick pick.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use rand::seq::IndexedRandom;
 
@@ -17,13 +20,27 @@ use crate::config::Balance;
 /// Work goes to the first tier that has a member.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
-    Up { backup: bool, priority: u16 },
-    Down,
+    Up {
+        backup: bool,
+        priority: u16,
+    },
+    /// As a last resort, one that passes its checks is the better bet.
+    Down {
+        fails_checks: bool,
+    },
+}
+
+impl Tier {
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Down { .. })
+    }
 }
 
 /// Members are given by their places in the pool.
 pub struct Rotation {
     pub tier: Tier,
+    /// Since when the warmest member has been warming up, unless one never had to.
+    pub eldest: Option<Duration>,
     peers: Box<[usize]>,
     usual_weight: f64,
     /// One cycle of turns by weight. Empty for a hash, and for a single pick.
@@ -38,7 +55,8 @@ impl Rotation {
         // Health can change meanwhile, so each tier is read only once.
         let ranked: Vec<_> =
             candidates.filter_map(|place| Some((tier(&members[place])?, place))).collect();
-        let tier = ranked.iter().map(|&(tier, _)| tier).min().unwrap_or(Tier::Down);
+        let tier =
+            ranked.iter().map(|&(tier, _)| tier).min().unwrap_or(Tier::Down { fails_checks: true });
         let peers: Box<_> =
             ranked.into_iter().filter(|ranked| ranked.0 == tier).map(|(_, place)| place).collect();
         let (total, count) = peers.iter().fold((0.0, 0.0), |(total, count), &place| {
@@ -46,6 +64,11 @@ impl Rotation {
         });
         Self {
             tier,
+            eldest: peers
+                .iter()
+                .map(|&place| members[place].upstream.warming_since())
+                .min()
+                .flatten(),
             peers,
             usual_weight: total / count,
             cycle: Box::default(),
@@ -76,13 +99,14 @@ impl Rotation {
         members: &[Member],
         balance: Balance,
         slot: Slot,
+        warmth: impl Fn(usize) -> f32,
         turn: impl FnOnce() -> usize,
     ) -> Option<usize> {
         let due = || match self.cycle.len() {
             0 => self.draw(members),
             length => Some(self.cycle[turn() % length]),
         };
-        let load = |place: usize| members[place].load();
+        let load = |place: usize| members[place].load(warmth(place));
         match balance {
             Balance::RoundRobin => due(),
             Balance::LeastConn if self.is_large() => load::lightest(
@@ -149,7 +173,7 @@ pub fn tier(Member { upstream, config, priority, .. }: &Member) -> Option<Tier> 
     } else if upstream.is_up() {
         Some(Tier::Up { backup: config.backup, priority: *priority })
     } else {
-        (!upstream.has_wrong_time()).then_some(Tier::Down)
+        (!upstream.has_wrong_time()).then_some(Tier::Down { fails_checks: !upstream.is_ejected() })
     }
 }
 

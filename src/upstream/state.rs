@@ -115,12 +115,12 @@ impl Upstream {
         if self.is_draining() == was_draining {
             return;
         }
+        self.start_warming();
         self.note_change();
         let (pool, upstream) = (self.pool.name.load(), &self.address);
         if draining {
             tracing::info!(%pool, %upstream, reason = by.reason(), "upstream is draining");
         } else {
-            self.start_warming();
             let reason = if by == Drainer::Config {
                 "the config no longer says `drain`"
             } else {
@@ -171,16 +171,9 @@ impl Upstream {
         self.warming_since.store(age + 1, Ordering::Relaxed);
     }
 
-    /// The part of its share that it gets now, if slow start takes `period`.
-    pub(super) fn warmth(&self, period: Duration) -> f32 {
-        let Some(since) = self.warming_since.load(Ordering::Relaxed).checked_sub(1) else {
-            return 1.0;
-        };
-        self.pool
-            .born
-            .elapsed()
-            .saturating_sub(Duration::from_millis(since))
-            .div_duration_f32(period)
+    /// The pool's age when it last joined or came back, if it ever has.
+    pub(super) fn warming_since(&self) -> Option<Duration> {
+        self.warming_since.load(Ordering::Relaxed).checked_sub(1).map(Duration::from_millis)
     }
 
     pub(super) fn has_wrong_time(&self) -> bool {
@@ -206,7 +199,8 @@ impl Upstream {
         }
     }
 
-    pub(super) fn count_failure(&self, cause: &dyn fmt::Display) {
+    /// By itself, this never ejects it.
+    pub fn count_failure(&self, cause: &dyn fmt::Display) {
         self.counters.local().failures.add(1);
         self.report_delay(FAILURE_LATENCY);
         tracing::debug!(pool = %self.pool.name.load(), upstream = %self.address, "{cause}");
@@ -252,7 +246,11 @@ impl Upstream {
         let mut health = self.health();
         change(&mut health);
         self.has_failures.store(health.has_failures(), Ordering::Relaxed);
-        self.ejected.store(health.is_only_ejected(), Ordering::Relaxed);
+        if self.ejected.swap(health.is_only_ejected(), Ordering::Relaxed)
+            != health.is_only_ejected()
+        {
+            self.pool.revision.fetch_add(1, Ordering::Release);
+        }
         let up = health.reason().is_none();
         let wrong_time = health.has_wrong_time();
         if (

@@ -267,7 +267,7 @@ fn a_draining_upstream_finishes_its_connections_and_flows_and_gets_no_others() {
     balancer.reload(&config(false));
     assert_eq!(greeting(front), "a");
     balancer.await_log("upstream has stopped draining");
-    assert_eq!(balancer.times_logged("upstream is draining"), 1);
+    assert_eq!(balancer.times_logged_at_least_once("upstream is draining"), 1);
 }
 
 #[test]

@@ -160,8 +160,8 @@ fn error_statuses_eject_half_a_pool_at_most_and_passing_checks_do_not_undo_that(
     }
     assert_eq!(
         (
-            balancer.times_logged("upstream is down"),
-            balancer.times_logged("ejected after 3 failures in a row: status 503")
+            balancer.times_logged_at_least_once("upstream is down"),
+            balancer.times_logged_at_least_once("ejected after 3 failures in a row: status 503")
         ),
         (2, 2)
     );
@@ -181,7 +181,10 @@ fn an_ejection_that_ends_is_logged_with_that_reason() {
     assert_eq!(get(front, "/").status(), 500);
     balancer.await_log("its ejection has ended");
     assert_eq!(
-        (balancer.times_logged("upstream is down"), balancer.times_logged("upstream is up")),
+        (
+            balancer.times_logged_at_least_once("upstream is down"),
+            balancer.times_logged_at_least_once("upstream is up")
+        ),
         (1, 1)
     );
 }

@@ -52,5 +52,18 @@ fn an_http_client_that_is_barred_gets_403_from_its_next_request_on() {
         .map(|source| HttpClient(BufReader::new(connect_from([127, 0, 0, source], front))));
     assert_eq!(clients.each_mut().map(|client| client.get("/").status()), [200, 200, 403]);
     balancer.reload(&(config + "deny = ['127.0.0.2']"));
-    assert_eq!(clients.each_mut().map(|client| client.get("/").status()), [200, 403, 403]);
+    assert_eq!([0, 1].map(|index| clients[index].get("/").status()), [200, 403]);
+}
+
+#[test]
+fn http_clients_that_are_barred_take_no_ones_place() {
+    let (upstream, front) = (HttpUpstream::named("a"), free_address());
+    let keys = "deny = ['127.0.0.9']\nmax_connections = 1";
+    let balancer = Launch { workers: 1, ..Launch::new() }
+        .start(&(listener("http", front, &[upstream.address]) + keys));
+    let mut barred =
+        [(); 3].map(|()| HttpClient(BufReader::new(connect_from([127, 0, 0, 9], front))));
+    until("all have been judged", || balancer.drops("denied") == 3);
+    assert_eq!(get(front, "/").status(), 200);
+    assert_eq!((barred[0].get("/").status(), barred[0].rest().unwrap()), (403, String::new()));
 }

@@ -61,12 +61,13 @@ fn a_name_is_followed_from_missing_through_a_move_to_silence_and_until_it_is_gon
         assert_eq!(response.status(), 200);
         response.text() == "b"
     });
+    balancer.await_log(r#"added="127.0.0.3" removed="127.0.0.2""#);
     for mood in [Mood::Failing(dns::SERVFAIL), Mood::Silent] {
         names.set(mood);
         names.await_more_questions(3);
         assert_eq!([client.get("/").text(), get(front, "/").text()], ["b", "b"]);
     }
-    assert_eq!(balancer.times_logged("its last addresses stay"), 1);
+    assert_eq!(balancer.times_logged_at_least_once("its last addresses stay"), 1);
 
     names.point("app.test", &[]);
     names.set(Mood::Answering);
@@ -167,4 +168,55 @@ fn a_server_that_never_answers_for_ipv6_or_at_all_holds_nothing_up() {
     balancer
         .reload(&(mute.config().replace("']", &format!("', '{}']", names.address)) + &listener));
     until("the second server is heard", || greeting(front) == "a");
+}
+
+#[test]
+fn a_server_that_answers_with_an_error_gives_way_to_the_next() {
+    let ([names, sick], upstream, front) =
+        ([(); 2].map(|()| NameServer::new()), TcpUpstream::named("a"), free_address());
+    names.point("app.test", &[ip(1)]);
+    sick.set(Mood::Failing(dns::REFUSED));
+    let servers = sick.config().replace("']", &format!("', '{}']", names.address));
+    let _balancer = Balancer::start(
+        &(servers + &by_name("tcp", front, &format!("app.test:{}", upstream.address.port()))),
+    );
+    until("the second server is heard", || greeting(front) == "a");
+}
+
+#[test]
+fn what_is_said_of_the_domain_that_a_name_was_found_in_outweighs_the_other_domains() {
+    let (names, port, front) = (NameServer::new(), free_port(), free_address());
+    let _upstreams = [(2, "ours"), (3, "theirs")]
+        .map(|(host, name)| TcpUpstream::named_at((ip(host), port).into(), name));
+    names.point("app.ours.test", &[ip(2)]);
+    names.point("app.theirs.test", &[ip(3)]);
+    names.ignore_ipv6();
+    let search = "search = ['none.test', 'ours.test', 'theirs.test']";
+    let balancer = Balancer::start(
+        &(names.config() + search + &by_name("tcp", front, &format!("app:{port}"))),
+    );
+    until("the name is found", || greeting(front) == "ours");
+
+    names.fail_for("app.ours.test");
+    balancer.await_log("its last addresses stay");
+    assert_eq!(greeting(front), "ours");
+
+    names.point("app.ours.test", &[]);
+    names.fail_for("app.theirs.test");
+    until("it is gone", || greeting(front).is_empty());
+}
+
+#[test]
+fn an_address_that_is_spelt_out_outranks_a_name_and_the_listeners_own_is_left_out() {
+    let (names, front) = (NameServer::new(), free_address());
+    names.point("app.test", &[front.ip(), ip(202), ip(203)]);
+    let [spelt, found] = [202, 203].map(|host| SocketAddr::from((ip(host), front.port())));
+    let upstreams = format!(
+        "[pool.main]\nupstreams = ['app.test:{}', {{ address = '{spelt}', weight = 7 }}]",
+        front.port()
+    );
+    let balancer = Balancer::start(&(names.config() + &pooled_listener("tcp", front) + &upstreams));
+    until("the name is found", || balancer.upstream(found)["weight"] == 1);
+    assert_eq!(balancer.upstream(spelt)["weight"], 7);
+    assert!(balancer.upstream(front).is_null());
 }

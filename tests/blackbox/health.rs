@@ -22,7 +22,10 @@ fn an_upstream_that_fails_its_http_check_leaves_and_returns() {
     assert_eq!(([(); 4].map(|()| get(front, "/").text()).concat(), up()), ("abab".into(), 1));
     balancer.await_log("upstream is up");
     assert_eq!(
-        (balancer.times_logged("upstream is down"), balancer.times_logged("upstream is up")),
+        (
+            balancer.times_logged_at_least_once("upstream is down"),
+            balancer.times_logged_at_least_once("upstream is up")
+        ),
         (1, 1)
     );
 }

@@ -337,3 +337,13 @@ fn a_listener_set_to_pass_forwarding_headers_neither_removes_nor_adds_any() {
     let seen = HttpClient::connect(front).request(FORGED).mirrored();
     assert_eq!(seen.headers, Message::read_head(&mut FORGED.as_bytes()).unwrap().headers);
 }
+
+#[test]
+fn headers_keep_their_order_where_they_keep_their_case() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = in_front_of(upstream.address, "preserve_header_case = true");
+    let request =
+        "GET / HTTP/1.1\r\nHost: x\r\nConnection: keep-alive\r\nA: 1\r\nB: 1\r\nC: 1\r\n\r\n";
+    let seen = HttpClient::connect(front).request(request).mirrored().headers;
+    assert_eq!([0, 1, 2, 3].map(|index| seen[index].0.as_str()), ["host", "a", "b", "c"]);
+}

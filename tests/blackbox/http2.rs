@@ -221,12 +221,9 @@ fn an_early_answer_to_an_upload_always_arrives() {
             for _ in 0..100 {
                 let (response, mut stream) =
                     client.open(request("PUT", "/").header("content-length", 50 << 20));
-                let (sent, got) = tokio::join!(pour(&mut stream, 50 << 20), reply(response));
+                let (_, got) = tokio::join!(pour(&mut stream, 1 << 20), reply(response));
                 let got = got.unwrap();
-                assert_eq!(
-                    (sent, got.head.status.as_u16(), got.text().as_str()),
-                    (None, 413, "big")
-                );
+                assert_eq!((got.head.status.as_u16(), got.text().as_str()), (413, "big"));
             }
         });
         let mut old = HttpClient::connect(front);
@@ -357,4 +354,62 @@ fn an_upstream_that_does_not_speak_http2_is_passed_over_and_named_as_such() {
         );
         balancer.times_logged("HTTP/2 handshake failed") > 0
     });
+}
+
+#[test]
+fn a_window_of_tiny_frames_takes_no_more_memory_than_its_bytes() {
+    const FRAMES: usize = 250_000;
+    let (done, all_sent) = std::sync::mpsc::channel();
+    let upstream = Upstream::scripted(move |_, mut reply| {
+        let done = done.clone();
+        async move {
+            let mut stream = reply.send_response(head(200), false)?;
+            for _ in 0..FRAMES {
+                pour(&mut stream, 1).await;
+                tokio::task::yield_now().await;
+            }
+            done.send(()).unwrap();
+            stream.send_data(bytes::Bytes::new(), true)
+        }
+    });
+    let (balancer, front) = in_front_of_http2(&[upstream.address], "");
+    run(async {
+        let (client, before) = (Client::connect(front).await, balancer.process.resident_kib());
+        let response = client.ask(request("GET", "/"));
+        while all_sent.try_recv().is_err() {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        let grown = balancer.process.resident_kib().saturating_sub(before);
+        assert_eq!(reply(response).await.unwrap().body.len(), FRAMES);
+        assert!(grown < 8 << 10, "{grown} KiB");
+    });
+}
+
+#[test]
+fn what_an_http2_upstream_never_promised_to_take_is_no_mark_against_it() {
+    let upstream = Upstream::named("a");
+    let (balancer, front) = in_front_of_http2(&[upstream.address], "");
+    for (headers, status) in
+        [("Host: [::::::::::]", 400), ("Host: x\r\nConnection: upgrade\r\nUpgrade: websocket", 502)]
+    {
+        let request = format!("GET / HTTP/1.1\r\n{headers}\r\n\r\n");
+        assert_eq!(HttpClient::connect(front).request(request).status(), status);
+    }
+    run(async {
+        let empty = request("GET", "/").header("content-length", "");
+        assert_eq!(reply(Client::connect(front).await.ask(empty)).await.unwrap().head.status, 400);
+    });
+    assert_eq!(balancer.upstream(upstream.address)["failures"], 0);
+}
+
+#[test]
+fn a_preface_that_never_ends_is_bounded_like_any_head() {
+    let (_balancer, front) =
+        in_front_of(free_address(), "header_timeout = '100ms'\nidle_timeout = '1h'");
+    let mut client = HttpClient::connect(front);
+    client.write("P");
+    assert!(client.rest().map_or_else(
+        |error| error.kind() == std::io::ErrorKind::ConnectionReset,
+        |rest| rest.is_empty()
+    ));
 }

@@ -303,3 +303,63 @@ fn odd_framing_from_an_upstream_is_mended_or_gives_502() {
         assert_eq!(Message::read_head(&mut client.0).unwrap().status(), status);
     }
 }
+
+#[test]
+fn a_response_that_breaks_off_at_once_still_shows_its_head_and_is_counted() {
+    let upstream = saying("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf");
+    let (balancer, front) = in_front_of(upstream.address, "");
+    for _ in 0..20 {
+        let mut client = HttpClient::connect(front);
+        client.write("GET / HTTP/1.1\r\nHost: x\r\n\r\n");
+        assert_eq!(Message::read_head(&mut client.0).unwrap().status(), 200);
+        assert!(client.rest().is_err());
+    }
+    balancer.await_log("a response broke off");
+    let upstream = balancer.upstream(upstream.address);
+    assert_eq!((&upstream["failures"], &upstream["state"]), (&20.into(), &"up".into()));
+}
+
+#[test]
+fn a_reset_that_meets_the_upload_first_still_marks_the_response_as_cut() {
+    // It closes on unread input, which sends a reset.
+    let upstream = TcpUpstream::scripted(|mut stream| {
+        Message::read_head(&mut BufReader::new(&stream))?;
+        stream.write_all(b"HTTP/1.1 200 OK\r\n\r\nhalf")?;
+        stream.peek(&mut [0]).map(drop)
+    });
+    let (_balancer, front) = in_front_of(upstream.address, "");
+    for _ in 0..20 {
+        let mut client = HttpClient::connect(front);
+        client.write("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 9999999\r\n\r\n");
+        let mut response = Message::read_head(&mut client.0).unwrap();
+        let _ = client.0.get_mut().write_all(&[0; 16_000].repeat(64));
+        assert!(response.read_body(&mut client.0).is_err());
+    }
+}
+
+#[test]
+fn an_upstream_that_gives_up_on_a_stalled_upload_is_not_blamed() {
+    let upstream = TcpUpstream::scripted(|stream| {
+        stream.set_read_timeout(Some(std::time::Duration::from_millis(2500)))?;
+        Message::read(&mut BufReader::new(&stream)).map(drop)
+    });
+    let (balancer, front) = in_front_of(upstream.address, "");
+    let stalled = "POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf";
+    assert_eq!(HttpClient::connect(front).request(stalled).status(), 408);
+    assert_eq!(balancer.upstream(upstream.address)["failures"], 0);
+}
+
+#[test]
+fn a_response_after_which_the_connection_closes_says_so() {
+    for (answer, request) in [
+        (
+            "HTTP/1.1 413 No\r\nContent-Length: 0\r\n\r\n",
+            "PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf",
+        ),
+        ("HTTP/1.1 200 OK\r\n\r\nno length", "GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n"),
+    ] {
+        let upstream = stalling_after(answer);
+        let (_balancer, front) = in_front_of(upstream.address, "");
+        assert_eq!(HttpClient::connect(front).request(request).header("connection"), Some("close"));
+    }
+}

@@ -10,6 +10,7 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod access_logs;
 mod admin;
 mod balancing;
 mod checks;
@@ -18,13 +19,16 @@ mod connections;
 mod datagram_guards;
 mod discovery;
 mod dns;
+mod drain;
 mod grpc;
 mod health;
 mod http;
 mod http2;
 mod http_failures;
 mod http_limits;
+mod library;
 mod manual;
+mod metrics;
 mod ntp;
 mod pools;
 mod proxy_protocol;
@@ -33,6 +37,7 @@ mod retries;
 mod routes;
 mod shutdown;
 mod sockets;
+mod status;
 mod tcp;
 mod tls;
 mod tls_upstreams;

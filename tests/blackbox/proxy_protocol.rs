@@ -125,3 +125,18 @@ fn each_datagram_of_a_trusted_peer_names_its_client() {
     );
     assert_eq!((balancer.drops("denied"), balancer.drops("proxy_header")), (1, 1));
 }
+
+#[test]
+fn a_header_cannot_choose_the_port_that_same_port_dials() {
+    let (front, other) = (free_address(), free_port());
+    let at = |port| std::net::SocketAddr::from(([127, 0, 0, 202], port));
+    let _upstreams = [(front.port(), "same"), (other, "other")]
+        .map(|(port, name)| TcpUpstream::named_at(at(port), name));
+    let config = pool(&[at(other)])
+        + "same_port = true"
+        + &pooled_listener("tcp", front)
+        + "proxy_protocol_from = ['127.0.0.0/8']";
+    let (_balancer, mut client) = (Balancer::start(&config), connect(front));
+    write!(client, "PROXY TCP4 192.0.2.1 192.0.2.2 1 {other}\r\n").unwrap();
+    assert_eq!(read_line(&client), "same");
+}

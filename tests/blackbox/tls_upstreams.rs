@@ -91,3 +91,22 @@ fn http2_is_agreed_by_alpn_for_traffic_and_for_checks() {
         seen.lock().unwrap().iter().map(|request| request.head.uri.to_string()).collect();
     assert_eq!(urls, [format!("https://{}/healthz", upstream.address), "https://test/a".into()]);
 }
+
+#[test]
+fn a_self_signed_certificate_can_be_its_own_authority_for_its_name_and_its_time() {
+    for (name, year, status) in
+        [("localhost", 2100, 200), ("other", 2100, 502), ("localhost", 2001, 502)]
+    {
+        let mut params = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
+        let key = rcgen::KeyPair::generate().unwrap();
+        let pair =
+            tls::Pair { cert: params.self_signed(&key).unwrap().pem(), key: key.serialize_pem() };
+        let (upstream, launch, front) =
+            (https_upstream(&pair, None), Launch::new(), free_address());
+        pair.write(launch.directory.path(), "own");
+        let _balancer = launch.start(&config(front, "localhost", &upstream, "tls.ca = 'own.crt'"));
+        assert_eq!(get(front, "/").status(), status, "{name} {year}");
+    }
+}

@@ -5,7 +5,7 @@ use std::{
     fs,
     net::SocketAddr,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
 };
 
 use rustix::process::Signal;
@@ -57,6 +57,7 @@ fn list(addresses: &[SocketAddr]) -> String {
 /// A balancer that is yet to be started, for tests that need more than [`Balancer::start`].
 pub struct Launch {
     pub command: Command,
+    pub input: Stdio,
     pub directory: TempDir,
     pub admin: SocketAddr,
     pub workers: usize,
@@ -81,7 +82,13 @@ impl Launch {
     /// `command` must end in the path of the binary.
     pub fn by(mut command: Command) -> Self {
         command.arg("run");
-        Self { command, directory: tempfile::tempdir().unwrap(), admin: free_address(), workers: 2 }
+        Self {
+            command,
+            input: Stdio::null(),
+            directory: tempfile::tempdir().unwrap(),
+            admin: free_address(),
+            workers: 2,
+        }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -102,7 +109,7 @@ impl Launch {
     #[track_caller]
     pub fn start_on_existing_file(mut self) -> Balancer {
         let (path, preamble) = (self.path(), self.preamble());
-        let mut process = Process::spawn(self.command.arg("-c").arg(&path));
+        let mut process = Process::spawn_with(self.command.arg("-c").arg(&path), self.input);
         until("the balancer has started", || {
             assert!(process.is_running(), "the balancer has exited");
             process.stderr().contains("admin is listening")
@@ -149,6 +156,13 @@ impl Balancer {
         change();
         until("the change is rejected", || rejected() > before);
         self.status()["config"]["error"].as_str().unwrap().to_owned()
+    }
+
+    /// A command that finds this balancer by its config file.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = evenkeel();
+        command.args(arguments).env("EVENKEEL_CONFIG", &self.path);
+        command
     }
 
     pub fn hang_up(&self) {
@@ -209,6 +223,13 @@ impl Balancer {
     #[track_caller]
     pub fn await_log(&self, text: &str) {
         until(&format!("the log says {text:?}"), || self.process.stderr().contains(text));
+    }
+
+    /// The log is written a moment after the event, so this waits for the first time.
+    #[track_caller]
+    pub fn times_logged_at_least_once(&self, text: &str) -> usize {
+        self.await_log(text);
+        self.times_logged(text)
     }
 
     pub fn times_logged(&self, text: &str) -> usize {

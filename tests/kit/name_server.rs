@@ -21,6 +21,8 @@ pub struct NameServer {
 struct Zone {
     mood: Mood,
     ignores_ipv6: bool,
+    /// The one name for which it says SERVFAIL, whatever its mood.
+    broken: String,
     ttl: u32,
     /// Name, type and data.
     records: Vec<(String, u16, Vec<u8>)>,
@@ -34,6 +36,7 @@ impl NameServer {
         let zone = Arc::new(Mutex::new(Zone {
             mood: Mood::Answering,
             ignores_ipv6: false,
+            broken: String::new(),
             ttl: 1,
             records: Vec::new(),
             asked: Vec::new(),
@@ -92,6 +95,10 @@ impl NameServer {
         self.zone.lock().unwrap().ttl = seconds;
     }
 
+    pub fn fail_for(&self, name: &str) {
+        name.clone_into(&mut self.zone.lock().unwrap().broken);
+    }
+
     pub fn ignore_ipv6(&self) {
         self.zone.lock().unwrap().ignores_ipv6 = true;
     }
@@ -132,6 +139,7 @@ impl Zone {
         let known: Vec<_> = self.records.iter().filter(|record| record.0 == name).collect();
         let code = match self.mood {
             _ if self.ignores_ipv6 && kind == dns::AAAA => return None,
+            _ if name == self.broken => dns::SERVFAIL,
             Mood::Silent => return None,
             Mood::Failing(code) => code,
             Mood::Answering => u8::from(known.is_empty()) * 3,

@@ -32,12 +32,16 @@ pub struct Finished {
 impl Process {
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_with(command, Stdio::null())
+    }
+
+    #[track_caller]
+    pub fn spawn_with(command: &mut Command, input: Stdio) -> Self {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 
         let forking = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
-        let child =
-            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let child = command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
         drop(forking);
         let mut child = child.unwrap_or_else(|error| {
             panic!("cannot run {}: {error}", command.get_program().display())

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Debian's interpreter, which is the one that sees Debian's packages.
-fn python(script: &str) -> Command {
+pub fn python(script: &str) -> Command {
     let mut command = Command::new("/usr/bin/python3");
     command.arg(format!("{}/tests/peers/scripts/{script}.py", env!("CARGO_MANIFEST_DIR")));
     command
@@ -127,5 +127,19 @@ fn a_websocket_client_and_server_talk_through_it_with_no_configuration() {
         let output =
             Process::run(python("websocket_peer").args(["call", &url, &authority.pem()])).output();
         assert_eq!(output, "chat ['permessage-deflate'] hello\nTrue\nTrue\n4000\n");
+    }
+}
+
+#[test]
+fn curl_sees_the_refusal_of_an_upload_that_it_is_still_sending() {
+    let (upstream, front) = (HttpUpstream::named("a"), free_address());
+    let balancer =
+        Balancer::start(&(listener("http", front, &[upstream.address]) + "max_body_size = '1KiB'"));
+    let file = balancer.directory.path().join("upload").display().to_string();
+    fs::write(&file, noise(20 << 20)).unwrap();
+    for _ in 0..10 {
+        let arguments =
+            ["--no-fail", "--http2-prior-knowledge", "-T", &file, &format!("http://{front}/")];
+        assert!(curl(&arguments).starts_with("413 "));
     }
 }

@@ -12,11 +12,14 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod browser;
 mod crowds;
 mod dns;
 mod http2;
+mod monitoring;
 mod namespaces;
 mod ntp;
+mod packaging;
 mod proxy_protocol;
 mod restarts;
 mod tls;

@@ -11,7 +11,7 @@ mod tests;
 
 use self::{decode::decode, document::Document};
 use super::{
-    Config, Ports, Problem, Report,
+    Admin, Config, Ports, Problem, Report,
     report::{Finding, MAX_ENTRIES},
 };
 pub use env::Environment;
@@ -50,6 +50,12 @@ pub fn parse(
         }
     }
     Err(Report::new(file, text, findings).cut_short())
+}
+
+/// The `[admin]` table alone, if that much can be read, whatever is wrong with the rest.
+pub fn admin(text: &str, environment: Environment<'_>) -> Option<Admin> {
+    let (table, _) = toml::de::DeTable::parse_recoverable(text);
+    decode(table.get_ref().get("admin")?.get_ref(), environment).ok()
 }
 
 /// Places problems that came to light after [`parse`] had accepted `text`, such as a port in use.

@@ -116,11 +116,25 @@ fn a_bad_value_neither_hides_a_missing_pool_nor_casts_doubt_on_its_neighbours() 
 }
 
 #[test]
+fn pool_keys_that_contradict_the_rest_are_refused() {
+    for (keys, expected) in [
+        ("same_port = true", "is this listener itself"),
+        ("passive.max_eject_for = '1s'", "shorter than `eject_for`"),
+    ] {
+        let text = format!(
+            "[[listener]]\nprotocol = 'tcp'\nlisten = ':80'\npool = 'p'\n[pool.p]\nupstreams = ['127.0.0.1:1']\n{keys}"
+        );
+        assert!(problems(&text)[0].contains(expected), "{keys}");
+    }
+}
+
+#[test]
 fn a_listener_that_is_its_own_upstream_is_refused() {
     let config = |listen, upstream| LISTENER.replace(":80", listen).replace("a:1", upstream);
     for (listen, upstream) in [
         (":80", "localhost:80"),
         (":80", "[::1]:80"),
+        ("127.0.0.1:80", "0.0.0.0:80"),
         ("0.0.0.0:80", "127.0.0.9:80"),
         ("192.0.2.1:80", "192.0.2.1:80"),
     ] {

@@ -111,10 +111,13 @@ impl Validator<'_> {
         names.sort_unstable();
         names.dedup();
         let pools = names.into_iter().filter_map(|name| self.config.pools.get(name));
-        let mut upstreams =
-            pools.flat_map(|pool| &pool.upstreams).chain(listener.upstreams.iter().flatten());
+        let listen = &listener.listen;
+        let named = pools.flat_map(|pool| {
+            pool.upstreams.iter().filter(|upstream| pool.leads_to(listen, &upstream.address))
+        });
+        let unnamed = listener.upstreams.iter().flatten();
         if let Some(own) =
-            upstreams.find(|upstream| listener.listen.surely_receives(&upstream.address))
+            named.chain(unnamed.filter(|upstream| listen.surely_receives(&upstream.address))).next()
         {
             let message = format!(
                 "the upstream {} is this listener itself; give one of them another port",

@@ -32,6 +32,12 @@ impl Validator<'_> {
             self.balancing(&path, pool, &protocols);
             self.dialling(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
+            if pool.passive.max_eject_for.is_some_and(|most| most.get() < pool.passive.eject_for())
+            {
+                let message =
+                    "`max_eject_for` is shorter than `eject_for`, which is 10s unless given";
+                self.refuse(path.key("passive").key("max_eject_for"), message);
+            }
             let check = |protocol| pool.health.check(protocol);
             if let Some(check) = self.agree(path.key("health"), "`health.check`", &protocols, check)
             {

@@ -7,10 +7,7 @@ use std::{
 };
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    sign::SingleCertAndKey,
+    ClientConfig, client::danger::ServerCertVerifier, pki_types::ServerName, sign::SingleCertAndKey,
 };
 use tokio_rustls::TlsConnector;
 
@@ -29,19 +26,16 @@ pub struct Connector {
 }
 
 impl Connector {
-    /// With no `roots`, any certificate is accepted.
     pub(super) fn new(
-        roots: Option<Arc<RootCertStore>>,
+        verifier: Arc<dyn ServerCertVerifier>,
         identity: Option<&Identity>,
         server_name: Option<config::ServerName>,
         digest: [u8; 32],
     ) -> Result<Self, rustls::Error> {
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
-            .with_safe_default_protocol_versions()?;
-        let builder = match roots {
-            Some(roots) => builder.with_root_certificates(roots),
-            None => builder.dangerous().with_custom_certificate_verifier(Arc::new(Unverified)),
-        };
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(verifier);
         let config = match identity {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
                 identity.certified.clone(),
@@ -88,45 +82,5 @@ impl PartialEq for Connector {
 impl Hash for Connector {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.digest.hash(state);
-    }
-}
-
-/// `verify = false`. A signature by a key that anyone could have made proves nothing, and checking it
-/// would refuse the version 1 certificates that such upstreams often have.
-#[derive(Debug)]
-struct Unverified;
-
-impl ServerCertVerifier for Unverified {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER.signature_verification_algorithms.supported_schemes()
     }
 }

@@ -1,16 +1,18 @@
 //! All the certificates and keys that a config names, checked and ready for handshakes.
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
-use rustls::RootCertStore;
+use rustls::client::danger::ServerCertVerifier;
 use sha2::{Digest, Sha256};
 
 use super::{
     Connector, Terminator,
     pem::{self, Identity, PemError},
+    verify::{Trusting, Unverified},
 };
 use crate::config::{self, Config, FilePath, KeyPath, ListenerTls, Pair, Problem, UpstreamTls};
 
@@ -29,8 +31,12 @@ pub type Files<'a> = &'a mut dyn FnMut(&FilePath) -> Result<Arc<[u8]>, String>;
 impl Credentials {
     /// Blocks while it reads.
     pub fn load(config: &Config, files: Files<'_>) -> Result<Self, Vec<Problem>> {
-        let mut loader =
-            Loader { files, identities: HashMap::new(), system_roots: None, problems: Vec::new() };
+        let mut loader = Loader {
+            files,
+            identities: HashMap::new(),
+            system_roots: OnceCell::new(),
+            problems: Vec::new(),
+        };
         let mut credentials = Self::default();
         for (index, listener) in config.listeners.iter().enumerate() {
             let path = KeyPath::of("listener").index(index).key("tls");
@@ -72,7 +78,7 @@ impl Credentials {
 struct Loader<'a> {
     files: Files<'a>,
     identities: HashMap<Pair, Arc<Identity>>,
-    system_roots: Option<Arc<RootCertStore>>,
+    system_roots: OnceCell<Option<Arc<Trusting>>>,
     problems: Vec<Problem>,
 }
 
@@ -102,10 +108,12 @@ impl Loader<'_> {
 
     fn connector(&mut self, path: &KeyPath, tls: &UpstreamTls) -> Option<Connector> {
         let identity = tls.pair().map(|pair| self.identity(path, &pair));
-        let roots = match &tls.ca {
-            _ if !tls.verify => None,
-            Some(file) => Some(Arc::new(self.parse(path.key("ca"), file, pem::roots)?)),
-            None => Some(self.system_roots(path)?),
+        let trusting =
+            |file: &[u8]| Trusting::new(pem::certificates(file)?).ok_or(PemError::Damaged);
+        let verifier: Arc<dyn ServerCertVerifier> = match &tls.ca {
+            _ if !tls.verify => Arc::new(Unverified),
+            Some(file) => Arc::new(self.parse(path.key("ca"), file, trusting)?),
+            None => self.system_roots(path)?,
         };
         let identity = match identity {
             Some(loaded) => Some(loaded?),
@@ -114,7 +122,7 @@ impl Loader<'_> {
         let digest = self.digest(&format!("{tls:?}"), [&tls.ca, &tls.cert]);
         self.note(
             path.clone(),
-            Connector::new(roots, identity.as_deref(), tls.server_name.clone(), digest),
+            Connector::new(verifier, identity.as_deref(), tls.server_name.clone(), digest),
         )
     }
 
@@ -135,13 +143,9 @@ impl Loader<'_> {
         Some(identity)
     }
 
-    fn system_roots(&mut self, path: &KeyPath) -> Option<Arc<RootCertStore>> {
-        let roots = self.system_roots.get_or_insert_with(|| {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-            Arc::new(roots)
-        });
-        let roots = Some(roots.clone()).filter(|roots| !roots.is_empty());
+    fn system_roots(&mut self, path: &KeyPath) -> Option<Arc<Trusting>> {
+        let load = || Trusting::new(rustls_native_certs::load_native_certs().certs).map(Arc::new);
+        let roots = self.system_roots.get_or_init(load).clone();
         self.note(
             path.clone(),
             roots.ok_or("this system has no root certificates; install them, or give `tls.ca`"),

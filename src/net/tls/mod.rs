@@ -5,6 +5,7 @@ mod credentials;
 mod pem;
 mod resumption;
 mod server;
+mod verify;
 
 use std::sync::{Arc, LazyLock};
 

@@ -1,6 +1,6 @@
 //! From the bytes of PEM files to certificates and keys, with a clear word for each way in which that fails.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use rustls::{
     RootCertStore,
@@ -90,6 +90,12 @@ pub fn roots(file: &[u8]) -> Result<RootCertStore, PemError> {
         .try_for_each(|der| roots.add(der))
         .map_err(|_| PemError::Damaged)?;
     Ok(roots)
+}
+
+/// In seconds since 1970.
+pub fn lifetime(certificate: &CertificateDer<'_>) -> Result<RangeInclusive<i64>, PemError> {
+    let validity = parse(certificate)?.validity().clone();
+    Ok(validity.not_before.timestamp()..=validity.not_after.timestamp())
 }
 
 /// Undoes what editors, YAML indentation and `cat` of a file without a last newline do to PEM.

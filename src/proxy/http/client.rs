@@ -20,6 +20,8 @@ use crate::{
 /// What all the requests of one connection share.
 pub struct Client {
     pub ends: Ends,
+    /// The port that it really came in at, whatever a PROXY header says.
+    pub port: u16,
     pub origin: Origin,
     pub listener: Rc<LiveListener>,
     /// The answer to every request, if the client is not to be served.
@@ -76,7 +78,8 @@ async fn open(
     listener: Rc<LiveListener>,
     shared_links: Rc<KeepAlive>,
 ) -> Option<(Channel, Rc<Client>, Speech)> {
-    let Arrival { inbound, ends, seat, refusal, .. } = door::receive(accepted, &listener).await?;
+    let Arrival { inbound, ends, port, seat, refusal, .. } =
+        door::receive(accepted, &listener).await?;
     let mut channel = inbound
         .open()
         .inspect_err(|error| warn_rarely!("cannot serve a connection: {error}"))
@@ -90,6 +93,7 @@ async fn open(
     let origin = Origin::new(ends.client.ip(), channel.is_secure());
     let client = Client {
         ends,
+        port,
         origin,
         listener,
         refusal,
@@ -103,13 +107,26 @@ async fn open(
 /// Tells a client that speaks HTTP/2 by prior knowledge. Until it speaks, a client costs no buffers.
 async fn sniff(channel: &mut Channel, listener: &LiveListener) -> io::Result<Option<Speech>> {
     const PREFACE: &[u8] = b"PRI * HTTP/2.0";
-    let speech = channel.stream().peek(PREFACE.len(), |bytes| match bytes {
+    let judge = |bytes: &[u8]| match bytes {
         PREFACE => Parsed::Whole(Speech::Http2),
         _ if PREFACE.starts_with(bytes) => Parsed::Partial,
         _ => Parsed::Whole(Speech::Http1),
+    };
+    let stream = channel.stream();
+    let first = stream.peek(PREFACE.len(), |bytes| match bytes {
+        [] => Parsed::Partial,
+        _ => Parsed::Whole(judge(bytes)),
     });
     let deadline = Instant::now() + listener.get().config.idle_timeout();
-    door::in_time(listener, deadline, speech).await
+    match door::in_time(listener, deadline, first).await? {
+        Some(Parsed::Whole(speech)) => Ok(Some(speech)),
+        Some(_) => {
+            let deadline = Instant::now() + listener.get().config.header_timeout();
+            door::in_time(listener, deadline, stream.peek(PREFACE.len(), judge)).await
+        }
+        None => Ok(None),
+    }
 }
 
-const LINGER: Duration = Duration::from_secs(2);
+/// How long input that nobody wants is read and thrown away.
+pub const LINGER: Duration = Duration::from_secs(2);

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     observe::warn_rarely,
-    proxy::Listener,
+    proxy::{Listener, door::Refusal},
     rules::path,
     upstream::{Failover, Pool},
 };
@@ -69,7 +69,7 @@ impl<'a> Exchange<'a> {
         let cookie =
             pool.sticky.as_ref().and_then(|sticky| keys::cookie(&head.headers, &sticky.cookie));
         let slot = pool.slot(client.ends.client, |hash_on| keys::slot(&head, hash_on));
-        let failover = Failover::new(pool, &client.ends, slot).preferring(cookie);
+        let failover = Failover::new(pool, &client.ends, client.port, slot).preferring(cookie);
         let answer = Forward { client, call, listener, pool, head: &head, recording: &recording }
             .run(failover)
             .await;
@@ -135,7 +135,9 @@ impl<'a> Exchange<'a> {
 
 fn explain(failure: &Failure, is_head: bool) -> Response<Source> {
     let text = match failure {
-        Failure::TurnedAway(refusal) => format!("{}: {refusal}\n", failure.status()),
+        Failure::TurnedAway(refusal) if !matches!(refusal, Refusal::Barred) => {
+            format!("{}: {refusal}\n", failure.status())
+        }
         _ => format!("{}\n", failure.status()),
     };
     let mut response = Response::new(Source::own((!is_head).then(|| text.into())));

@@ -29,6 +29,7 @@ impl Failure {
         match self {
             Self::Refused(status) => *status,
             Self::TurnedAway(Refusal::NotTls) => StatusCode::BAD_REQUEST,
+            Self::TurnedAway(Refusal::Barred) => StatusCode::FORBIDDEN,
             Self::TurnedAway(Refusal::ClientFull) => StatusCode::TOO_MANY_REQUESTS,
             Self::TurnedAway(Refusal::ListenerFull) | Self::Unreachable(Unreachable::Full) => {
                 StatusCode::SERVICE_UNAVAILABLE

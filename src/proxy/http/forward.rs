@@ -98,7 +98,7 @@ impl<'p> Forward<'_, 'p> {
         let (config, links) = (&self.listener.config, self.client.links(self.pool));
         let destination = Destination {
             fingerprint: member.fingerprint,
-            port: self.pool.port_for(self.client.ends.listener.port()),
+            port: self.pool.port_for(self.client.port),
             version: self.version(),
             preserve_case: config.preserves_header_case(),
         };
@@ -113,7 +113,7 @@ impl<'p> Forward<'_, 'p> {
                 Box::pin(links.open(
                     destination,
                     member,
-                    failover.dial(member, Some(destination.version)),
+                    failover.dial(member, (!self.is_lowered()).then_some(destination.version)),
                 ))
             };
             let link = match kept.take().ok_or_else(open) {
@@ -139,6 +139,7 @@ impl<'p> Forward<'_, 'p> {
                     return Outcome::Final(Err(failure));
                 }
                 _ if is_stale && tries_left > 0 => continue,
+                _ if self.is_lowered() => return Outcome::Final(Err(failure)),
                 Failure::TimedOut => link.distrust(),
                 _ => {}
             }
@@ -181,7 +182,10 @@ impl<'p> Forward<'_, 'p> {
         result.map_err(|failure| match (self.call.upload_state(), failure) {
             (UploadState::Failed, _) => Failure::BAD_REQUEST,
             (UploadState::TooLarge, _) => Failure::Refused(StatusCode::PAYLOAD_TOO_LARGE),
-            (UploadState::WaitingForClient, Failure::TimedOut) => {
+            (UploadState::WaitingForClient, failure)
+                if matches!(failure, Failure::TimedOut)
+                    || self.call.last_progress(started).elapsed() > STALL =>
+            {
                 Failure::Refused(StatusCode::REQUEST_TIMEOUT)
             }
             (_, failure) => failure,
@@ -191,7 +195,9 @@ impl<'p> Forward<'_, 'p> {
     fn judge(&self, mut answer: Answer<'p>) -> Outcome<'p> {
         let (upstream, status) = (&answer.member.upstream, answer.response.status());
         let (mut head, body) = answer.response.into_parts();
-        if let Err(failure) = headers::prepare_response(&mut head, &self.head.headers) {
+        if let Err(failure) =
+            headers::prepare_response(&mut head, &self.head.headers, &self.listener.config)
+        {
             self.pool.report_failure(upstream, Fault::Response, &failure);
             return Outcome::Retriable(Err(failure));
         }
@@ -231,6 +237,11 @@ impl<'p> Forward<'_, 'p> {
             .unwrap_or_default()
     }
 
+    /// Whether it goes out in a version that the upstream has not promised to speak.
+    fn is_lowered(&self) -> bool {
+        self.version() != self.pool.config.protocol.unwrap_or_default()
+    }
+
     fn patience(&self) -> Duration {
         match self.call.upload_state() {
             UploadState::WaitingForClient => self.listener.config.body_timeout(),
@@ -241,3 +252,6 @@ impl<'p> Forward<'_, 'p> {
 
 /// A kept connection, a new one, and one more for an HTTP/2 upstream that was just ending that.
 const TRIES_PER_UPSTREAM: u32 = 3;
+
+/// An upstream that gives up on an upload which has stood still this long is within its rights.
+const STALL: Duration = Duration::from_secs(1);

@@ -59,7 +59,7 @@ pub fn prepare_request(
     let passes = config.forwarding_headers == Some(ForwardingHeaders::Pass);
     let trusted = passes
         || config.trusted_proxies.as_ref().is_some_and(|networks| networks.contains(origin.ip));
-    strip(headers, |name| name == EXPECT || (!trusted && is_forwarding(name)));
+    strip(headers, Order::of(config), |name| name == EXPECT || (!trusted && is_forwarding(name)));
 
     if version == Version::HTTP_2
         && let Some(cookies) =
@@ -103,7 +103,11 @@ pub fn lift_to_http2(head: &mut request::Parts, is_secure: bool) {
 }
 
 /// Turns an upstream's response to `request` into one for the client.
-pub fn prepare_response(head: &mut response::Parts, request: &HeaderMap) -> Result<(), Failure> {
+pub fn prepare_response(
+    head: &mut response::Parts,
+    request: &HeaderMap,
+    config: &config::Listener,
+) -> Result<(), Failure> {
     // hyper lowers this again for an HTTP/1.0 client.
     head.version = Version::HTTP_11;
     let headers = &mut head.headers;
@@ -117,7 +121,7 @@ pub fn prepare_response(head: &mut response::Parts, request: &HeaderMap) -> Resu
     };
     let chunked = is_chunked(headers).ok_or(Failure::Unasked)?;
     let has_no_length = chunked || head.status == StatusCode::NO_CONTENT;
-    strip(headers, |name| has_no_length && name == CONTENT_LENGTH);
+    strip(headers, Order::of(config), |name| has_no_length && name == CONTENT_LENGTH);
     settle_length(headers).ok_or(Failure::Unasked)?;
     if let Some(protocols) = upgrade {
         headers.insert(UPGRADE, protocols);
@@ -127,12 +131,14 @@ pub fn prepare_response(head: &mut response::Parts, request: &HeaderMap) -> Resu
 }
 
 pub fn prepare_response_trailers(trailers: &mut HeaderMap) {
-    strip(trailers, |_| false);
+    strip(trailers, Order::Any, |_| false);
 }
 
 /// Some servers merge trailers into the headers, so they are no way round the rules for those.
 pub fn prepare_request_trailers(trailers: &mut HeaderMap) {
-    strip(trailers, |name| is_forwarding(name) || name == HOST || name == CONTENT_LENGTH);
+    strip(trailers, Order::Any, |name| {
+        is_forwarding(name) || name == HOST || name == CONTENT_LENGTH
+    });
 }
 
 /// A header value from an address, whose text is always valid in one.
@@ -148,8 +154,14 @@ pub fn length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
-/// Makes one length of several that are equal. `None` if they differ.
+/// Makes one length of several that are equal. `None` if they differ, or one is no number.
 fn settle_length(headers: &mut HeaderMap) -> Option<()> {
+    let lines = headers.get_all(CONTENT_LENGTH).into_iter();
+    let is_number = |item: &[u8]| !item.is_empty() && item.iter().all(u8::is_ascii_digit);
+    lines
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+        .all(|item| is_number(item.trim_ascii()))
+        .then_some(())?;
     let mut lengths = tokens(headers, &CONTENT_LENGTH).peekable();
     let (Some(first), Some(_)) = (lengths.next(), lengths.peek()) else { return Some(()) };
     let length =
@@ -171,7 +183,7 @@ fn is_chunked(headers: &HeaderMap) -> Option<bool> {
 }
 
 /// Removes the headers that are about one hop (RFC 9110, section 7.6.1), and any that are `unwanted`.
-fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
+fn strip(headers: &mut HeaderMap, order: Order, unwanted: impl Fn(&HeaderName) -> bool) {
     // The two usual tokens name no header that is not removed anyway.
     let named: Vec<_> = tokens(headers, &CONNECTION)
         .filter(|token| {
@@ -182,8 +194,27 @@ fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {
         .collect();
     let doomed: Vec<_> =
         headers.keys().filter(|name| is_hop_by_hop(name) || unwanted(name)).cloned().collect();
-    for name in named.iter().chain(&doomed) {
-        headers.remove(name);
+    if let Order::Kept = order {
+        let kept =
+            headers.iter().filter(|(name, _)| !named.contains(name) && !doomed.contains(name));
+        *headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+    } else {
+        for name in named.iter().chain(&doomed) {
+            headers.remove(name);
+        }
+    }
+}
+
+/// Removing a header is quick, but moves the last one into its place.
+#[derive(Clone, Copy)]
+enum Order {
+    Any,
+    Kept,
+}
+
+impl Order {
+    fn of(config: &config::Listener) -> Self {
+        if config.preserves_header_case() { Self::Kept } else { Self::Any }
     }
 }
 

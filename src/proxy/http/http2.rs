@@ -18,9 +18,9 @@ use http::{Request, Response, StatusCode, header::DATE};
 use http_body::Body;
 
 use super::{
-    body::{Inflow, Outflow, ResponseBody, SEND_BUFFER, STREAM_WINDOW, UploadState},
+    body::{Funnel, Inflow, Outflow, ResponseBody, SEND_BUFFER, STREAM_WINDOW, UploadState},
     call::Call,
-    client::{Client, linger},
+    client::{Client, LINGER, linger},
     exchange, headers,
 };
 use crate::{
@@ -126,6 +126,8 @@ impl Stream {
     }
 
     async fn serve(self, request: Request<RecvStream>, mut reply: SendResponse<Bytes>) {
+        let request = request.map(Funnel::new);
+        let upload = request.body().clone();
         let Some(response) = self.forward(request, &mut reply).await else {
             return self.count_cancellation();
         };
@@ -143,12 +145,16 @@ impl Stream {
             return;
         }
         self.finish_upload().await;
+        // Dropping an upload resets its stream, and some clients then drop the response too.
+        if !upload.is_end_stream() {
+            let _ = Box::pin(tokio::time::timeout(LINGER, upload.discard())).await;
+        }
     }
 
     /// `None` if the client cancels first.
     async fn forward(
         &self,
-        request: Request<RecvStream>,
+        request: Request<Funnel>,
         reply: &mut SendResponse<Bytes>,
     ) -> Option<Response<ResponseBody>> {
         let mut awaits_continue = headers::expects_continue(request.headers());

@@ -58,8 +58,11 @@ impl Tally {
 
 impl Drop for Tally {
     fn drop(&mut self) {
+        let listener = self.listener.get();
         if self.is_answered {
-            self.listener.get().counters.local().durations.observe(self.began.elapsed());
+            listener.counters.local().durations.observe(self.began.elapsed());
+        } else {
+            listener.counters.local().abandoned.add(1);
         }
         if let Some(mut visit) = self.call.visit.take() {
             visit.received =

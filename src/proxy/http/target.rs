@@ -1,5 +1,7 @@
 //! What a request is for: one host and one path, however the client wrote them. No I/O.
 
+use std::net::Ipv6Addr;
+
 use http::{Method, StatusCode, Uri, Version, header::HOST, request};
 
 use super::{failure::Failure, headers::displayed};
@@ -48,9 +50,9 @@ pub fn host(head: &request::Parts) -> &[u8] {
 /// `None` for anything that an upstream might read as another host than we do.
 fn without_port(authority: &[u8]) -> Option<&[u8]> {
     let end = if let [b'[', rest @ ..] = authority {
-        let length =
-            rest.iter().position(|byte| !byte.is_ascii_hexdigit() && !b":.".contains(byte))?;
-        (rest[length] == b']').then_some(length + 2)?
+        let length = rest.iter().position(|&byte| byte == b']')?;
+        str::from_utf8(&rest[..length]).ok()?.parse::<Ipv6Addr>().ok()?;
+        length + 2
     } else {
         authority
             .iter()
@@ -96,6 +98,8 @@ mod tests {
             "[::1",
             "[::1]x",
             "[a/]",
+            "[:::::::::]",
+            "[]",
             "é",
             &"a".repeat(255),
         ] {

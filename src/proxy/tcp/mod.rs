@@ -34,7 +34,7 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>, exit: Rc<Exit>) {
     let idle_timeout = live.get().config.idle_timeout();
     // A stream may last for days, and must not keep an old config in memory.
     drop(live);
-    tunnel::run(&mut relay, idle_timeout, &exit).await;
+    tunnel::run(&mut relay, tunnel::Talk::InTurns, idle_timeout, &exit).await;
 }
 
 struct Joined {
@@ -48,7 +48,7 @@ struct Joined {
 /// `None` if the client is turned away, or no upstream can be reached.
 async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Joined> {
     let began = Instant::now();
-    let Arrival { inbound, ends, seat, hello, .. } = door::receive(accepted, live).await?;
+    let Arrival { inbound, ends, port, seat, hello, .. } = door::receive(accepted, live).await?;
     let (listener, name) = (live.get(), hello.server_name.as_deref());
     let routed = listener.routes.for_connection(name.unwrap_or_default(), &hello.alpn);
     let mut visit = listener.visit(ends.client, began, || Detail::Dropped(DropReason::NoRoute));
@@ -60,8 +60,9 @@ async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Joined> {
     };
     let slot = pool.slot(ends.client, |_| name.map(|name| Slot::of(&canonical_host(name))));
     let joined = async {
-        let (upstream, lease) =
-            Failover::new(pool, &ends, slot).connect(listener.config.connect_timeout()).await?;
+        let (upstream, lease) = Failover::new(pool, &ends, port, slot)
+            .connect(listener.config.connect_timeout())
+            .await?;
         let client = inbound.open().map_err(|error| Unreachable::Dial(error.into()))?;
         Ok((client, upstream, lease))
     };

@@ -104,6 +104,11 @@ pub async fn serve(sockets: Rc<Sockets>, live: Rc<LiveListener>) {
             let end = closing.map(|since| since + LAST_REPLIES);
             let recently = turn.now.checked_sub(LAST_REPLIES).unwrap_or(turn.now);
             if end.is_some_and(|end| end <= turn.now || !driver.forwarder.awaits_reply(recently)) {
+                if listener.config.protocol != Protocol::Udp {
+                    // Queries that are still open are given up, so that they are counted and logged.
+                    let now = turn.now + listener.config.response_timeout();
+                    driver.forwarder.handle_time(Turn { now, ..turn });
+                }
                 return Poll::Ready(());
             }
             if !busy

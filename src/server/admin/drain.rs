@@ -1,4 +1,4 @@
-//! `POST /drain` and `POST /restore`. The mark is on the upstream's lasting state, so a reload keeps it.
+//! `POST /drain` and `POST /restore`.
 
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     server::{snapshot::Snapshot, status::UpstreamStatus},
-    upstream::{Drainer, Member},
+    upstream::Selector,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,27 +68,19 @@ pub fn carry_out(snapshot: &Snapshot, order: Order, query: &str) -> Result<Vec<D
         .peekable();
     pools.peek().ok_or(Refusal::NoPool)?;
 
-    let members = pools.flat_map(|pool| pool.members.iter().map(move |member| (pool, member)));
-    let changed =
-        members.filter(|(_, member)| is_meant(member, upstream.trim())).map(|(pool, member)| {
-            member.upstream.set_draining(Drainer::Operator, order == Order::Drain);
-            Drained { pool: pool.name().to_string(), upstream: UpstreamStatus::of(member) }
-        });
-    Some(changed.collect::<Vec<_>>())
-        .filter(|changed| !changed.is_empty())
-        .ok_or(Refusal::NoUpstream)
-}
-
-/// By its address or its host name, with or without the port.
-fn is_meant(member: &Member, text: &str) -> bool {
-    let address = &member.upstream.address;
-    let names = [
-        Some(member.authority()).filter(|_| member.host.is_some()),
-        member.host.as_ref().map(|host| host.as_str().to_owned()),
-    ];
-    address.to_string() == text
-        || address
-            .ip()
-            .is_some_and(|address| text.trim_matches(['[', ']']).parse() == Ok(address.ip()))
-        || names.into_iter().flatten().any(|name| name.eq_ignore_ascii_case(text))
+    let (selector, mut changed) = (Selector::new(upstream.trim()), Vec::new());
+    for pool in pools {
+        match order {
+            Order::Drain => pool.drain(&selector),
+            Order::Restore => pool.restore(&selector),
+        }
+        let members = pool.members.iter().filter(|member| selector.selects(member));
+        let names = pool.unresolved.iter().filter(|(entry, _)| selector.selects_entry(entry));
+        let upstreams = members
+            .map(UpstreamStatus::of)
+            .chain(names.map(|(entry, reason)| UpstreamStatus::unresolved(entry, reason)));
+        changed
+            .extend(upstreams.map(|upstream| Drained { pool: pool.name().to_string(), upstream }));
+    }
+    if changed.is_empty() { Err(Refusal::NoUpstream) } else { Ok(changed) }
 }

@@ -5,7 +5,7 @@ mod history;
 mod page;
 mod routes;
 
-use std::{convert::Infallible, rc::Rc, sync::Arc, time::Duration};
+use std::{convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc, time::Duration};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -53,11 +53,7 @@ impl Admin {
         let routes = Rc::new(Routes::new(state.clone()));
         self.tasks.push(Task::spawn(routes.clone().keep_history()));
         for (queue, address) in self.queues.drain(..).zip(&self.addresses) {
-            let trust = if matches!(address, ListenAddress::Unix(_)) {
-                Trust::ByFileMode
-            } else {
-                Trust::ByToken
-            };
+            let trust = if is_private(address) { Trust::ByFileMode } else { Trust::ByToken };
             self.tasks.push(Task::spawn(accept_all(queue, trust, routes.clone())));
             tracing::info!(listen = %address, "admin is listening");
         }
@@ -87,6 +83,12 @@ impl Admin {
         self.queues.push(AcceptQueue::new(socket)?);
         Ok(())
     }
+}
+
+/// A Unix socket that was handed to us may be open to everyone, as systemd's are by default.
+fn is_private(address: &ListenAddress) -> bool {
+    let ListenAddress::Unix(path) = address else { return false };
+    path.as_path().metadata().is_ok_and(|file| file.mode() & 0o002 == 0)
 }
 
 async fn accept_all(queue: AcceptQueue, trust: Trust, routes: Rc<Routes>) {

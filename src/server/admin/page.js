@@ -2,7 +2,9 @@ async function refresh() {
   const stale = document.getElementById("stale");
   try {
     const response = await fetch(location.href, { signal: AbortSignal.timeout(5000) });
-    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    // The style has another nonce, so even parsing it would break the page's policy.
+    const html = (await response.text()).replace(/<style[^]*?<\/style>/, "");
+    const page = new DOMParser().parseFromString(html, "text/html");
     const [fresh, shown] = [page, document].map(each => each.querySelector("main"));
     document.title = fresh.ownerDocument.title;
     // Someone may be copying an error.

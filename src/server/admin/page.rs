@@ -116,8 +116,10 @@ impl Page<'_> {
     fn listeners(&mut self, listeners: &[ListenerStatus]) -> fmt::Result {
         self.html.push_str("<h2>Listeners</h2>\n");
         self.head(["Listener", "Pool", "Active", "Total", "Errors"])?;
+        let mut sorted: Vec<_> = listeners.iter().collect();
+        sorted.sort_by_key(|listener| listener.errors == 0);
         for ListenerStatus { name, protocol, listen, pool, active, total, errors } in
-            listeners.iter().take(MAX_ROWS)
+            sorted.into_iter().take(MAX_ROWS)
         {
             let (shown, listen, pool) =
                 (Escaped(name), Escaped(listen), Escaped(pool.as_deref().unwrap_or("by route")));

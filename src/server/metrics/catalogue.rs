@@ -51,6 +51,8 @@ catalogue! {
         "UDP sockets to upstreams closed early to make room for new ones."
     REQUESTS: COUNTER "listener_requests_total"
         "HTTP requests answered, by status class."
+    ABANDONED: COUNTER "listener_abandoned_requests_total"
+        "HTTP requests whose client left before there was a response."
     RETRIES: COUNTER "listener_retries_total"
         "HTTP requests sent to another upstream after one may have seen them."
     QUERIES: COUNTER "listener_queries_total"

@@ -96,6 +96,7 @@ fn add_listener(families: &mut Families, listener: &Listener) {
         (metric::OPEN_FLOWS, protocol == Udp, |counters| counters.open_flows.get()),
         (metric::QUERIES, matches!(protocol, Dns | Ntp), |counters| counters.queries.get()),
         (metric::RESENDS, protocol == Dns, |counters| counters.resends.get()),
+        (metric::ABANDONED, protocol == Http, |counters| counters.abandoned.get()),
         (metric::RETRIES, protocol == Http, |counters| counters.retries.get()),
     ];
     for (metric, _, read) in plain.into_iter().filter(|&(_, applies, _)| applies) {

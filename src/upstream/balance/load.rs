@@ -7,19 +7,17 @@
 #[derive(Clone, Copy)]
 pub struct Load {
     pub active: u32,
-    pub weight: u32,
+    pub weight: f64,
 }
 
 impl Load {
     fn is_lighter_than(self, other: Self) -> bool {
-        u64::from(self.active) * u64::from(other.weight)
-            < u64::from(other.active) * u64::from(self.weight)
+        f64::from(self.active) * other.weight < f64::from(other.active) * self.weight
     }
 
     /// How long new work may be expected to take. An upstream of `usual_weight` does one thing at a time.
     pub fn cost(self, latency: f32, usual_weight: f64) -> f64 {
-        (f64::from(latency) + FLOOR)
-            * (1.0 + f64::from(self.active) * usual_weight / f64::from(self.weight))
+        (f64::from(latency) + FLOOR) * (1.0 + f64::from(self.active) * usual_weight / self.weight)
     }
 }
 

@@ -4,3 +4,4 @@ pub mod latency;
 pub mod load;
 pub mod rendezvous;
 pub mod round_robin;
+pub mod slow_start;

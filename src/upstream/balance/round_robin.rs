@@ -49,7 +49,8 @@ fn reduced<T>(candidates: &[(T, u32)]) -> impl Iterator<Item = u64> {
     let weights = candidates.iter().map(|&(_, weight)| u64::from(weight));
     let divisor = weights.clone().fold(0, gcd).max(1);
     let total = weights.clone().sum::<u64>() / divisor;
-    weights.map(move |weight| (weight / divisor * LONGEST_CYCLE / total.max(LONGEST_CYCLE)).max(1))
+    let longest = LONGEST_CYCLE.max(TURNS_EACH * candidates.len() as u64);
+    weights.map(move |weight| (weight / divisor * longest / total.max(longest)).max(1))
 }
 
 fn gcd(a: u64, b: u64) -> u64 {
@@ -58,6 +59,9 @@ fn gcd(a: u64, b: u64) -> u64 {
 
 /// Bounds the memory of a cycle and the time to work it out, apart from one turn for each upstream.
 const LONGEST_CYCLE: u64 = 16_384;
+
+/// On average, in a pool so large that [`LONGEST_CYCLE`] would leave no room for weights.
+const TURNS_EACH: u64 = 16;
 
 #[cfg(test)]
 mod tests {
@@ -96,6 +100,13 @@ mod tests {
         let order = order(&[65_535, 32_768, 1]);
         let count = |index| order.iter().filter(|&&picked| picked == index).count();
         assert_eq!([count(0), count(1), count(2)], [10_922, 5461, 1]);
+    }
+
+    #[test]
+    fn weights_still_count_among_thousands_of_upstreams() {
+        let order = order(&[100, 151].repeat(2500));
+        let count = |index| order.iter().filter(|&&picked| picked == index).count();
+        assert_eq!([count(0), count(1)], [12, 19]);
     }
 
     proptest! {

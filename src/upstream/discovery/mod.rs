@@ -7,7 +7,8 @@ mod system;
 
 use std::{
     cell::RefCell,
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
+    net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -15,7 +16,7 @@ use std::{
 use tokio::sync::{Notify, Semaphore};
 
 use self::{
-    lookup::{Miss, Record},
+    lookup::{Home, Miss, Record},
     system::System,
 };
 use crate::{
@@ -154,7 +155,7 @@ impl Resolver {
 }
 
 async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>) {
-    let mut said = None;
+    let (mut said, mut home) = (None, Home::default());
     loop {
         let look = async {
             let permit = shared.lookups.acquire().await;
@@ -164,14 +165,17 @@ async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>
                 Vec::new()
             };
             let setup = shared.system.borrow_mut().current();
-            let outcome = lookup::find(&setup, &wanted, &old).await;
+            let outcome = lookup::find(&setup, &wanted, &mut home, &old).await;
             drop(permit);
 
             let pause = outcome
                 .as_ref()
                 .map_or(RETRY, |(_, until)| until.saturating_duration_since(Instant::now()));
             let (new, trouble) = match outcome {
-                Ok((records, _)) => (Answer::Found(records), None),
+                Ok((records, _)) => {
+                    log_moves(wanted.name(), &old, &records);
+                    (Answer::Found(records), None)
+                }
                 Err(miss @ Miss::Unknown(_)) if !old.is_empty() => (Answer::Found(old), Some(miss)),
                 Err(miss) => (Answer::Failed(miss.to_string()), Some(miss)),
             };
@@ -187,6 +191,27 @@ async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>
             () = look => {}
         }
     }
+}
+
+fn log_moves(name: &HostName, old: &[Record], new: &[Record]) {
+    let [old, new] = [old, new].map(|records| {
+        records.iter().map(|record| (record.ip, record.port)).collect::<BTreeSet<_>>()
+    });
+    if old.is_empty() || old == new {
+        return;
+    }
+    let [added, removed] = [new.difference(&old), old.difference(&new)].map(|mut moved| {
+        let shown = moved.by_ref().take(MOST_SHOWN).map(|&(ip, port)| match port {
+            0 => ip.to_string(),
+            _ => SocketAddr::new(ip, port).to_string(),
+        });
+        let shown = shown.collect::<Vec<_>>().join(" ");
+        match moved.count() {
+            0 => shown,
+            more => format!("{shown} and {more} more"),
+        }
+    });
+    tracing::info!(name = name.as_str(), added, removed, "a name's addresses have changed");
 }
 
 /// `said` is the kind of trouble that was last logged.
@@ -206,6 +231,8 @@ fn log_change(
         (Some(cause), _) => tracing::warn!(name, %cause, "name does not resolve"),
     }
 }
+
+const MOST_SHOWN: usize = 10;
 
 /// A TTL of zero must not become a busy loop.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);

@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::Read,
+    io::{self, Read},
     net::{IpAddr, Ipv4Addr, SocketAddr},
     os::unix::fs::OpenOptionsExt,
     path::Path,
@@ -13,7 +13,7 @@ use std::{
 
 use hickory_resolver::{
     TokioResolver,
-    config::{NameServerConfig, ResolveHosts, ResolverConfig, ServerOrderingStrategy},
+    config::{NameServerConfig, ResolveHosts, ResolverConfig},
     net::runtime::TokioRuntimeProvider,
 };
 
@@ -24,10 +24,13 @@ pub struct System {
     settings: config::Resolver,
     /// With the time at which the files were read.
     setup: Option<(Rc<Setup>, Instant)>,
+    resolv_conf: String,
+    hosts: String,
 }
 
 pub struct Setup {
-    pub client: Result<TokioResolver, String>,
+    /// One for each server. In one client, hickory would let a server's error end the search for an answer.
+    pub clients: Vec<Result<TokioResolver, String>>,
     hosts: HashMap<String, Vec<IpAddr>>,
     search: Vec<String>,
     ndots: usize,
@@ -38,22 +41,20 @@ impl System {
     pub fn configure(&mut self, settings: &config::Resolver) -> bool {
         let changed = self.settings != *settings;
         if changed {
-            *self = Self { settings: settings.clone(), setup: None };
+            *self = Self { settings: settings.clone(), ..Self::default() };
         }
         changed
     }
 
     pub fn current(&mut self) -> Rc<Setup> {
         self.setup.take_if(|(_, read)| read.elapsed() > FRESH);
-        let settings = &self.settings;
+        let Self { settings, setup, resolv_conf, hosts } = self;
         let read = || {
-            let (conf, hosts) = (
-                text(settings.resolv_conf.as_ref(), "/etc/resolv.conf"),
-                text(settings.hosts.as_ref(), "/etc/hosts"),
-            );
-            (Rc::new(Setup::new(settings, &conf, &hosts)), Instant::now())
+            reread(resolv_conf, settings.resolv_conf.as_ref(), "/etc/resolv.conf");
+            reread(hosts, settings.hosts.as_ref(), "/etc/hosts");
+            (Rc::new(Setup::new(settings, resolv_conf, hosts)), Instant::now())
         };
-        self.setup.get_or_insert_with(read).0.clone()
+        setup.get_or_insert_with(read).0.clone()
     }
 }
 
@@ -73,7 +74,7 @@ impl Setup {
             None => conf.get_last_search_or_domain().map(String::as_str).collect(),
         };
         Self {
-            client: client(&servers),
+            clients: servers.into_iter().map(client).collect(),
             hosts: parse_hosts(hosts),
             search: search
                 .into_iter()
@@ -105,19 +106,15 @@ impl Setup {
     }
 }
 
-fn client(servers: &[SocketAddr]) -> Result<TokioResolver, String> {
-    let servers = servers.iter().map(|server| {
-        let mut config = NameServerConfig::udp_and_tcp(server.ip());
-        config.connections.iter_mut().for_each(|connection| connection.port = server.port());
-        config
-    });
-    let config = ResolverConfig::from_name_servers(servers.collect());
+fn client(server: SocketAddr) -> Result<TokioResolver, String> {
+    let mut config = NameServerConfig::udp_and_tcp(server.ip());
+    config.connections.iter_mut().for_each(|connection| connection.port = server.port());
+    let config = ResolverConfig::from_name_servers(vec![config]);
     let mut builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
     let options = builder.options_mut();
     // Names are asked for when their TTL ends, so a cache would only make them later.
     options.cache_size = 0;
     options.use_hosts_file = ResolveHosts::Never;
-    options.server_ordering_strategy = ServerOrderingStrategy::UserProvidedOrder;
     (options.timeout, options.attempts) = (Duration::from_secs(2), 0);
     builder.build().map_err(|error| error.to_string())
 }
@@ -134,15 +131,19 @@ fn parse_hosts(text: &str) -> HashMap<String, Vec<IpAddr>> {
     hosts
 }
 
-/// A file that cannot be read says nothing.
-fn text(given: Option<&FilePath>, default: &str) -> String {
+/// A missing file says nothing. One that cannot be read, as for want of descriptors, says what it did.
+fn reread(text: &mut String, given: Option<&FilePath>, default: &str) {
     let file = File::options()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(given.map_or(Path::new(default), FilePath::as_path));
     let mut bytes = Vec::new();
-    let _ = file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "")
+    match file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {}
+        _ => {
+            *text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "")
+        }
+    }
 }
 
 /// How long the files go unread, however many names are looked up.
@@ -165,6 +166,15 @@ mod tests {
         assert_eq!(setup.candidates(&name("a.b")), ["a.b.ns.svc.", "a.b.svc.", "a.b."]);
         assert_eq!(setup.candidates(&name("a.b.c")), ["a.b.c.", "a.b.c.ns.svc.", "a.b.c.svc."]);
         assert_eq!(setup.candidates(&name("a.")), ["a."]);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_says_what_it_did_and_a_missing_one_nothing() {
+        let (directory, mut text) = (tempfile::tempdir().unwrap(), "before".to_owned());
+        reread(&mut text, None, directory.path().to_str().unwrap());
+        assert_eq!(text, "before");
+        reread(&mut text, None, directory.path().join("missing").to_str().unwrap());
+        assert_eq!(text, "");
     }
 
     #[test]

@@ -10,7 +10,8 @@ use std::{
 
 use super::{
     Lease, Member, Pool, Slot, Unreachable,
-    rotation::{self, Rotation, Tier},
+    balance::slow_start::SlowStart,
+    rotation::{self, Rotation},
 };
 use crate::config::{Balance, HashOn};
 
@@ -63,15 +64,15 @@ impl Pool {
         self.find(address).is_some_and(|upstream| {
             upstream.is_up()
                 || (!upstream.has_wrong_time()
-                    && self.with_rotation(|rotation| rotation.tier == Tier::Down))
+                    && self.with_rotation(|rotation| rotation.tier.is_down()))
         })
     }
 
     /// The member that a sticky cookie names, unless a pick would do better.
     pub(super) fn stuck_to(&self, cookie: &[u8]) -> Option<&Member> {
         let member = &self.members[self.sticky.as_ref()?.find(cookie)?];
-        let is_usable = rotation::tier(member)? != Tier::Down
-            || self.with_rotation(|rotation| rotation.tier == Tier::Down);
+        let is_usable = !rotation::tier(member)?.is_down()
+            || self.with_rotation(|rotation| rotation.tier.is_down());
         is_usable.then_some(member)
     }
 
@@ -82,19 +83,23 @@ impl Pool {
         tried: impl Fn(&Member) -> bool,
     ) -> Result<&Member, Unreachable> {
         let members = &self.members[..];
-        // One draw for the whole pick. A hash draws by key, so that each key moves back only once.
         let warming = self.config.slow_start.map(|period| {
-            (period.get(), if self.balance.is_hash() { slot.fraction() } else { rand::random() })
+            let eldest = self.with_rotation(|rotation| rotation.eldest);
+            // One draw for the whole pick. A hash draws by key, so that each key moves back only once.
+            let draw = if self.balance.is_hash() { slot.fraction() } else { rand::random() };
+            (SlowStart::new(period.get(), self.state.born.elapsed(), eldest), draw)
         });
-        let is_open = |&place: &usize| !tried(&members[place]) && members[place].has_room();
-        let is_warm = |&place: &usize| {
-            warming.is_none_or(|(period, draw)| draw < members[place].upstream.warmth(period))
+        let warmth = |place: usize| {
+            warming.map_or(1.0, |(start, _)| start.warmth(members[place].upstream.warming_since()))
         };
+        let is_open = |&place: &usize| !tried(&members[place]) && members[place].has_room();
+        let is_warm = |&place: &usize| warming.is_none_or(|(_, draw)| draw < warmth(place));
         let is_fit = |place: &usize| is_open(place) && is_warm(place);
 
         let (quick, best) = self.with_rotation(|rotation| {
-            let due =
-                rotation.choose(members, self.balance, slot, || self.take_turn()).filter(is_fit);
+            let due = rotation
+                .choose(members, self.balance, slot, warmth, || self.take_turn())
+                .filter(is_fit);
             let redraws = if rotation.is_large() && !self.balance.is_hash() { REDRAWS } else { 0 };
             (
                 due.or_else(|| (0..redraws).find_map(|_| rotation.draw(members).filter(is_fit))),
@@ -108,7 +113,8 @@ impl Pool {
         let open = Rotation::for_one_pick(members, (0..members.len()).filter(is_open));
         let warm =
             warming.map(|_| Rotation::for_one_pick(members, (0..members.len()).filter(is_fit)));
-        let choose = |rotation: &Rotation| rotation.choose(members, self.balance, slot, || 0);
+        let choose =
+            |rotation: &Rotation| rotation.choose(members, self.balance, slot, warmth, || 0);
         // Warming up is no reason to wake a backup.
         let chosen = warm
             .filter(|warm| warm.tier == open.tier)
@@ -117,11 +123,10 @@ impl Pool {
         let is_busy = |member: &Member| {
             !tried(member)
                 && !member.has_room()
-                && rotation::tier(member)
-                    .is_some_and(|tier| tier != Tier::Down || best == Tier::Down)
+                && rotation::tier(member).is_some_and(|tier| !tier.is_down() || best.is_down())
         };
         match chosen {
-            Some(place) if open.tier != Tier::Down || best == Tier::Down => Ok(&members[place]),
+            Some(place) if !open.tier.is_down() || best.is_down() => Ok(&members[place]),
             _ if members.iter().any(is_busy) => Err(Unreachable::Full),
             Some(place) if depth == Depth::Any => Ok(&members[place]),
             _ => Err(Unreachable::Empty),

@@ -37,7 +37,7 @@ fn pool_of(
         credentials: &Credentials::default(),
         workers: NonZeroUsize::MIN,
     };
-    Pool::new(&name, (&pool, protocol), previous, surroundings)
+    Pool::new(&name, (&pool, protocol), &[], previous, surroundings)
 }
 
 /// On ports 1, 2 and so on.
@@ -223,6 +223,37 @@ fn ejections_stop_at_their_share_of_the_pool() {
     assert_eq!(
         [0, 80].map(|share| ejected(5, &format!("passive.max_ejected = {share}"), Fault::Response)),
         [0, 4]
+    );
+}
+
+#[test]
+fn only_upstreams_that_could_take_work_count_towards_the_cap_on_ejections() {
+    let pool = pool(&["", "", "", "drain = true"], "passive.failures = 1", None);
+    check(&pool, 3, down());
+    for port in [1, 2] {
+        pool.report_failure(upstream(&pool, port), Fault::Response, &"failed");
+    }
+    assert_eq!(four_picks(&pool), [2; 4]);
+}
+
+#[test]
+fn of_upstreams_that_are_all_down_one_that_passes_its_checks_is_tried_first() {
+    let pool = pool(&["", ""], "passive.failures = 1", None);
+    check(&pool, 1, down());
+    pool.report_failure(upstream(&pool, 2), Fault::Absence, &"refused");
+    assert_eq!((upstream(&pool, 2).is_up(), four_picks(&pool)), (false, [2; 4]));
+    check(&pool, 2, down());
+    assert_eq!(shares(&pool, 4), [2, 2]);
+}
+
+#[test]
+fn a_reload_that_leaves_a_pool_as_it_is_keeps_its_rotation() {
+    let before = pool(&["", ""], "", None);
+    pick(&before, 0);
+    let is_kept = |upstreams| pool(upstreams, "", Some(&before)).rotation.load().is_some();
+    assert_eq!(
+        [&["", ""], &["", "weight = 2"], &["", "backup = true"]].map(|all| is_kept(all)),
+        [true, false, false]
     );
 }
 

@@ -2,21 +2,20 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
-use h2::RecvStream;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::Polled;
+use super::{Funnel, Polled};
 
 pub enum Inflow {
     /// Our own words.
     Text(Option<Bytes>),
     Http1(Incoming),
-    Http2(RecvStream),
+    Http2(Funnel),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,19 +36,7 @@ impl Body for Inflow {
         match self.get_mut() {
             Self::Text(text) => Poll::Ready(text.take().map(|text| Ok(Frame::data(text)))),
             Self::Http1(body) => Pin::new(body).poll_frame(cx).map_err(StreamError::Http1),
-            Self::Http2(stream) => {
-                let frame = match ready!(stream.poll_data(cx)) {
-                    Some(data) => Some(data.map(|data| {
-                        // This fails only for more than was received.
-                        let _ = stream.flow_control().release_capacity(data.len());
-                        Frame::data(data)
-                    })),
-                    None => ready!(stream.poll_trailers(cx))
-                        .transpose()
-                        .map(|trailers| trailers.map(Frame::trailers)),
-                };
-                Poll::Ready(frame).map_err(StreamError::Http2)
-            }
+            Self::Http2(stream) => stream.poll_frame(cx),
         }
     }
 

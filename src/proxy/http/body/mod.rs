@@ -1,6 +1,7 @@
 //! The bodies that stream through, in each direction. None holds more than the frame in hand, and
 //! the start of an upload that may have to be sent again.
 
+mod funnel;
 mod inflow;
 mod outflow;
 mod request;
@@ -9,6 +10,7 @@ mod response;
 use std::task::Poll;
 
 use bytes::Bytes;
+pub use funnel::Funnel;
 use http_body::Frame;
 pub use inflow::{Inflow, StreamError};
 pub use outflow::Outflow;

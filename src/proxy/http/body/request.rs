@@ -77,7 +77,6 @@ impl Recording {
             Rc::new(RefCell::new(Tape {
                 source,
                 upload,
-
                 length,
                 limit,
                 has_ended: false,

@@ -2,14 +2,15 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use http_body::{Body, SizeHint};
 
-use super::{Inflow, Polled, StreamError};
+use super::{Inflow, Polled, StreamError, UploadState};
 use crate::{
+    observe::warn_rarely,
     proxy::http::{call::Phase, headers, link::Link, tally::Tally},
     upstream::Lease,
 };
@@ -17,6 +18,8 @@ use crate::{
 pub struct ResponseBody {
     source: Source,
     tally: Tally,
+    /// Why it broke off. That is told one turn late, so that what came before is written first.
+    cut: Option<Box<StreamError>>,
 }
 
 /// What a response's body comes from.
@@ -36,11 +39,20 @@ impl Source {
 impl ResponseBody {
     pub fn new(source: Source, tally: Tally) -> Self {
         tally.call.enter(Phase::Responding);
-        Self { source, tally }
+        Self { source, tally, cut: None }
     }
 
     pub fn is_ours(&self) -> bool {
         self.source.lease.is_none()
+    }
+
+    fn report_cut(&self, error: &StreamError) {
+        let is_clients_doing =
+            matches!(self.tally.call.upload_state(), UploadState::Failed | UploadState::TooLarge);
+        if let Some(lease) = self.source.lease.as_ref().filter(|_| !is_clients_doing) {
+            lease.upstream().count_failure(error);
+            warn_rarely!(upstream = %lease.upstream().address, "a response broke off: {error}");
+        }
     }
 }
 
@@ -49,19 +61,30 @@ impl Body for ResponseBody {
     type Error = StreamError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        if let Some(error) = self.cut.take() {
+            return Poll::Ready(Some(Err(*error)));
+        }
         if let Some(link) = &mut self.source.link {
             link.drive(cx);
         }
-        let mut polled = Pin::new(&mut self.source.inflow).poll_frame(cx);
-        if let Poll::Ready(Some(Ok(frame))) = &mut polled {
-            self.tally.sent += frame.data_ref().map_or(0, Bytes::len) as u64;
-            frame.trailers_mut().map(headers::prepare_response_trailers);
+        match ready!(Pin::new(&mut self.source.inflow).poll_frame(cx)) {
+            Some(Ok(mut frame)) => {
+                self.tally.sent += frame.data_ref().map_or(0, Bytes::len) as u64;
+                frame.trailers_mut().map(headers::prepare_response_trailers);
+                Poll::Ready(Some(Ok(frame)))
+            }
+            Some(Err(error)) => {
+                self.report_cut(&error);
+                self.cut = Some(Box::new(error));
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            None => Poll::Ready(None),
         }
-        polled
     }
 
     fn is_end_stream(&self) -> bool {
-        self.source.inflow.is_end_stream()
+        self.cut.is_none() && self.source.inflow.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -10,7 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderValue, Request, Response, StatusCode, header::CONNECTION};
+use http::{
+    HeaderValue, Request, Response, StatusCode, Version,
+    header::{CONNECTION, CONTENT_LENGTH},
+};
+use http_body::Body;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
@@ -40,7 +44,13 @@ pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
     if let Some(tunnel) = call.tunnel.take() {
         let (upstream, _lease) = *tunnel;
         let idle_timeout = client.listener.get().config.tunnel_timeout();
-        return tunnel::run(&mut Relay::new(channel, upstream), idle_timeout, exit).await;
+        return tunnel::run(
+            &mut Relay::new(channel, upstream),
+            tunnel::Talk::Free,
+            idle_timeout,
+            exit,
+        )
+        .await;
     }
     if matches!(ending, Ending::SlowHead) {
         tally::unparsed(&client, StatusCode::REQUEST_TIMEOUT);
@@ -155,14 +165,23 @@ async fn respond(
     call: &Rc<Call>,
     request: Request<Incoming>,
 ) -> Result<Response<ResponseBody>, Infallible> {
+    let version = request.version();
     let mut response = exchange::respond(client, call, request.map(Inflow::Http1)).await;
-    let state = call.upload_state();
-    let abandoned_upload =
-        state == UploadState::Declined || (state != UploadState::Done && response.body().is_ours());
-    let is_last =
-        abandoned_upload || client.refusal.is_some() || client.listener.closing_since().is_some();
-    if is_last && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+    let (status, body) = (response.status(), response.body());
+    let abandons_upload =
+        call.upload_state() != UploadState::Done && (body.is_ours() || !status.is_success());
+    let ends_by_closing = version == Version::HTTP_10
+        && !body.is_end_stream()
+        && body.size_hint().exact().is_none()
+        && !response.headers().contains_key(CONTENT_LENGTH);
+    let is_last = abandons_upload
+        || ends_by_closing
+        || client.refusal.is_some()
+        || client.listener.closing_since().is_some();
+    if is_last && status != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        // Given a newer version than the client's, hyper would put `keep-alive` in its place.
+        *response.version_mut() = version;
     }
     Ok(response)
 }

@@ -19,7 +19,7 @@ use super::{Fate, SendError};
 use crate::{
     net::{channel::Channel, dial::DialError},
     proxy::http::{
-        body::{Inflow, Outflow, RequestBody, SEND_BUFFER, STREAM_WINDOW, StreamError},
+        body::{Funnel, Inflow, Outflow, RequestBody, SEND_BUFFER, STREAM_WINDOW, StreamError},
         headers,
     },
 };
@@ -170,15 +170,18 @@ impl Stream {
             self.upload.take_if(|upload| upload.poll(cx).is_ready());
             response.as_mut().poll(cx)
         });
-        response.await.map(|response| response.map(Inflow::Http2)).map_err(|error| {
-            // RFC 9113, section 8.7. A GOAWAY fails only the streams that come after its last.
-            let is_refused = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
-            match error.is_io() {
-                true => failed(Fate::Lost, error),
-                false if is_refused && error.is_remote() => failed(Fate::Unseen, error),
-                false => failed(Fate::Mishandled, error),
-            }
-        })
+        response.await.map(|response| response.map(Funnel::new).map(Inflow::Http2)).map_err(
+            |error| {
+                // RFC 9113, section 8.7. A GOAWAY fails only the streams that come after its last.
+                let is_refused =
+                    error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
+                match error.is_io() {
+                    true => failed(Fate::Lost, error),
+                    false if is_refused && error.is_remote() => failed(Fate::Unseen, error),
+                    false => failed(Fate::Mishandled, error),
+                }
+            },
+        )
     }
 
     pub fn take_upload(&mut self) -> Option<impl Future<Output = ()> + use<>> {

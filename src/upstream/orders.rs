@@ -1,0 +1,95 @@
+//! An operator's orders to drain. They are kept as they were given, so that they outlast an address.
+
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    sync::{MutexGuard, PoisonError},
+};
+
+use super::{Drainer, Member, Pool};
+use crate::config::{self, UpstreamAddress};
+
+/// An address or a host name, with or without the port.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Selector {
+    Ip(IpAddr),
+    Text(String),
+}
+
+impl Selector {
+    pub fn new(text: &str) -> Self {
+        match text.trim_matches(['[', ']']).parse() {
+            Ok(ip) => Self::Ip(ip),
+            Err(_) if text.starts_with("unix:") => Self::Text(text.to_owned()),
+            Err(_) => Self::Text(text.to_ascii_lowercase()),
+        }
+    }
+
+    pub fn selects(&self, member: &Member) -> bool {
+        let address = &member.upstream.address;
+        match self {
+            Self::Ip(ip) => address.ip().is_some_and(|address| address.ip() == *ip),
+            Self::Text(text) => {
+                address.to_string() == *text
+                    || self.selects_entry(&member.config)
+                    || member
+                        .host
+                        .as_ref()
+                        .is_some_and(|host| host.as_str() == text || member.authority() == *text)
+            }
+        }
+    }
+
+    fn is_address(&self) -> bool {
+        match self {
+            Self::Ip(_) => true,
+            Self::Text(text) => text.parse::<SocketAddr>().is_ok(),
+        }
+    }
+
+    pub fn selects_entry(&self, entry: &config::Upstream) -> bool {
+        let Self::Text(text) = self else { return false };
+        entry.address.to_string() == *text
+            || matches!(&entry.address, UpstreamAddress::Host(name, _) if name.as_str() == text)
+    }
+}
+
+impl Pool {
+    pub fn drain(&self, selector: &Selector) {
+        let is_known = self.members.iter().any(|member| selector.selects(member))
+            || self.unresolved.iter().any(|(entry, _)| selector.selects_entry(entry));
+        if is_known {
+            self.orders().insert(selector.clone());
+            self.follow_orders();
+        }
+    }
+
+    /// Also withdraws any wider order that covers one of them. What else that covered stays drained.
+    pub fn restore(&self, selector: &Selector) {
+        let mut orders = self.orders();
+        orders.remove(selector);
+        for member in self.members.iter().filter(|member| selector.selects(member)) {
+            orders.retain(|order| !order.selects(member));
+            member.upstream.set_draining(Drainer::Operator, false);
+        }
+    }
+
+    /// Drains what the orders select, and forgets those that can select nothing.
+    pub(super) fn follow_orders(&self) {
+        self.orders().retain(|order| {
+            let selected = self.members.iter().filter(|member| order.selects(member));
+            let drained =
+                selected.inspect(|member| member.upstream.set_draining(Drainer::Operator, true));
+            // A name that does not resolve may come back with any address.
+            drained.count() > 0
+                || self
+                    .unresolved
+                    .iter()
+                    .any(|(entry, _)| order.selects_entry(entry) || order.is_address())
+        });
+    }
+
+    fn orders(&self) -> MutexGuard<'_, HashSet<Selector>> {
+        self.state.orders.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

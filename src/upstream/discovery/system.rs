@@ -141,7 +141,8 @@ fn reread(text: &mut String, given: Option<&FilePath>, default: &str) {
     match file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {}
         _ => {
-            *text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "")
+            *text =
+                String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "\n")
         }
     }
 }
@@ -175,6 +176,18 @@ mod tests {
         assert_eq!(text, "before");
         reread(&mut text, None, directory.path().join("missing").to_str().unwrap());
         assert_eq!(text, "");
+    }
+
+    #[test]
+    fn any_line_end_ends_a_line() {
+        let (file, mut text) = (tempfile::NamedTempFile::new().unwrap(), String::new());
+        std::fs::write(&file, "\u{feff}192.0.2.1 a\r192.0.2.2 b\r\n192.0.2.3 c").unwrap();
+        reread(&mut text, None, file.path().to_str().unwrap());
+        let hosts = parse_hosts(&text);
+        assert_eq!(
+            ["a", "b", "c"].map(|name| hosts[name][0].to_string()),
+            ["192.0.2.1", "192.0.2.2", "192.0.2.3"]
+        );
     }
 
     #[test]

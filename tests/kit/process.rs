@@ -94,8 +94,10 @@ impl Process {
         let mut family = vec![self.id()];
         let mut next = 0;
         while let Some(id) = family.get(next) {
-            let children =
-                fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+            let threads = fs::read_dir(format!("/proc/{id}/task")).into_iter().flatten().flatten();
+            let children: String = threads
+                .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+                .collect();
             family.extend(children.split_whitespace().map(|child| child.parse::<u32>().unwrap()));
             next += 1;
         }

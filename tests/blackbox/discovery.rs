@@ -171,16 +171,20 @@ fn a_server_that_never_answers_for_ipv6_or_at_all_holds_nothing_up() {
 }
 
 #[test]
-fn a_server_that_answers_with_an_error_gives_way_to_the_next() {
-    let ([names, sick], upstream, front) =
-        ([(); 2].map(|()| NameServer::new()), TcpUpstream::named("a"), free_address());
-    names.point("app.test", &[ip(1)]);
-    sick.set(Mood::Failing(dns::REFUSED));
-    let servers = sick.config().replace("']", &format!("', '{}']", names.address));
-    let _balancer = Balancer::start(
-        &(servers + &by_name("tcp", front, &format!("app.test:{}", upstream.address.port()))),
-    );
-    until("the second server is heard", || greeting(front) == "a");
+fn a_server_is_asked_only_once_the_one_before_it_answers_with_an_error() {
+    let ([first, second], port, front) =
+        ([(); 2].map(|()| NameServer::new()), free_port(), free_address());
+    let _upstreams = [(2, "a"), (3, "b")]
+        .map(|(host, name)| TcpUpstream::named_at((ip(host), port).into(), name));
+    first.point("app.test", &[ip(2)]);
+    second.point("app.test", &[ip(3)]);
+    let servers = first.config().replace("']", &format!("', '{}']", second.address));
+    let _balancer =
+        Balancer::start(&(servers + &by_name("tcp", front, &format!("app.test:{port}"))));
+    until("the first server is heard", || greeting(front) == "a");
+    assert_eq!(second.asked(), [""; 0]);
+    first.set(Mood::Failing(dns::REFUSED));
+    until("the second server is heard", || greeting(front) == "b");
 }
 
 #[test]

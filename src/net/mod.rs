@@ -13,3 +13,9 @@ pub mod relay;
 pub mod stream;
 pub mod tls;
 pub mod unix;
+
+/// hyper's own words leave out what went wrong, such as the alert of a TLS peer.
+pub fn with_cause(error: &hyper::Error) -> String {
+    std::error::Error::source(error)
+        .map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"))
+}

@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 
 use super::{MAX_REPLY, Probe, ProbeError, unhealthy};
-use crate::{config::HttpVersion, runtime::Task};
+use crate::{config::HttpVersion, net::with_cause, runtime::Task};
 
 pub async fn check(probe: &Probe) -> Result<(), ProbeError> {
     let path = probe.settings.path();
@@ -73,12 +73,8 @@ impl Probe {
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(channel).await.map_err(unhealthy)?;
         let connection = Task::spawn(async { drop(connection.await) });
-        let response = sender.send_request(request).await.map_err(|error| {
-            match std::error::Error::source(&error) {
-                Some(cause) => unhealthy(format_args!("{error}: {cause}")),
-                None => unhealthy(error),
-            }
-        });
+        let response =
+            sender.send_request(request).await.map_err(|error| unhealthy(with_cause(&error)));
         Ok((response?, connection))
     }
 

@@ -31,9 +31,9 @@ pub async fn run(relay: &mut Relay, talk: Talk, idle_timeout: Duration, exit: &E
             last_progress = Instant::now();
         }
         let idle = last_progress + idle_timeout;
-        let is_busy = relay.has_backlog() || (talk == Talk::InTurns && relay.may_await_answer());
+        let is_busy = || relay.has_backlog() || (talk == Talk::InTurns && relay.may_await_answer());
         let leaving = exit.closing_since().map(|since| last_progress.max(since) + *exit.get());
-        match leaving.filter(|&leaving| leaving < idle && !is_busy) {
+        match leaving.filter(|&leaving| leaving < idle && !is_busy()) {
             // The silence may be a pause in a response, so this ends in a reset.
             Some(leaving) => alarm.poll(cx, leaving),
             None => alarm.poll(cx, idle).map(|()| relay.time_out(cx)),

@@ -25,7 +25,7 @@ impl Selector {
         }
     }
 
-    pub fn selects(&self, member: &Member) -> bool {
+    fn selects(&self, member: &Member) -> bool {
         let address = &member.upstream.address;
         match self {
             Self::Ip(ip) => address.ip().is_some_and(|address| address.ip() == *ip),
@@ -47,7 +47,7 @@ impl Selector {
         }
     }
 
-    pub fn selects_entry(&self, entry: &config::Upstream) -> bool {
+    fn selects_entry(&self, entry: &config::Upstream) -> bool {
         let Self::Text(text) = self else { return false };
         entry.address.to_string() == *text
             || matches!(&entry.address, UpstreamAddress::Host(name, _) if name.as_str() == text)
@@ -55,9 +55,21 @@ impl Selector {
 }
 
 impl Pool {
+    pub fn selected(&self, selector: &Selector) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| selector.selects(member))
+    }
+
+    /// The names without an address that `selector` means, each with the reason.
+    pub fn selected_unresolved(
+        &self,
+        selector: &Selector,
+    ) -> impl Iterator<Item = &(config::Upstream, String)> {
+        self.unresolved.iter().filter(|(entry, _)| selector.selects_entry(entry))
+    }
+
     pub fn drain(&self, selector: &Selector) {
-        let is_known = self.members.iter().any(|member| selector.selects(member))
-            || self.unresolved.iter().any(|(entry, _)| selector.selects_entry(entry));
+        let is_known = self.selected(selector).next().is_some()
+            || self.selected_unresolved(selector).next().is_some();
         if is_known {
             self.orders().insert(selector.clone());
             self.follow_orders();
@@ -68,7 +80,7 @@ impl Pool {
     pub fn restore(&self, selector: &Selector) {
         let mut orders = self.orders();
         orders.remove(selector);
-        for member in self.members.iter().filter(|member| selector.selects(member)) {
+        for member in self.selected(selector) {
             orders.retain(|order| !order.selects(member));
             member.upstream.set_draining(Drainer::Operator, false);
         }
@@ -77,15 +89,13 @@ impl Pool {
     /// Drains what the orders select, and forgets those that can select nothing.
     pub(super) fn follow_orders(&self) {
         self.orders().retain(|order| {
-            let selected = self.members.iter().filter(|member| order.selects(member));
-            let drained =
-                selected.inspect(|member| member.upstream.set_draining(Drainer::Operator, true));
+            let drained = self
+                .selected(order)
+                .inspect(|member| member.upstream.set_draining(Drainer::Operator, true));
             // A name that does not resolve may come back with any address.
             drained.count() > 0
-                || self
-                    .unresolved
-                    .iter()
-                    .any(|(entry, _)| order.selects_entry(entry) || order.is_address())
+                || self.selected_unresolved(order).next().is_some()
+                || (order.is_address() && !self.unresolved.is_empty())
         });
     }
 

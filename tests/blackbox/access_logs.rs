@@ -1,6 +1,6 @@
 //! Both logs: what they say, and that traffic never waits for them.
 
-use std::{fs, io::Write, net::SocketAddr, process::Command};
+use std::{fs, io::Write, net::SocketAddr};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -159,12 +159,10 @@ fn send_long_requests(front: SocketAddr, count: usize) {
 fn a_reader_that_stalls_costs_lines_that_are_counted_and_never_traffic() {
     let (upstream, front, directory) =
         (HttpUpstream::named("a"), free_address(), tempfile::tempdir().unwrap());
-    let mut shell = Command::new("sh");
-    shell
-        .args(["-c", "mkfifo pipe && exec \"$0\" \"$@\" 1<> pipe", env!("CARGO_BIN_EXE_evenkeel")])
-        .current_dir(&directory);
-    let mut balancer = Launch::by(shell)
-        .start(&(listener("http", front, &[upstream.address]) + "access_log = 'json'"));
+    let mut launch = Launch::by_shell("mkfifo pipe && exec", "1<> pipe");
+    launch.command.current_dir(&directory);
+    let mut balancer =
+        launch.start(&(listener("http", front, &[upstream.address]) + "access_log = 'json'"));
     send_long_requests(front, 600);
     let dropped = || balancer.metric(r#"evenkeel_log_lines_dropped_total{log="access"}"#);
     assert!(dropped() > 100, "{}", dropped());

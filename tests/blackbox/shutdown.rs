@@ -197,14 +197,8 @@ fn open_queries_and_streams_are_answered_and_their_idle_connections_then_closed(
 
 #[test]
 fn systemd_is_told_of_readiness_and_of_the_stop_and_the_descriptor_limit_is_raised() {
-    let mut shell = std::process::Command::new("sh");
-    shell.args([
-        "-c",
-        "ulimit -n 900 && ulimit -Sn 100 && exec \"$0\" \"$@\"",
-        env!("CARGO_BIN_EXE_evenkeel"),
-    ]);
-    let (mut launch, upstream, front) =
-        (Launch::by(shell), TcpUpstream::named("a"), free_address());
+    let mut launch = Launch::by_shell("ulimit -n 900 && ulimit -Sn 100 && exec", "");
+    let (upstream, front) = (TcpUpstream::named("a"), free_address());
     let path = launch.directory.path().join("notify");
     let manager = std::os::unix::net::UnixDatagram::bind(&path).unwrap();
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -226,13 +220,7 @@ fn with_a_socket_that_outlives_the_process_a_restart_refuses_nobody() {
     let (upstream, front) = (HttpUpstream::named("a"), free_address());
     let socket = std::net::TcpListener::bind(front).unwrap();
     let start = || {
-        let mut shell = std::process::Command::new("sh");
-        shell.args([
-            "-c",
-            "LISTEN_FDS=1 LISTEN_PID=$$ exec \"$0\" \"$@\" 3<&0",
-            env!("CARGO_BIN_EXE_evenkeel"),
-        ]);
-        let mut launch = Launch::by(shell);
+        let mut launch = Launch::by_shell("LISTEN_FDS=1 LISTEN_PID=$$ exec", "3<&0");
         launch.input = std::os::fd::OwnedFd::from(socket.try_clone().unwrap()).into();
         launch.start(&listener("http", front, &[upstream.address]))
     };

@@ -70,10 +70,15 @@ impl Launch {
 
     /// Under a shell that first lowers the limit on descriptors.
     pub fn with_descriptors(limit: usize) -> Self {
+        Self::by_shell(&format!("ulimit -n {limit} && exec"), "")
+    }
+
+    /// By a line of shell, with the balancer's command between `before` and `after`.
+    pub fn by_shell(before: &str, after: &str) -> Self {
         let mut shell = Command::new("sh");
         shell.args([
             "-c",
-            &format!("ulimit -n {limit} && exec \"$0\" \"$@\""),
+            &format!("{before} \"$0\" \"$@\" {after}"),
             env!("CARGO_BIN_EXE_evenkeel"),
         ]);
         Self::by(shell)

@@ -74,9 +74,9 @@ pub fn carry_out(snapshot: &Snapshot, order: Order, query: &str) -> Result<Vec<D
             Order::Drain => pool.drain(&selector),
             Order::Restore => pool.restore(&selector),
         }
-        let members = pool.members.iter().filter(|member| selector.selects(member));
-        let names = pool.unresolved.iter().filter(|(entry, _)| selector.selects_entry(entry));
-        let upstreams = members
+        let names = pool.selected_unresolved(&selector);
+        let upstreams = pool
+            .selected(&selector)
             .map(UpstreamStatus::of)
             .chain(names.map(|(entry, reason)| UpstreamStatus::unresolved(entry, reason)));
         changed

@@ -10,6 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
 use super::{Funnel, Polled};
+use crate::net::with_cause;
 
 pub enum Inflow {
     /// Our own words.
@@ -20,7 +21,7 @@ pub enum Inflow {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StreamError {
-    #[error("{0}{cause}", cause = cause_of(.0))]
+    #[error("{}", with_cause(.0))]
     Http1(hyper::Error),
     #[error("{0}")]
     Http2(h2::Error),
@@ -55,9 +56,4 @@ impl Body for Inflow {
             Self::Http2(_) => SizeHint::default(),
         }
     }
-}
-
-/// hyper's own words leave out what went wrong, such as the alert of a TLS peer.
-fn cause_of(error: &hyper::Error) -> String {
-    std::error::Error::source(error).map(|cause| format!(": {cause}")).unwrap_or_default()
 }

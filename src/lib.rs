@@ -55,6 +55,7 @@ mod server;
 mod source;
 mod sys;
 mod upstream;
+mod visit;
 mod wire;
 
 pub use api::{

@@ -8,6 +8,7 @@ use std::{fs, path::Path};
 const LAYERS: &[&[&str]] = &[
     &["config", "wire", "sys"],
     &["runtime", "observe"],
+    &["visit"],
     &["net"],
     &["upstream", "rules", "source"],
     &["proxy", "probe"],

@@ -1,47 +1,50 @@
 //! `access_log`: a line for each request, connection, flow or query.
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, de::IntoDeserializer};
+use serde::{Deserialize, de::IntoDeserializer};
 
-use super::{FilePath, forms::TextOrTable};
+use super::{Condition, FilePath, Template, forms::Brief};
 
-/// Written as the format alone, or as a table.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct AccessLog {
-    pub format: LogFormat,
+    pub format: Option<LogFormat>,
+    /// In place of `format`.
+    pub template: Option<Template>,
+    pub escape: Option<LogEscape>,
     /// `None` is stdout.
     pub path: Option<FilePath>,
+    pub r#if: Option<Condition>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+impl AccessLog {
+    pub fn is_on(&self) -> bool {
+        self.format != Some(LogFormat::Off)
+    }
+}
+
+impl Brief for AccessLog {
+    fn from_text(text: String) -> Result<Self, String> {
+        let format = LogFormat::deserialize(text.trim().to_ascii_lowercase().into_deserializer())
+            .map_err(|_: serde::de::value::Error| "expected `off`, `combined` or `json`, or a table with a `template`")?;
+        Ok(Self { format: Some(format), ..Self::default() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum LogFormat {
-    #[default]
     Off,
     Combined,
     Json,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct AccessLogTable {
-    format: Option<LogFormat>,
-    path: Option<FilePath>,
-}
-
-impl<'de> Deserialize<'de> for AccessLog {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match TextOrTable::deserialize(deserializer)? {
-            TextOrTable::Text(text) => {
-                let format =
-                    LogFormat::deserialize(text.trim().to_ascii_lowercase().into_deserializer())?;
-                Ok(Self { format, path: None })
-            }
-            TextOrTable::Table(AccessLogTable { format, path }) => {
-                // Opening this anew would fail for a socket or for another user's pipe, as in a container.
-                let path = path.filter(|path| path.as_path() != "/dev/stdout");
-                Ok(Self { format: format.unwrap_or(LogFormat::Combined), path })
-            }
-        }
-    }
+/// How the values of variables are written into a line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum LogEscape {
+    #[default]
+    Hex,
+    Json,
+    None,
 }

@@ -177,7 +177,7 @@ impl TryFrom<String> for HostName {
 /// A list of addresses and CIDR ranges.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct Networks(Vec<Network>);
+pub struct Networks(Arc<[Network]>);
 
 impl Networks {
     pub fn contains(&self, ip: IpAddr) -> bool {
@@ -189,7 +189,7 @@ impl Networks {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline)]
-struct Network(IpNet);
+pub struct Network(pub IpNet);
 
 impl TryFrom<String> for Network {
     type Error = &'static str;
@@ -253,7 +253,7 @@ mod tests {
     #[test]
     fn mapped_addresses_and_ranges_count_as_ipv4() {
         for range in ["10.0.0.0/8", "::ffff:10.0.0.0/104", "10.1.2.3"] {
-            let networks = Networks(vec![range.to_owned().try_into().unwrap()]);
+            let networks = Networks([range.to_owned().try_into().unwrap()].into());
             assert!(networks.contains("10.1.2.3".parse().unwrap()), "{range}");
             assert!(networks.contains("::ffff:10.1.2.3".parse().unwrap()), "{range}");
             assert!(!networks.contains("11.1.2.3".parse().unwrap()), "{range}");

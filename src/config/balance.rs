@@ -6,7 +6,7 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Protocol, http::is_token, units::Period};
+use super::{Protocol, Template, http::is_token, units::Period};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -17,12 +17,24 @@ pub enum Balance {
     LeastLatency,
     ClientIp,
     Hash,
+    /// These three pick what nginx picks, so that the two can run side by side.
+    NginxHash,
+    NginxConsistent,
+    NginxIpHash,
 }
 
 impl Balance {
-    /// Whether the same key always gets the same upstream.
+    /// Whether it is one of our own hashes.
     pub fn is_hash(self) -> bool {
         matches!(self, Self::ClientIp | Self::Hash)
+    }
+
+    pub fn is_like_nginx(self) -> bool {
+        matches!(self, Self::NginxHash | Self::NginxConsistent | Self::NginxIpHash)
+    }
+
+    pub(super) fn takes_key(self) -> bool {
+        matches!(self, Self::Hash | Self::NginxHash | Self::NginxConsistent)
     }
 }
 
@@ -41,6 +53,7 @@ pub enum HashOn {
     Header(HeaderName),
     Cookie(CookieName),
     Query(String),
+    Template(Template),
 }
 
 impl HashOn {
@@ -48,7 +61,7 @@ impl HashOn {
     pub(super) fn protocols(&self) -> &'static [Protocol] {
         use Protocol::{Dns, Http, Ntp, Tcp, Udp};
         match self {
-            Self::Client => &[Tcp, Udp, Http, Dns, Ntp],
+            Self::Client | Self::Template(_) => &[Tcp, Udp, Http, Dns, Ntp],
             Self::Host => &[Tcp, Http, Dns],
             _ => &[Http],
         }
@@ -59,7 +72,7 @@ impl TryFrom<String> for HashOn {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        const EXPECTED: &str = r#"expected "client", "host", "path", "target", "header:NAME", "cookie:NAME" or "query:NAME""#;
+        const EXPECTED: &str = r#"expected "client", "host", "path", "target", "header:NAME", "cookie:NAME", "query:NAME" or a template"#;
         let (kind, name) = text.split_once(':').unwrap_or((&text, ""));
         match (kind.trim().to_ascii_lowercase().as_str(), name.trim()) {
             ("client", "") => Ok(Self::Client),
@@ -69,7 +82,10 @@ impl TryFrom<String> for HashOn {
             ("header", name) => name.parse().map(Self::Header).map_err(|_| EXPECTED),
             ("cookie", name) => name.to_owned().try_into().map(Self::Cookie).map_err(|_| EXPECTED),
             ("query", name) if !name.is_empty() => Ok(Self::Query(name.to_owned())),
-            _ => Err(EXPECTED),
+            _ => Some(Template::parse(&text)?)
+                .filter(|key| key.as_plain().is_none())
+                .map(Self::Template)
+                .ok_or(EXPECTED),
         }
     }
 }

@@ -1,10 +1,17 @@
-//! Settings with a short form and a long one.
+//! Settings that can be written in more than one form.
+//!
+//! Unlike untagged enums, these keep the errors and the places of a table's own keys.
 
-use std::{fmt, marker::PhantomData};
+use std::{fmt, marker::PhantomData, ops::Deref};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{
+    Deserialize, Deserializer,
+    de::{
+        self, Error as _,
+        value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer},
+    },
+};
 
-/// Unlike an untagged enum, this keeps the errors and the places of the table's own keys.
 pub enum TextOrTable<T> {
     Text(String),
     Table(T),
@@ -12,13 +19,11 @@ pub enum TextOrTable<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOrTable<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TableVisitor(PhantomData))
+        deserializer.deserialize_any(Reading::<Self>(PhantomData))
     }
 }
 
-struct TableVisitor<T>(PhantomData<T>);
-
-impl<'de, T: Deserialize<'de>> de::Visitor<'de> for TableVisitor<T> {
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Reading<TextOrTable<T>> {
     type Value = TextOrTable<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -30,34 +35,183 @@ impl<'de, T: Deserialize<'de>> de::Visitor<'de> for TableVisitor<T> {
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-        T::deserialize(de::value::MapAccessDeserializer::new(map)).map(TextOrTable::Table)
+        T::deserialize(MapAccessDeserializer::new(map)).map(TextOrTable::Table)
     }
+}
+
+/// A table, or one value that stands for it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Short<T>(pub T);
+
+/// A table that has a short form.
+pub trait Brief: Sized {
+    fn from_text(text: String) -> Result<Self, String>;
+}
+
+impl<'de, T: Brief + Deserialize<'de>> Deserialize<'de> for Short<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match TextOrTable::deserialize(deserializer)? {
+            TextOrTable::Text(text) => T::from_text(text).map(Self).map_err(D::Error::custom),
+            TextOrTable::Table(table) => Ok(Self(table)),
+        }
+    }
+}
+
+impl<T> Deref for Short<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// The short form of a table whose defaults are all that most need.
+pub(super) fn if_true<T: Default>(text: &str) -> Result<T, String> {
+    let is_true = text.trim().eq_ignore_ascii_case("true");
+    is_true.then(T::default).ok_or_else(|| "expected `true`, `false` or a table".to_owned())
 }
 
 /// A list, or its only item without the brackets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OneOrMany<T>(pub Vec<T>);
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ListVisitor(PhantomData)).map(Self)
+impl<T> Default for OneOrMany<T> {
+    fn default() -> Self {
+        Self(Vec::new())
     }
 }
 
-struct ListVisitor<T>(PhantomData<T>);
+impl<T> Deref for OneOrMany<T> {
+    type Target = [T];
 
-impl<'de, T: Deserialize<'de>> de::Visitor<'de> for ListVisitor<T> {
-    type Value = Vec<T>;
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Reading::<Self>(PhantomData))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Reading<OneOrMany<T>> {
+    type Value = OneOrMany<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a value or a list")
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        Ok(vec![T::deserialize(de::value::StrDeserializer::new(text))?])
+        Ok(OneOrMany(vec![T::deserialize(StrDeserializer::new(text))?]))
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+        Ok(OneOrMany(vec![T::deserialize(MapAccessDeserializer::new(map))?]))
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
-        Vec::deserialize(de::value::SeqAccessDeserializer::new(list))
+        Vec::deserialize(SeqAccessDeserializer::new(list)).map(OneOrMany)
     }
 }
+
+/// A setting, or `false`, which turns off one that would be inherited.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Switch<T>(pub Option<T>);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Switch<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Reading::<Self>(PhantomData))
+    }
+}
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Reading<Switch<T>> {
+    type Value = Switch<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a value or a table")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+        let is_on = !text.trim().eq_ignore_ascii_case("false");
+        is_on.then(|| T::deserialize(StrDeserializer::new(text))).transpose().map(Switch)
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(map)).map(Some).map(Switch)
+    }
+}
+
+/// A table whose keys are the user's own, in the order of the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pairs<K, V>(pub Vec<(K, V)>);
+
+impl<K, V> Default for Pairs<K, V> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<K, V> Deref for Pairs<K, V> {
+    type Target = [(K, V)];
+
+    fn deref(&self) -> &[(K, V)] {
+        &self.0
+    }
+}
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> Deserialize<'de> for Pairs<K, V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Reading::<Self>(PhantomData))
+    }
+}
+
+impl<'de, K: Deserialize<'de>, V: Deserialize<'de>> de::Visitor<'de> for Reading<Pairs<K, V>> {
+    type Value = Pairs<K, V>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a table")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Pairs)
+    }
+}
+
+/// Reads a value whose text is a template, in which a `$` from the environment must stay a `$`.
+pub(super) fn templated<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    deserializer.deserialize_newtype_struct(TEMPLATED, Templated(PhantomData))
+}
+
+struct Templated<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Templated<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a single value")
+    }
+
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<T, D::Error> {
+        T::deserialize(inner)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        T::deserialize(StrDeserializer::new(text))
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+        T::deserialize(MapAccessDeserializer::new(map))
+    }
+}
+
+/// The visitor for a `T`.
+struct Reading<T>(PhantomData<T>);
+
+/// The name by which [`templated`] makes itself known to the decoder.
+pub(super) const TEMPLATED: &str = "$templated";
+
+/// The name of a field that gets all the keys which its struct has no field for.
+pub(super) const OTHER_KEYS: &str = "*";

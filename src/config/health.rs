@@ -208,6 +208,8 @@ pub struct Passive {
     /// As a percentage of the pool.
     pub max_ejected: Option<Bounded<0, 100>>,
     pub statuses: Option<Statuses>,
+    /// If given, a success forgives no failure that is more recent than this.
+    pub window: Option<Period>,
 }
 
 impl Passive {

@@ -35,7 +35,7 @@ pub struct UpgradeName(String);
 
 impl UpgradeName {
     pub fn matches(&self, token: &[u8]) -> bool {
-        token.eq_ignore_ascii_case(self.0.as_bytes())
+        token.eq_ignore_ascii_case(self.0.as_bytes()) || (self.0 == "*" && !carries_http(token))
     }
 }
 
@@ -47,7 +47,7 @@ impl TryFrom<String> for UpgradeName {
         if !name.split('/').all(is_token) {
             return Err(r#"expected the name of a protocol, such as "SPDY/3.1""#);
         }
-        if matches!(name.split('/').next(), Some("h2c" | "h2" | "http" | "tls")) {
+        if carries_http(name.as_bytes()) {
             return Err(
                 "an upgrade that carries more HTTP would bypass the routes; clients can speak HTTP/2 directly",
             );
@@ -56,15 +56,25 @@ impl TryFrom<String> for UpgradeName {
     }
 }
 
+fn carries_http(protocol: &[u8]) -> bool {
+    let name = protocol.split(|&byte| byte == b'/').next().unwrap_or_default();
+    ["h2c", "h2", "http", "tls"].iter().any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+}
+
 /// `[pool.NAME.retry]`: when a request that an upstream may have seen goes to another.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retry {
-    pub attempts: Option<Bounded<1, 10>>,
+    pub attempts: Option<Bounded<1, 32>>,
+    /// Upstreams that are tried at all, those that cannot be reached included.
+    pub tries: Option<Bounded<1, 32>>,
     /// Retries, as a percentage of requests.
     pub budget: Option<Bounded<0, 100>>,
     pub statuses: Option<Statuses>,
     pub timeouts: bool,
+    /// Whether an upstream that cannot be reached, or gives no valid response, is followed by another.
+    pub errors: Option<bool>,
+    pub any_method: bool,
 }
 
 impl Retry {
@@ -73,12 +83,36 @@ impl Retry {
         self.attempts.map_or(3, Bounded::get)
     }
 
+    /// Refusals are quick, but a dead pool of thousands must not cost thousands of dials a request.
+    pub fn tries(&self) -> usize {
+        self.tries.map_or(32, Bounded::get) as usize
+    }
+
+    pub fn covers_errors(&self) -> bool {
+        self.errors != Some(false)
+    }
+
     pub fn budget(&self) -> u32 {
         self.budget.map_or(20, Bounded::get)
     }
 
     pub fn covers(&self, status: StatusCode) -> bool {
         self.statuses.as_ref().is_some_and(|statuses| statuses.contains(status))
+    }
+}
+
+/// The status of a response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Status(pub StatusCode);
+
+impl TryFrom<String> for Status {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let status =
+            text.trim().parse().ok().filter(|status: &StatusCode| !status.is_informational());
+        status.map(Self).ok_or("expected a status from 200 to 999")
     }
 }
 

@@ -6,8 +6,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    AccessLog, Check, DotSegments, ForwardingHeaders, Listen, ListenerTls, Name, Networks,
-    RateLimit, Route, Size, SocketKey, TcpKeepalive, Transport, UpgradeName, Upstream,
+    Block, Check, Delay, DotSegments, ForwardingHeaders, Holder, KeyPath, Listen, ListenerTls,
+    Name, Networks, RateLimit, Route, Rules, Site, Size, SocketKey, TcpKeepalive, Transport,
+    Upstream,
+    rules::Mention,
     units::{Bounded, Period},
 };
 
@@ -17,35 +19,38 @@ pub struct Listener {
     pub name: Option<Name>,
     pub protocol: Protocol,
     pub listen: Listen,
-    pub pool: Option<Name>,
     /// An unnamed pool with default settings, in place of `pool`.
     pub upstreams: Option<Vec<Upstream>>,
     #[serde(default, rename = "route")]
     pub routes: Vec<Route>,
+    #[serde(default, rename = "site")]
+    pub sites: Vec<Site>,
+    #[serde(default, rename = "*")]
+    #[schemars(flatten)]
+    pub rules: Rules,
     pub tls: Option<ListenerTls>,
+    pub read_tls_hello: Option<bool>,
+    pub half_close: Option<bool>,
     /// Peers that begin with a PROXY header.
     pub proxy_protocol_from: Option<Networks>,
+    /// Those of them that are believed.
+    pub proxy_protocol_trusted: Option<Networks>,
     pub tcp_keepalive: Option<TcpKeepalive>,
-    #[serde(default)]
-    pub access_log: AccessLog,
 
     pub idle_timeout: Option<Period>,
-    pub connect_timeout: Option<Period>,
+    pub keep_alive_timeout: Option<Delay>,
     pub header_timeout: Option<Period>,
-    pub body_timeout: Option<Period>,
-    pub response_timeout: Option<Period>,
     pub write_timeout: Option<Period>,
-    pub tunnel_timeout: Option<Period>,
 
     pub max_connections: Option<Bounded<1, 100_000_000>>,
     pub max_connections_per_client: Option<Bounded<1, 100_000_000>>,
     pub max_header_size: Option<Size<1024, { 256 << 10 }>>,
-    pub max_body_size: Option<Size<1, { 1 << 50 }>>,
+    pub max_requests: Option<Bounded<1, { u32::MAX }>>,
     pub max_streams: Option<Bounded<1, 4096>>,
 
     pub http2: Option<bool>,
-    /// Besides WebSocket.
-    pub upgrades: Option<Vec<UpgradeName>>,
+    pub drop_odd_headers: Option<bool>,
+    pub refuse_bad_escapes: Option<bool>,
     pub preserve_header_case: Option<bool>,
     pub dot_segments: Option<DotSegments>,
     pub forwarding_headers: Option<ForwardingHeaders>,
@@ -91,9 +96,35 @@ impl Listener {
         })
     }
 
-    /// The pools that it names, itself or in a route.
+    /// Its own rules, and all inside it. `path` is its place in the config.
+    pub fn blocks(&self, path: &KeyPath) -> Vec<Block<'_>> {
+        let mut all = Vec::new();
+        Block { path: path.clone(), rules: &self.rules, holder: Holder::Listener }
+            .gather(&self.routes, &mut all);
+        for (index, site) in self.sites.iter().enumerate() {
+            Block {
+                path: path.key("site").index(index),
+                rules: &site.rules,
+                holder: Holder::Site(site),
+            }
+            .gather(&site.routes, &mut all);
+        }
+        all
+    }
+
+    pub(super) fn mentions(&self) -> Vec<Mention<'_>> {
+        self.blocks(&KeyPath::default())
+            .iter()
+            .flat_map(Block::mentions)
+            .map(|(_, mention)| mention)
+            .collect()
+    }
+
+    /// The pools that it names, anywhere in its rules.
     pub fn named_pools(&self) -> impl Iterator<Item = &Name> {
-        self.pool.iter().chain(self.routes.iter().map(|route| &route.pool))
+        self.mentions()
+            .into_iter()
+            .filter_map(|mention| if let Mention::Pool(name) = mention { Some(name) } else { None })
     }
 
     pub fn idle_timeout(&self) -> Duration {
@@ -106,10 +137,14 @@ impl Listener {
         self.idle_timeout.map_or(Duration::from_secs(default), Period::get)
     }
 
-    pub fn connect_timeout(&self) -> Duration {
+    pub fn keep_alive_timeout(&self) -> Duration {
+        self.keep_alive_timeout.map_or(self.idle_timeout(), |timeout| timeout.0)
+    }
+
+    pub fn connect_timeout(&self, rules: &Rules) -> Duration {
         // Long enough for a SYN that is lost twice: it is sent again after 1 s and 3 s.
         let default = Duration::from_secs(5);
-        self.connect_timeout.map_or(default, Period::get).min(self.idle_timeout())
+        rules.connect_timeout.map_or(default, Period::get).min(self.idle_timeout())
     }
 
     /// For a PROXY header and a TLS handshake together, and for the head of each request.
@@ -117,16 +152,16 @@ impl Listener {
         self.header_timeout.map_or(Duration::from_secs(30), Period::get).min(self.idle_timeout())
     }
 
-    pub fn body_timeout(&self) -> Duration {
-        self.body_timeout.map_or(self.idle_timeout(), Period::get)
+    pub fn body_timeout(&self, rules: &Rules) -> Duration {
+        rules.body_timeout.map_or(self.idle_timeout(), Period::get)
     }
 
     pub fn write_timeout(&self) -> Duration {
         self.write_timeout.map_or(self.idle_timeout(), Period::get)
     }
 
-    pub fn tunnel_timeout(&self) -> Duration {
-        self.tunnel_timeout.or(self.idle_timeout).map_or(Duration::from_secs(3600), Period::get)
+    pub fn tunnel_timeout(&self, rules: &Rules) -> Duration {
+        rules.tunnel_timeout.or(self.idle_timeout).map_or(Duration::from_secs(3600), Period::get)
     }
 
     pub fn max_header_size(&self) -> usize {
@@ -145,13 +180,12 @@ impl Listener {
         self.preserve_header_case.unwrap_or(false)
     }
 
-    pub fn permits_upgrade(&self, protocol: &[u8]) -> bool {
-        protocol.eq_ignore_ascii_case(b"websocket")
-            || self.upgrades.iter().flatten().any(|name| name.matches(protocol))
-    }
-
     pub fn expects_proxy_header(&self, peer: IpAddr) -> bool {
         self.proxy_protocol_from.as_ref().is_some_and(|networks| networks.contains(peer))
+    }
+
+    pub fn believes_proxy_header(&self, peer: IpAddr) -> bool {
+        self.proxy_protocol_trusted.as_ref().is_none_or(|networks| networks.contains(peer))
     }
 
     pub fn response_timeout(&self) -> Duration {
@@ -162,7 +196,7 @@ impl Listener {
                 self.idle_timeout().min(Duration::from_secs(5))
             }
         };
-        self.response_timeout.map_or(default, Period::get)
+        self.rules.response_timeout.map_or(default, Period::get)
     }
 
     pub fn resend_after(&self) -> Duration {
@@ -201,8 +235,9 @@ impl Listener {
     ) -> impl Iterator<Item = (&'static str, &'static [Protocol])> {
         use Protocol::{Dns, Http, Ntp, Tcp, Udp};
         let keys: [(_, _, &[Protocol]); _] = [
-            ("connect_timeout", self.connect_timeout.is_some(), &[Tcp, Http, Dns]),
-            ("response_timeout", self.response_timeout.is_some(), &[Http, Udp, Dns, Ntp]),
+            ("site", !self.sites.is_empty(), &[Http]),
+            ("read_tls_hello", self.read_tls_hello.is_some(), &[Tcp]),
+            ("half_close", self.half_close.is_some(), &[Tcp]),
             ("trusted_proxies", self.trusted_proxies.is_some(), &[Http]),
             ("tls", self.tls.is_some(), &[Tcp, Http, Dns]),
             ("tcp_keepalive", self.tcp_keepalive.is_some(), &[Tcp, Http, Dns]),
@@ -213,18 +248,18 @@ impl Listener {
                 self.max_connections_per_client.is_some(),
                 &[Tcp, Http, Dns],
             ),
-            ("body_timeout", self.body_timeout.is_some(), &[Http]),
+            ("keep_alive_timeout", self.keep_alive_timeout.is_some(), &[Http]),
             ("write_timeout", self.write_timeout.is_some(), &[Http]),
-            ("tunnel_timeout", self.tunnel_timeout.is_some(), &[Http]),
             ("max_header_size", self.max_header_size.is_some(), &[Http]),
-            ("max_body_size", self.max_body_size.is_some(), &[Http]),
+            ("max_requests", self.max_requests.is_some(), &[Http]),
             ("max_streams", self.max_streams.is_some(), &[Http]),
+            ("refuse_bad_escapes", self.refuse_bad_escapes.is_some(), &[Http]),
             ("http2", self.http2.is_some(), &[Http]),
-            ("upgrades", self.upgrades.is_some(), &[Http]),
+            ("drop_odd_headers", self.drop_odd_headers.is_some(), &[Http]),
             ("preserve_header_case", self.preserve_header_case.is_some(), &[Http]),
             ("dot_segments", self.dot_segments.is_some(), &[Http]),
             ("forwarding_headers", self.forwarding_headers.is_some(), &[Http]),
-            ("route", !self.routes.is_empty(), &[Tcp, Http]),
+            ("route", !self.routes.is_empty(), &[Tcp, Udp, Http]),
             ("rate_limit", self.rate_limit.is_some(), &[Udp, Dns, Ntp]),
             ("receive_buffer", self.receive_buffer.is_some(), &[Udp, Dns, Ntp]),
             ("send_buffer", self.send_buffer.is_some(), &[Udp, Dns, Ntp]),

@@ -9,11 +9,14 @@ mod balance;
 mod dns;
 mod forms;
 mod health;
+mod hosts;
 mod http;
 mod keepalive;
+mod limit;
 mod listen;
 mod listener;
 mod name;
+mod pattern;
 mod pool;
 mod problem;
 mod rate_limit;
@@ -21,32 +24,46 @@ mod report;
 mod resolver;
 mod root;
 mod route;
+mod rules;
 pub mod schema;
+mod template;
 mod tls;
 pub mod toml;
 mod units;
 mod validate;
+mod variable;
 
-pub use access_log::{AccessLog, LogFormat};
+pub use access_log::{AccessLog, LogEscape, LogFormat};
 pub use address::{Endpoint, HostName, Networks, SourceAddress, UnixPath, UpstreamAddress};
 pub use balance::{Balance, HashOn, Sticky};
 pub use dns::{DomainName, RecordType, ResponseCode};
 pub use health::{Check, Health, Passive};
-pub use http::{DotSegments, ForwardingHeaders, Retry, Statuses, UpgradeName};
+pub use hosts::{HostPattern, HostTable, LONGEST_NAME, canonical_host};
+pub use http::{DotSegments, ForwardingHeaders, Retry, Status, Statuses, UpgradeName};
 pub use keepalive::TcpKeepalive;
+pub use limit::{Limit, LimitTerms, LimitUse};
 pub use listen::{Listen, ListenAddress, SocketKey, Transport};
 pub use listener::{Listener, Protocol, Spread};
 pub use name::Name;
+pub use pattern::Pattern;
 pub use pool::{HttpVersion, Pool, ProxyProtocol, Upstream};
 pub use problem::{KeyPath, Problem};
-pub use rate_limit::RateLimit;
+pub use rate_limit::{Rate, RateLimit};
 pub use report::{Report, Style};
 pub use resolver::Resolver;
 pub use root::{Admin, Config, Shutdown};
-pub use route::{HostPattern, Route};
+pub use route::{Block, Holder, Reach, Route, RoutePath, Site};
+pub use rules::{
+    AuthRequest, BasicAuth, BodyEscape, BodyType, BufferBody, Condition, CookieRules, ErrorFormat,
+    ErrorPage, Expires, Expiry, FileKind, Files, Goto, Gzip, HeaderMatch, HeaderRules, MethodName,
+    PageStatus, RealIp, RealIpSource, Redirect, Replacement, Require, Respond, Rules, Spelling,
+    Step, Symlinks, Test, Then, Values, on,
+};
+pub use template::{Fact, Family, FieldName, Part, Template, Variable, VariableName};
 pub use tls::{
     AlpnName, ClientAuth, FilePath, ListenerTls, Pair, ServerName, TlsChoice, TlsVersion,
     UpstreamTls,
 };
-pub use units::{Bounded, Delay, Size};
+pub use units::{Bounded, Delay, Period, Size};
 pub use validate::Ports;
+pub use variable::{Map, Percent};

@@ -1,12 +1,14 @@
 //! `[pool.NAME]`: upstreams, and how work is shared among them.
 
+use std::net::SocketAddr;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    Balance, HashOn, Health, Listen, Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive,
-    TlsChoice, UpstreamAddress, UpstreamTls,
-    forms::TextOrTable,
+    Balance, HashOn, Health, Listen, Name, Networks, Passive, Protocol, Retry, SourceAddress,
+    Sticky, TcpKeepalive, Template, TlsChoice, UpstreamAddress, UpstreamTls,
+    forms::{OneOrMany, TextOrTable},
     units::{Bounded, Period},
 };
 
@@ -14,10 +16,17 @@ use super::{
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub upstreams: Vec<Upstream>,
+    /// In place of `upstreams`: an address that each request or connection gives.
+    pub address: Option<Template>,
+    pub allow: Option<Networks>,
+    pub allow_ports: Option<OneOrMany<Bounded<1, 65_535>>>,
+
     pub balance: Option<Balance>,
     pub hash_on: Option<HashOn>,
     pub sticky: Option<Sticky>,
     pub slow_start: Option<Period>,
+    /// Whether upstreams that are down are tried when all are.
+    pub last_resort: Option<bool>,
 
     pub protocol: Option<HttpVersion>,
     pub tls: Option<TlsChoice>,
@@ -45,6 +54,26 @@ impl Pool {
             }
             _ => upstream.clone(),
         })
+    }
+
+    /// Each with its key.
+    pub fn templates(&self) -> impl Iterator<Item = (&'static str, &Template)> {
+        let key = if let Some(HashOn::Template(key)) = &self.hash_on {
+            Some(("hash_on", key))
+        } else {
+            None
+        };
+        self.address.iter().map(|address| ("address", address)).chain(key)
+    }
+
+    /// Whether `address` may lead to `destination`.
+    pub fn allows(&self, destination: SocketAddr) -> bool {
+        // The kernel takes the unspecified address to mean loopback.
+        !destination.ip().to_canonical().is_unspecified()
+            && self.allow.as_ref().is_some_and(|allow| allow.contains(destination.ip()))
+            && self.allow_ports.as_ref().is_none_or(|ports| {
+                ports.iter().any(|port| port.get() == u32::from(destination.port()))
+            })
     }
 
     /// The method for a pool behind a listener of `protocol`, or behind none.
@@ -86,13 +115,30 @@ pub struct Upstream {
     pub backup: bool,
     pub max_conns: Option<Bounded<1, 1_000_000>>,
     pub drain: bool,
+    /// Whether it is an upstream of its own, though an earlier one has its address.
+    pub repeat: bool,
+    /// These two take the place of the pool's.
+    pub failures: Option<Bounded<0, 1000>>,
+    pub eject_for: Option<Period>,
+    /// What `nginx-consistent` hashes in place of its address.
+    pub hash_as: Option<Name>,
 }
 
 type Weight = Bounded<1, 65_535>;
 
 impl From<UpstreamAddress> for Upstream {
     fn from(address: UpstreamAddress) -> Self {
-        Self { address, weight: Bounded::of::<1>(), backup: false, max_conns: None, drain: false }
+        Self {
+            address,
+            weight: Bounded::of::<1>(),
+            backup: false,
+            max_conns: None,
+            drain: false,
+            repeat: false,
+            failures: None,
+            eject_for: None,
+            hash_as: None,
+        }
     }
 }
 
@@ -107,6 +153,11 @@ pub(super) struct UpstreamTable {
     max_conns: Option<Bounded<1, 1_000_000>>,
     #[serde(default)]
     drain: bool,
+    #[serde(default)]
+    repeat: bool,
+    failures: Option<Bounded<0, 1000>>,
+    eject_for: Option<Period>,
+    hash_as: Option<Name>,
 }
 
 impl<'de> Deserialize<'de> for Upstream {
@@ -115,9 +166,27 @@ impl<'de> Deserialize<'de> for Upstream {
             TextOrTable::Text(text) => {
                 UpstreamAddress::try_from(text).map(Self::from).map_err(de::Error::custom)
             }
-            TextOrTable::Table(UpstreamTable { address, weight, backup, max_conns, drain }) => {
-                Ok(Self { address, weight, backup, max_conns, drain })
-            }
+            TextOrTable::Table(UpstreamTable {
+                address,
+                weight,
+                backup,
+                max_conns,
+                drain,
+                repeat,
+                failures,
+                eject_for,
+                hash_as,
+            }) => Ok(Self {
+                address,
+                weight,
+                backup,
+                max_conns,
+                drain,
+                repeat,
+                failures,
+                eject_for,
+                hash_as,
+            }),
         }
     }
 }

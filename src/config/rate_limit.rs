@@ -17,12 +17,12 @@ pub struct RateLimit {
 impl RateLimit {
     /// The time that each datagram uses up.
     pub fn interval(self) -> Duration {
-        self.rate.per / self.rate.count.get()
+        self.rate.interval()
     }
 
     /// How many may come at once after a pause.
     pub fn burst(self) -> u32 {
-        self.burst.map_or(self.rate.count.get(), Bounded::get)
+        self.burst.map_or(self.rate.count(), Bounded::get)
     }
 }
 
@@ -33,6 +33,16 @@ impl RateLimit {
 pub struct Rate {
     count: Bounded<1, 100_000>,
     per: Duration,
+}
+
+impl Rate {
+    pub fn interval(self) -> Duration {
+        self.per / self.count()
+    }
+
+    pub fn count(self) -> u32 {
+        self.count.get()
+    }
 }
 
 impl TryFrom<String> for Rate {

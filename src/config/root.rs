@@ -2,8 +2,8 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, HashMap},
-    path::Path,
+    collections::{BTreeMap, HashMap, HashSet},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -11,9 +11,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    FilePath, ListenAddress, Listener, Name, Pool, Protocol, Resolver, SocketKey, Transport,
+    Block, Fact, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol, Resolver,
+    SocketKey, Transport, Variable, VariableName,
     forms::OneOrMany,
+    rules::{Mention, Mentions},
     units::{Bounded, Delay},
+    variable::Definition,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -27,6 +30,13 @@ pub struct Config {
     pub resolver: Resolver,
     #[serde(rename = "pool")]
     pub pools: BTreeMap<Name, Pool>,
+    #[serde(rename = "variable")]
+    pub variables: BTreeMap<VariableName, Definition>,
+    #[serde(rename = "limit")]
+    pub limits: BTreeMap<Name, Limit>,
+    /// Where relative paths start.
+    #[serde(skip)]
+    pub directory: PathBuf,
     #[serde(rename = "listener")]
     pub listeners: Vec<Listener>,
 }
@@ -57,11 +67,58 @@ impl Config {
 
     /// Makes the paths of the files that are opened later independent of the working directory.
     pub fn anchor_paths(&mut self, directory: &Path) {
-        let logs = self.listeners.iter_mut().map(|listener| &mut listener.access_log.path);
-        for file in logs.chain([&mut self.resolver.resolv_conf, &mut self.resolver.hosts]).flatten()
+        directory.clone_into(&mut self.directory);
+        for file in [&mut self.resolver.resolv_conf, &mut self.resolver.hosts].into_iter().flatten()
         {
             *file = file.under(directory);
         }
+    }
+
+    /// Every set of rules, in any listener.
+    pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
+        self.listeners
+            .iter()
+            .enumerate()
+            .flat_map(|(index, listener)| listener.blocks(&KeyPath::of("listener").index(index)))
+    }
+
+    /// The built-in variables that `listener` uses, also by way of pools, limits and other variables.
+    pub fn facts_for(&self, listener: &Listener) -> HashSet<Fact> {
+        let (mut pending, mut facts, mut seen) =
+            (listener.mentions(), HashSet::new(), HashSet::new());
+        while let Some(mention) = pending.pop() {
+            match mention {
+                Mention::Pool(name) => pending.extend(
+                    self.pools
+                        .get(name)
+                        .into_iter()
+                        .flat_map(Pool::templates)
+                        .map(|(_, template)| Mention::Template(template)),
+                ),
+                Mention::Limit(used) => pending.extend(
+                    self.limits
+                        .get(&used.name)
+                        .and_then(|limit| limit.key.as_ref())
+                        .map(Mention::Template),
+                ),
+                Mention::Template(template) => {
+                    for variable in template.variables() {
+                        match variable {
+                            Variable::Fact(fact) => drop(facts.insert(*fact)),
+                            Variable::Own(name) if seen.insert(name) => pending.extend(
+                                self.variables
+                                    .get(name)
+                                    .into_iter()
+                                    .flat_map(|own| own.0.mentions()),
+                            ),
+                            _ => {}
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+        facts
     }
 
     /// Every pool, the unnamed ones included, with the protocol that its defaults come from.

@@ -1,20 +1,74 @@
-//! `[[listener.route]]`: which pool gets a request or a connection.
+//! `[[listener.site]]` and `[[listener.route]]`: which rules apply to a request or a connection.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{AlpnName, HostName, Name, forms::OneOrMany};
+use super::{
+    AlpnName, Condition, HostPattern, KeyPath, MethodName, Name, Pattern, Rules, SourceAddress,
+    Spelling, Step, Values,
+    forms::{OneOrMany, Pairs},
+    rules::{Mention, Mentions},
+};
 
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+/// A virtual host. Unlike a route with a `host`, it keeps every request for its hosts.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Site {
+    pub host: OneOrMany<HostPattern>,
+    pub default: bool,
+    /// The only one of our addresses that it is for.
+    pub address: Option<SourceAddress>,
+    pub name: Option<String>,
+    #[serde(rename = "route")]
+    pub routes: Vec<Route>,
+    #[serde(rename = "*")]
+    #[schemars(flatten)]
+    pub rules: Rules,
+}
+
+impl Site {
+    pub fn is_default(&self) -> bool {
+        self.default || self.host.is_empty()
+    }
+
+    pub fn name(&self) -> String {
+        self.name.clone().or_else(|| self.host.first().map(ToString::to_string)).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Route {
     pub host: Option<OneOrMany<HostPattern>>,
     pub path: Option<RoutePath>,
     /// Whether `path` is the whole path, and not a prefix.
-    #[serde(default)]
     pub exact: bool,
+    pub prefix: Option<RoutePath>,
+    pub regex: Option<Pattern>,
+    /// Whether it outranks the regexes beside it.
+    pub r#final: bool,
+    pub methods: Option<OneOrMany<MethodName>>,
+    pub headers: Pairs<Spelling, Values>,
     pub alpn: Option<AlpnName>,
-    pub pool: Name,
+    pub when: Option<Condition>,
+    /// A route with a name matches nothing. Requests are sent to it by that.
+    pub name: Option<Name>,
+    pub internal: bool,
+    #[serde(rename = "route")]
+    pub routes: Vec<Self>,
+    #[serde(rename = "*")]
+    #[schemars(flatten)]
+    pub rules: Rules,
+}
+
+/// The paths that a route is for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Reach {
+    Exact(Vec<u8>),
+    /// All at and below this, which has no final slash.
+    Segments(Vec<u8>),
+    Text(Vec<u8>),
+    Regex(Pattern),
 }
 
 impl Route {
@@ -24,60 +78,43 @@ impl Route {
         named.chain(self.host.is_none().then_some(None))
     }
 
-    /// The decoded segments of `path`. An exact path that ends in a slash has an empty last one.
-    pub fn segments(&self) -> Vec<&[u8]> {
-        let path = self.path.as_ref().map_or(&[][..], |path| &path.0);
-        let segments = path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty());
-        segments.chain((self.exact && path.ends_with(b"/")).then_some(&[][..])).collect()
+    pub fn reach(&self) -> Reach {
+        match (&self.regex, &self.prefix, &self.path) {
+            (Some(regex), ..) => Reach::Regex(regex.clone()),
+            (_, Some(prefix), _) if self.exact => Reach::Exact(prefix.0.clone()),
+            (_, Some(prefix), _) => Reach::Text(prefix.0.clone()),
+            (.., Some(path)) if self.exact => Reach::Exact(path.0.clone()),
+            (.., Some(path)) => {
+                Reach::Segments(path.0.strip_suffix(b"/").unwrap_or(&path.0).to_vec())
+            }
+            (.., None) => Reach::Segments(Vec::new()),
+        }
+    }
+
+    /// Whether it asks more of a request than a host and a path.
+    pub fn has_conditions(&self) -> bool {
+        self.methods.is_some() || !self.headers.is_empty() || self.when.is_some()
     }
 }
 
-/// In lower case, and without a final dot.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String", inline)]
-pub enum HostPattern {
-    Exact(String),
-    /// `*.example.com`, kept as `example.com`: every name below that one.
-    Below(String),
-}
-
-impl TryFrom<String> for HostPattern {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let text = text.trim();
-        let name = |text| Some(HostName::parse(text)?.as_str().trim_end_matches('.').to_owned());
-        let pattern = match (text.strip_prefix("*."), text.trim_matches(['[', ']']).parse()) {
-            (Some(parent), _) => name(parent).map(Self::Below),
-            (None, Ok(std::net::IpAddr::V4(ip))) => Some(Self::Exact(ip.to_string())),
-            (None, Ok(std::net::IpAddr::V6(ip))) => Some(Self::Exact(format!("[{ip}]"))),
-            (None, Err(_)) => name(text).map(Self::Exact),
-        };
-        pattern.ok_or(
-            r#"expected a host in ASCII with no port, such as "api.example.com" or "*.example.com""#,
-        )
-    }
-}
-
-/// Percent-decoded, as the path of a request is before the two are compared.
+/// Percent-decoded and with slashes in a row made one, as the path of a request is before the two are compared.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline)]
-pub struct RoutePath(Vec<u8>);
+pub struct RoutePath(pub Vec<u8>);
 
 impl TryFrom<String> for RoutePath {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let text = text.trim();
-        let path: Vec<u8> = percent_encoding::percent_decode_str(text).collect();
-        let has_dots =
-            path.split(|&byte| byte == b'/').any(|segment| matches!(segment, b"." | b".."));
+        let mut path: Vec<u8> = percent_encoding::percent_decode_str(text).collect();
+        path.dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
+        let has_dots = path
+            .split_inclusive(|&byte| byte == b'/')
+            .any(|segment| matches!(segment, b"./" | b"../"));
         if !text.starts_with('/') || text.contains(['?', '#']) || has_dots {
-            return Err(
-                r#"expected a path such as "/v1/", with no query and no "." or ".." in it"#,
-            );
+            return Err(Self::EXPECTED);
         }
         if path.len() > 2048 {
             return Err("expected a path of at most 2,048 bytes");
@@ -86,5 +123,77 @@ impl TryFrom<String> for RoutePath {
             return Err("expected no `*` at the end: a path matches all that is below it already");
         }
         Ok(Self(path))
+    }
+}
+
+impl RoutePath {
+    pub(super) const EXPECTED: &str =
+        r#"expected a path such as "/v1/", with no query and no "." or ".." in it"#;
+
+    /// As text, `/.` is the start of every hidden name. As a segment, it is in no path.
+    pub(super) fn ends_in_dots(&self) -> bool {
+        self.0.ends_with(b"/.") || self.0.ends_with(b"/..")
+    }
+}
+
+/// One set of rules, wherever it stands in a listener.
+pub struct Block<'a> {
+    pub path: KeyPath,
+    pub rules: &'a Rules,
+    pub holder: Holder<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Holder<'a> {
+    Listener,
+    Site(&'a Site),
+    Route(&'a Route),
+    /// The `apply` of a step.
+    Step,
+}
+
+impl<'a> Block<'a> {
+    /// All that it refers to, each with the key that does.
+    pub(super) fn mentions(&self) -> Vec<(&'static str, Mention<'a>)> {
+        let own: Vec<(_, &dyn Mentions)> = match self.holder {
+            Holder::Site(site) => vec![("host", &site.host)],
+            Holder::Route(route) => vec![
+                ("host", &route.host),
+                ("regex", &route.regex),
+                ("headers", &route.headers),
+                ("when", &route.when),
+            ],
+            Holder::Listener | Holder::Step => Vec::new(),
+        };
+        let keys = self.rules.keys().into_iter().map(|key| (key.name, key.value)).chain(own);
+        keys.flat_map(|(key, value)| {
+            value.mentions().into_iter().map(move |mention| (key, mention))
+        })
+        .collect()
+    }
+
+    /// Adds it to `all`, and then those inside it.
+    pub(super) fn gather(self, routes: &'a [Route], all: &mut Vec<Self>) {
+        let (path, rules) = (self.path.clone(), self.rules);
+        all.push(self);
+        Self::gather_steps(&path, rules.steps(), all);
+        for (index, route) in routes.iter().enumerate() {
+            Self {
+                path: path.key("route").index(index),
+                rules: &route.rules,
+                holder: Holder::Route(route),
+            }
+            .gather(&route.routes, all);
+        }
+    }
+
+    fn gather_steps(path: &KeyPath, steps: &'a [Step], all: &mut Vec<Self>) {
+        for (index, step) in steps.iter().enumerate() {
+            let path = path.key("steps").index(index);
+            if let Some(rules) = &step.apply {
+                all.push(Self { path: path.key("apply"), rules, holder: Holder::Step });
+            }
+            Self::gather_steps(&path, &step.steps, all);
+        }
     }
 }

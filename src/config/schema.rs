@@ -6,15 +6,15 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, js
 use serde_json::Value;
 
 use super::{
-    AccessLog, Bounded, Config, Listen, ListenAddress, LogFormat, Name, RecordType, ResponseCode,
-    Size, TcpKeepalive, TlsChoice, TlsVersion, Upstream, UpstreamTls,
-    access_log::AccessLogTable,
-    forms::OneOrMany,
+    Bounded, Condition, Config, Goto, Listen, ListenAddress, Name, PageStatus, Percent, RecordType,
+    ResponseCode, Size, Status, TcpKeepalive, TlsChoice, TlsVersion, Upstream, UpstreamTls,
+    forms::{OneOrMany, Pairs, Short, Switch},
     health::{Payload, PayloadTable},
     http::StatusRange,
     keepalive::KeepaliveTable,
     pool::UpstreamTable,
     root::Version,
+    rules::ConditionTable,
 };
 
 pub fn generate() -> Value {
@@ -29,7 +29,9 @@ pub fn generate() -> Value {
             &mut schema["definitions"][definition]
         };
         for (key, property) in table["properties"].as_object_mut().into_iter().flatten() {
-            if let Some(words) = describe(heading, key) {
+            if let Some(words) = describe(heading, key)
+                .or_else(|| describe(RULES, key).filter(|_| HOLDERS.contains(&definition)))
+            {
                 property["description"] = words.into();
             }
         }
@@ -42,7 +44,12 @@ fn tidy(schema: &mut Value) {
     match schema {
         Value::Object(fields) => {
             fields.retain(|name, _| !matches!(name.as_str(), "description" | "default"));
-            fields.values_mut().for_each(tidy);
+            for (name, field) in fields {
+                match field.as_object_mut().filter(|_| name == "properties") {
+                    Some(keys) => keys.values_mut().for_each(tidy),
+                    None => tidy(field),
+                }
+            }
         }
         Value::Array(items) => {
             items.retain(|item| item != "null" && item["type"] != "null");
@@ -119,20 +126,47 @@ written_as! {
     impl for Payload: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<PayloadTable>()] };
     impl for TcpKeepalive: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<KeepaliveTable>()] };
     impl for TlsChoice: |types| { "anyOf": [{ "type": "boolean" }, types.subschema_for::<UpstreamTls>()] };
-    impl for AccessLog: |types| { "anyOf": [types.subschema_for::<LogFormat>(), types.subschema_for::<AccessLogTable>()] };
+    impl for Condition: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<ConditionTable>()] };
+    impl for Status: |_| { "type": ["string", "integer"] };
+    impl for PageStatus: |_| { "type": ["string", "integer"] };
+    impl for Goto: |_| { "type": ["string", "integer"] };
+    impl for Percent: |_| { "type": ["string", "number"] };
+    impl[T: JsonSchema] for Short<T>: |types| { "anyOf": [{ "type": ["string", "integer", "boolean"] }, types.subschema_for::<T>()] };
+    impl[T: JsonSchema] for Switch<T>: |types| { "anyOf": [{ "const": false }, types.subschema_for::<T>()] };
+    impl[K, V: JsonSchema] for Pairs<K, V>: |types| { "type": "object", "additionalProperties": types.subschema_for::<V>() };
 }
 
 const MANUAL: &str = include_str!("../../docs/configuration.md");
 
+/// The types that have the keys under the heading [`RULES`] as well.
+const HOLDERS: [&str; 4] = ["Listener", "Site", "Route", "Rules"];
+
+const RULES: &str = "Rules";
+
 /// The heading under which the manual has each type's keys.
-const SECTIONS: [(&str, &str); 17] = [
+const SECTIONS: [(&str, &str); 32] = [
     ("", "Top level"),
     ("Admin", "Top level"),
     ("Shutdown", "Top level"),
     ("Resolver", "`[resolver]`"),
     ("Listener", "`[[listener]]`"),
     ("RateLimit", "`[[listener]]`"),
-    ("AccessLogTable", "`[[listener]]`"),
+    ("AccessLog", "`access_log`"),
+    ("Site", "`[[listener.site]]`"),
+    ("Rules", RULES),
+    ("Step", "`steps`"),
+    ("ConditionTable", "Conditions"),
+    ("Respond", "`respond`"),
+    ("Redirect", "`redirect`"),
+    ("Files", "`files`"),
+    ("HeaderRules", "`request_headers`"),
+    ("ErrorPage", "`error_pages`"),
+    ("Gzip", "`gzip`"),
+    ("RealIp", "`real_ip`"),
+    ("Map", "`[variable.NAME]`"),
+    ("Limit", "`[limit.NAME]`"),
+    ("LimitUse", "`[limit.NAME]`"),
+    ("CookieRules", "`rewrite_cookies`"),
     ("Route", "`[[listener.route]]`"),
     ("ListenerTls", "`[listener.tls]`"),
     ("Pair", "`[listener.tls]`"),

@@ -100,13 +100,24 @@ pub struct UpstreamTls {
     /// In place of each upstream's host as written.
     pub server_name: Option<ServerName>,
     pub verify: bool,
+    /// Whether the server name is sent.
+    pub sni: bool,
+    pub resume: bool,
     pub cert: Option<FilePath>,
     pub key: Option<FilePath>,
 }
 
 impl Default for UpstreamTls {
     fn default() -> Self {
-        Self { ca: None, server_name: None, verify: true, cert: None, key: None }
+        Self {
+            ca: None,
+            server_name: None,
+            verify: true,
+            sni: true,
+            resume: true,
+            cert: None,
+            key: None,
+        }
     }
 }
 

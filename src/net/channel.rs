@@ -5,14 +5,18 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
 use super::stream::Stream;
-use crate::observe::{PerWorker, Traffic, access::Visit};
+use crate::{
+    observe::{PerWorker, Traffic},
+    visit::{Tls, Visit},
+};
 
 pub struct Channel {
     layer: Layer,
@@ -69,17 +73,37 @@ impl Channel {
         stream.get_ref().1.alpn_protocol()
     }
 
-    /// The name that a TLS client asked for.
-    pub fn server_name(&self) -> Option<&str> {
+    /// What was agreed with a TLS client.
+    pub fn handshake(&self) -> Option<Tls> {
         let Layer::Tls(stream) = &self.layer else { return None };
         let TlsStream::Server(stream) = &**stream else { return None };
-        stream.get_ref().1.server_name()
+        let session = stream.get_ref().1;
+        Some(Tls {
+            version: session.protocol_version()?.into(),
+            cipher: session.negotiated_cipher_suite()?.suite().as_str(),
+            server_name: session.server_name().map(Vec::from),
+            alpn: session.alpn_protocol().map(Vec::from).into_iter().collect(),
+            is_resumed: session.handshake_kind() == Some(rustls::HandshakeKind::Resumed),
+            client_certificate: session
+                .peer_certificates()
+                .and_then(|chain| Some(chain.first()?.to_vec())),
+        })
     }
 
     /// Puts `bytes` back, to be read before anything else.
     pub fn unread(&mut self, bytes: &[u8]) {
         let all = [bytes, self.unread.as_deref().map_or(&[], |rest| rest)].concat();
         self.unread = (!all.is_empty()).then(|| Box::new(all.into()));
+    }
+
+    /// Says that nothing more will come, and reads what still does. Closing on unread input sends a
+    /// reset, which can overtake the end of what was written.
+    pub async fn linger(&mut self, patience: Duration) {
+        let part = async {
+            self.shutdown().await?;
+            tokio::io::copy(self.stream(), &mut tokio::io::sink()).await
+        };
+        let _ = tokio::time::timeout(patience, part).await;
     }
 
     /// The socket, whatever is spoken over it.

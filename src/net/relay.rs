@@ -22,8 +22,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{channel::Channel, pipe::Pipe, stream::Stream};
 use crate::{
-    observe::access::{Cut, Detail},
     sys::Readiness,
+    visit::{Cut, Detail},
 };
 
 pub struct Relay {
@@ -33,6 +33,8 @@ pub struct Relay {
     to_client: Direction,
     client_spoke_last: bool,
     has_timed_out: bool,
+    /// Whether one direction goes on after the other has ended.
+    pub half_close: bool,
 }
 
 impl Relay {
@@ -44,6 +46,7 @@ impl Relay {
             to_client: Direction::default(),
             client_spoke_last: false,
             has_timed_out: false,
+            half_close: true,
         }
     }
 
@@ -61,12 +64,24 @@ impl Relay {
         }
         to_upstream.pass_on_end(upstream);
         to_client.pass_on_end(client);
-        Poll::Pending
+        if self.half_close
+            || states == [State::Open; 2]
+            || states.contains(&State::WriteFailed)
+            || self.has_backlog()
+        {
+            return Poll::Pending;
+        }
+        self.end(cx);
+        Poll::Ready(())
     }
 
     /// Ends a connection that has only fallen idle, which is no reason for a reset.
     pub fn time_out(&mut self, cx: &mut Context<'_>) {
         self.has_timed_out = true;
+        self.end(cx);
+    }
+
+    fn end(&mut self, cx: &mut Context<'_>) {
         for channel in [&mut self.client, &mut self.upstream] {
             if channel.is_secure() && !channel.stream().is_blocked() {
                 let _ = Pin::new(channel).poll_shutdown(cx);

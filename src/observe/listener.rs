@@ -7,6 +7,8 @@ use crate::config::Protocol;
 pub struct ListenerCounters {
     pub connections: Counter,
     pub open_connections: Gauge,
+    /// Only those that go by rules.
+    pub open_requests: Gauge,
     pub flows: Counter,
     pub open_flows: Gauge,
     /// Upstream sockets closed early to make room for new ones.
@@ -66,7 +68,7 @@ impl DropReason {
             (Self::NoUpstream, "no_upstream", &[Tcp, Udp, Dns, Ntp]),
             (Self::LocalLimit, "local_limit", &[Tcp, Udp, Dns, Ntp]),
             (Self::Denied, "denied", &[Tcp, Udp, Http, Dns, Ntp]),
-            (Self::RateLimited, "rate_limited", &[Udp, Dns, Ntp]),
+            (Self::RateLimited, "rate_limited", &[Tcp, Udp, Http, Dns, Ntp]),
             (Self::SendFailed, "send_failed", &[Udp, Dns, Ntp]),
             (Self::Refused, "refused", &[Udp]),
             (Self::Kernel, "kernel", &[Udp, Dns, Ntp]),
@@ -77,10 +79,10 @@ impl DropReason {
             (Self::TableFull, "table_full", &[Dns, Ntp]),
             (Self::ZoneOperation, "zone_operation", &[Dns]),
             (Self::UpstreamsFull, "upstreams_full", &[Tcp, Udp, Dns, Ntp]),
-            (Self::ConnectionLimit, "connection_limit", &[Tcp, Http, Dns]),
+            (Self::ConnectionLimit, "connection_limit", &[Tcp, Udp, Http, Dns]),
             (Self::ProxyHeader, "proxy_header", &[Tcp, Http, Udp, Dns, Ntp]),
             (Self::Handshake, "handshake", &[Tcp, Http, Dns]),
-            (Self::NoRoute, "no_route", &[Tcp]),
+            (Self::NoRoute, "no_route", &[Tcp, Udp]),
         ]
     };
 }

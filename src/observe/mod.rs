@@ -1,6 +1,5 @@
 //! Counting and logging on the data path, at a cost that the data path can bear.
 
-pub mod access;
 mod counters;
 mod histogram;
 mod listener;

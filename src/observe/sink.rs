@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
     num::NonZeroUsize,
     os::{fd::AsFd, unix::fs::OpenOptionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError, Weak,
         atomic::{
@@ -132,6 +132,21 @@ impl Flusher {
 }
 
 impl Target {
+    /// Opening our own output anew would fail for a socket or for another user's pipe, as in a container.
+    pub fn at(path: &Path) -> Self {
+        let names = [Some(path.to_owned()), path.read_link().ok()];
+        let is_any = |known: [&str; 3]| {
+            names.iter().flatten().any(|name| known.iter().any(|known| name == Path::new(known)))
+        };
+        if is_any(["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"]) {
+            Self::Stdout
+        } else if is_any(["/dev/stderr", "/dev/fd/2", "/proc/self/fd/2"]) {
+            Self::Stderr
+        } else {
+            Self::File(path.components().collect())
+        }
+    }
+
     fn open(&self) -> io::Result<File> {
         match self {
             Self::Stdout => io::stdout().as_fd().try_clone_to_owned().map(File::from),

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 
 use super::{Probe, ProbeError, ntp, unhealthy};
 use crate::{
-    config::{Check, Endpoint, Name},
+    config::{Check, Name},
     observe::warn_rarely,
     runtime::Task,
     upstream::{Clock, Pool, Thresholds, Upstream, Verdict},
@@ -29,7 +29,8 @@ pub struct Probes {
 /// The tasks of one pool.
 #[derive(Default)]
 struct Watch {
-    tasks: HashMap<Endpoint, (Probe, Task)>,
+    /// A task keeps its upstream alive, so no other can come to have that place in memory.
+    tasks: HashMap<*const Upstream, (Probe, Task)>,
     members: Members,
 }
 
@@ -62,7 +63,7 @@ impl Probes {
                     dialler: pool.check_dialler.clone(),
                 };
                 let unchanged =
-                    running.remove(&member.upstream.address).filter(|(old, _)| *old == probe);
+                    running.remove(&Arc::as_ptr(&member.upstream)).filter(|(old, _)| *old == probe);
                 let entry = unchanged.unwrap_or_else(|| {
                     let carer = Carer {
                         upstream: member.upstream.clone(),
@@ -71,7 +72,7 @@ impl Probes {
                     };
                     (probe, Task::spawn(carer.run(self.sockets.clone())))
                 });
-                (member.upstream.address.clone(), entry)
+                (Arc::as_ptr(&member.upstream), entry)
             });
             self.pools.insert(pool.name().clone(), Watch { tasks: tasks.collect(), members });
         }

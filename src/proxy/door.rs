@@ -1,13 +1,13 @@
 //! What every connection passes on its way in: limits, a PROXY header, `allow` and `deny`, and TLS.
 
-use std::{io, time::Duration};
+use std::{io, rc::Rc, time::Duration};
 
 use socket2::Socket;
 use tokio::{io::AsyncReadExt, time::Instant};
 
 use super::{Listener, LiveListener};
 use crate::{
-    config::{Bounded, HashOn, Protocol},
+    config::{Bounded, Protocol},
     net::{
         accept::Accepted,
         channel::Channel,
@@ -15,9 +15,9 @@ use crate::{
     },
     observe::{DropReason, warn_rarely},
     rules::Seat,
+    visit::{Connection, Tls},
     wire::{
-        Parsed,
-        client_hello::{self, ClientHello},
+        Parsed, client_hello,
         proxy_protocol::{self, Ends},
     },
 };
@@ -28,8 +28,8 @@ pub struct Arrival {
     /// The port that it really came in at, whatever a PROXY header says.
     pub port: u16,
     pub seat: Seat,
-    /// Only on a tcp listener.
-    pub hello: ClientHello,
+    /// If there is more to know than its `ends`: it has sent a PROXY header, or speaks TLS.
+    pub connection: Option<Box<Connection>>,
     /// Only on an http listener, which can say why it does not serve a client. Others just close.
     pub refusal: Option<Refusal>,
 }
@@ -75,20 +75,19 @@ pub async fn receive(Accepted { socket, peer }: Accepted, live: &LiveListener) -
     let ends =
         Ends { client: peer, listener: asked.unwrap_or(config.listen.first.socket_address()) };
     let port = ends.listener.port();
-    let mut guest =
-        Guest { listener: &listener, ends, seat, refusal, hello: ClientHello::default() };
+    let mut guest = Guest { listener: &listener, ends, seat, refusal, connection: None };
 
     let inbound = if config.expects_proxy_header(peer.ip())
         || listener.tls.is_some()
-        || listener.reads_hello()
+        || listener.plan.reads_hello
     {
         Inbound::Open(Box::pin(guest.greet(socket, live)).await?)
     } else {
         guest.admit()?;
         Inbound::Untouched(socket)
     };
-    let Guest { ends, seat, refusal, hello, .. } = guest;
-    Some(Arrival { inbound, ends, port, seat, hello, refusal })
+    let Guest { ends, seat, refusal, connection, .. } = guest;
+    Some(Arrival { inbound, ends, port, seat, connection, refusal })
 }
 
 /// Gives up on `work` at `deadline`, or soon after the listener begins to close.
@@ -113,7 +112,7 @@ struct Guest<'a> {
     listener: &'a Listener,
     ends: Ends,
     seat: Seat,
-    hello: ClientHello,
+    connection: Option<Box<Connection>>,
     refusal: Option<Refusal>,
 }
 
@@ -138,7 +137,7 @@ impl Guest<'_> {
             }
         }
         self.admit()?;
-        if self.listener.tls.is_none() && !self.listener.reads_hello() {
+        if self.listener.tls.is_none() && !self.listener.plan.reads_hello {
             return Some(Channel::plain(stream));
         }
         if has_spoken(&stream).await?.is_ascii_uppercase()
@@ -160,30 +159,43 @@ impl Guest<'_> {
             .await?
             .ok_or(io::ErrorKind::InvalidData)?;
         stream.read_exact(&mut vec![0; header.length]).await?;
-        self.ends = header.ends.unwrap_or(self.ends);
+        let believed = header
+            .ends
+            .filter(|_| self.listener.config.believes_proxy_header(self.ends.client.ip()));
+        let ends = believed.unwrap_or(self.ends);
+        let connection = self.connection();
+        (connection.told, connection.client) = (header.ends, ends.client);
+        self.ends = ends;
         Ok(())
     }
 
     /// Ends TLS, or only looks at its hello. What is no hello goes on as a connection without a name.
     async fn shake_hands(&mut self, stream: Stream) -> io::Result<Channel> {
         let Some(tls) = &self.listener.tls else {
-            self.hello =
-                stream.peek(LONGEST_GREETING, client_hello::parse).await?.unwrap_or_default();
+            let hello = stream.peek(LONGEST_GREETING, client_hello::parse).await?;
+            self.connection().tls = hello.map(|hello| {
+                Rc::new(Tls {
+                    version: hello.version,
+                    server_name: hello.server_name,
+                    alpn: hello.alpn,
+                    ..Tls::default()
+                })
+            });
             return Ok(Channel::plain(stream));
         };
         let channel = tls.accept(stream).await?;
-        if self.listener.config.protocol == Protocol::Tcp {
-            let (server_name, alpn) =
-                (channel.server_name().map(Vec::from), channel.alpn().map(Vec::from));
-            self.hello = ClientHello { server_name, alpn: alpn.into_iter().collect() };
-        }
+        self.connection().tls = channel.handshake().map(Rc::new);
         Ok(channel)
+    }
+
+    fn connection(&mut self) -> &mut Connection {
+        self.connection.get_or_insert_with(|| Box::new(Connection::new(self.ends)))
     }
 
     /// Applies the rules that go by the client's address. HTTP applies `allow` and `deny` again to each request.
     fn admit(&mut self) -> Option<()> {
         let (config, ip) = (&self.listener.config, self.ends.client.ip());
-        if !self.listener.admits(ip) {
+        if !config.rules.has_real_ip() && !self.listener.admits(ip) {
             let seat =
                 (config.protocol == Protocol::Http).then(|| self.listener.seats.stand())??;
             (self.seat, self.refusal) = (seat, Some(Refusal::Barred));
@@ -203,12 +215,6 @@ impl Listener {
         warn_rarely!(listener = %self.name, "refused a connection: {refusal}");
         let seat = (self.config.protocol == Protocol::Http).then(|| self.seats.stand())??;
         Some((seat, Some(refusal)))
-    }
-
-    /// Whether the choice of an upstream has to wait for a TLS client's first message.
-    fn reads_hello(&self) -> bool {
-        self.config.protocol == Protocol::Tcp
-            && (!self.config.routes.is_empty() || self.pool.config.hash_on == Some(HashOn::Host))
     }
 }
 

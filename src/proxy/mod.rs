@@ -2,26 +2,26 @@
 
 mod door;
 pub mod http;
+mod plan;
 mod screen;
 pub mod tcp;
 mod tunnel;
 pub mod udp;
 
 use std::{
-    net::SocketAddr,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+pub use self::plan::{Plan, Stock};
 use crate::{
     config::{self, Name},
     net::tls::Terminator,
-    observe::{
-        DropReason, ListenerCounters, PerWorker, Traffic,
-        access::{self, Detail, Visit},
-    },
-    rules::{RateTable, Routes, Seats},
+    observe::{DropReason, ListenerCounters, PerWorker, Traffic},
+    rules::{RateTable, Seats},
     upstream::{Pool, Unreachable},
+    visit::{Connection, Detail, Venue, Visit},
 };
 
 /// One generation of a listener: all that a proxy needs to serve it.
@@ -30,11 +30,13 @@ pub struct Listener {
     pub config: config::Listener,
     /// Where no route matches. One that has only routes has an empty pool here, which is never used.
     pub pool: Arc<Pool>,
-    pub routes: Routes<Arc<Pool>>,
+    pub plan: Plan,
+    pub venue: Arc<Venue>,
+    /// Where relative paths start.
+    pub directory: PathBuf,
     pub tls: Option<Terminator>,
     /// Whether anything depends on which of our addresses a client asked for.
     pub needs_local_address: bool,
-    pub access_log: Option<Arc<access::Log>>,
     /// These three are shared by every generation.
     pub counters: Arc<PerWorker<ListenerCounters>>,
     pub traffic: Arc<PerWorker<Traffic>>,
@@ -52,19 +54,13 @@ pub type LiveListener = crate::runtime::Live<Arc<Listener>>;
 pub type Exit = crate::runtime::Live<Duration>;
 
 impl Listener {
-    /// `None` if there is no access log.
-    fn visit(
-        &self,
-        client: SocketAddr,
-        began: Instant,
-        detail: impl FnOnce() -> Detail,
-    ) -> Option<Box<Visit>> {
-        self.access_log.as_ref().map(|log| Visit::new(log, client, began, detail()))
+    fn visit(&self, connection: Connection, began: Instant, detail: Detail) -> Visit {
+        Visit::new(&self.venue, &self.plan.root.logs, connection, began, detail)
     }
 
     /// The pool for what no route matches, if there is one.
     pub fn own_pool(&self) -> Option<&Arc<Pool>> {
-        (self.config.pool.is_some() || self.config.upstreams.is_some()).then_some(&self.pool)
+        self.plan.root.rules.pool.is_some().then_some(&self.pool)
     }
 
     fn count_drops(&self, reason: DropReason, count: u64) {

@@ -6,9 +6,12 @@ use percent_encoding::percent_decode_str;
 
 use crate::config::DotSegments;
 
-/// The decoded path, or `None` if an upstream might take it for one under another route.
+/// The decoded path with slashes in a row made one, or `None` if an upstream might take it for one under another route.
 pub fn decode(raw: &str, dots: DotSegments) -> Option<Cow<'_, [u8]>> {
-    let path = Cow::from(percent_decode_str(raw));
+    let mut path = Cow::from(percent_decode_str(raw));
+    if path.windows(2).any(|pair| pair == b"//") {
+        path.to_mut().dedup_by(|a, b| (*a, *b) == (b'/', b'/'));
+    }
     if path.contains(&0) {
         return None;
     }
@@ -25,8 +28,26 @@ pub fn decode(raw: &str, dots: DotSegments) -> Option<Cow<'_, [u8]>> {
     }
 }
 
-/// Slashes in a row count as one. A path that ends in a slash has an empty last segment.
-pub fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+/// Whether every `%` begins an escape.
+pub fn has_valid_escapes(raw: &str) -> bool {
+    raw.split('%').skip(1).all(|rest| {
+        rest.as_bytes()
+            .first_chunk::<2>()
+            .is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+    })
+}
+
+/// The rest of `raw` as it is written, after the segments that decode to `prefix`. `None` if they are not written apart.
+pub fn raw_rest<'a>(raw: &'a str, prefix: &[u8]) -> Option<&'a str> {
+    segments(prefix).try_fold(raw, |rest, expected| {
+        let rest = rest.trim_start_matches('/');
+        let (segment, rest) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        percent_decode_str(segment).eq(expected.iter().copied()).then_some(rest)
+    })
+}
+
+/// A path that ends in a slash has an empty last segment.
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     let named = path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty());
     named.chain(path.ends_with(b"/").then_some(&[][..]))
 }

@@ -5,12 +5,13 @@
 //! forged addresses neither frees a heavy sender nor shuts out a light one.
 
 use std::{
-    hash::{BuildHasher, RandomState},
+    hash::{BuildHasher, Hash, RandomState},
     net::IpAddr,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
+use super::client_key;
 use crate::config::RateLimit;
 
 pub struct RateTable<S = RandomState> {
@@ -31,30 +32,52 @@ impl<S: BuildHasher + Default> RateTable<S> {
 
     /// Whether `client` may send one more datagram, which is then held against it.
     pub fn admit(&self, client: IpAddr, limit: RateLimit, now: Instant) -> bool {
-        let hash = match client.to_canonical() {
-            IpAddr::V4(ip) => self.hasher.hash_one(ip),
-            // One IPv6 client has a whole /64 to send from.
-            IpAddr::V6(ip) => self.hasher.hash_one(ip.to_bits() >> 64),
-        };
-        let Set(set) = &self.sets[usize::try_from(hash % SETS).unwrap_or(0)];
-        let fingerprint = hash & !TIME;
-        let own = set.iter().find(|entry| entry.load(Relaxed) & !TIME == fingerprint);
-        let Some(entry) = own.or_else(|| set.iter().min_by_key(|entry| entry.load(Relaxed) & TIME))
-        else {
-            return true;
-        };
+        self.charge(client_key(client), limit.interval(), limit.burst(), now).is_some()
+    }
 
-        let (now, cost) = (
-            microseconds(now.saturating_duration_since(self.epoch)),
-            microseconds(limit.interval()),
-        );
-        let charge = |entry: u64| {
-            let paid_at =
-                if entry & !TIME == fingerprint { (entry & TIME).max(now) } else { now } + cost;
-            (paid_at - now <= cost * u64::from(limit.burst()))
-                .then_some(fingerprint | paid_at & TIME)
+    /// Holds `cost` against `key`, unless it owes for a whole `burst`. Gives what it then owes.
+    pub fn charge(
+        &self,
+        key: impl Hash,
+        cost: Duration,
+        burst: u32,
+        now: Instant,
+    ) -> Option<Duration> {
+        let (entry, fingerprint) = self.entry(key);
+        let (now, cost) =
+            (microseconds(now.saturating_duration_since(self.epoch)), microseconds(cost));
+        let debt = |entry: u64| {
+            cost + if entry & !TIME == fingerprint { (entry & TIME).saturating_sub(now) } else { 0 }
         };
-        entry.fetch_update(Relaxed, Relaxed, charge).is_ok()
+        let charge = |entry| {
+            (debt(entry) <= cost * u64::from(burst))
+                .then(|| fingerprint | (now + debt(entry)) & TIME)
+        };
+        entry
+            .fetch_update(Relaxed, Relaxed, charge)
+            .ok()
+            .map(|before| Duration::from_micros(debt(before)))
+    }
+
+    /// Takes a charge back.
+    pub fn refund(&self, key: impl Hash, cost: Duration) {
+        let (entry, fingerprint) = self.entry(key);
+        let refund = |entry: u64| {
+            (entry & !TIME == fingerprint)
+                .then(|| fingerprint | (entry & TIME).saturating_sub(microseconds(cost)))
+        };
+        // It fails if a newcomer has taken the entry, and the debt with it.
+        let _ = entry.fetch_update(Relaxed, Relaxed, refund);
+    }
+
+    /// Its own, or the one that it would take; and its fingerprint.
+    fn entry(&self, key: impl Hash) -> (&AtomicU64, u64) {
+        let hash = self.hasher.hash_one(key);
+        let (Set(set), fingerprint) =
+            (&self.sets[usize::try_from(hash % SETS).unwrap_or(0)], hash & !TIME);
+        let own = set.iter().find(|entry| entry.load(Relaxed) & !TIME == fingerprint);
+        let entry = own.or_else(|| set.iter().min_by_key(|entry| entry.load(Relaxed) & TIME));
+        (entry.unwrap_or(&set[0]), fingerprint)
     }
 }
 

@@ -1,129 +1,208 @@
 //! Finds the most specific route: by host first, and then by path or by ALPN.
 //!
-//! A lookup hashes each label of the host and each segment of the path, however many routes there are.
-
-use std::borrow::Cow;
+//! Apart from regexes, a lookup hashes one start of the path for each length that a route's has,
+//! however many routes there are.
 
 use foldhash::HashMap;
 
-use super::path;
-use crate::config::{self, HostPattern};
+use crate::{
+    config::{self, Condition, HostTable, MethodName, Pattern, Reach, Spelling, Values},
+    visit::{Text, Visit},
+};
 
 pub struct Routes<T> {
-    exact: Branches<T>,
-    /// By the name that a wildcard stands below.
-    below: Branches<T>,
-    any_host: Node<T>,
+    entries: Vec<Entry<T>>,
+    by_host: HostTable<Paths>,
+    any_host: Paths,
 }
 
-type Branches<T> = HashMap<Box<[u8]>, Node<T>>;
-
-/// One path, or one ALPN name under a host.
-struct Node<T> {
-    exact: Option<T>,
-    prefix: Option<T>,
-    branches: Branches<T>,
+/// What a route leads to, which may have routes of its own.
+pub trait Routed: Sized {
+    fn inner(&self) -> Option<&Routes<Self>>;
 }
 
-impl<T> Default for Node<T> {
-    fn default() -> Self {
-        Self { exact: None, prefix: None, branches: HashMap::default() }
-    }
+#[derive(Clone, Copy, Default)]
+pub struct Question<'a> {
+    /// Without a port.
+    pub host: &'a [u8],
+    /// Decoded.
+    pub path: &'a [u8],
+    pub alpn: &'a [Vec<u8>],
+    /// Needed only by routes that have a regex or a condition.
+    pub visit: Option<&'a Visit>,
 }
 
-impl<T: Clone> Routes<T> {
+struct Entry<T> {
+    target: T,
+    is_text: bool,
+    is_final: bool,
+    alpn: Option<Vec<u8>>,
+    methods: Option<Vec<MethodName>>,
+    headers: Vec<(Spelling, Values)>,
+    when: Option<Condition>,
+}
+
+/// The routes of one host, by their places among the entries. Those that ask more come first.
+#[derive(Default)]
+struct Paths {
+    exact: HashMap<Vec<u8>, Vec<usize>>,
+    prefixes: HashMap<Vec<u8>, Vec<usize>>,
+    /// Of the prefixes, longest first.
+    lengths: Vec<usize>,
+    regexes: Vec<(Pattern, usize)>,
+}
+
+/// Whether a regex further out can still take the request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hold {
+    Loose,
+    Firm,
+}
+
+impl<T: Routed> Routes<T> {
     pub fn new<'a>(routes: impl Iterator<Item = (&'a config::Route, T)>) -> Self {
-        let mut table = Self {
-            exact: HashMap::default(),
-            below: HashMap::default(),
-            any_host: Node::default(),
-        };
+        let mut table =
+            Self { entries: Vec::new(), by_host: HostTable::default(), any_host: Paths::default() };
         for (route, target) in routes {
+            let (place, reach) = (table.entries.len(), route.reach());
+            table.entries.push(Entry {
+                target,
+                is_text: matches!(reach, Reach::Text(_)),
+                is_final: route.r#final,
+                alpn: route.alpn.as_ref().map(|name| name.0.clone()),
+                methods: route.methods.as_ref().map(|methods| methods.to_vec()),
+                headers: route.headers.to_vec(),
+                when: route.when.clone(),
+            });
             for host in route.hosts() {
-                let root = match host {
-                    Some(HostPattern::Exact(name)) => {
-                        table.exact.entry(name.as_bytes().into()).or_default()
-                    }
-                    Some(HostPattern::Below(name)) => {
-                        table.below.entry(name.as_bytes().into()).or_default()
-                    }
-                    None => &mut table.any_host,
-                };
-                let steps =
-                    route.segments().into_iter().chain(route.alpn.iter().map(|name| &name.0[..]));
-                let node =
-                    steps.fold(root, |node, step| node.branches.entry(step.into()).or_default());
-                *(if route.exact { &mut node.exact } else { &mut node.prefix }) =
-                    Some(target.clone());
+                let paths = host
+                    .map_or(&mut table.any_host, |host| table.by_host.entry(host, Paths::default));
+                paths.add(&reach, place, |place| table.entries[place].has_conditions());
             }
         }
         table
     }
-}
 
-impl<T> Routes<T> {
-    /// `host` has no port, and `path` is decoded.
-    pub fn for_request(&self, host: &[u8], path: &[u8]) -> Option<&T> {
-        self.by_host(host, |mut node| {
-            let mut longest = node.prefix.as_ref();
-            for segment in path::segments(path) {
-                let Some(next) = node.branches.get(segment) else { return longest };
-                (node, longest) = (next, next.prefix.as_ref().or(longest));
-            }
-            node.exact.as_ref().or(longest)
-        })
+    pub fn find(&self, question: Question<'_>) -> Option<&T> {
+        self.search(question).map(|(target, _)| target)
+    }
+
+    fn search(&self, question: Question<'_>) -> Option<(&T, Hold)> {
+        let matches = |regex: &Pattern, host: &[u8]| {
+            question.visit.is_some_and(|visit| visit.matches(regex, &Text::plain(host)))
+        };
+        let by_path = |paths| self.by_path(paths, question);
+        self.by_host.find(question.host, matches, by_path).or_else(|| by_path(&self.any_host))
+    }
+
+    /// An exact path; else the first regex, unless the longest prefix is final; else that prefix.
+    fn by_path(&self, paths: &Paths, question: Question<'_>) -> Option<(&T, Hold)> {
+        let path = question.path;
+        if let Some(entry) =
+            paths.exact.get(path).and_then(|places| self.best(places, question, |_| true))
+        {
+            return Some((entry.innermost(question).0, Hold::Firm));
+        }
+        let longest = paths.lengths.iter().find_map(|&length| {
+            let is_whole = length == 0 || path.get(length).is_none_or(|&next| next == b'/');
+            self.best(paths.prefixes.get(path.get(..length)?)?, question, |entry| {
+                is_whole || entry.is_text
+            })
+        });
+        let found = longest.map(|entry| entry.innermost(question));
+        if longest.is_some_and(|entry| entry.is_final) || matches!(found, Some((_, Hold::Firm))) {
+            return found;
+        }
+        let matching = paths.regexes.iter().find_map(|(regex, place)| {
+            Some(&self.entries[*place]).filter(|entry| {
+                question.visit.is_some_and(|visit| visit.path_matches(regex))
+                    && entry.fits(question)
+            })
+        });
+        matching.map(|entry| (entry.innermost(question).0, Hold::Firm)).or(found)
     }
 
     /// Among the protocols that have a route, the client's favourite wins.
-    pub fn for_connection(&self, server_name: &[u8], alpn: &[Vec<u8>]) -> Option<&T> {
-        self.by_host(server_name, |node| {
-            alpn.iter()
-                .find_map(|name| node.branches.get(&name[..]))
-                .unwrap_or(node)
-                .prefix
-                .as_ref()
+    fn best(
+        &self,
+        places: &[usize],
+        question: Question<'_>,
+        is_in_reach: impl Fn(&Entry<T>) -> bool,
+    ) -> Option<&Entry<T>> {
+        question.alpn.iter().map(Some).chain([None]).find_map(|alpn| {
+            let mut entries = places.iter().map(|&place| &self.entries[place]);
+            entries.find(|entry| {
+                entry.alpn.as_ref() == alpn && is_in_reach(entry) && entry.fits(question)
+            })
         })
     }
+}
 
-    fn by_host<'a>(
-        &'a self,
-        host: &[u8],
-        find: impl Fn(&'a Node<T>) -> Option<&'a T>,
-    ) -> Option<&'a T> {
-        if host.len() > LONGEST_NAME || (self.exact.is_empty() && self.below.is_empty()) {
-            return find(&self.any_host);
-        }
-        let host = canonical(host);
-        let parents = host
-            .iter()
-            .enumerate()
-            .filter(|&(at, &byte)| byte == b'.' && at > 0)
-            .map(|(at, _)| &host[at + 1..]);
-        let named = self
-            .exact
-            .get(&*host)
-            .into_iter()
-            .chain(parents.filter_map(|parent| self.below.get(parent)));
-        named.chain([&self.any_host]).find_map(find)
+impl Paths {
+    fn add(&mut self, reach: &Reach, place: usize, has_conditions: impl Fn(usize) -> bool) {
+        let places = match reach {
+            Reach::Regex(regex) => return self.regexes.push((regex.clone(), place)),
+            Reach::Exact(path) => self.exact.entry(path.clone()).or_default(),
+            Reach::Segments(prefix) | Reach::Text(prefix) => {
+                if let Err(at) = self.lengths.binary_search_by(|length| prefix.len().cmp(length)) {
+                    self.lengths.insert(at, prefix.len());
+                }
+                self.prefixes.entry(prefix.clone()).or_default()
+            }
+        };
+        let at = if has_conditions(place) {
+            places.partition_point(|&other| has_conditions(other))
+        } else {
+            places.len()
+        };
+        places.insert(at, place);
     }
 }
 
-/// In lower case, and without a final dot.
-pub fn canonical(host: &[u8]) -> Cow<'_, [u8]> {
-    let host = host.strip_suffix(b".").unwrap_or(host);
-    if host.iter().any(u8::is_ascii_uppercase) {
-        host.to_ascii_lowercase().into()
-    } else {
-        host.into()
+impl<T: Routed> Entry<T> {
+    fn has_conditions(&self) -> bool {
+        self.methods.is_some() || !self.headers.is_empty() || self.when.is_some()
+    }
+
+    fn fits(&self, question: Question<'_>) -> bool {
+        let Some(visit) = question.visit.filter(|_| self.has_conditions()) else {
+            return !self.has_conditions();
+        };
+        let fits_request = visit.request.as_ref().is_none_or(|request| {
+            let has = |(header, wanted): &(Spelling, Values)| {
+                let mut lines = request.head.headers.get_all(&header.name).into_iter();
+                lines.any(|line| {
+                    wanted.iter().any(|wanted| visit.text(wanted).bytes == line.as_bytes())
+                })
+            };
+            // A guard on GET would otherwise let HEAD by.
+            let covers = |MethodName(method): &MethodName| {
+                *method == request.method
+                    || (method == http::Method::GET && request.method == http::Method::HEAD)
+            };
+            self.methods.as_ref().is_none_or(|methods| methods.iter().any(covers))
+                && self.headers.iter().all(has)
+        });
+        fits_request && self.when.as_ref().is_none_or(|condition| visit.holds(condition))
+    }
+
+    fn innermost(&self, question: Question<'_>) -> (&T, Hold) {
+        self.target
+            .inner()
+            .and_then(|routes| routes.search(question))
+            .unwrap_or((&self.target, Hold::Loose))
     }
 }
-
-/// With a final dot. Anything longer is no name in DNS.
-pub const LONGEST_NAME: usize = 254;
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    impl Routed for usize {
+        fn inner(&self) -> Option<&Routes<Self>> {
+            None
+        }
+    }
 
     /// Each route leads to its own place in the list.
     fn table(protocol: &str, routes: &[&str]) -> Routes<usize> {
@@ -159,7 +238,7 @@ mod tests {
         );
         for (host, path, route) in [
             ("other", "/v1/deep/er", Some(0)),
-            ("example.com", "//v1//deep", Some(0)),
+            ("example.com", "/v1/deep", Some(0)),
             ("other", "/v1/deeper", None),
             ("x.example.com", "/v1/deep", Some(1)),
             ("a.b.example.com", "/v2", Some(1)),
@@ -172,7 +251,13 @@ mod tests {
             ("", "/x", None),
         ] {
             assert_eq!(
-                routes.for_request(host.as_bytes(), path.as_bytes()).copied(),
+                routes
+                    .find(Question {
+                        host: host.as_bytes(),
+                        path: path.as_bytes(),
+                        ..Question::default()
+                    })
+                    .copied(),
                 route,
                 "{host} {path}"
             );
@@ -184,11 +269,9 @@ mod tests {
         let routes =
             table("tcp", &["alpn = 'x'", "alpn = 'y'", "host = 'a'", "host = 'a', alpn = 'y'"]);
         let find = |name: &str, alpn: &[u8]| {
+            let alpn: Vec<_> = alpn.iter().map(|&name| vec![name]).collect();
             routes
-                .for_connection(
-                    name.as_bytes(),
-                    &alpn.iter().map(|&name| vec![name]).collect::<Vec<_>>(),
-                )
+                .find(Question { host: name.as_bytes(), alpn: &alpn, ..Question::default() })
                 .copied()
         };
         assert_eq!(

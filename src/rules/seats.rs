@@ -50,11 +50,7 @@ impl Seats {
 impl Seat {
     /// Counts it against `client`, unless that has `limit` already.
     pub fn assign(&mut self, client: IpAddr, limit: u32) -> bool {
-        let client = match client.to_canonical() {
-            // One IPv6 client has a whole /64 to connect from.
-            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
-            ip @ IpAddr::V4(_) => ip,
-        };
+        let client = client_key(client);
         let mut by_client = self.seats.by_client();
         let count = by_client.entry(client).or_default();
         if *count < limit {
@@ -77,6 +73,14 @@ impl Drop for Seat {
                 count.remove();
             }
         }
+    }
+}
+
+/// What counts as one client: an IPv6 client has a whole /64 to come from.
+pub fn client_key(client: IpAddr) -> IpAddr {
+    match client.to_canonical() {
+        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() >> 64 << 64).into(),
+        ip @ IpAddr::V4(_) => ip,
     }
 }
 

@@ -19,6 +19,8 @@ impl Thread {
                     let _ = started.send(Ok(runtime.handle().clone()));
                     // As a task, a panic in `main` drops what it owns, which is how its owner finds out.
                     let _ = runtime.block_on(runtime.spawn_local(main()));
+                    // A read from a disk that hangs must not hold up the exit.
+                    runtime.shutdown_background();
                 }
                 Err(error) => drop(started.send(Err(error))),
             })?;

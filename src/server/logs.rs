@@ -1,15 +1,16 @@
 //! The open access logs. Listeners that name one file share it, and a reload keeps it open.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, hash_map::Entry},
     num::NonZeroUsize,
     sync::Arc,
     time::Instant,
 };
 
 use crate::{
-    config::{self, AccessLog, Config, KeyPath, LogFormat, Name, Problem},
-    observe::{Counter, Flusher, Sink, Target, access},
+    config::{AccessLog, Config, Problem, Rules},
+    observe::{Counter, Flusher, Sink, Target},
+    visit::Log,
 };
 
 pub struct Logs {
@@ -26,42 +27,46 @@ impl Logs {
     }
 
     pub fn open(&mut self, config: &Config) -> Result<(), Problem> {
-        for (index, listener) in config.listeners.iter().enumerate() {
-            let Some(target) =
-                target(&listener.access_log).filter(|target| !self.sinks.contains_key(target))
-            else {
-                continue;
-            };
-            let sink =
-                Sink::open(target.clone(), self.workers, self.lost.clone()).map_err(|error| {
-                    KeyPath::of("listener")
-                        .index(index)
-                        .key("access_log")
-                        .key("path")
-                        .problem(format!("cannot open the access log: {error}"))
-                })?;
-            self.flushers.push(sink.flusher());
-            self.sinks.insert(target, Arc::new(sink));
+        for block in config.blocks() {
+            for target in block.rules.logs().map(|log| target(log, config)) {
+                if let Entry::Vacant(place) = self.sinks.entry(target) {
+                    let sink = Sink::open(place.key().clone(), self.workers, self.lost.clone())
+                        .map_err(|error| {
+                            block
+                                .path
+                                .key("access_log")
+                                .key("path")
+                                .problem(format!("cannot open the access log: {error}"))
+                        })?;
+                    self.flushers.push(sink.flusher());
+                    place.insert(Arc::new(sink));
+                }
+            }
         }
         Ok(())
     }
 
     pub fn close_all_but(&mut self, config: &Config) {
-        let wanted: HashSet<_> =
-            config.listeners.iter().filter_map(|listener| target(&listener.access_log)).collect();
+        let wanted: HashSet<_> = config
+            .blocks()
+            .flat_map(|block| block.rules.logs())
+            .map(|log| target(log, config))
+            .collect();
         self.sinks.retain(|target, _| wanted.contains(target));
         self.flushers.retain(Flusher::is_needed);
     }
 
-    /// For a listener of a config that has been opened.
-    pub fn of(&self, name: &Name, listener: &config::Listener) -> Option<Arc<access::Log>> {
-        let sink = self.sinks.get(&target(&listener.access_log)?)?.clone();
-        Some(Arc::new(access::Log {
-            sink,
-            format: listener.access_log.format,
-            listener: name.clone(),
-            protocol: listener.protocol,
-        }))
+    /// For rules of a config that has been opened.
+    pub fn of(&self, rules: &Rules, config: &Config) -> Arc<[Log]> {
+        rules
+            .logs()
+            .filter_map(|log| {
+                Some(Log {
+                    sink: self.sinks.get(&target(log, config))?.clone(),
+                    config: log.clone(),
+                })
+            })
+            .collect()
     }
 
     pub fn reopen(&self) {
@@ -73,7 +78,8 @@ impl Logs {
     }
 }
 
-fn target(log: &AccessLog) -> Option<Target> {
-    let file = log.path.as_ref().map(|path| path.as_path().components().collect());
-    (log.format != LogFormat::Off).then(|| file.map_or(Target::Stdout, Target::File))
+fn target(log: &AccessLog, config: &Config) -> Target {
+    log.path
+        .as_ref()
+        .map_or(Target::Stdout, |path| Target::at(&config.directory.join(path.as_path())))
 }

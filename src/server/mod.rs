@@ -197,13 +197,8 @@ impl Server {
             credentials: &self.bundle.credentials,
             workers: self.limits.workers,
         };
-        let snapshot = Arc::new(Snapshot::new(
-            &self.bundle.config,
-            &previous,
-            surroundings,
-            &self.logs,
-            self.limits,
-        ));
+        let snapshot =
+            Arc::new(Snapshot::new(&self.bundle, &previous, surroundings, &self.logs, self.limits));
         self.probes.follow(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
         self.workers.tell(|worker| Command::Follow(change.take_opened(worker))).await;

@@ -13,9 +13,11 @@ use super::logs::Logs;
 use crate::{
     config::{self, Config, Name, Protocol, SocketKey, Transport},
     observe::{PerWorker, warn_rarely},
-    proxy::Listener,
-    rules::{RateTable, Routes},
+    proxy::{Listener, Plan, Stock},
+    rules::{Ledger, RateTable},
+    source::Bundle,
     upstream::{Pool, Surroundings},
+    visit::{Maps, Venue},
 };
 
 #[derive(Default)]
@@ -25,6 +27,7 @@ pub struct Snapshot {
     pub pools: BTreeMap<Name, Arc<Pool>>,
     /// When the certificate in each file runs out, in seconds since 1970.
     pub expiries: BTreeMap<String, i64>,
+    ledgers: HashMap<Name, Arc<Ledger>>,
     by_name: HashMap<Name, Arc<Listener>>,
     by_port: HashMap<u16, Vec<(SocketKey, Arc<Listener>)>>,
 }
@@ -47,7 +50,7 @@ impl Limits {
 impl Snapshot {
     /// Compiles a valid config, carrying on the state of `previous`.
     pub fn new(
-        config: &Config,
+        Bundle { config, passwords, .. }: &Bundle,
         previous: &Self,
         surroundings: Surroundings<'_>,
         logs: &Logs,
@@ -56,85 +59,85 @@ impl Snapshot {
         let mut snapshot =
             Self { expiries: surroundings.credentials.expiries.clone(), ..Self::default() };
         let renamed = previous.renamed_by(config);
-        let pools = config.all_pools();
-        let mut fronts = HashMap::<_, Vec<_>>::new();
-        for (name, listener) in config.named_listeners() {
-            let unnamed = listener.upstreams.as_ref().map(|_| name);
-            for pool in listener.named_pools().cloned().chain(unnamed) {
-                fronts.entry(pool).or_default().push(&listener.listen);
-            }
-        }
-        for (name, (pool, protocol)) in &pools {
-            // An unnamed pool is renamed with its listener.
-            let inherited = renamed
-                .get(name)
-                .filter(|old| old.config.pool.is_none() && !pools.contains_key(&old.name));
-            let previous =
-                previous.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
-            let fronts = fronts.remove(name).unwrap_or_default();
-            let pool = Pool::new(name, (pool, *protocol), &fronts, previous, surroundings);
-            snapshot.pools.insert(name.clone(), Arc::new(pool));
-        }
+        snapshot.pools = previous.next_pools(config, &renamed, surroundings);
+        let ledgers = config.limits.iter().map(|(name, limit)| {
+            (name.clone(), Ledger::carry_on(previous.ledgers.get(name), limit))
+        });
+        snapshot.ledgers = ledgers.collect();
 
-        // UDP gets a share of the descriptors, so that it cannot starve the other listeners.
-        let over_udp = config
-            .listeners
+        let stock = Stock {
+            config,
+            pools: &snapshot.pools,
+            ledgers: &snapshot.ledgers,
+            passwords,
+            logs: &|rules| logs.of(rules, config),
+        };
+        let old = |name: &Name| previous.named(name).or(renamed.get(name).copied());
+        let counters: Vec<_> = config
+            .named_listeners()
+            .map(|(name, _)| {
+                old(&name).map_or_else(
+                    || Arc::new(PerWorker::new(limits.workers)),
+                    |old| old.counters.clone(),
+                )
+            })
+            .collect();
+        let of_http = counters
             .iter()
-            .flat_map(config::Listener::sockets)
-            .filter(|socket| socket.transport == Transport::Udp);
-        let share = limits.descriptors / over_udp.count().max(1);
-        let (default_flows, most_flows) = ((share / 2).min(MAX_DEFAULT_FLOWS), share / 4 * 3);
+            .zip(&config.listeners)
+            .filter(|(_, listener)| listener.protocol == Protocol::Http);
+        let (maps, totals) = (
+            Arc::new(Maps::new(config)),
+            of_http.map(|(counters, _)| counters.clone()).collect::<Arc<_>>(),
+        );
+        let flows = FlowShare::new(config, limits);
 
-        for (index, (name, config)) in config.named_listeners().enumerate() {
-            let own = config.pool.as_ref().or(config.upstreams.as_ref().map(|_| &name));
-            let pool = own.and_then(|own| snapshot.pools.get(own).cloned()).unwrap_or_else(|| {
-                Arc::new(Pool::new(
-                    &name,
-                    (&config::Pool::default(), None),
-                    &[],
-                    None,
-                    surroundings,
-                ))
-            });
-            let routes = || {
-                config
-                    .routes
-                    .iter()
-                    .filter_map(|route| Some((route, snapshot.pools.get(&route.pool)?.clone())))
-            };
+        for (index, ((name, config), counters)) in
+            config.named_listeners().zip(counters).enumerate()
+        {
+            let (plan, old) = (Plan::new(&name, config, &stock), old(&name));
+            let own = plan.root.rules.pool.as_ref().and_then(|own| plan.pools.get(own).cloned());
             let tells_address =
-                |pool: &Pool| pool.config.proxy_protocol.is_some() || pool.config.same_port;
-            let old = previous.named(&name).or(renamed.get(&name).copied());
-            let counters = old.map(|listener| listener.counters.clone());
+                |pool: &Arc<Pool>| pool.config.proxy_protocol.is_some() || pool.config.same_port;
             // Debts are kept as time at one rate, and mean nothing at another.
             let rates = old
                 .filter(|old| old.config.rate_limit == config.rate_limit)
                 .and_then(|old| old.rates.clone());
-            let flows = config.max_flows.map_or(default_flows, |flows| flows.get() as usize);
-            if flows > most_flows {
-                warn_rarely!(listener = %name, "`max_flows` is held to {most_flows}; raise the limit on open files");
-            }
             let listener = Arc::new(Listener {
                 name: name.clone(),
                 config: config.clone(),
                 // An HTTP connection lives on through a reload that may bring the need.
                 needs_local_address: config.protocol == Protocol::Http
-                    || tells_address(&pool)
-                    || routes().any(|(_, pool)| tells_address(&pool)),
-                pool,
-                routes: Routes::new(routes()),
+                    || !plan.is_plain
+                    || plan.pools.values().any(tells_address),
+                pool: own.unwrap_or_else(|| {
+                    Arc::new(Pool::new(
+                        &name,
+                        (&config::Pool::default(), None),
+                        &[],
+                        None,
+                        surroundings,
+                    ))
+                }),
+                plan,
+                venue: Arc::new(Venue {
+                    listener: name.clone(),
+                    protocol: config.protocol,
+                    maps: maps.clone(),
+                    totals: totals.clone(),
+                }),
+                directory: stock.config.directory.clone(),
                 tls: surroundings.credentials.terminator(index),
-                access_log: logs.of(&name, config),
                 traffic: old.map_or_else(
                     || Arc::new(PerWorker::new(limits.workers)),
                     |old| old.traffic.clone(),
                 ),
                 seats: old.map(|listener| listener.seats.clone()).unwrap_or_default(),
-                counters: counters.unwrap_or_else(|| Arc::new(PerWorker::new(limits.workers))),
+                counters,
                 rates: config
                     .rate_limit
                     .map(|_| rates.unwrap_or_else(|| Arc::new(RateTable::new(Instant::now())))),
-                sockets_per_worker: (flows.min(most_flows) / limits.workers).max(1),
+                sockets_per_worker: (flows.of(&name, config) / limits.workers).max(1),
             });
             snapshot.by_name.insert(name, listener.clone());
             for socket in config.sockets() {
@@ -147,6 +150,34 @@ impl Snapshot {
             snapshot.listeners.push(listener);
         }
         snapshot
+    }
+
+    /// The pools of `config`, which carry on the state of ours.
+    fn next_pools(
+        &self,
+        config: &Config,
+        renamed: &HashMap<Name, &Arc<Listener>>,
+        surroundings: Surroundings<'_>,
+    ) -> BTreeMap<Name, Arc<Pool>> {
+        let (pools, mut next) = (config.all_pools(), BTreeMap::new());
+        let mut fronts = HashMap::<_, Vec<_>>::new();
+        for (name, listener) in config.named_listeners() {
+            let unnamed = listener.upstreams.as_ref().map(|_| name);
+            for pool in listener.named_pools().cloned().chain(unnamed) {
+                fronts.entry(pool).or_default().push(&listener.listen);
+            }
+        }
+        for (name, (pool, protocol)) in &pools {
+            // An unnamed pool is renamed with its listener.
+            let inherited = renamed
+                .get(name)
+                .filter(|old| old.config.upstreams.is_some() && !pools.contains_key(&old.name));
+            let previous = self.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
+            let fronts = fronts.remove(name).unwrap_or_default();
+            let pool = Pool::new(name, (pool, *protocol), &fronts, previous, surroundings);
+            next.insert(name.clone(), Arc::new(pool));
+        }
+        next
     }
 
     /// Our listeners that `config` has under another name, by that name. A generated name changes
@@ -189,6 +220,32 @@ impl Snapshot {
         self.listeners
             .iter()
             .filter(move |listener| other.named(&listener.name).map(place) != Some(place(listener)))
+    }
+}
+
+/// The descriptors of one UDP port, which must not starve the other listeners.
+struct FlowShare(usize);
+
+impl FlowShare {
+    fn new(config: &Config, limits: Limits) -> Self {
+        let over_udp = config
+            .listeners
+            .iter()
+            .flat_map(config::Listener::sockets)
+            .filter(|socket| socket.transport == Transport::Udp);
+        Self(limits.descriptors / over_udp.count().max(1))
+    }
+
+    /// The most flows that `listener` keeps on a port.
+    fn of(&self, name: &Name, listener: &config::Listener) -> usize {
+        let most = self.0 / 4 * 3;
+        let flows = listener
+            .max_flows
+            .map_or((self.0 / 2).min(MAX_DEFAULT_FLOWS), |flows| flows.get() as usize);
+        if flows > most {
+            warn_rarely!(listener = %name, "`max_flows` is held to {most}; raise the limit on open files");
+        }
+        flows.min(most)
     }
 }
 

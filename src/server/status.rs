@@ -191,7 +191,7 @@ impl PoolStatus {
             .unresolved
             .iter()
             .map(|(config, reason)| UpstreamStatus::unresolved(config, reason));
-        let upstreams = pool.members.iter().map(UpstreamStatus::of).chain(unresolved);
+        let upstreams = pool.distinct_members().map(UpstreamStatus::of).chain(unresolved);
         Self { name: pool.name().to_string(), upstreams: upstreams.collect() }
     }
 }

@@ -1,16 +1,18 @@
 //! Text in, a [`Bundle`] out: a config with all that its files hold. And word of when any of those has changed.
 
+mod passwords;
 mod read;
 mod token;
 #[cfg(feature = "cli")]
 mod watch;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+pub use passwords::Passwords;
 use sha2::{Digest, Sha256};
 pub use token::Token;
 #[cfg(feature = "cli")]
@@ -36,6 +38,7 @@ pub struct Bundle {
     pub config: Config,
     pub credentials: Credentials,
     pub token: Option<Token>,
+    pub passwords: HashMap<FilePath, Arc<Passwords>>,
     /// Names the config on the admin listener.
     pub sha256: Option<String>,
 }
@@ -156,13 +159,36 @@ impl Named<'_> {
                     })
                     .ok()
             });
+        let passwords = self.passwords(&config, &mut problems);
         match Credentials::load(&config, &mut |file| self.read(file)) {
             Ok(credentials) if problems.is_empty() => {
-                return Ok(Bundle { config, credentials, token, sha256: None });
+                return Ok(Bundle { config, credentials, token, passwords, sha256: None });
             }
             loaded => problems.extend(loaded.err().into_iter().flatten()),
         }
         Err(problems)
+    }
+
+    fn passwords(
+        &mut self,
+        config: &Config,
+        problems: &mut Vec<Problem>,
+    ) -> HashMap<FilePath, Arc<Passwords>> {
+        let mut all = HashMap::new();
+        for block in config.blocks() {
+            let Some(auth) = config::on(block.rules.basic_auth.as_ref())
+                .filter(|auth| !all.contains_key(&auth.file))
+            else {
+                continue;
+            };
+            match self.read(&auth.file).and_then(|bytes| {
+                Passwords::parse(&bytes).map_err(|error| format!("{}: {error}", auth.file))
+            }) {
+                Ok(passwords) => drop(all.insert(auth.file.clone(), Arc::new(passwords))),
+                Err(error) => problems.push(block.path.key("basic_auth").problem(error)),
+            }
+        }
+        all
     }
 
     fn read(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {

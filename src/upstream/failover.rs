@@ -7,9 +7,9 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Depth, Lease, Member, Pool, Slot};
+use super::{BadAddress, Depth, Lease, Member, Pool, Slot};
 use crate::{
-    config::{Endpoint, HttpVersion},
+    config::{Endpoint, HttpVersion, Retry},
     net::{channel::Channel, dial::DialError},
     wire::proxy_protocol::Ends,
 };
@@ -23,6 +23,7 @@ pub struct Failover<'p> {
     /// To be tried first.
     preferred: Option<&'p Member>,
     tried: SmallVec<[&'p Member; 2]>,
+    most_tries: usize,
     timeouts: u8,
     last_error: Option<DialError>,
 }
@@ -40,10 +41,12 @@ pub enum Unreachable {
     Full,
     #[error("no upstream could be reached: {0}")]
     Dial(DialError),
+    #[error(transparent)]
+    Address(#[from] BadAddress),
 }
 
 impl<'p> Failover<'p> {
-    pub fn new(pool: &'p Pool, ends: &'p Ends, port: u16, slot: Slot) -> Self {
+    pub fn new(pool: &'p Pool, ends: &'p Ends, port: u16, slot: Slot, retry: &Retry) -> Self {
         Self {
             pool,
             ends,
@@ -51,6 +54,7 @@ impl<'p> Failover<'p> {
             slot,
             preferred: None,
             tried: SmallVec::new(),
+            most_tries: retry.tries(),
             timeouts: 0,
             last_error: None,
         }
@@ -64,7 +68,7 @@ impl<'p> Failover<'p> {
     /// The upstream to try next, or why there is none.
     pub fn pick(&mut self, depth: Depth) -> Result<Pick<'p>, Unreachable> {
         let mut why = Unreachable::Empty;
-        while self.tried.len() < MAX_ATTEMPTS && self.timeouts < MAX_TIMEOUTS {
+        while self.tried.len() < self.most_tries && self.timeouts < MAX_TIMEOUTS {
             let tried = |member: &Member| self.tried.iter().any(|&other| ptr::eq(other, member));
             let member = match self
                 .preferred
@@ -85,6 +89,21 @@ impl<'p> Failover<'p> {
             why = Unreachable::Full;
         }
         Err(self.last_error.take().map_or(why, Unreachable::Dial))
+    }
+
+    /// Whether it has given up with upstreams untried, because those are down.
+    pub fn has_passed_over_some(&self) -> bool {
+        let willing = self.pool.members.iter().filter(|member| !member.upstream.is_draining());
+        self.tried.len() < willing.count().clamp(1, self.most_tries) && self.timeouts < MAX_TIMEOUTS
+    }
+
+    /// Why the last attempt to connect failed. The next pick no longer knows.
+    pub fn give_up(&mut self) -> Unreachable {
+        self.last_error.take().map_or(Unreachable::Empty, Unreachable::Dial)
+    }
+
+    pub fn last_error(&self) -> Option<&DialError> {
+        self.last_error.as_ref()
     }
 
     /// Where `member` is dialled for this client.
@@ -129,9 +148,15 @@ impl<'p> Failover<'p> {
     }
 
     /// A connection to the first upstream that accepts one, where that is all that can be asked of it.
-    pub async fn connect(mut self, patience: Duration) -> Result<(Channel, Lease), Unreachable> {
+    /// `note` hears of each that is tried.
+    pub async fn connect(
+        &mut self,
+        patience: Duration,
+        mut note: impl FnMut(&Member),
+    ) -> Result<(Channel, Lease), Unreachable> {
         loop {
             let (Pick { member, lease }, started) = (self.pick(Depth::Any)?, Instant::now());
+            note(member);
             if let Some(channel) = self.attempt(member, patience, self.dial(member, None)).await {
                 member.upstream.report_latency(started.elapsed());
                 member.upstream.report_success();
@@ -140,9 +165,6 @@ impl<'p> Failover<'p> {
         }
     }
 }
-
-/// Refusals are quick, but a dead pool of thousands must not cost thousands of dials a request.
-const MAX_ATTEMPTS: usize = 32;
 
 /// Timeouts are slow, and after a few the client has given up anyway.
 const MAX_TIMEOUTS: u8 = 3;

@@ -16,6 +16,8 @@ pub struct Health {
     streak: u32,
     /// Failures of real traffic in a row, and the time of the last.
     failures: Option<(u32, Instant)>,
+    /// Until then, a success leaves the failures standing.
+    unforgiven_until: Option<Instant>,
     ejection: Option<Ejection>,
     /// How long the last ejection was meant to last, and until when.
     last_ejection: Option<(Duration, Instant)>,
@@ -121,8 +123,10 @@ impl Health {
         self.streak = 0;
     }
 
-    pub fn handle_success(&mut self) {
-        self.failures = None;
+    pub fn handle_success(&mut self, now: Instant) {
+        if self.unforgiven_until.is_none_or(|until| until <= now) {
+            self.failures = None;
+        }
     }
 
     pub fn handle_failure(
@@ -139,6 +143,7 @@ impl Health {
         let recent = self.failures.filter(|&(_, last)| now < last + MEMORY);
         let count = recent.map_or(0, |(count, _)| count).saturating_add(1);
         self.failures = Some((count, now));
+        self.unforgiven_until = policy.window.map(|window| now + window.get());
         if count >= policy.failures() && may_eject() {
             let reason = match count {
                 1 => format!("ejected after a failure: {cause}"),
@@ -185,7 +190,7 @@ mod tests {
                 '+' => health.handle_check(Verdict::Passed, THRESHOLDS),
                 '-' => health.handle_check(Verdict::Failed("check".into()), THRESHOLDS),
                 't' => health.handle_check(Verdict::WrongTime("time".into()), THRESHOLDS),
-                'o' => health.handle_success(),
+                'o' => health.handle_success(now),
                 'x' | '5' => {
                     let fault = if event == 'x' { Fault::Absence } else { Fault::Status };
                     health.handle_failure(now, fault, &"failed", &Passive::default(), || true);

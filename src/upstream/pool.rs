@@ -13,11 +13,18 @@ use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{
-    Dialler, Drainer, Fault, Member, Resolver, Upstream, balance::rendezvous::Bidder,
-    discovery::Found, pool_state::PoolState, rotation::Rotation, sticky::Sticky,
+    Dialler, Drainer, Fault, Member, Resolver, Upstream,
+    balance::{nginx, rendezvous::Bidder},
+    discovery::Found,
+    given::Given,
+    pool_state::PoolState,
+    rotation::Rotation,
+    sticky::Sticky,
 };
 use crate::{
-    config::{self, Balance, Bounded, Check, Endpoint, Listen, Name, Protocol, UpstreamAddress},
+    config::{
+        self, Balance, Bounded, Check, Endpoint, Listen, Name, Protocol, Retry, UpstreamAddress,
+    },
     net::{
         dial::{self, DialError},
         tls::Credentials,
@@ -39,6 +46,9 @@ pub struct Pool {
     pub unresolved: Vec<(config::Upstream, String)>,
     pub sticky: Option<Sticky>,
     pub(super) balance: Balance,
+    pub(super) like_nginx: Option<nginx::Layout>,
+    /// For a pool with `address`.
+    pub(super) given: Option<Given>,
     /// Whether any pick depends on how busy upstreams are.
     pub(super) weighs_load: bool,
     pub(super) state: Arc<PoolState>,
@@ -84,7 +94,11 @@ impl Pool {
             unresolved: Vec::new(),
             sticky: None,
             balance,
-            weighs_load: !(balance == Balance::RoundRobin || balance.is_hash())
+            like_nginx: None,
+            given: None,
+            weighs_load: !(balance == Balance::RoundRobin
+                || balance.is_hash()
+                || balance.is_like_nginx())
                 || config.upstreams.iter().any(|entry| entry.max_conns.is_some()),
             state: previous.map_or_else(
                 || Arc::new(PoolState::new(name, workers)),
@@ -107,7 +121,9 @@ impl Pool {
             {
                 Ok(all) => all
                     .into_iter()
-                    .filter(|found| found.host.is_none() || !spelt_out.contains(&found.address))
+                    .filter(|found| {
+                        found.host.is_none() || entry.repeat || !spelt_out.contains(&found.address)
+                    })
                     .for_each(|found| pool.add(found, entry, previous, workers)),
                 Err(reason) => pool.unresolved.push((entry.clone(), reason)),
             }
@@ -116,8 +132,70 @@ impl Pool {
             pool.rotation.store(previous.rotation.load_full());
         }
         pool.follow_orders();
+        pool.lay_out_like_nginx();
+        pool.given =
+            config.address.as_ref().map(|_| Given::new(&pool, fronts, previous, surroundings));
         pool.sticky = config.sticky.as_ref().map(|sticky| Sticky::new(sticky, name, &pool.members));
         pool
+    }
+
+    /// The pool of the addresses that one value of its `address` has led to.
+    pub(super) fn with_members(
+        &self,
+        entry: &config::Upstream,
+        found: Vec<Found>,
+        previous: Option<&Self>,
+        workers: NonZeroUsize,
+    ) -> Self {
+        // Nothing would time the end of an ejection.
+        let passive =
+            config::Passive { failures: Some(Bounded::of::<0>()), ..self.config.passive.clone() };
+        let mut pool = Self {
+            name: self.name.clone(),
+            config: config::Pool { address: None, passive, ..self.config.clone() },
+            dialler: self.dialler.clone(),
+            check_dialler: Dialler::default(),
+            members: Vec::new(),
+            unresolved: Vec::new(),
+            sticky: None,
+            like_nginx: None,
+            given: None,
+            state: self.state.clone(),
+            rotation: ArcSwapOption::empty(),
+            by_address: HashMap::default(),
+            ..*self
+        };
+        for found in found {
+            pool.add(found, entry, previous, workers);
+        }
+        pool
+    }
+
+    fn lay_out_like_nginx(&mut self) {
+        let peers = self
+            .members
+            .iter()
+            .enumerate()
+            .filter(|(_, member)| !member.config.backup)
+            .map(|(place, member)| {
+                let config::Upstream { hash_as, address, .. } = &member.config;
+                nginx::Peer {
+                    place,
+                    weight: member.weight,
+                    server: hash_as.as_ref().map_or_else(|| address.to_string(), Name::to_string),
+                }
+            });
+        self.like_nginx =
+            self.balance.is_like_nginx().then(|| nginx::Layout::new(self.balance, peers.collect()));
+    }
+
+    /// Without those that repeat an address.
+    pub fn distinct_members(&self) -> impl Iterator<Item = &Member> + Clone {
+        let firsts =
+            self.members.iter().enumerate().filter(|(place, member)| {
+                self.by_address.get(&member.upstream.address) == Some(place)
+            });
+        firsts.map(|(_, member)| member)
     }
 
     /// If two names lead to one address, the first speaks for it.
@@ -129,11 +207,16 @@ impl Pool {
         workers: NonZeroUsize,
     ) {
         let Found { address, host, priority, weight } = found;
-        if self.by_address.contains_key(&address) {
+        let is_repeated = self.by_address.contains_key(&address);
+        if is_repeated && !entry.repeat {
             return;
         }
-        let known = previous
-            .and_then(|previous| Some(&previous.members[*previous.by_address.get(&address)?]));
+        let is_alike = |member: &&Member| member.upstream.address == address;
+        let known = previous.and_then(|previous| {
+            let mut alike =
+                previous.members[*previous.by_address.get(&address)?..].iter().filter(is_alike);
+            alike.nth(if is_repeated { self.members.iter().filter(is_alike).count() } else { 0 })
+        });
         let upstream = if let Some(known) = known {
             known.upstream.clone()
         } else {
@@ -162,7 +245,7 @@ impl Pool {
             fingerprint: hasher.digest128(),
             bidder: Bidder::new(&address, weight),
         });
-        self.by_address.insert(address, self.members.len() - 1);
+        self.by_address.entry(address).or_insert(self.members.len() - 1);
     }
 
     pub fn name(&self) -> &Name {
@@ -196,20 +279,37 @@ impl Pool {
         if upstream.is_up() {
             // Held so that two workers cannot both take the last place among the ejected.
             let _one_at_a_time = self.state.ejecting.lock().unwrap_or_else(PoisonError::into_inner);
-            upstream.report_failure(fault, cause, &self.config.passive, || self.may_eject(fault));
+            upstream.report_failure(fault, cause, &self.passive_for(upstream), || {
+                self.may_eject(fault)
+            });
         }
     }
 
-    pub fn count_request(&self) {
-        self.state.retries.local().handle_request(self.config.retry.budget());
+    /// The pool's settings, with those that the upstream has of its own.
+    fn passive_for(&self, upstream: &Upstream) -> config::Passive {
+        let mut passive = self.config.passive.clone();
+        if let Some(Member { config, .. }) =
+            self.members.iter().find(|member| std::ptr::eq(&raw const *member.upstream, upstream))
+        {
+            passive.failures = config.failures.or(passive.failures);
+            if let own @ Some(_) = config.eject_for {
+                (passive.eject_for, passive.max_eject_for, passive.window) =
+                    (own, own, passive.window.and(own));
+            }
+        }
+        passive
+    }
+
+    pub fn count_request(&self, retry: &Retry) {
+        self.state.retries.local().handle_request(retry.budget());
     }
 
     pub fn count_retry(&self) {
         self.state.retries.local().handle_retry();
     }
 
-    pub fn can_afford_retry(&self) -> bool {
-        self.state.retries.local().allows_retry(self.config.retry.budget())
+    pub fn can_afford_retry(&self, retry: &Retry) -> bool {
+        self.state.retries.local().allows_retry(retry.budget())
     }
 
     fn may_eject(&self, fault: Fault) -> bool {
@@ -238,7 +338,7 @@ impl Pool {
 }
 
 /// Leaves out the addresses of a name that cannot be dialled, or that lead back to a listener in front.
-fn usable(
+pub(super) fn usable(
     mut found: Vec<Found>,
     config: &config::Pool,
     fronts: &[&Listen],

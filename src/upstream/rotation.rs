@@ -108,7 +108,11 @@ impl Rotation {
         };
         let load = |place: usize| members[place].load(warmth(place));
         match balance {
-            Balance::RoundRobin => due(),
+            // The hashes of nginx take turns when their own candidates are used up.
+            Balance::RoundRobin
+            | Balance::NginxHash
+            | Balance::NginxConsistent
+            | Balance::NginxIpHash => due(),
             Balance::LeastConn if self.is_large() => load::lightest(
                 due().into_iter().chain((1..SAMPLE).filter_map(|_| self.draw(members))),
                 load,

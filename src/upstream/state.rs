@@ -195,7 +195,7 @@ impl Upstream {
 
     pub fn report_success(&self) {
         if self.has_failures.load(Ordering::Relaxed) {
-            self.update("", Health::handle_success);
+            self.update("", |health| health.handle_success(Instant::now()));
         }
     }
 

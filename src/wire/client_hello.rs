@@ -9,6 +9,8 @@ pub struct ClientHello {
     pub server_name: Option<Vec<u8>>,
     /// In the client's order of preference.
     pub alpn: Vec<Vec<u8>>,
+    /// The highest that it offers.
+    pub version: u16,
 }
 
 /// The first byte of any TLS connection.
@@ -34,12 +36,12 @@ pub fn parse(bytes: &[u8]) -> Parsed<ClientHello> {
 }
 
 fn read(mut body: Reader<'_>) -> Option<ClientHello> {
-    // The version and the random; then the session, the cipher suites and the compression methods.
-    body.take(34)?;
+    let mut hello = ClientHello { version: body.number()?, ..ClientHello::default() };
+    // The random; then the session, the cipher suites and the compression methods.
+    body.take(32)?;
     for width in [1, 2, 1] {
         body.vector(width)?;
     }
-    let mut hello = ClientHello::default();
     let mut extensions = body.vector(2).unwrap_or(Reader(&[]));
     while let Some(kind) = extensions.take(2) {
         let mut content = extensions.vector(2)?;
@@ -52,6 +54,12 @@ fn read(mut body: Reader<'_>) -> Option<ClientHello> {
             ALPN => {
                 let mut names = content.vector(2)?;
                 hello.alpn = std::iter::from_fn(|| Some(names.vector(1)?.0.to_vec())).collect();
+            }
+            SUPPORTED_VERSIONS => {
+                let mut offered = content.vector(1).unwrap_or(Reader(&[]));
+                let known =
+                    std::iter::from_fn(|| offered.number()).filter(|version| version >> 8 == 3);
+                hello.version = known.max().unwrap_or(hello.version);
             }
             _ => {}
         }
@@ -66,6 +74,10 @@ impl<'a> Reader<'a> {
         self.0.split_off(..length)
     }
 
+    fn number(&mut self) -> Option<u16> {
+        Some(u16::from_be_bytes(*self.take(2)?.first_chunk()?))
+    }
+
     /// Bytes that follow their own length, which is `width` bytes wide.
     fn vector(&mut self, width: usize) -> Option<Self> {
         let length =
@@ -77,6 +89,7 @@ impl<'a> Reader<'a> {
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: &[u8] = &[0, 0];
 const ALPN: &[u8] = &[0, 16];
+const SUPPORTED_VERSIONS: &[u8] = &[0, 43];
 
 #[cfg(test)]
 mod tests {
@@ -114,6 +127,7 @@ mod tests {
         let expected = ClientHello {
             server_name: Some(b"a.example".to_vec()),
             alpn: vec![b"h2".to_vec(), b"http/1.1".to_vec()],
+            version: 0x304,
         };
         for size in [3, 700, 16_384] {
             let bytes = hello(size);

@@ -23,6 +23,7 @@ fn check(config: &str) -> Finished {
     let (launch, shop) = (authority.launch(), authority.issue("shop.test"));
     fs::write(launch.directory.path().join("shop.pem"), shop.cert + &shop.key).unwrap();
     fs::write(launch.directory.path().join("admin.token"), "0123456789abcdef").unwrap();
+    fs::write(launch.directory.path().join("users.htpasswd"), "a:{PLAIN}b").unwrap();
     fs::write(launch.path(), config).unwrap();
     Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(launch.path()))
 }
@@ -60,6 +61,16 @@ fn every_key_is_in_the_reference() {
         "[[listener]]\n[listener.tls]",
         "[[listener]]\n[[listener.route]]",
         "[[listener]]\n[listener.access_log]",
+        "[[listener]]\n[[listener.site]]",
+        "[[listener]]\n[[listener.steps]]",
+        "[[listener]]\n[[listener.steps]]\n[listener.steps.if]",
+        "[[listener]]\n[listener.files]",
+        "[[listener]]\n[listener.gzip]",
+        "[[listener]]\n[listener.respond]",
+        "[[listener]]\n[listener.request_headers]",
+        "[[listener]]\n[listener.error_pages]",
+        "[variable.a]",
+        "[limit.a]",
         "[pool.a.tls]",
         "[pool.a.sticky]",
         "[pool.a.retry]",
@@ -141,7 +152,7 @@ fn the_shipped_schema_is_the_generated_one_and_explains_every_listener_key() {
     for (key, property) in schema["definitions"]["Listener"]["properties"].as_object().unwrap() {
         assert!(
             property["description"].is_string()
-                || ["route", "tls", "rate_limit"].contains(&key.as_str()),
+                || ["route", "site", "tls", "rate_limit"].contains(&key.as_str()),
             "{key}"
         );
     }

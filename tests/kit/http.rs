@@ -228,6 +228,19 @@ impl HttpClient {
     }
 }
 
+/// One request on a connection of its own, from a method and a target, and lines such as `"X: y\r\n"`.
+#[track_caller]
+pub fn ask(address: SocketAddr, start: &str, headers: &str) -> Message {
+    let host = if headers.to_ascii_lowercase().contains("host:") { "" } else { "Host: test\r\n" };
+    let mut client = HttpClient::connect(address);
+    client.write(format!("{start} HTTP/1.1\r\n{host}{headers}\r\n"));
+    if start.starts_with("HEAD") {
+        Message::read_head(&mut client.0).unwrap()
+    } else {
+        client.response()
+    }
+}
+
 /// One request on a connection of its own.
 #[track_caller]
 pub fn get(address: SocketAddr, target: &str) -> Message {

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 pub use balancer::{Balancer, Launch, evenkeel, listener, pool, pooled_listener};
 pub use config_map::ConfigMap;
 pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
-pub use http::{HttpClient, HttpUpstream, Message, get, read_chunk, response};
+pub use http::{HttpClient, HttpUpstream, Message, ask, get, read_chunk, response};
 pub use load::Load;
 pub use name_server::NameServer;
 pub use ports::{free_address, free_port, free_ports};

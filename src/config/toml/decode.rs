@@ -9,9 +9,10 @@ use std::fmt;
 use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Unexpected, Visitor};
 use toml::de::DeValue;
 
-use super::env::{Environment, expand};
+use super::env::{Dollars, Environment, expand};
 use crate::config::{
     KeyPath, Problem,
+    forms::{OTHER_KEYS, TEMPLATED},
     problem::{Step, alternatives, nearest},
 };
 
@@ -19,7 +20,7 @@ pub fn decode<T: DeserializeOwned>(
     value: &DeValue<'_>,
     environment: Environment<'_>,
 ) -> Result<T, DecodeError> {
-    T::deserialize(Decoder { value, environment })
+    T::deserialize(Decoder::new(value, environment))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +38,20 @@ pub enum Blame {
 }
 
 impl DecodeError {
+    fn unknown_key(written: &str, known: &[&str]) -> Self {
+        let key: String = written.escape_debug().take(64).collect();
+        match nearest(written, known.iter().copied()) {
+            Some(word) => Self::custom(format_args!("unknown key `{key}`; did you mean `{word}`?")),
+            None => {
+                Self::custom(format_args!("unknown key `{key}`; expected {}", alternatives(known)))
+            }
+        }
+    }
+
+    fn at_key(self, key: &str) -> Self {
+        Self { blame: Blame::Key, ..self }.under(Step::Key(key.to_owned()))
+    }
+
     fn under(mut self, step: Step) -> Self {
         self.problem.path.0.insert(0, step);
         self
@@ -70,13 +85,7 @@ impl de::Error for DecodeError {
     }
 
     fn unknown_field(written: &str, known: &'static [&'static str]) -> Self {
-        let key: String = written.escape_debug().take(64).collect();
-        match nearest(written, known.iter().copied()) {
-            Some(word) => Self::custom(format_args!("unknown key `{key}`; did you mean `{word}`?")),
-            None => {
-                Self::custom(format_args!("unknown key `{key}`; expected {}", alternatives(known)))
-            }
-        }
+        Self::unknown_key(written, known)
     }
 
     fn missing_field(key: &'static str) -> Self {
@@ -88,13 +97,27 @@ impl de::Error for DecodeError {
 struct Decoder<'a> {
     value: &'a DeValue<'a>,
     environment: Environment<'a>,
+    dollars: Dollars,
+    /// The keys of this table that the struct round this one has taken.
+    taken: &'static [&'static str],
 }
 
-impl Decoder<'_> {
+impl<'a> Decoder<'a> {
+    fn new(value: &'a DeValue<'a>, environment: Environment<'a>) -> Self {
+        Self { value, environment, dollars: Dollars::Plain, taken: &[] }
+    }
+
+    fn entries(self) -> Result<impl Iterator<Item = (&'a str, &'a DeValue<'a>)>, DecodeError> {
+        let DeValue::Table(table) = self.value else { return Err(self.mismatch("a table")) };
+        Ok(table.iter().map(|(key, value)| (&**key.get_ref(), value.get_ref())))
+    }
+
     /// Any scalar as text. Each type parses its own, so `2` and `"${WORKERS}"` are read alike.
     fn text(self) -> Result<String, DecodeError> {
         match self.value {
-            DeValue::String(text) => expand(text, self.environment).map_err(DecodeError::custom),
+            DeValue::String(text) => {
+                expand(text, self.environment, self.dollars).map_err(DecodeError::custom)
+            }
             DeValue::Integer(number) => Ok(i128::from_str_radix(number.as_str(), number.radix())
                 .map_or_else(|_| number.to_string(), |number| number.to_string())),
             DeValue::Float(number) => Ok(number.to_string()),
@@ -162,23 +185,46 @@ impl<'de> de::Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
-        let DeValue::Table(table) = self.value else { return Err(self.mismatch("a table")) };
-        let entries = table.iter().map(|(key, value)| (&**key.get_ref(), value.get_ref()));
-        visitor.visit_map(Entries { entries: entries.peekable(), table: self })
+        visitor.visit_map(Entries { entries: self.entries()?.peekable(), table: self })
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, DecodeError> {
+        let dollars = if name == TEMPLATED { Dollars::Doubled } else { self.dollars };
+        visitor.visit_newtype_struct(Self { dollars, ..self })
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         _name: &'static str,
-        _keys: &'static [&'static str],
+        keys: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, DecodeError> {
-        self.deserialize_map(visitor)
+        if keys.contains(&OTHER_KEYS) {
+            let own = self.entries()?.filter(|(key, _)| *key != OTHER_KEYS && keys.contains(key));
+            let entries = own.chain([(OTHER_KEYS, self.value)]).peekable();
+            return visitor.visit_map(Entries { entries, table: Self { taken: keys, ..self } });
+        }
+        let taken = self.taken.iter().copied().filter(|&key| key != OTHER_KEYS);
+        let left =
+            || Ok(self.entries()?.filter(|(key, _)| !taken.clone().any(|other| other == *key)));
+        if !self.taken.is_empty()
+            && let Some((key, _)) = left()?.find(|(key, _)| !keys.contains(key))
+        {
+            let known =
+                taken.clone().chain(keys.iter().copied().filter(|key| !self.taken.contains(key)));
+            return Err(DecodeError::unknown_key(key, &known.collect::<Vec<_>>()).at_key(key));
+        }
+        visitor
+            .visit_map(Entries { entries: left()?.peekable(), table: Self { taken: &[], ..self } })
     }
 
     serde::forward_to_deserialize_any! {
         i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct
-        newtype_struct tuple tuple_struct identifier ignored_any
+        tuple tuple_struct identifier ignored_any
     }
 }
 
@@ -221,9 +267,7 @@ impl<'de, 'a, I: Iterator<Item = (&'a str, &'a DeValue<'a>)>> de::MapAccess<'de>
         } else {
             Err(DecodeError::custom("expected a key with no spaces round it"))
         };
-        decoded.map(Some).map_err(|error| {
-            DecodeError { blame: Blame::Key, ..error }.under(Step::Key(key.to_owned()))
-        })
+        decoded.map(Some).map_err(|error| error.at_key(key))
     }
 
     fn next_value_seed<S: de::DeserializeSeed<'de>>(
@@ -232,7 +276,10 @@ impl<'de, 'a, I: Iterator<Item = (&'a str, &'a DeValue<'a>)>> de::MapAccess<'de>
     ) -> Result<S::Value, DecodeError> {
         let (key, value) =
             self.entries.next().ok_or_else(|| DecodeError::custom("a key has no value"))?;
-        seed.deserialize(Decoder { value, ..self.table })
+        if key == OTHER_KEYS && !self.table.taken.is_empty() {
+            return seed.deserialize(self.table);
+        }
+        seed.deserialize(Decoder::new(value, self.table.environment))
             .map_err(|error| error.under(Step::Key(key.to_owned())))
     }
 }

@@ -20,7 +20,19 @@ pub enum ExpandError {
     TooLong,
 }
 
-pub fn expand(mut text: &str, environment: Environment<'_>) -> Result<String, ExpandError> {
+/// How a `$` in a variable's value is written out.
+#[derive(Clone, Copy)]
+pub enum Dollars {
+    Plain,
+    /// As a template has it.
+    Doubled,
+}
+
+pub fn expand(
+    mut text: &str,
+    environment: Environment<'_>,
+    dollars: Dollars,
+) -> Result<String, ExpandError> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
         expanded.push_str(before);
@@ -30,7 +42,7 @@ pub fn expand(mut text: &str, environment: Environment<'_>) -> Result<String, Ex
             continue;
         }
         let (reference, rest) = after.split_once('}').ok_or(ExpandError::Malformed)?;
-        expanded.push_str(&look_up(reference, environment)?);
+        expanded.push_str(&look_up(reference, environment, dollars)?);
         if expanded.len() > MAX_LENGTH {
             return Err(ExpandError::TooLong);
         }
@@ -39,7 +51,11 @@ pub fn expand(mut text: &str, environment: Environment<'_>) -> Result<String, Ex
     Ok(expanded + text)
 }
 
-fn look_up(reference: &str, environment: Environment<'_>) -> Result<String, ExpandError> {
+fn look_up(
+    reference: &str,
+    environment: Environment<'_>,
+    dollars: Dollars,
+) -> Result<String, ExpandError> {
     let (name, default) = match reference.split_once(":-") {
         Some((name, default)) => (name, Some(default)),
         None => (reference, None),
@@ -55,7 +71,12 @@ fn look_up(reference: &str, environment: Environment<'_>) -> Result<String, Expa
             Ok(default.to_owned())
         }
         (Some(value), _) => {
-            value.into_string().map_err(|_| ExpandError::NotUnicode(name.to_owned()))
+            let value =
+                value.into_string().map_err(|_| ExpandError::NotUnicode(name.to_owned()))?;
+            Ok(match dollars {
+                Dollars::Plain => value,
+                Dollars::Doubled => value.replace('$', "$$"),
+            })
         }
         (None, _) => Err(ExpandError::Unset(name.to_owned())),
     }
@@ -69,13 +90,17 @@ mod tests {
     use super::*;
 
     fn expanded(text: &str) -> Result<String, ExpandError> {
-        expand(text, &|name| match name {
-            "HOST" => Some("app".into()),
-            "EMPTY" => Some("".into()),
-            "SLY" => Some("${HOST}".into()),
-            "LONG" => Some("x".repeat(100_000).into()),
-            _ => None,
-        })
+        expand(
+            text,
+            &|name| match name {
+                "HOST" => Some("app".into()),
+                "EMPTY" => Some("".into()),
+                "SLY" => Some("${HOST}".into()),
+                "LONG" => Some("x".repeat(100_000).into()),
+                _ => None,
+            },
+            Dollars::Plain,
+        )
     }
 
     #[test]

@@ -36,7 +36,7 @@ impl Validator<'_> {
             if let Some(tls) = &listener.tls {
                 self.listener_tls(&path.key("tls"), tls, listener.protocol);
             }
-            self.routes(&path.key("route"), listener);
+            self.blocks(&path, listener);
             self.no_loop(&path, listener);
         }
     }
@@ -85,14 +85,22 @@ impl Validator<'_> {
 
     fn pool_choice(&mut self, path: &KeyPath, name: &Name, listener: &Listener) {
         let pools = &self.config.pools;
-        match (&listener.pool, &listener.upstreams) {
-            (None, None) if !listener.routes.is_empty() => {}
-            (None, None) => self.refuse(path.clone(), "a listener needs `pool` or `upstreams`"),
-            (Some(_), Some(_)) => {
+        let rules = &listener.rules;
+        let has_more =
+            !(listener.routes.is_empty() && listener.sites.is_empty() && rules.steps().is_empty());
+        match &listener.upstreams {
+            None if rules.has_action() || has_more => {}
+            None => self.refuse(path.clone(), "a listener needs `pool` or `upstreams`"),
+            Some(_) if rules.pool.is_some() => {
                 self.refuse(path.key("pool"), "a listener takes `pool` or `upstreams`, not both");
             }
-            (Some(pool), None) => self.pool_exists(path.key("pool"), pool),
-            (None, Some(upstreams)) => {
+            Some(_) if rules.has_action() && rules.pool_by.is_none() => {
+                self.refuse(
+                    path.key("upstreams"),
+                    "these upstreams would get nothing, as the listener has another action",
+                );
+            }
+            Some(upstreams) => {
                 if pools.contains_key(name) {
                     let message = format!(
                         "these upstreams form a pool with the listener's name, `{name}`, \
@@ -133,6 +141,7 @@ impl Validator<'_> {
         self.refuse_keys(path, [
             (on_unix && listener.transports().contains(&Transport::Udp), "listen", "a Unix socket carries no datagrams; it needs protocol `tcp` or `http`, or `dns` with `tls`"),
             (passes && listener.trusted_proxies.is_some(), "trusted_proxies", "with `forwarding_headers = \"pass\"`, every client's headers are kept"),
+            (listener.proxy_protocol_trusted.is_some() && listener.proxy_protocol_from.is_none(), "proxy_protocol_trusted", "this needs `proxy_protocol_from`"),
         ]);
     }
 
@@ -160,7 +169,7 @@ impl Validator<'_> {
     fn datagram_settings(&mut self, path: &KeyPath, listener: &Listener) {
         let expects_replies = listener.replies.is_some() && !listener.is_one_way();
         if listener.protocol == Protocol::Udp
-            && listener.response_timeout.is_some()
+            && listener.rules.response_timeout.is_some()
             && !expects_replies
         {
             self.refuse(

@@ -3,16 +3,23 @@
 mod listeners;
 mod pools;
 mod routes;
+mod rules;
+mod variables;
 
-use super::{Config, KeyPath, Name, Problem, problem::nearest, report::MAX_ENTRIES};
+use std::collections::HashSet;
+
+use super::{Config, KeyPath, Name, Problem, VariableName, problem::nearest, report::MAX_ENTRIES};
 
 impl Config {
     /// Everything that is wrong with this config. It may be served if nothing is.
     pub fn problems(&self, ports: Ports) -> Vec<Problem> {
-        let mut validator = Validator { config: self, problems: Vec::new() };
+        let mut validator =
+            Validator { config: self, defined: self.defined_variables(), problems: Vec::new() };
         validator.listeners();
         validator.addresses();
         validator.pools();
+        validator.variables();
+        validator.limits();
         if ports == Ports::Fixed {
             validator.fixed_ports();
         }
@@ -48,6 +55,7 @@ pub enum Ports {
 
 struct Validator<'a> {
     config: &'a Config,
+    defined: HashSet<&'a VariableName>,
     problems: Vec<Problem>,
 }
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::Validator;
 use crate::config::{
-    Balance, Check, HashOn, KeyPath, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress,
+    Check, HashOn, Health, KeyPath, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress,
     Statuses, TlsChoice, Transport, Upstream, UpstreamAddress, problem::alternatives,
 };
 
@@ -28,7 +28,13 @@ impl Validator<'_> {
         for (name, pool) in &self.config.pools {
             let path = KeyPath::of("pool").key(name.as_str());
             let Users { protocols, transports } = users.remove(name).unwrap_or_default();
-            self.upstreams(&path.key("upstreams"), &pool.upstreams, &transports);
+            if pool.address.is_none() {
+                self.upstreams(&path.key("upstreams"), &pool.upstreams, &transports);
+            }
+            self.given_address(&path, pool, &transports);
+            for (key, template) in pool.templates() {
+                self.template(&path.key(key), template, &protocols);
+            }
             self.balancing(&path, pool, &protocols);
             self.dialling(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
@@ -56,8 +62,8 @@ impl Validator<'_> {
             self.refuse(path.clone(), "expected at least one address in `upstreams`");
         }
         let mut seen = HashSet::new();
-        for (index, Upstream { address, .. }) in upstreams.iter().enumerate() {
-            if !seen.insert(address) {
+        for (index, Upstream { address, repeat, .. }) in upstreams.iter().enumerate() {
+            if !seen.insert(address) && !repeat {
                 let message = format!("{address} is listed twice; give it a `weight` instead");
                 self.refuse(path.index(index), message);
             }
@@ -67,9 +73,23 @@ impl Validator<'_> {
         }
     }
 
+    fn given_address(&mut self, path: &KeyPath, pool: &Pool, transports: &[Transport]) {
+        let is_given = pool.address.is_some();
+        self.refuse_keys(path, [
+            (is_given && pool.allow.is_none(), "address", "`address` needs `allow`: the networks that it may lead to"),
+            (is_given && !pool.upstreams.is_empty(), "address", "a pool takes `upstreams` or `address`, not both"),
+            (is_given && transports.contains(&Transport::Udp), "address", "a listener sends this pool datagrams, which cannot wait for a name to be looked up"),
+            (is_given && pool.health != Health::default(), "health", "a pool with `address` has no upstreams to check"),
+            (is_given && pool.sticky.is_some(), "sticky", "a pool with `address` has no upstreams to stick to"),
+            (is_given && pool.same_port, "same_port", "with `address`, write `$listener_port` there"),
+            (!is_given && pool.allow.is_some(), "allow", "`allow` needs `address`"),
+            (!is_given && pool.allow_ports.is_some(), "allow_ports", "`allow_ports` needs `address`"),
+        ]);
+    }
+
     fn balancing(&mut self, path: &KeyPath, pool: &Pool, protocols: &[Protocol]) {
         self.agree(path.key("balance"), "`balance`", protocols, |protocol| pool.balance(protocol));
-        let hashes = pool.balance(None) == Balance::Hash;
+        let hashes = pool.balance(None).takes_key();
         self.refuse_keys(
             path,
             [
@@ -151,9 +171,9 @@ impl Validator<'_> {
                     "`sticky` needs an http listener; `balance = \"client-ip\"` serves the others",
                 ),
                 (
-                    unused && pool.retry != Retry::default(),
+                    unused && pool.retry != Retry { tries: pool.retry.tries, ..Retry::default() },
                     "retry",
-                    "`retry` needs an http listener",
+                    "`retry` needs an http listener; the others take only `retry.tries`",
                 ),
                 (
                     unused && pool.passive.statuses.is_some(),

@@ -29,20 +29,24 @@ impl Connector {
     pub(super) fn new(
         verifier: Arc<dyn ServerCertVerifier>,
         identity: Option<&Identity>,
-        server_name: Option<config::ServerName>,
+        tls: &config::UpstreamTls,
         digest: [u8; 32],
     ) -> Result<Self, rustls::Error> {
         let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_safe_default_protocol_versions()?
             .dangerous()
             .with_custom_certificate_verifier(verifier);
-        let config = match identity {
+        let mut config = match identity {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
                 identity.certified.clone(),
             ))),
             None => builder.with_no_client_auth(),
         };
-        Ok(Self { rustls: Arc::new(config).into(), server_name, digest })
+        config.enable_sni = tls.sni;
+        if !tls.resume {
+            config.resumption = rustls::client::Resumption::disabled();
+        }
+        Ok(Self { rustls: Arc::new(config).into(), server_name: tls.server_name.clone(), digest })
     }
 
     /// `host` is the name that `endpoint` was found under. The caller bounds the time that this takes.

@@ -120,10 +120,7 @@ impl Loader<'_> {
             None => None,
         };
         let digest = self.digest(&format!("{tls:?}"), [&tls.ca, &tls.cert]);
-        self.note(
-            path.clone(),
-            Connector::new(verifier, identity.as_deref(), tls.server_name.clone(), digest),
-        )
+        self.note(path.clone(), Connector::new(verifier, identity.as_deref(), tls, digest))
     }
 
     fn identity(&mut self, path: &KeyPath, pair: &Pair) -> Option<Arc<Identity>> {

@@ -3,11 +3,12 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
-    time::Instant,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use super::body::{Upload, UploadState};
-use crate::{net::channel::Channel, observe::access::Visit, runtime::Task, upstream::Lease};
+use crate::{net::channel::Channel, rules::Permit, runtime::Task, upstream::Lease, visit::Visit};
 
 #[derive(Default)]
 pub struct Call {
@@ -16,12 +17,43 @@ pub struct Call {
     /// Sends the rest of an upload whose response has already begun.
     pub late_upload: Cell<Option<Task>>,
     /// The upstream's side, once it has agreed to an upgrade.
-    pub tunnel: Cell<Option<Box<(Channel, Lease)>>>,
-    /// `None` if there is no access log.
-    pub visit: RefCell<Option<Box<Visit>>>,
+    pub tunnel: Cell<Option<Box<Tunnel>>>,
+    /// `None` on a listener without rules or a log.
+    pub record: RefCell<Option<Rc<Record>>>,
     /// Set when something moves, and cleared by the one who keeps the time.
     pub progressed: Cell<bool>,
     phase: Cell<Phase>,
+}
+
+pub struct Tunnel {
+    pub upstream: Channel,
+    pub idle_timeout: Duration,
+    /// What it counts against, for as long as it lasts.
+    pub claims: (Lease, Vec<Permit>),
+}
+
+/// What rules know of a request, and what they ask of its connection.
+pub struct Record {
+    pub visit: RefCell<Visit>,
+    pub permits: Cell<Vec<Permit>>,
+    /// The longest pause in the response's body.
+    pub read_timeout: Cell<Option<Duration>>,
+    /// The names of the headers that rules have given the response, as they were written.
+    pub spellings: Cell<Vec<Arc<str>>>,
+    /// Whether there is to be no response at all.
+    pub hangs_up: Cell<bool>,
+}
+
+impl Record {
+    pub fn new(visit: Visit) -> Rc<Self> {
+        Rc::new(Self {
+            visit: visit.into(),
+            permits: Cell::default(),
+            read_timeout: Cell::default(),
+            spellings: Cell::default(),
+            hangs_up: Cell::default(),
+        })
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -41,6 +73,21 @@ impl Call {
     pub fn enter(&self, phase: Phase) {
         self.phase.set(phase);
         self.progressed.set(true);
+    }
+
+    /// Does nothing on a listener without rules or a log.
+    pub fn note(&self, change: impl FnOnce(&mut Visit)) {
+        if let Some(record) = &*self.record.borrow() {
+            change(&mut record.visit.borrow_mut());
+        }
+    }
+
+    pub fn read_timeout(&self) -> Option<Duration> {
+        self.record.borrow().as_ref()?.read_timeout.get()
+    }
+
+    pub fn hangs_up(&self) -> bool {
+        self.record.borrow().as_ref().is_some_and(|record| record.hangs_up.get())
     }
 
     pub fn upload_state(&self) -> UploadState {

@@ -1,11 +1,17 @@
 //! One client connection, in whichever version of HTTP.
 
-use std::{cell::OnceCell, io, rc::Rc, time::Duration};
+use std::{
+    cell::{Cell, OnceCell},
+    io,
+    rc::Rc,
+    time::Duration,
+};
 
-use tokio::{io::AsyncWriteExt, time::Instant};
+use tokio::time::Instant;
 
 use super::{KeepAlive, headers::Origin, http1, http2};
 use crate::{
+    config::{self, Bounded},
     net::{accept::Accepted, channel::Channel},
     observe::warn_rarely,
     proxy::{
@@ -14,6 +20,7 @@ use crate::{
     },
     rules::Seat,
     upstream::Pool,
+    visit::Connection,
     wire::{Parsed, proxy_protocol::Ends},
 };
 
@@ -26,12 +33,35 @@ pub struct Client {
     pub listener: Rc<LiveListener>,
     /// The answer to every request, if the client is not to be served.
     pub refusal: Option<Refusal>,
+    /// How many it has begun.
+    pub requests: Cell<u32>,
+    connection: OnceCell<Box<Connection>>,
     shared_links: Rc<KeepAlive>,
     own_links: OnceCell<Rc<KeepAlive>>,
     _seat: Seat,
 }
 
 impl Client {
+    pub fn connection(&self) -> &Connection {
+        self.connection.get_or_init(|| Box::new(Connection::new(self.ends)))
+    }
+
+    /// Whether the connection is to take no request after those that it has begun.
+    pub fn is_spent(&self) -> bool {
+        let config = &self.listener.get().config;
+        let most = if config.keep_alive_timeout.is_some_and(|timeout| timeout.0.is_zero()) {
+            Some(1)
+        } else {
+            config.max_requests.map(Bounded::get)
+        };
+        most.is_some_and(|most| self.requests.get() >= most)
+    }
+
+    /// How long it may be without a request.
+    pub fn patience(&self, config: &config::Listener) -> Duration {
+        if self.requests.get() == 0 { config.idle_timeout() } else { config.keep_alive_timeout() }
+    }
+
     /// A connection that began with a PROXY header speaks for this client, and can serve no other.
     pub fn links(&self, pool: &Pool) -> &Rc<KeepAlive> {
         if pool.dialler.proxy_protocol.is_some() {
@@ -58,16 +88,6 @@ pub async fn serve(
     }
 }
 
-/// Says that nothing more will come, and reads what still does. Closing on unread input sends a
-/// reset, which can overtake the end of the response.
-pub async fn linger(channel: &mut Channel) {
-    let part = async {
-        channel.shutdown().await?;
-        tokio::io::copy(channel.stream(), &mut tokio::io::sink()).await
-    };
-    let _ = tokio::time::timeout(LINGER, part).await;
-}
-
 enum Speech {
     Http1,
     Http2,
@@ -78,7 +98,7 @@ async fn open(
     listener: Rc<LiveListener>,
     shared_links: Rc<KeepAlive>,
 ) -> Option<(Channel, Rc<Client>, Speech)> {
-    let Arrival { inbound, ends, port, seat, refusal, .. } =
+    let Arrival { inbound, ends, port, seat, refusal, connection } =
         door::receive(accepted, &listener).await?;
     let mut channel = inbound
         .open()
@@ -97,6 +117,8 @@ async fn open(
         origin,
         listener,
         refusal,
+        requests: Cell::new(0),
+        connection: connection.map_or_else(OnceCell::new, OnceCell::from),
         shared_links,
         own_links: OnceCell::new(),
         _seat: seat,

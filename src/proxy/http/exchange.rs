@@ -1,30 +1,30 @@
 //! One request, from its head to the head of its response, in whichever versions of HTTP.
 
-use std::rc::Rc;
+use std::{borrow::Cow, rc::Rc};
 
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{CONTENT_TYPE, SET_COOKIE},
     request,
 };
-use http_body::Body;
 
 use super::{
     body::{Inflow, Recording, ResponseBody, Source, UploadState},
-    call::Call,
+    call::{Call, Tunnel},
     client::Client,
     failure::Failure,
     forward::{Answer, Forward},
     headers::{self, Content},
-    keys,
+    keys, ruled,
     tally::Tally,
     target,
 };
 use crate::{
     observe::warn_rarely,
-    proxy::{Listener, door::Refusal},
-    rules::path,
-    upstream::{Failover, Pool},
+    proxy::{Listener, plan::Node},
+    rules::{Question, Routes, path},
+    upstream::{Failover, Pool, Slot},
+    visit,
 };
 
 /// Always has an answer: the upstream's, or one that says why there is none.
@@ -35,50 +35,103 @@ pub async fn respond(
 ) -> Response<ResponseBody> {
     let listener = client.listener.get();
     let exchange = Exchange { client, call, listener: &listener };
-    let mut tally = Tally::begin(client, call, &request);
-    let is_head = request.method() == Method::HEAD;
-    let response = exchange.run(request).await.unwrap_or_else(|failure| explain(&failure, is_head));
+    let mut tally = Tally::begin(client, call);
+    client.requests.set(client.requests.get().saturating_add(1));
+    let (head, body) = request.into_parts();
+    let recording = Recording::new(body, headers::length(&head.headers));
+    call.upload.replace(recording.upload());
+    let response = if listener.plan.is_plain {
+        let is_head = head.method == Method::HEAD;
+        exchange.run(head, recording).await.unwrap_or_else(|failure| explain(&failure, is_head))
+    } else {
+        // Boxed, so that a plain request carries no room for it.
+        Box::pin(ruled::respond(exchange, head, recording, tally.began)).await
+    };
     tally.answer(response.status());
     response.map(|source| ResponseBody::new(source, tally))
 }
 
-struct Exchange<'a> {
-    client: &'a Client,
-    call: &'a Call,
-    listener: &'a Listener,
+#[derive(Clone, Copy)]
+pub struct Exchange<'a> {
+    pub client: &'a Client,
+    pub call: &'a Call,
+    pub listener: &'a Listener,
+}
+
+/// Where a request goes, and on what terms.
+#[derive(Clone, Copy)]
+pub struct Course<'a> {
+    pub node: &'a Node,
+    pub pool: &'a Pool,
+    pub slot: Slot,
 }
 
 impl<'a> Exchange<'a> {
-    async fn run(&self, request: Request<Inflow>) -> Result<Response<Source>, Failure> {
-        let Self { client, call, listener } = *self;
-        let (mut head, body) = request.into_parts();
-        let content = if body.is_end_stream() { Content::None } else { Content::Some };
-        let (length, limit) = (
-            headers::length(&head.headers),
-            listener.config.max_body_size.map_or(u64::MAX, |size| size.0),
-        );
-        let recording = Recording::new(body, length, limit);
-        call.upload.replace(recording.upload());
-
-        let pool = self.route(&mut head)?;
-        headers::prepare_request(&mut head, content, &client.origin, &listener.config)?;
-        if length.is_some_and(|length| length > limit) {
-            return Err(Failure::Refused(StatusCode::PAYLOAD_TOO_LARGE));
+    async fn run(
+        self,
+        mut head: request::Parts,
+        recording: Recording,
+    ) -> Result<Response<Source>, Failure> {
+        let Self { client, listener, .. } = self;
+        if let Some(refusal) = client.refusal {
+            return Err(Failure::TurnedAway(refusal));
         }
+        if !listener.admits(client.origin.ip) {
+            return Err(Failure::Refused(StatusCode::FORBIDDEN));
+        }
+        target::settle(&mut head)?;
+        let node = self.route(&head)?;
+        let pool = node.choice.only().ok_or(Failure::Refused(StatusCode::NOT_FOUND))?;
+        headers::settle_framing(&mut head.headers)?;
+        recording.limit_to(node.rules.max_body_size())?;
+        let content = if recording.is_empty() { Content::None } else { Content::Some };
+        headers::prepare_request(
+            &mut head,
+            content,
+            &client.origin,
+            (&listener.config, &node.rules),
+        );
+        let slot = pool.slot(client.ends.client, |hash_on| keys::key(&head, hash_on));
+        let response = self.forward(Course { node, pool, slot }, &head, &recording).await;
+        recording.stop();
+        response
+    }
 
+    fn route(self, head: &request::Parts) -> Result<&'a Node, Failure> {
+        let (root, path) = (&self.listener.plan.root, self.decode(head.uri.path())?);
+        let find = |routes: &'a Routes<Node>| {
+            routes.find(Question {
+                host: visit::Request::host_in(head),
+                path: &path,
+                ..Question::default()
+            })
+        };
+        Ok(root.routes.as_ref().and_then(find).unwrap_or(root))
+    }
+
+    pub fn decode(self, raw: &str) -> Result<Cow<'_, [u8]>, Failure> {
+        let config = &self.listener.config;
+        let is_valid = config.refuse_bad_escapes != Some(true) || path::has_valid_escapes(raw);
+        path::decode(raw, config.dot_segments.unwrap_or_default())
+            .filter(|_| is_valid)
+            .ok_or(Failure::BAD_REQUEST)
+    }
+
+    /// `head` is ready for the upstream.
+    pub async fn forward(
+        self,
+        course: Course<'_>,
+        head: &request::Parts,
+        recording: &Recording,
+    ) -> Result<Response<Source>, Failure> {
+        let (Self { client, call, listener }, Course { node, pool, slot }) = (self, course);
         let cookie =
             pool.sticky.as_ref().and_then(|sticky| keys::cookie(&head.headers, &sticky.cookie));
-        let slot = pool.slot(client.ends.client, |hash_on| keys::slot(&head, hash_on));
-        let failover = Failover::new(pool, &client.ends, client.port, slot).preferring(cookie);
-        let answer = Forward { client, call, listener, pool, head: &head, recording: &recording }
-            .run(failover)
-            .await;
-        recording.stop();
-        let mut answer = answer.inspect_err(|failure| {
-            if !failure.is_clients_fault() {
-                warn_rarely!(listener = %listener.name, pool = %pool.name(), "answered {}: {failure}", failure.status().as_u16());
-            }
-        })?;
+        let failover = Failover::new(pool, &client.ends, client.port, slot, node.retry(pool))
+            .preferring(cookie);
+        let answer =
+            Forward { client, call, listener, node, pool, head, recording }.run(failover).await;
+        let mut answer = answer.inspect_err(|failure| self.warn(pool, failure))?;
         if let Some(sticky) = pool
             .sticky
             .as_ref()
@@ -90,34 +143,33 @@ impl<'a> Exchange<'a> {
                 .headers_mut()
                 .append(SET_COOKIE, headers::displayed(sticky.header(answer.member) + secure));
         }
-        self.deliver(answer)
+        self.deliver(node, answer)
     }
 
-    /// The pool for a request that may be served.
-    fn route(&self, head: &mut request::Parts) -> Result<&'a Pool, Failure> {
-        let Listener { config, routes, .. } = self.listener;
-        if let Some(refusal) = self.client.refusal {
-            return Err(Failure::TurnedAway(refusal));
+    pub fn warn(self, pool: &Pool, failure: &Failure) {
+        if !failure.is_clients_fault() {
+            warn_rarely!(listener = %self.listener.name, pool = %pool.name(), "answered {}: {failure}", failure.status().as_u16());
         }
-        if !self.listener.admits(self.client.origin.ip) {
-            return Err(Failure::Refused(StatusCode::FORBIDDEN));
-        }
-        target::settle(head)?;
-        let path = path::decode(head.uri.path(), config.dot_segments.unwrap_or_default())
-            .ok_or(Failure::BAD_REQUEST)?;
-        let routed = (!config.routes.is_empty())
-            .then(|| routes.for_request(target::host(head), &path))
-            .flatten();
-        Ok(routed.or(self.listener.own_pool()).ok_or(Failure::Refused(StatusCode::NOT_FOUND))?)
     }
 
     fn deliver(
-        &self,
+        self,
+        node: &Node,
         Answer { response, link, lease, .. }: Answer<'_>,
     ) -> Result<Response<Source>, Failure> {
         let call = self.call;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            call.tunnel.set(Some(Box::new((link.into_channel().ok_or(Failure::Unasked)?, lease))));
+            let permits = call
+                .record
+                .borrow()
+                .as_ref()
+                .map(|record| record.permits.take())
+                .unwrap_or_default();
+            call.tunnel.set(Some(Box::new(Tunnel {
+                upstream: link.into_channel().ok_or(Failure::Unasked)?,
+                idle_timeout: self.listener.config.tunnel_timeout(&node.rules),
+                claims: (lease, permits),
+            })));
             return Ok(response.map(|_| Source::own(None)));
         }
         // A server that says yes before it has said `100 Continue` may still want the body.
@@ -129,18 +181,13 @@ impl<'a> Exchange<'a> {
         }
         let (link, late_upload) = link.split_off_upload(call.upload_state().is_under_way());
         call.late_upload.set(late_upload);
-        Ok(response.map(|inflow| Source { inflow, link, lease: Some(lease) }))
+        Ok(response.map(|inflow| Source { inflow, link, lease: Some(lease), gzip: None }))
     }
 }
 
 fn explain(failure: &Failure, is_head: bool) -> Response<Source> {
-    let text = match failure {
-        Failure::TurnedAway(refusal) if !matches!(refusal, Refusal::Barred) => {
-            format!("{}: {refusal}\n", failure.status())
-        }
-        _ => format!("{}\n", failure.status()),
-    };
-    let mut response = Response::new(Source::own((!is_head).then(|| text.into())));
+    let mut response =
+        Response::new(Source::own((!is_head).then(|| (failure.summary() + "\n").into())));
     *response.status_mut() = failure.status();
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
     response

@@ -3,7 +3,11 @@
 use http::StatusCode;
 
 use super::link::SendError;
-use crate::{net::dial::DialError, proxy::door::Refusal, upstream::Unreachable};
+use crate::{
+    net::dial::DialError,
+    proxy::door::Refusal,
+    upstream::{BadAddress, Unreachable},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -29,7 +33,10 @@ impl Failure {
         match self {
             Self::Refused(status) => *status,
             Self::TurnedAway(Refusal::NotTls) => StatusCode::BAD_REQUEST,
-            Self::TurnedAway(Refusal::Barred) => StatusCode::FORBIDDEN,
+            Self::TurnedAway(Refusal::Barred)
+            | Self::Unreachable(Unreachable::Address(BadAddress::Forbidden)) => {
+                StatusCode::FORBIDDEN
+            }
             Self::TurnedAway(Refusal::ClientFull) => StatusCode::TOO_MANY_REQUESTS,
             Self::TurnedAway(Refusal::ListenerFull) | Self::Unreachable(Unreachable::Full) => {
                 StatusCode::SERVICE_UNAVAILABLE
@@ -41,6 +48,20 @@ impl Failure {
                 StatusCode::GATEWAY_TIMEOUT
             }
             Self::Unreachable(_) | Self::Broken(_) | Self::Unasked => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    /// The status, and the cause if the client may know it.
+    pub fn summary(&self) -> String {
+        match self {
+            Self::TurnedAway(refusal) if !matches!(refusal, Refusal::Barred) => {
+                format!("{}: {refusal}", self.status())
+            }
+            _ => format!(
+                "{} {}",
+                self.status().as_u16(),
+                self.status().canonical_reason().unwrap_or("Error")
+            ),
         }
     }
 

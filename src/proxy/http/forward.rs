@@ -25,16 +25,19 @@ use super::{
     link::{Destination, Fate, Link},
 };
 use crate::{
-    config::HttpVersion,
-    proxy::Listener,
+    config::{HttpVersion, Retry},
+    net::dial::DialError,
+    proxy::{Listener, plan::Node},
     runtime::Alarm,
     upstream::{Depth, Failover, Fault, Lease, Member, Pick, Pool},
+    visit::head_size,
 };
 
 pub struct Forward<'a, 'p> {
     pub client: &'a Client,
     pub call: &'a Call,
     pub listener: &'a Listener,
+    pub node: &'a Node,
     pub pool: &'p Pool,
     pub head: &'a request::Parts,
     pub recording: &'a Recording,
@@ -60,20 +63,25 @@ enum Outcome<'p> {
 impl<'p> Forward<'_, 'p> {
     pub async fn run(self, mut failover: Failover<'p>) -> Result<Answer<'p>, Failure> {
         // An HTTP/2 upstream can hand any request back unseen, as it does when it shuts down.
-        if self.head.method.is_idempotent() || self.version() == HttpVersion::Http2 {
+        if self.may_repeat() || self.version() == HttpVersion::Http2 {
             self.recording.record();
         }
-        self.pool.count_request();
-        if let Some(visit) = &mut *self.call.visit.borrow_mut() {
-            visit.pool = Some(self.pool.name().clone());
-        }
+        self.pool.count_request(self.retry());
+        self.call.note(|visit| visit.pool = None);
         let (mut attempts, mut is_retry, mut fallback) = (1, false, None);
         loop {
             // An upstream that is down is no better a bet than the answer in hand.
             let pick = match failover.pick(if attempts == 1 { Depth::Any } else { Depth::NoWorse })
             {
                 Ok(pick) => pick,
-                Err(why) => return fallback.map_or(Err(why.into()), |fallback: Box<_>| *fallback),
+                Err(why) => {
+                    let result = fallback.map_or(Err(why.into()), |fallback: Box<_>| *fallback);
+                    if result.is_err() && failover.has_passed_over_some() {
+                        self.call.note(|visit| visit.begin_attempt(self.pool.name(), None));
+                        self.note_failure(StatusCode::BAD_GATEWAY);
+                    }
+                    return result;
+                }
             };
             if std::mem::take(&mut is_retry) {
                 self.pool.count_retry();
@@ -85,7 +93,17 @@ impl<'p> Forward<'_, 'p> {
                 }
                 Outcome::Final(result) | Outcome::Retriable(result) => return result,
                 Outcome::Unseen(failure) => fallback = fallback.or(Some(Box::new(Err(failure)))),
-                Outcome::Unreached => {}
+                Outcome::Unreached => {
+                    let is_timeout = matches!(failover.last_error(), Some(DialError::TimedOut));
+                    self.note_failure(if is_timeout {
+                        StatusCode::GATEWAY_TIMEOUT
+                    } else {
+                        StatusCode::BAD_GATEWAY
+                    });
+                    if !(self.retry().covers_errors() || (is_timeout && self.retry().timeouts)) {
+                        return Err(failover.give_up().into());
+                    }
+                }
             }
         }
     }
@@ -102,9 +120,9 @@ impl<'p> Forward<'_, 'p> {
             version: self.version(),
             preserve_case: config.preserves_header_case(),
         };
-        if let Some(visit) = &mut *self.call.visit.borrow_mut() {
-            visit.upstream = Some(member.upstream.address.clone());
-        }
+        self.call.note(|visit| {
+            visit.begin_attempt(self.pool.name(), Some(member.upstream.address.clone()))
+        });
         let (mut kept, mut tries_left) = (links.take(&destination), TRIES_PER_UPSTREAM);
         loop {
             let is_reused = kept.is_some();
@@ -119,7 +137,7 @@ impl<'p> Forward<'_, 'p> {
             let link = match kept.take().ok_or_else(open) {
                 Ok(link) => Some(link),
                 Err(opening) => {
-                    Box::pin(failover.attempt(member, config.connect_timeout(), opening)).await
+                    Box::pin(failover.attempt(member, self.node.connect_timeout, opening)).await
                 }
             };
             let Some(mut link) = link else { return Outcome::Unreached };
@@ -132,8 +150,7 @@ impl<'p> Forward<'_, 'p> {
             let is_unseen = fate == Some(Fate::Unseen);
             // The upstream may close a connection just as we use it. That is no fault of its own.
             let is_stale = is_unseen || (is_reused && fate == Some(Fate::Lost));
-            let may_repeat =
-                self.recording.is_replayable() && (is_unseen || self.head.method.is_idempotent());
+            let may_repeat = self.recording.is_replayable() && (is_unseen || self.may_repeat());
             match failure {
                 _ if failure.is_clients_fault() || (is_stale && !may_repeat) => {
                     return Outcome::Final(Err(failure));
@@ -143,13 +160,15 @@ impl<'p> Forward<'_, 'p> {
                 Failure::TimedOut => link.distrust(),
                 _ => {}
             }
+            self.note_failure(failure.status());
             self.pool.report_failure(&member.upstream, Fault::Response, &failure);
             return match failure {
                 _ if is_unseen => Outcome::Unseen(failure),
-                Failure::TimedOut if !self.pool.config.retry.timeouts => {
-                    Outcome::Final(Err(failure))
+                Failure::TimedOut if self.retry().timeouts => Outcome::Retriable(Err(failure)),
+                Failure::Broken(_) if self.retry().covers_errors() => {
+                    Outcome::Retriable(Err(failure))
                 }
-                _ => Outcome::Retriable(Err(failure)),
+                _ => Outcome::Final(Err(failure)),
             };
         }
     }
@@ -165,6 +184,14 @@ impl<'p> Forward<'_, 'p> {
         if is_hostless {
             request.headers_mut().insert(HOST, headers::displayed(member.authority()));
         }
+        self.call.note(|visit| {
+            let words = request.method().as_str().len()
+                + request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+            visit.note_attempt(|attempt, time| {
+                (attempt.connected, attempt.sent) =
+                    (Some(time), head_size(words, request.headers()))
+            });
+        });
         let started = Instant::now();
         let mut sent = pin!(link.send(request));
         let sleep = pin!(tokio::time::sleep_until((started + self.patience()).into()));
@@ -195,6 +222,14 @@ impl<'p> Forward<'_, 'p> {
     fn judge(&self, mut answer: Answer<'p>) -> Outcome<'p> {
         let (upstream, status) = (&answer.member.upstream, answer.response.status());
         let (mut head, body) = answer.response.into_parts();
+        self.call.note(|visit| {
+            let size = head_size(3 + status.canonical_reason().map_or(0, str::len), &head.headers);
+            visit.note_attempt(|attempt, time| {
+                (attempt.answered, attempt.status, attempt.head_received) =
+                    (Some(time), Some(status), size)
+            });
+            visit.upstream_headers.clone_from(&head.headers);
+        });
         if let Err(failure) =
             headers::prepare_response(&mut head, &self.head.headers, &self.listener.config)
         {
@@ -214,7 +249,7 @@ impl<'p> Forward<'_, 'p> {
         }
         // The answer is kept in case no other comes, so its link must be done with the body.
         let is_done = matches!(self.call.upload_state(), UploadState::Done);
-        if is_done && self.pool.config.retry.covers(status) {
+        if is_done && self.retry().covers(status) {
             Outcome::Retriable(Ok(answer))
         } else {
             Outcome::Final(Ok(answer))
@@ -222,10 +257,27 @@ impl<'p> Forward<'_, 'p> {
     }
 
     fn may_retry(&self, attempts: u32) -> bool {
-        attempts < self.pool.config.retry.attempts()
-            && self.head.method.is_idempotent()
+        attempts < self.retry().attempts()
+            && self.may_repeat()
             && self.recording.is_replayable()
-            && self.pool.can_afford_retry()
+            && self.pool.can_afford_retry(self.retry())
+    }
+
+    /// Whether it may go out again after an upstream has seen it.
+    fn may_repeat(&self) -> bool {
+        self.head.method.is_idempotent() || self.retry().any_method
+    }
+
+    fn retry(&self) -> &Retry {
+        self.node.retry(self.pool)
+    }
+
+    fn note_failure(&self, status: StatusCode) {
+        self.call.note(|visit| {
+            visit.note_attempt(|attempt, time| {
+                (attempt.status, attempt.ended) = (Some(status), Some(time))
+            })
+        });
     }
 
     /// Only HTTP/1.1 has upgrades.
@@ -244,8 +296,8 @@ impl<'p> Forward<'_, 'p> {
 
     fn patience(&self) -> Duration {
         match self.call.upload_state() {
-            UploadState::WaitingForClient => self.listener.config.body_timeout(),
-            _ => self.listener.config.response_timeout(),
+            UploadState::WaitingForClient => self.node.body_timeout,
+            _ => self.node.response_timeout,
         }
     }
 }

@@ -10,7 +10,7 @@ use http::{
 };
 
 use super::failure::Failure;
-use crate::config::{self, ForwardingHeaders};
+use crate::config::{self, ForwardingHeaders, Rules};
 
 /// A client's address, written out once for all its requests, and how it is connected.
 pub struct Origin {
@@ -33,17 +33,21 @@ pub enum Content {
     Some,
 }
 
-/// Turns a client's request into one for an HTTP/1.1 upstream. It keeps `Upgrade` only if it may have a tunnel.
+/// Refuses a request whose body two servers might take to end in different places.
+pub fn settle_framing(headers: &mut HeaderMap) -> Result<(), Failure> {
+    is_chunked(headers).ok_or(Failure::Refused(StatusCode::NOT_IMPLEMENTED))?;
+    settle_length(headers).ok_or(Failure::BAD_REQUEST)
+}
+
+/// Turns a client's request, whose framing is settled, into one for an HTTP/1.1 upstream. It keeps `Upgrade` only if it may have a tunnel.
 pub fn prepare_request(
     head: &mut request::Parts,
     content: Content,
     origin: &Origin,
-    config: &config::Listener,
-) -> Result<(), Failure> {
+    (config, rules): (&config::Listener, &Rules),
+) {
     let version = std::mem::replace(&mut head.version, Version::HTTP_11);
     let headers = &mut head.headers;
-    is_chunked(headers).ok_or(Failure::Refused(StatusCode::NOT_IMPLEMENTED))?;
-    settle_length(headers).ok_or(Failure::BAD_REQUEST)?;
     let wants_trailers = has_token(headers, &TE, b"trailers");
     let expects =
         content == Content::Some && version != Version::HTTP_10 && expects_continue(headers);
@@ -52,7 +56,7 @@ pub fn prepare_request(
         && has_token(headers, &CONNECTION, b"upgrade");
     let upgrade = may_upgrade
         .then(|| {
-            joined(tokens(headers, &UPGRADE).filter(|token| config.permits_upgrade(token)), b", ")
+            joined(tokens(headers, &UPGRADE).filter(|token| rules.permits_upgrade(token)), b", ")
         })
         .flatten();
 
@@ -84,7 +88,6 @@ pub fn prepare_request(
     if !passes {
         add_forwarding(headers, origin);
     }
-    Ok(())
 }
 
 /// Turns what [`prepare_request`] made into a request for an HTTP/2 upstream.
@@ -262,12 +265,12 @@ fn joined<'a>(parts: impl Iterator<Item = &'a [u8]>, separator: &[u8]) -> Option
     HeaderValue::from_bytes(&parts.join(separator)).ok().filter(|value| !value.is_empty())
 }
 
-fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &[u8]) -> bool {
+pub fn has_token(headers: &HeaderMap, name: &HeaderName, wanted: &[u8]) -> bool {
     tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted))
 }
 
 /// The items of a comma-separated header, over all its lines.
-fn tokens<'a>(
+pub fn tokens<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {

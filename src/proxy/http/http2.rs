@@ -20,7 +20,7 @@ use http_body::Body;
 use super::{
     body::{Funnel, Inflow, Outflow, ResponseBody, SEND_BUFFER, STREAM_WINDOW, UploadState},
     call::Call,
-    client::{Client, LINGER, linger},
+    client::{Client, LINGER},
     exchange, headers,
 };
 use crate::{
@@ -51,7 +51,7 @@ pub async fn serve(mut channel: Channel, client: Rc<Client>) {
         return;
     };
     converse(connection, &client).await;
-    linger(&mut channel).await;
+    channel.linger(LINGER).await;
 }
 
 /// What the streams of a connection tell it.
@@ -90,15 +90,16 @@ async fn converse(mut connection: server::Connection<&mut Channel, Bytes>, clien
         }
 
         let is_busy = streams.open.get() > 0;
-        let is_last =
-            client.listener.closing_since().is_some() || (client.refusal.is_some() && is_busy);
+        let is_last = client.listener.closing_since().is_some()
+            || (client.refusal.is_some() && is_busy)
+            || client.is_spent();
         if goodbye.is_some() || !is_last {
             if is_busy {
                 return Poll::Pending;
             }
             let quiet_since = streams.last_ended.get();
             let deadline = match goodbye {
-                None => quiet_since + config.idle_timeout(),
+                None => quiet_since + client.patience(config),
                 // The end of a response has yet to be written.
                 Some(_) if connection.has_streams() => quiet_since + config.write_timeout(),
                 Some(since) => since.max(quiet_since) + CLOSING_GRACE,
@@ -131,6 +132,9 @@ impl Stream {
         let Some(response) = self.forward(request, &mut reply).await else {
             return self.count_cancellation();
         };
+        if self.call.hangs_up() {
+            return reply.send_reset(Reason::CANCEL);
+        }
         let (mut head, body) = response.into_parts();
         head.headers
             .entry(DATE)
@@ -193,8 +197,11 @@ impl Stream {
                 last_progress = Instant::now();
             }
             let config = &self.client.listener.get().config;
-            let patience =
-                if outflow.is_blocked() { config.write_timeout() } else { config.idle_timeout() };
+            let patience = if outflow.is_blocked() {
+                config.write_timeout()
+            } else {
+                self.call.read_timeout().unwrap_or(config.idle_timeout())
+            };
             ready!(alarm.poll(cx, self.call.last_progress(last_progress) + patience));
             outflow.reset(Reason::CANCEL);
             Poll::Ready(false)
@@ -207,7 +214,7 @@ impl Stream {
         let Some(upload) = self.call.late_upload.take() else { return };
         let (mut finished, since) = (pin!(upload.finished()), Instant::now());
         let deadline =
-            || self.call.last_progress(since) + self.client.listener.get().config.body_timeout();
+            || self.call.last_progress(since) + self.client.listener.get().plan.root.body_timeout;
         while tokio::time::timeout_at(deadline().into(), &mut finished).await.is_err()
             && Instant::now() < deadline()
         {}

@@ -1,22 +1,26 @@
 //! The parts of a request that an upstream can be picked by. No I/O.
 
+use std::borrow::Cow;
+
 use http::{HeaderMap, header::COOKIE, request};
 
-use super::target;
-use crate::{config::HashOn, rules::canonical_host, upstream::Slot};
+use crate::{
+    config::{HashOn, canonical_host},
+    visit::Request,
+};
 
 /// `None` if the request does not have that part.
-pub fn slot(head: &request::Parts, hash_on: &HashOn) -> Option<Slot> {
+pub fn key<'a>(head: &'a request::Parts, hash_on: &HashOn) -> Option<Cow<'a, [u8]>> {
     let key = match hash_on {
-        HashOn::Client => None,
-        HashOn::Host => return Some(Slot::of(&canonical_host(target::host(head)))),
+        HashOn::Client | HashOn::Template(_) => None,
+        HashOn::Host => return Some(canonical_host(Request::host_in(head))),
         HashOn::Path => Some(head.uri.path().as_bytes()),
         HashOn::Target => head.uri.path_and_query().map(|target| target.as_str().as_bytes()),
         HashOn::Header(name) => head.headers.get(name).map(http::HeaderValue::as_bytes),
         HashOn::Cookie(name) => cookie(&head.headers, name.as_str()),
         HashOn::Query(name) => value_of(name, head.uri.query()?.as_bytes(), b'&'),
     };
-    key.filter(|key| !key.is_empty()).map(Slot::of)
+    key.map(Cow::Borrowed)
 }
 
 pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {

@@ -2,7 +2,8 @@
 //!
 //! A request's way: `client` gives the connection to `http1` or `http2`; `exchange` checks and routes
 //! the request, with `target`, `headers` and `keys`; `forward` finds an upstream and waits for its
-//! answer on a `link`; `body` streams both ways; `tally` counts and logs it.
+//! answer on a `link`; `body` streams both ways; `tally` counts and logs it. On a listener with rules
+//! or a log, `ruled` takes the place of the routing in `exchange`.
 
 mod body;
 mod call;
@@ -15,6 +16,7 @@ mod http1;
 mod http2;
 mod keys;
 mod link;
+mod ruled;
 mod tally;
 mod target;
 

@@ -2,72 +2,59 @@
 
 use std::{rc::Rc, time::Instant};
 
-use http::{
-    Request, StatusCode,
-    header::{HOST, REFERER, USER_AGENT},
-};
+use http::StatusCode;
 
 use super::{call::Call, client::Client};
-use crate::{
-    observe::access::{Detail, Head},
-    proxy::LiveListener,
-};
+use crate::{proxy::LiveListener, visit::Detail};
 
 /// The request is over when this is dropped.
 pub struct Tally {
     listener: Rc<LiveListener>,
     pub call: Rc<Call>,
-    began: Instant,
+    pub began: Instant,
     is_answered: bool,
-    /// Bytes of the response's body.
+    /// Bytes of the response's body, and of what that was made from.
     pub sent: u64,
+    pub read: u64,
 }
 
 impl Tally {
-    pub fn begin<B>(client: &Client, call: &Rc<Call>, request: &Request<B>) -> Self {
-        let began = Instant::now();
-        call.visit.replace(client.listener.get().visit(client.ends.client, began, || {
-            let [host, referer, user_agent] =
-                [HOST, REFERER, USER_AGENT].map(|name| request.headers().get(name).cloned());
-            let (method, target, version) =
-                (request.method().clone(), request.uri().clone(), request.version());
-            Detail::Request(
-                Some(Box::new(Head { method, target, version, host, referer, user_agent })),
-                None,
-            )
-        }));
+    pub fn begin(client: &Client, call: &Rc<Call>) -> Self {
         Self {
             listener: client.listener.clone(),
             call: call.clone(),
-            began,
+            began: Instant::now(),
             is_answered: false,
             sent: 0,
+            read: 0,
         }
     }
 
     pub fn answer(&mut self, status: StatusCode) {
         self.is_answered = true;
         self.listener.get().counters.local().responses.count(status);
-        if let Some(Detail::Request(_, logged)) =
-            self.call.visit.borrow_mut().as_mut().map(|visit| &mut visit.detail)
-        {
-            *logged = Some(status);
-        }
+        self.call.note(|visit| visit.detail = Detail::Request(Some(status)));
     }
 }
 
 impl Drop for Tally {
     fn drop(&mut self) {
         let listener = self.listener.get();
+        let counters = listener.counters.local();
         if self.is_answered {
-            listener.counters.local().durations.observe(self.began.elapsed());
+            counters.durations.observe(self.began.elapsed());
         } else {
-            listener.counters.local().abandoned.add(1);
+            counters.abandoned.add(1);
         }
-        if let Some(mut visit) = self.call.visit.take() {
-            visit.received =
+        if let Some(record) = self.call.record.take() {
+            counters.open_requests.lower();
+            let visit = &mut *record.visit.borrow_mut();
+            let received =
                 self.call.upload.borrow().as_ref().map_or(0, |upload| upload.received.get());
-            visit.sent = self.sent;
+            (visit.received, visit.sent) = (received, self.sent);
+            visit.note_attempt(|attempt, _| {
+                (attempt.sent, attempt.received) = (attempt.sent + received, self.read)
+            });
         }
     }
 }
@@ -76,7 +63,9 @@ impl Drop for Tally {
 pub fn unparsed(client: &Client, status: StatusCode) {
     let listener = client.listener.get();
     listener.counters.local().responses.count(status);
-    drop(
-        listener.visit(client.ends.client, Instant::now(), || Detail::Request(None, Some(status))),
-    );
+    let mut visit =
+        listener.visit(client.connection().clone(), Instant::now(), Detail::Request(Some(status)));
+    if let Some(site) = listener.plan.site(b"-", &visit) {
+        visit.logs = site.logs.clone();
+    }
 }

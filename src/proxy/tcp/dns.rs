@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
-    let Some(Joined { client, upstream, ip, claims: (_seat, lease) }) =
+    let Some(Joined { client, upstream, ip, claims: (_seat, lease, _) }) =
         Box::pin(super::connect(accepted, &live)).await
     else {
         return;

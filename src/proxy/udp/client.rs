@@ -6,6 +6,7 @@ use super::Turn;
 use crate::{
     observe::{DropReason, warn_rarely},
     sys::{Datagram, ReturnPath},
+    visit::Connection,
     wire::{
         Parsed,
         proxy_protocol::{self, Ends},
@@ -31,6 +32,12 @@ impl Client {
         self.told.map_or(self.path.peer, |told| told.client)
     }
 
+    pub fn connection(&self, bound: SocketAddr) -> Connection {
+        let mut connection = Connection::new(Self { told: None, ..*self }.ends(bound));
+        (connection.client, connection.told) = (self.address(), self.told);
+        connection
+    }
+
     /// `bound` is the address of the listener's socket.
     pub fn ends(&self, bound: SocketAddr) -> Ends {
         let asked = self.path.local.map_or(bound.ip(), |local| local.ip);
@@ -49,8 +56,10 @@ impl<'a> Request<'a> {
                 warn_rarely!(listener = %listener.name, peer = %path.peer.ip().to_canonical(), "a peer in `proxy_protocol_from` sent a datagram with no valid PROXY header");
                 return None;
             };
-            (request.client.told, request.payload) =
-                (header.ends, &request.payload[header.length..]);
+            (request.client.told, request.payload) = (
+                header.ends.filter(|_| listener.config.believes_proxy_header(path.peer.ip())),
+                &request.payload[header.length..],
+            );
         }
         listener.admits_datagram(request.client.address().ip(), turn.now).then_some(request)
     }

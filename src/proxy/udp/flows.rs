@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, io, net::SocketAddr, os::fd::AsFd, sync::Arc, t
 
 use socket2::Socket;
 
-use super::{Client, Forwarder, Request, Turn, earliest, flow_table::FlowTable};
+use super::{
+    Client, Forwarder, Request, Turn, admission::Admission, earliest, flow_table::FlowTable,
+};
 use crate::{
     config::{Bounded, Spread},
     net::{
@@ -12,12 +14,10 @@ use crate::{
         datagram::{Token, is_refusal, send_all},
         dial::DialError,
     },
-    observe::{
-        DropReason, ListenerCounters, PerWorker,
-        access::{Detail, Visit},
-    },
+    observe::{DropReason, ListenerCounters, PerWorker},
     sys::{Inbox, Outgoing, ReturnPath},
     upstream::{Depth, Lease, Unreachable},
+    visit::{Detail, Visit},
 };
 
 pub struct Flows {
@@ -25,6 +25,8 @@ pub struct Flows {
     /// When each flow that waits for an expected reply counts as unanswered.
     timers: BTreeSet<(Instant, Token)>,
     kernel_drops: u64,
+    /// For the datagrams in hand, until a flow takes it.
+    admitted: Option<Box<Admission>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,6 +47,8 @@ struct Flow {
     lease: Option<Lease>,
     opened: Instant,
     visit: Option<Box<Visit>>,
+    /// `None` on a listener without rules.
+    admission: Option<Box<Admission>>,
     requests: u64,
     replies: u64,
     wait: Wait,
@@ -96,41 +100,23 @@ impl Drop for Flow {
 
 impl Forwarder for Flows {
     fn handle_requests(&mut self, turn: Turn<'_>, requests: &[Request<'_>]) {
-        let framed = turn.listener.pool.dialler.proxy_protocol.map(|_| {
-            let frame = |request: &Request<'_>| {
-                let mut framed = Vec::new();
-                turn.frame(&mut framed, &request.client, request.payload);
-                framed
-            };
-            requests.iter().map(frame).collect::<Vec<_>>()
-        });
-        let pick = |client| turn.pick(client, Depth::Any, &[]).ok();
-        let mut sorted: Vec<_> = (0..requests.len())
-            .map(|index| (index, is_spread(turn).then(|| pick(&requests[index].client)).flatten()))
-            .collect();
-        // The sort is stable, so each upstream still gets its datagrams in order.
-        sorted.sort_by_key(|&(_, picked)| picked);
-
-        let one_way = turn.listener.config.is_one_way();
-        for run in sorted.chunk_by(|a, b| {
-            a.1 == b.1 && (one_way || requests[a.0].client == requests[b.0].client)
-        }) {
-            let payload = |index: usize| {
-                framed.as_ref().map_or(requests[index].payload, |framed| &framed[index])
-            };
-            let datagrams: Vec<_> = run
-                .iter()
-                .map(|&(index, _)| Outgoing { path: None, payload: payload(index) })
-                .collect();
-            self.forward(
-                turn,
-                Parcel {
-                    client: requests[run[0].0].client,
-                    datagrams: &datagrams,
-                    picked: run[0].1,
-                    refused_by: Vec::new(),
-                },
-            );
+        if turn.listener.plan.is_plain {
+            self.pass_on(turn, requests);
+            return self.admitted = None;
+        }
+        for run in requests.chunk_by(|a, b| a.client == b.client) {
+            let flow = self.table.find(&Key::Client(run[0].client)).map(|(_, flow)| flow);
+            let known = flow.and_then(|flow| turn.under(Some(flow.admission.as_ref()?)));
+            if known.is_none() {
+                self.admitted = turn.admit(&run[0].client, run.len());
+            }
+            if let Some(turn) = known.or_else(|| turn.under(Some(self.admitted.as_ref()?))) {
+                self.pass_on(turn, run);
+            }
+            // A flow that is there already has its own line in the log.
+            if let Some(mut visit) = self.admitted.take().and_then(|admitted| admitted.visit) {
+                visit.logs = Arc::default();
+            }
         }
     }
 
@@ -142,11 +128,12 @@ impl Forwarder for Flows {
         clients: &mut Vec<Option<ReturnPath>>,
     ) {
         let Some(flow) = self.table.get(token) else { return };
+        let turn = turn.under(flow.admission.as_deref()).unwrap_or(turn);
         // An upstream that streams must not keep a flow alive that a reload has done away with.
         if flow.client.is_some_and(|client| !turn.listener.admits(client.address().ip())) {
             return drop(self.table.remove(token));
         }
-        let is_member = turn.listener.pool.find(flow.upstream).is_some();
+        let is_member = turn.pool.find(flow.upstream).is_some();
         let flow =
             if is_member { self.table.touch(token, turn.now) } else { self.table.get_mut(token) };
         let Some(flow) = flow else { return };
@@ -191,7 +178,9 @@ impl Forwarder for Flows {
                 self.table.get_mut(token).filter(|flow| flow.wait == Wait::Until(due))
             {
                 flow.wait = Wait::InVain;
-                turn.report_failure(flow.upstream, &"no reply in time");
+                turn.under(flow.admission.as_deref())
+                    .unwrap_or(turn)
+                    .report_failure(flow.upstream, &"no reply in time");
             }
         }
         let next_expiry = self.table.expire(turn.now, turn.listener.config.idle_timeout());
@@ -212,12 +201,57 @@ impl Forwarder for Flows {
 
 impl Flows {
     pub fn new() -> Self {
-        Self { table: FlowTable::new(), timers: BTreeSet::new(), kernel_drops: 0 }
+        Self { table: FlowTable::new(), timers: BTreeSet::new(), kernel_drops: 0, admitted: None }
+    }
+
+    fn pass_on(&mut self, turn: Turn<'_>, requests: &[Request<'_>]) {
+        let framed = turn.pool.dialler.proxy_protocol.map(|_| {
+            let frame = |request: &Request<'_>| {
+                let mut framed = Vec::new();
+                turn.frame(&mut framed, &request.client, request.payload);
+                framed
+            };
+            requests.iter().map(frame).collect::<Vec<_>>()
+        });
+        let pick = |client| turn.pick(client, Depth::Any, &[]).ok();
+        let mut sorted: Vec<_> = (0..requests.len())
+            .map(|index| (index, is_spread(turn).then(|| pick(&requests[index].client)).flatten()))
+            .collect();
+        // The sort is stable, so each upstream still gets its datagrams in order.
+        sorted.sort_by_key(|&(_, picked)| picked);
+
+        let one_way = turn.listener.config.is_one_way();
+        for run in sorted.chunk_by(|a, b| {
+            a.1 == b.1 && (one_way || requests[a.0].client == requests[b.0].client)
+        }) {
+            let payload = |index: usize| {
+                framed.as_ref().map_or(requests[index].payload, |framed| &framed[index])
+            };
+            let datagrams: Vec<_> = run
+                .iter()
+                .map(|&(index, _)| Outgoing { path: None, payload: payload(index) })
+                .collect();
+            self.forward(
+                turn,
+                Parcel {
+                    client: requests[run[0].0].client,
+                    datagrams: &datagrams,
+                    picked: run[0].1,
+                    refused_by: Vec::new(),
+                },
+            );
+        }
     }
 
     fn forward(&mut self, turn: Turn<'_>, mut parcel: Parcel<'_>) {
         let mut why = Unreachable::Dial(DialError::Refused);
-        while !parcel.datagrams.is_empty() && parcel.refused_by.len() < MAX_ATTEMPTS {
+        let flow = || self.table.find(&Key::Client(parcel.client))?.1.admission.as_ref();
+        let tries = self
+            .admitted
+            .as_ref()
+            .or_else(flow)
+            .map_or(turn.listener.plan.root.retry(turn.pool).tries(), |admission| admission.tries);
+        while !parcel.datagrams.is_empty() && parcel.refused_by.len() < tries.min(MAX_ATTEMPTS) {
             let (key, upstream, known) = match self.choose(turn, &mut parcel) {
                 Ok(chosen) => chosen,
                 Err(none) => {
@@ -242,7 +276,7 @@ impl Flows {
         turn: Turn<'_>,
         parcel: &mut Parcel<'_>,
     ) -> Result<(Key, SocketAddr, Option<Token>), Unreachable> {
-        let (config, pool, client) = (&turn.listener.config, &turn.listener.pool, parcel.client);
+        let (config, pool, client) = (&turn.listener.config, turn.pool, parcel.client);
         let has_room =
             |flow: &Flow| config.requests.is_none_or(|most| flow.requests < most.get().into());
         let pick = |tried: &[SocketAddr]| turn.pick(&client, Depth::Any, tried);
@@ -289,17 +323,33 @@ impl Flows {
         counters.local().flows.add(1);
         counters.local().open_flows.raise();
         let kernel_drops = KernelDrops::default();
+        let before = self
+            .table
+            .find(&key)
+            .map(|(token, _)| token)
+            .and_then(|token| self.table.get_mut(token));
+        let mut admission = self.admitted.take().or(before.and_then(|flow| flow.admission.take()));
+        let visit = match admission.as_mut().and_then(|admission| admission.visit.take()) {
+            Some(mut visit) => {
+                turn.note_upstream(&mut visit, upstream);
+                if client.is_none() {
+                    visit.logs = Arc::default();
+                }
+                Some(visit)
+            }
+            None => {
+                client.and_then(|client| turn.visit(&client, upstream, turn.now, || Detail::Passed))
+            }
+        };
         let flow = Flow {
             socket,
             client,
             upstream,
             // Spread datagrams are balanced one by one, so no upstream is busy with their flow as such.
-            lease: matches!(key, Key::Client(_))
-                .then(|| turn.listener.pool.lease(upstream))
-                .flatten(),
+            lease: matches!(key, Key::Client(_)).then(|| turn.pool.lease(upstream)).flatten(),
             opened: turn.now,
-            visit: client
-                .and_then(|client| turn.visit(&client, upstream, turn.now, || Detail::Passed)),
+            visit,
+            admission,
             requests: 0,
             replies: 0,
             wait: Wait::No,
@@ -331,6 +381,7 @@ impl Flows {
             turn.listener.count_drops(DropReason::Refused, 1);
             turn.blame(flow.upstream, &error);
             flow.note_refusal();
+            self.admitted = flow.admission.take().or(self.admitted.take());
             self.table.remove(token);
             return Err(error);
         }
@@ -373,7 +424,9 @@ impl Flows {
         {
             refused_by.push(flow.upstream);
             let datagrams = &[Outgoing { path: None, payload: &payload }];
+            self.admitted = flow.admission.take();
             self.forward(turn, Parcel { client, datagrams, picked: None, refused_by });
+            self.admitted = None;
         } else {
             turn.listener.count_drops(DropReason::Refused, 1);
         }

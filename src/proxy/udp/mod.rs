@@ -3,6 +3,7 @@
 //! This file is that task: it receives in batches, turns away clients that may not be served, and
 //! sends replies. What becomes of a datagram in between is up to a [`Forwarder`]: `flows`, `dns` or `ntp`.
 
+mod admission;
 mod client;
 mod dns;
 mod flow_table;
@@ -91,7 +92,12 @@ pub async fn serve(sockets: Rc<Sockets>, live: Rc<LiveListener>) {
         let (listener, closing) = (live.get(), live.closing_since());
         driver.size_buffers(&sockets, &listener);
         for _ in 0..ROUNDS_PER_TURN {
-            let turn = Turn { listener: &listener, sockets: &sockets, now: Instant::now() };
+            let turn = Turn {
+                listener: &listener,
+                pool: &listener.pool,
+                sockets: &sockets,
+                now: Instant::now(),
+            };
             // Replies go first: they are work already paid for.
             let busy = with_inbox(|inbox| {
                 let replied = driver.poll_replies(cx, turn, inbox).is_ready();

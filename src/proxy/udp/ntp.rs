@@ -11,13 +11,10 @@ use super::{
 };
 use crate::{
     net::datagram::Token,
-    observe::{
-        DropReason,
-        access::{Detail, Visit},
-        warn_rarely,
-    },
+    observe::{DropReason, warn_rarely},
     sys::{Inbox, ReturnPath},
     upstream::{Depth, Lease, Unreachable},
+    visit::{Detail, Visit},
     wire::ntp::{BadRequest, Packet, Standing},
 };
 

@@ -1,6 +1,7 @@
 //! What a forwarder has to hand during one round of work.
 
 use std::{
+    borrow::Cow,
     hash::{BuildHasher, Hash},
     net::SocketAddr,
     time::Instant,
@@ -10,21 +11,21 @@ use socket2::Socket;
 
 use super::{Client, Sockets, flow_table::FlowTable};
 use crate::{
-    config::Endpoint,
+    config::{Endpoint, HashOn},
     net::{buffers::Buffers, dial::DialError},
-    observe::{
-        DropReason,
-        access::{Detail, Visit},
-    },
+    observe::DropReason,
     proxy::Listener,
     sys::{Inbox, Outgoing},
-    upstream::{Depth, Fault, Unreachable},
+    upstream::{Depth, Fault, Pool, Slot, Unreachable},
+    visit::{Detail, Visit},
     wire::proxy_protocol::Carrier,
 };
 
 #[derive(Clone, Copy)]
 pub struct Turn<'a> {
     pub listener: &'a Listener,
+    /// The listener's own, unless rules have chosen another for the flow in hand.
+    pub pool: &'a Pool,
     pub sockets: &'a Sockets,
     pub now: Instant,
 }
@@ -46,12 +47,27 @@ impl Turn<'_> {
         depth: Depth,
         tried: &[SocketAddr],
     ) -> Result<SocketAddr, Unreachable> {
-        let pool = &self.listener.pool;
-        pool.pick_address(pool.slot(client.address(), |_| None), depth, tried)
+        self.pool.pick_address(self.slot(client, || Detail::Passed, || None), depth, tried)
+    }
+
+    /// `name` gives the host that a datagram is about, and `detail` all that its variables can know of it.
+    pub fn slot(
+        self,
+        client: &Client,
+        detail: impl FnOnce() -> Detail,
+        name: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> Slot {
+        self.pool.slot(client.address(), |hash_on| {
+            let HashOn::Template(key) = hash_on else { return name().map(Cow::Owned) };
+            let mut visit =
+                self.listener.visit(client.connection(self.sockets.bound), self.now, detail());
+            visit.logs = std::sync::Arc::default();
+            Some(visit.text(key).bytes.into())
+        })
     }
 
     pub fn drop_unreachable(self, why: &Unreachable) {
-        self.listener.drop_unreachable(&self.listener.pool, why);
+        self.listener.drop_unreachable(self.pool, why);
     }
 
     /// `None` if there is no access log.
@@ -62,10 +78,17 @@ impl Turn<'_> {
         began: Instant,
         detail: impl FnOnce() -> Detail,
     ) -> Option<Box<Visit>> {
-        let mut visit = self.listener.visit(client.address(), began, detail)?;
-        (visit.pool, visit.upstream) =
-            (Some(self.listener.pool.name().clone()), Some(Endpoint::Ip(upstream)));
+        self.listener.plan.root.logs.first()?;
+        let mut visit =
+            Box::new(self.listener.visit(client.connection(self.sockets.bound), began, detail()));
+        self.note_upstream(&mut visit, upstream);
+        visit.note_attempt(|attempt, _| attempt.began = began);
         Some(visit)
+    }
+
+    pub fn note_upstream(self, visit: &mut Visit, upstream: SocketAddr) {
+        visit.begin_attempt(self.pool.name(), Some(Endpoint::Ip(upstream)));
+        visit.note_attempt(|attempt, _| attempt.connected = Some(std::time::Duration::ZERO));
     }
 
     /// Opens the socket for the next entry of `table`.
@@ -78,7 +101,7 @@ impl Turn<'_> {
         table: &mut FlowTable<K, V, S>,
         buffers: Buffers,
     ) -> Result<Socket, DialError> {
-        let pool = &self.listener.pool;
+        let pool = self.pool;
         let mut destination = upstream;
         destination.set_port(pool.port_for(self.sockets.bound.port()).unwrap_or(upstream.port()));
         let socket = match pool.dialler.options.udp(destination) {
@@ -100,21 +123,21 @@ impl Turn<'_> {
     }
 
     pub fn blame(self, upstream: SocketAddr, error: &DialError) {
-        if let Some(upstream) = self.listener.pool.find(upstream) {
-            self.listener.pool.report_dial_error(upstream, error);
+        if let Some(upstream) = self.pool.find(upstream) {
+            self.pool.report_dial_error(upstream, error);
         }
     }
 
     pub fn report_failure(self, upstream: SocketAddr, cause: &dyn std::fmt::Display) {
-        if let Some(upstream) = self.listener.pool.find(upstream) {
-            self.listener.pool.report_failure(upstream, Fault::Absence, cause);
+        if let Some(upstream) = self.pool.find(upstream) {
+            self.pool.report_failure(upstream, Fault::Absence, cause);
         }
     }
 
     /// Says that `upstream` has sent the datagrams of `inbox` from `first` on, and gives their size.
     pub fn report_replies(self, upstream: SocketAddr, inbox: &mut Inbox, first: usize) -> u64 {
         let bytes = inbox.datagrams().skip(first).map(|reply| reply.payload.len() as u64).sum();
-        if let Some(upstream) = self.listener.pool.find(upstream) {
+        if let Some(upstream) = self.pool.find(upstream) {
             upstream.report_success();
             upstream.traffic.local().received.add(bytes);
         }
@@ -124,17 +147,14 @@ impl Turn<'_> {
     /// Says that `datagrams` have gone to `upstream`, and gives their size.
     pub fn report_sent(self, upstream: SocketAddr, datagrams: &[Outgoing<'_>]) -> u64 {
         let bytes = bytes_in(datagrams);
-        self.listener
-            .pool
-            .find(upstream)
-            .inspect(|upstream| upstream.traffic.local().sent.add(bytes));
+        self.pool.find(upstream).inspect(|upstream| upstream.traffic.local().sent.add(bytes));
         bytes
     }
 
     /// Appends a client's datagram as the upstream is to get it. Each has its own PROXY header,
     /// since no other datagram is sure to have come before it.
     pub fn frame(self, into: &mut Vec<u8>, client: &Client, payload: &[u8]) {
-        let dialler = &self.listener.pool.dialler;
+        let dialler = &self.pool.dialler;
         if dialler.proxy_protocol.is_some() {
             dialler.announce(into, Carrier::Datagram, Some(client.ends(self.sockets.bound)));
         }

@@ -134,7 +134,7 @@ fn add_listener(families: &mut Families, listener: &Listener) {
 fn add_pool(families: &mut Families, pool: &Pool) {
     let name = ("pool", pool.name().as_str());
     let (mut up, mut down, mut draining) = (0, pool.unresolved.len() as u64, 0);
-    for upstream in pool.members.iter().map(|member| &member.upstream) {
+    for upstream in pool.distinct_members().map(|member| &member.upstream) {
         *(if upstream.is_draining() {
             &mut draining
         } else if upstream.is_up() {

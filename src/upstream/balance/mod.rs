@@ -2,6 +2,7 @@
 
 pub mod latency;
 pub mod load;
+pub mod nginx;
 pub mod rendezvous;
 pub mod round_robin;
 pub mod slow_start;

@@ -9,17 +9,18 @@ use std::{net::IpAddr, os::unix::ffi::OsStrExt};
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::nginx;
 use crate::config::Endpoint;
 
 /// Keys fall into a fixed number of slots, so that a large pool can remember each slot's winner.
 #[derive(Clone, Copy, Default)]
-pub struct Slot(u32);
+pub struct Slot(u32, pub(in crate::upstream) nginx::Key);
 
 impl Slot {
     pub const COUNT: usize = 1 << 18;
 
     pub fn of(key: &[u8]) -> Self {
-        Self((xxh3_64(key) >> 46) as u32)
+        Self((xxh3_64(key) >> 46) as u32, nginx::Key::default())
     }
 
     pub fn of_ip(client: IpAddr) -> Self {
@@ -31,7 +32,11 @@ impl Slot {
     }
 
     pub fn random() -> Self {
-        Self(rand::random::<u32>() >> 14)
+        Self(rand::random::<u32>() >> 14, nginx::Key::default())
+    }
+
+    pub(in crate::upstream) fn like_nginx(key: nginx::Key) -> Self {
+        Self(0, key)
     }
 
     pub fn index(self) -> usize {

@@ -38,6 +38,13 @@ pub enum Miss {
     Unknown(String),
 }
 
+impl Miss {
+    /// Whether a server has said so. Silence and errors say nothing of a name.
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Gone)
+    }
+}
+
 /// Records, and the time until which they hold.
 type Outcome = Result<(Vec<Record>, Instant), Miss>;
 

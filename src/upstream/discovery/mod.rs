@@ -3,10 +3,11 @@
 //! Only a server's word that a name is gone takes its addresses away. Silence and errors never do.
 
 mod lookup;
+mod lookups;
 mod system;
 
 use std::{
-    cell::RefCell,
+    cell::{OnceCell, RefCell},
     collections::{BTreeSet, HashMap, HashSet},
     net::SocketAddr,
     rc::Rc,
@@ -15,6 +16,7 @@ use std::{
 
 use tokio::sync::{Notify, Semaphore};
 
+pub use self::lookups::Lookups;
 use self::{
     lookup::{Home, Miss, Record},
     system::System,
@@ -28,6 +30,7 @@ use crate::{
 pub struct Resolver {
     names: HashMap<Wanted, (Rc<RefCell<Answer>>, Task)>,
     shared: Rc<Shared>,
+    lookups: OnceCell<(Lookups, Task)>,
 }
 
 /// A name to follow.
@@ -121,6 +124,10 @@ impl Resolver {
         if self.shared.system.borrow_mut().configure(settings) {
             self.shared.outdated.notify_waiters();
         }
+    }
+
+    pub(super) fn lookups(&self) -> Lookups {
+        self.lookups.get_or_init(|| Lookups::start(self.shared.clone())).0.clone()
     }
 
     /// Returns when an answer may have changed.

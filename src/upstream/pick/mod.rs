@@ -4,13 +4,14 @@
 mod tests;
 
 use std::{
+    borrow::Cow,
     net::SocketAddr,
     sync::{Arc, atomic::Ordering},
 };
 
 use super::{
     Lease, Member, Pool, Slot, Unreachable,
-    balance::slow_start::SlowStart,
+    balance::{nginx, slow_start::SlowStart},
     rotation::{self, Rotation},
 };
 use crate::config::{Balance, HashOn};
@@ -25,12 +26,25 @@ pub enum Depth {
 
 impl Pool {
     /// What a hash goes by. `key` finds the pool's key in the traffic; traffic without it goes anywhere.
-    pub fn slot(&self, client: SocketAddr, key: impl FnOnce(&HashOn) -> Option<Slot>) -> Slot {
+    pub fn slot<'k>(
+        &self,
+        client: SocketAddr,
+        key: impl FnOnce(&HashOn) -> Option<Cow<'k, [u8]>>,
+    ) -> Slot {
         match (self.balance, &self.config.hash_on) {
             (Balance::ClientIp, _) => Slot::of_ip(client.ip()),
-            (_, Some(HashOn::Client)) => Slot::of_client(client),
-            (_, Some(hash_on)) => key(hash_on).unwrap_or_else(Slot::random),
+            (Balance::NginxIpHash, _) => Slot::like_nginx(nginx::Key::of_ip(client.ip())),
             (_, None) => Slot::default(),
+            (Balance::Hash, Some(HashOn::Client)) => Slot::of_client(client),
+            (Balance::Hash, Some(hash_on)) => key(hash_on)
+                .filter(|key| !key.is_empty())
+                .map_or_else(Slot::random, |key| Slot::of(&key)),
+            (_, Some(HashOn::Client)) => {
+                Slot::like_nginx(nginx::Key::of(client.to_string().as_bytes()))
+            }
+            (_, Some(hash_on)) => {
+                Slot::like_nginx(nginx::Key::of(&key(hash_on).unwrap_or_default()))
+            }
         }
     }
 
@@ -92,9 +106,24 @@ impl Pool {
         let warmth = |place: usize| {
             warming.map_or(1.0, |(start, _)| start.warmth(members[place].upstream.warming_since()))
         };
-        let is_open = |&place: &usize| !tried(&members[place]) && members[place].has_room();
+        let has_last_resort = self.config.last_resort != Some(false);
+        let is_open = |&place: &usize| {
+            let member = &members[place];
+            !tried(member) && member.has_room() && (has_last_resort || member.upstream.is_up())
+        };
         let is_warm = |&place: &usize| warming.is_none_or(|(_, draw)| draw < warmth(place));
         let is_fit = |place: &usize| is_open(place) && is_warm(place);
+
+        let is_candidate = |place| {
+            is_open(&place) && rotation::tier(&members[place]).is_some_and(|tier| !tier.is_down())
+        };
+        if let Some(place) = self
+            .like_nginx
+            .as_ref()
+            .and_then(|layout| layout.pick(slot.1, is_candidate, || self.take_turn()))
+        {
+            return Ok(&members[place]);
+        }
 
         let (quick, best) = self.with_rotation(|rotation| {
             let due = rotation

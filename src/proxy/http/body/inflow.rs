@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::{Funnel, Polled};
+use super::{FilePart, Funnel, Polled};
 use crate::net::with_cause;
 
 pub enum Inflow {
@@ -17,6 +17,7 @@ pub enum Inflow {
     Text(Option<Bytes>),
     Http1(Incoming),
     Http2(Funnel),
+    File(Box<FilePart>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +28,8 @@ pub enum StreamError {
     Http2(h2::Error),
     #[error("the body is over `max_body_size`")]
     TooLarge,
+    #[error("cannot read a file: {0}")]
+    File(std::io::Error),
 }
 
 impl Body for Inflow {
@@ -38,6 +41,7 @@ impl Body for Inflow {
             Self::Text(text) => Poll::Ready(text.take().map(|text| Ok(Frame::data(text)))),
             Self::Http1(body) => Pin::new(body).poll_frame(cx).map_err(StreamError::Http1),
             Self::Http2(stream) => stream.poll_frame(cx),
+            Self::File(part) => part.poll_frame(cx),
         }
     }
 
@@ -46,6 +50,7 @@ impl Body for Inflow {
             Self::Text(text) => text.is_none(),
             Self::Http1(body) => body.is_end_stream(),
             Self::Http2(stream) => stream.is_end_stream(),
+            Self::File(part) => part.left() == 0,
         }
     }
 
@@ -54,6 +59,7 @@ impl Body for Inflow {
             Self::Text(text) => SizeHint::with_exact(text.as_ref().map_or(0, Bytes::len) as u64),
             Self::Http1(body) => body.size_hint(),
             Self::Http2(_) => SizeHint::default(),
+            Self::File(part) => SizeHint::with_exact(part.left()),
         }
     }
 }

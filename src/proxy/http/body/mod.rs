@@ -1,16 +1,21 @@
 //! The bodies that stream through, in each direction. None holds more than the frame in hand, and
-//! the start of an upload that may have to be sent again.
+//! the start of an upload that may have to be sent again, unless `buffer_body` asks for all of it.
 
+mod file;
 mod funnel;
+mod gzip;
 mod inflow;
 mod outflow;
 mod request;
 mod response;
+mod spool;
 
 use std::task::Poll;
 
 use bytes::Bytes;
+pub use file::FilePart;
 pub use funnel::Funnel;
+pub use gzip::Gzip;
 use http_body::Frame;
 pub use inflow::{Inflow, StreamError};
 pub use outflow::Outflow;

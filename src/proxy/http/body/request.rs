@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    path::Path,
     pin::Pin,
     rc::Rc,
     sync::{
@@ -13,12 +14,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use tokio::time::Sleep;
 
-use super::{Inflow, Polled, StreamError};
-use crate::proxy::http::headers;
+use super::{Inflow, Polled, StreamError, spool::Spool};
+use crate::{
+    config::BufferBody,
+    proxy::http::{failure::Failure, headers},
+};
 
 /// How far a request body has come.
 pub struct Upload {
@@ -59,6 +63,8 @@ struct Tape {
     /// All that has been received. `None` once a part is missing.
     kept: Option<Kept>,
     room: usize,
+    /// All of the body, once it has been buffered.
+    spool: Option<Spool>,
 }
 
 #[derive(Clone, Default)]
@@ -68,7 +74,7 @@ struct Kept {
 }
 
 impl Recording {
-    pub fn new(source: Inflow, length: Option<u64>, limit: u64) -> Self {
+    pub fn new(source: Inflow, length: Option<u64>) -> Self {
         Self((!source.is_end_stream()).then(|| {
             let (last_progress, state) =
                 (Cell::new(Instant::now()), Cell::new(UploadState::WaitingForUpstream));
@@ -78,7 +84,8 @@ impl Recording {
                 source,
                 upload,
                 length,
-                limit,
+                limit: u64::MAX,
+                spool: None,
                 has_ended: false,
                 kept,
                 room: 0,
@@ -90,11 +97,48 @@ impl Recording {
         self.0.as_ref().map(|tape| tape.borrow().upload.clone())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Fails at once if the body is known to be longer.
+    pub fn limit_to(&self, limit: u64) -> Result<(), Failure> {
+        let Some(tape) = &self.0 else { return Ok(()) };
+        let mut tape = tape.borrow_mut();
+        tape.limit = limit;
+        if tape.length.is_some_and(|length| length > limit) {
+            Err(Failure::Refused(StatusCode::PAYLOAD_TOO_LARGE))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes in all of the body, and gives its length. `directory` is where relative paths start.
+    pub async fn buffer(
+        &self,
+        settings: &BufferBody,
+        directory: &Path,
+        patience: Duration,
+    ) -> Result<u64, Failure> {
+        let Some(tape) = &self.0 else { return Ok(0) };
+        if let Some(spool) = &tape.borrow().spool {
+            return Ok(spool.len());
+        }
+        let limit = tape.borrow().limit;
+        self.limit_to(if limit == u64::MAX { MAX_BUFFERED } else { limit })?;
+        let spool = Spool::fill(self.play(), settings, directory, patience).await?;
+        let mut tape = tape.borrow_mut();
+        (tape.length, tape.kept) = (Some(spool.len()), None);
+        Ok(tape.spool.insert(spool).len())
+    }
+
     /// Keeps a copy from now on, if the body is small.
     pub fn record(&self) {
         if let Some(tape) = &self.0 {
             let mut tape = tape.borrow_mut();
-            tape.room = if tape.length.is_some_and(|length| length > MAX_KEPT as u64) {
+            tape.room = if tape.spool.is_some()
+                || tape.length.is_some_and(|length| length > MAX_KEPT as u64)
+            {
                 0
             } else {
                 MAX_KEPT
@@ -105,17 +149,21 @@ impl Recording {
     /// Lets go of the copy, since no other attempt will follow.
     pub fn stop(self) {
         if let Some(tape) = self.0 {
-            tape.borrow_mut().kept = None;
+            let mut tape = tape.borrow_mut();
+            (tape.kept, tape.spool) = (None, None);
         }
     }
 
     pub fn is_replayable(&self) -> bool {
-        self.0.as_ref().is_none_or(|tape| tape.borrow().kept.is_some())
+        self.0
+            .as_ref()
+            .is_none_or(|tape| tape.borrow().kept.is_some() || tape.borrow().spool.is_some())
     }
 
     /// The body from its start, as long as it [`Self::is_replayable`]. The one before must not be read again.
     pub fn play(&self) -> RequestBody {
         RequestBody(self.0.clone().map(|tape| {
+            tape.borrow_mut().rewind();
             let replay = tape.borrow().kept.clone().unwrap_or_default();
             Box::new(Reader { tape, replay, hold: None })
         }))
@@ -123,12 +171,25 @@ impl Recording {
 }
 
 impl Tape {
+    fn rewind(&mut self) {
+        if let Some(spool) = &self.spool {
+            (self.source, self.has_ended) = (spool.read(), spool.len() == 0);
+            self.upload.received.set(0);
+            self.upload.state.set(if self.has_ended {
+                UploadState::Done
+            } else {
+                UploadState::WaitingForUpstream
+            });
+        }
+    }
+
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Polled {
         if self.has_ended {
             return Poll::Ready(None);
         }
         let mut polled = Pin::new(&mut self.source).poll_frame(cx);
         let state = match &mut polled {
+            Poll::Pending if self.spool.is_some() => UploadState::WaitingForUpstream,
             Poll::Pending => UploadState::WaitingForClient,
             Poll::Ready(Some(Ok(frame))) => self.take_in(frame),
             Poll::Ready(Some(Err(_))) => UploadState::Failed,
@@ -241,6 +302,9 @@ impl Body for RequestBody {
 
 /// Enough for the calls of an API. A file is too large to keep for every request in flight.
 const MAX_KEPT: usize = 64 << 10;
+
+/// Where there is no `max_body_size`.
+const MAX_BUFFERED: u64 = 1 << 30;
 
 /// Well below the second that curl waits before it sends the body unasked.
 const CONTINUE_WAIT: Duration = Duration::from_millis(250);

@@ -2,13 +2,13 @@
 
 use std::{
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::Bytes;
 use http_body::{Body, SizeHint};
 
-use super::{Inflow, Polled, StreamError, UploadState};
+use super::{Gzip, Inflow, Polled, StreamError, UploadState};
 use crate::{
     observe::warn_rarely,
     proxy::http::{call::Phase, headers, link::Link, tally::Tally},
@@ -28,11 +28,27 @@ pub struct Source {
     /// The link that has to be driven for it, unless another task does that.
     pub link: Option<Link>,
     pub lease: Option<Lease>,
+    pub gzip: Option<Box<Gzip>>,
 }
 
 impl Source {
     pub fn own(text: Option<Bytes>) -> Self {
-        Self { inflow: Inflow::Text(text), link: None, lease: None }
+        Self::local(Inflow::Text(text))
+    }
+
+    pub fn local(inflow: Inflow) -> Self {
+        Self { inflow, link: None, lease: None, gzip: None }
+    }
+
+    /// Keeps the connection to the upstream, if the body is short and has come already.
+    pub fn discard(mut self) {
+        let cx = &mut Context::from_waker(Waker::noop());
+        let Some(mut link) = self.link.take() else { return };
+        for _ in 0..4 {
+            link.drive(cx);
+            let _ = Pin::new(&mut self.inflow).poll_frame(cx);
+        }
+        link.release();
     }
 }
 
@@ -52,6 +68,8 @@ impl ResponseBody {
         if let Some(lease) = self.source.lease.as_ref().filter(|_| !is_clients_doing) {
             lease.upstream().count_failure(error);
             warn_rarely!(upstream = %lease.upstream().address, "a response broke off: {error}");
+        } else if let StreamError::File(_) = error {
+            warn_rarely!("a response broke off: {error}");
         }
     }
 }
@@ -64,10 +82,22 @@ impl Body for ResponseBody {
         if let Some(error) = self.cut.take() {
             return Poll::Ready(Some(Err(*error)));
         }
-        if let Some(link) = &mut self.source.link {
-            link.drive(cx);
-        }
-        match ready!(Pin::new(&mut self.source.inflow).poll_frame(cx)) {
+        let Self { source: Source { inflow, link, gzip, .. }, tally, .. } = &mut *self;
+        let mut read = |cx: &mut Context<'_>| {
+            if let Some(link) = link {
+                link.drive(cx);
+            }
+            let polled = Pin::new(&mut *inflow).poll_frame(cx);
+            if let Poll::Ready(Some(Ok(frame))) = &polled {
+                tally.read += frame.data_ref().map_or(0, Bytes::len) as u64;
+            }
+            polled
+        };
+        let polled = match gzip {
+            Some(gzip) => gzip.poll_frame(cx, read),
+            None => read(cx),
+        };
+        match ready!(polled) {
             Some(Ok(mut frame)) => {
                 self.tally.sent += frame.data_ref().map_or(0, Bytes::len) as u64;
                 frame.trailers_mut().map(headers::prepare_response_trailers);
@@ -84,11 +114,15 @@ impl Body for ResponseBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.cut.is_none() && self.source.inflow.is_end_stream()
+        self.cut.is_none() && self.source.gzip.is_none() && self.source.inflow.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.source.inflow.size_hint()
+        if self.source.gzip.is_some() {
+            SizeHint::default()
+        } else {
+            self.source.inflow.size_hint()
+        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! An HTTP/1 client's connection: hyper's server, and the one timer that watches over it.
 
+mod respell;
 mod socket;
 
 use std::{
-    convert::Infallible,
+    error::Error,
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, Waker, ready},
@@ -22,8 +23,8 @@ use tokio::io::AsyncWriteExt;
 use self::socket::{Signs, Socket};
 use super::{
     body::{Inflow, ResponseBody, UploadState},
-    call::{Call, Phase},
-    client::{Client, linger},
+    call::{Call, Phase, Tunnel},
+    client::{Client, LINGER},
     exchange, tally,
 };
 use crate::{
@@ -42,8 +43,7 @@ pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
     };
 
     if let Some(tunnel) = call.tunnel.take() {
-        let (upstream, _lease) = *tunnel;
-        let idle_timeout = client.listener.get().config.tunnel_timeout();
+        let Tunnel { upstream, idle_timeout, claims: _claims } = *tunnel;
         return tunnel::run(
             &mut Relay::new(channel, upstream),
             tunnel::Talk::Free,
@@ -60,7 +60,7 @@ pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
     let unread =
         call.upload_state() != UploadState::Done || channel.stream().poll_readable(cx).is_ready();
     if unread || channel.is_secure() {
-        Box::pin(linger(&mut channel)).await;
+        Box::pin(channel.linger(LINGER)).await;
     }
 }
 
@@ -87,7 +87,7 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
     let service = service_fn(|request| {
         call.enter(Phase::Forwarding);
         signs.head_began.set(None);
-        respond(client, call, request)
+        respond(client, call, &signs, request)
     });
     let (mut connection, idle_timeout) = {
         let config = &client.listener.get().config;
@@ -111,14 +111,21 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
                 tally::unparsed(client, status);
             }
             // To hyper, an upstream's body is the user's.
-            let cut_short = result.is_err_and(|error| error.is_user());
+            let cut_short = result.is_err_and(|error| {
+                error.is_user() && !error.source().is_some_and(<dyn Error>::is::<HangUp>)
+            });
             return Poll::Ready(if cut_short { Ending::CutShort } else { Ending::Closed });
         }
         if call.progressed.take() {
             last_progress = Instant::now();
         }
-        let config = &client.listener.get().config;
-        let idle = last_progress + config.idle_timeout();
+        let listener = client.listener.get();
+        let config = &listener.config;
+        let idle = last_progress
+            + match call.phase() {
+                Phase::Idle if signs.head_began.get().is_none() => client.patience(config),
+                _ => call.read_timeout().unwrap_or(config.idle_timeout()),
+            };
         let (deadline, ending) =
             match (call.phase(), client.listener.closing_since(), signs.head_began.get()) {
                 (Phase::Forwarding, ..) => return Poll::Pending,
@@ -136,7 +143,7 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
                     continue;
                 }
                 (Phase::Idle, ..) if call.upload_state().is_under_way() => {
-                    (last_progress + config.body_timeout(), Ending::Closed)
+                    (last_progress + listener.plan.root.body_timeout, Ending::Closed)
                 }
                 // hyper waits for the rest of a head that has begun.
                 (Phase::Idle, Some(since), _) => {
@@ -163,10 +170,20 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
 async fn respond(
     client: &Client,
     call: &Rc<Call>,
+    signs: &Signs,
     request: Request<Incoming>,
-) -> Result<Response<ResponseBody>, Infallible> {
+) -> Result<Response<ResponseBody>, HangUp> {
     let version = request.version();
     let mut response = exchange::respond(client, call, request.map(Inflow::Http1)).await;
+    if call.hangs_up() {
+        return Err(HangUp);
+    }
+    // While bytes wait to be written, the next ones need not be this head.
+    if client.listener.get().config.preserves_header_case() && !signs.is_blocked.get() {
+        signs.spellings.set(Some(
+            call.record.borrow().as_ref().map(|record| record.spellings.take()).unwrap_or_default(),
+        ));
+    }
     let (status, body) = (response.status(), response.body());
     let abandons_upload =
         call.upload_state() != UploadState::Done && (body.is_ours() || !status.is_success());
@@ -177,6 +194,7 @@ async fn respond(
     let is_last = abandons_upload
         || ends_by_closing
         || client.refusal.is_some()
+        || client.is_spent()
         || client.listener.closing_since().is_some();
     if is_last && status != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -185,6 +203,10 @@ async fn respond(
     }
     Ok(response)
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("a rule says to close the connection")]
+struct HangUp;
 
 /// What hyper has answered by itself, if anything. It does not tell a long target (414) from a large head.
 fn status_for_bad_head(error: &hyper::Error) -> Option<StatusCode> {

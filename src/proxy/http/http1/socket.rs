@@ -8,12 +8,14 @@ use std::{
     cell::Cell,
     io::{self, IoSlice},
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Instant,
 };
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::respell::respell;
 use crate::{
     net::{channel::Channel, stream::Peer},
     proxy::http::call::{Call, Phase},
@@ -28,6 +30,8 @@ pub struct Signs {
     pub is_blocked: Cell<bool>,
     /// Whether the client's input ended only after a response had begun.
     pub ended_late: Cell<bool>,
+    /// For the head that is written next.
+    pub spellings: Cell<Option<Vec<Arc<str>>>>,
 }
 
 pub struct Socket<'a> {
@@ -93,7 +97,15 @@ impl AsyncWrite for Socket<'_> {
         if std::mem::take(&mut self.is_ahead) {
             return Poll::Ready(Ok(1));
         }
-        let written = Pin::new(&mut *self.channel).poll_write_vectored(cx, parts);
+        let written = match (self.signs.spellings.take(), parts) {
+            (Some(spellings), [head, rest @ ..]) => {
+                let mut head = head.to_vec();
+                respell(&mut head, &spellings);
+                Pin::new(&mut *self.channel)
+                    .poll_write_vectored(cx, &[&[IoSlice::new(&head)], rest].concat())
+            }
+            _ => Pin::new(&mut *self.channel).poll_write_vectored(cx, parts),
+        };
         self.signs.is_blocked.set(written.is_pending());
         if written.is_ready() {
             self.call.progressed.set(true);

@@ -17,10 +17,10 @@ use super::{
 use crate::{
     config::{RecordType, ResponseCode},
     net::datagram::Token,
-    observe::access::Detail,
     proxy::screen::Screened,
     sys::{Inbox, Outgoing, ReturnPath},
-    upstream::{Depth, Lease, Slot, Unreachable},
+    upstream::{Depth, Lease, Unreachable},
+    visit::Detail,
     wire::dns::Message,
 };
 
@@ -102,6 +102,11 @@ impl Forwarder for Dns {
     }
 }
 
+fn question(query: &[u8]) -> Option<(String, RecordType)> {
+    let query = Message::parse(query)?;
+    query.name_as_text().zip(query.record_type().map(RecordType))
+}
+
 /// The real network.
 struct Wired<'a> {
     turn: Turn<'a>,
@@ -134,9 +139,8 @@ impl Network<Client> for Wired<'_> {
         tried: &[SocketAddr],
     ) -> Result<Route, Unreachable> {
         let (pool, mut tried) = (&self.turn.listener.pool, tried.to_vec());
-        let slot = pool.slot(client.address(), |_| {
-            Some(Slot::of(&Message::parse(query)?.name()?.to_ascii_lowercase()))
-        });
+        let name = || Some(Message::parse(query)?.name()?.to_ascii_lowercase());
+        let slot = self.turn.slot(&client, || Detail::Query(question(query), None), name);
         let mut why = None;
         for _ in 0..queries::MAX_ATTEMPTS {
             // An upstream that is down may answer SERVFAIL at once, and beat a slow but good answer.
@@ -173,10 +177,7 @@ impl Network<Client> for Wired<'_> {
                 upstream.report_latency(now - sent);
             }
         }
-        let question =
-            |query: Message<'_>| query.name_as_text().zip(query.record_type().map(RecordType));
-        let detail =
-            || Detail::Query(Message::parse(query).and_then(question), code.map(ResponseCode));
+        let detail = || Detail::Query(question(query), code.map(ResponseCode));
         if let Some(mut visit) = self.turn.visit(&client, upstream, began, detail) {
             (visit.received, visit.sent) =
                 (query.len() as u64, answer.map_or(0, <[u8]>::len) as u64);

@@ -1,0 +1,191 @@
+//! What can be done with traffic besides passing it to one pool.
+
+use http::StatusCode;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+use super::MediaType;
+use crate::config::{
+    FilePath, Name, Size, Status, Statuses, Template,
+    forms::{Brief, Pairs, if_true, templated},
+};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PoolBy {
+    pub key: Template,
+    pub pools: Pairs<String, Name>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Respond {
+    pub status: Option<Status>,
+    pub body: Option<Template>,
+    pub content_type: Option<BodyType>,
+    pub escape: Option<BodyEscape>,
+    /// Written as `"close"`: the connection ends without an answer.
+    #[serde(skip)]
+    pub closes: bool,
+}
+
+impl Brief for Respond {
+    fn from_text(text: String) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("close") {
+            return Ok(Self { closes: true, ..Self::default() });
+        }
+        let status = text
+            .try_into()
+            .map_err(|_| r#"expected a status, "close", or a table such as `{ body = "ok" }`"#)?;
+        Ok(Self { status: Some(status), ..Self::default() })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub enum BodyType {
+    /// As if the path were a file's.
+    ByExtension,
+    Given(MediaType),
+}
+
+impl TryFrom<String> for BodyType {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.trim().eq_ignore_ascii_case("by-extension") {
+            Ok(Self::ByExtension)
+        } else {
+            text.try_into().map(Self::Given)
+        }
+    }
+}
+
+/// How the values of variables are written into a body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum BodyEscape {
+    Html,
+    Json,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Redirect {
+    pub to: Template,
+    pub status: Option<Status>,
+    #[serde(default)]
+    pub keep_query: bool,
+}
+
+impl Redirect {
+    pub fn status(&self) -> StatusCode {
+        self.status.map_or(StatusCode::FOUND, |status| status.0)
+    }
+}
+
+impl Brief for Redirect {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { to: Template::parse(text.trim())?, status: None, keep_query: false })
+    }
+}
+
+/// Where a request is sent on to, inside the listener.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Goto {
+    /// `@name`.
+    Route(Name),
+    Target(Template),
+    Status(Status),
+}
+
+impl TryFrom<String> for Goto {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        match text.strip_prefix('@') {
+            Some(name) => name.replace("$$", "$").try_into().map(Self::Route),
+            None if text.starts_with(|first: char| first.is_ascii_digit()) => {
+                text.to_owned().try_into().map(Self::Status)
+            }
+            None if text.is_empty() => {
+                Err(r#"expected a path such as "/index.html", or "@" and the name of a route"#)
+            }
+            None => Template::parse(text).map(Self::Target),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Goto {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        templated::<_, String>(deserializer)?.try_into().map_err(D::Error::custom)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ErrorPage {
+    pub statuses: Statuses,
+    pub to: Goto,
+    #[serde(default)]
+    pub status: PageStatus,
+    /// Whether an error on the way to this page may get a page too.
+    #[serde(default)]
+    pub recursive: bool,
+}
+
+/// The status that an error page goes out with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum PageStatus {
+    #[default]
+    OfError,
+    OfPage,
+    Given(Status),
+}
+
+impl TryFrom<String> for PageStatus {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "error" => Ok(Self::OfError),
+            "page" => Ok(Self::OfPage),
+            _ => text
+                .try_into()
+                .map(Self::Given)
+                .map_err(|_| r#"expected "error", "page" or a status"#),
+        }
+    }
+}
+
+/// Of the body of an error that has no page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ErrorFormat {
+    #[default]
+    Text,
+    Html,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BufferBody {
+    memory: Option<Size<1, { 64 << 20 }>>,
+    pub directory: Option<FilePath>,
+}
+
+impl BufferBody {
+    pub fn memory(&self) -> usize {
+        self.memory.map_or(64 << 10, Size::bytes)
+    }
+}
+
+impl Brief for BufferBody {
+    fn from_text(text: String) -> Result<Self, String> {
+        if_true(&text)
+    }
+}

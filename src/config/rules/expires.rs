@@ -1,0 +1,85 @@
+//! `expires`: how long a response may be cached.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::config::Template;
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub enum Expires {
+    Fixed(Expiry),
+    /// Read anew for each response.
+    Varying(Template),
+}
+
+/// Times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    Off,
+    Epoch,
+    Max,
+    After(i64),
+    AfterModified(i64),
+    /// At this time of day.
+    Daily(i64),
+}
+
+impl TryFrom<String> for Expires {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let template = Template::parse(&text)?;
+        let Some(text) = template.as_plain() else { return Ok(Self::Varying(template)) };
+        Expiry::parse(text)
+            .map(Self::Fixed)
+            .ok_or(r#"expected a time such as "1h" or "30d", or "epoch", "max" or "off""#)
+    }
+}
+
+impl Expiry {
+    pub fn parse(text: &str) -> Option<Self> {
+        let signed = |text: &str| match text.strip_prefix('-') {
+            Some(text) => seconds(text).map(|seconds| -seconds),
+            None => seconds(text.strip_prefix('+').unwrap_or(text)),
+        };
+        let text = text.trim();
+        match (
+            text.to_ascii_lowercase().as_str(),
+            text.strip_prefix("modified"),
+            text.strip_prefix('@'),
+        ) {
+            ("off" | "false" | "", ..) => Some(Self::Off),
+            ("epoch", ..) => Some(Self::Epoch),
+            ("max", ..) => Some(Self::Max),
+            (_, Some(time), _) => signed(time.trim()).map(Self::AfterModified),
+            (.., Some(time)) => seconds(time).filter(|&time| time <= 86_400).map(Self::Daily),
+            _ => signed(text).map(Self::After),
+        }
+    }
+}
+
+/// Caching goes by whole days, so a month is 30 of them and a year 365.
+fn seconds(mut text: &str) -> Option<i64> {
+    let mut total = None;
+    while !text.is_empty() {
+        let (number, rest) =
+            text.split_at(text.find(|digit: char| !digit.is_ascii_digit()).unwrap_or(text.len()));
+        let mut rest = rest.chars();
+        let unit = match rest.next().unwrap_or('s') {
+            's' | 'S' => 1,
+            'm' => 60,
+            'h' | 'H' => 3600,
+            'd' | 'D' => 86_400,
+            'w' | 'W' => 7 * 86_400,
+            'M' => 30 * 86_400,
+            'y' | 'Y' => 365 * 86_400,
+            _ => return None,
+        };
+        total = Some(total.unwrap_or(0) + i64::from(number.parse::<u32>().ok()?) * unit);
+        total.filter(|&total| total <= 1000 * 365 * 86_400)?;
+        text = rest.as_str().trim_start();
+    }
+    total
+}

@@ -1,0 +1,36 @@
+//! `files`: serving from a directory.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Goto, Values};
+use crate::config::{RoutePath, Template, forms::Brief};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Files {
+    pub root: Option<Template>,
+    pub alias: Option<Template>,
+    /// What `alias` stands for, if not the route's own path.
+    pub prefix: Option<RoutePath>,
+    pub index: Option<Values>,
+    pub r#try: Option<Values>,
+    pub fallback: Option<Goto>,
+    pub symlinks: Symlinks,
+    pub etag: Option<bool>,
+}
+
+impl Brief for Files {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { root: Some(Template::parse(text.trim())?), ..Self::default() })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Symlinks {
+    /// Only those that stay inside the root.
+    #[default]
+    Inside,
+    Follow,
+}

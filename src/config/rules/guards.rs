@@ -1,0 +1,74 @@
+//! Who a client is, and whether it may be served.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{Goto, Spelling};
+use crate::config::{
+    FilePath, Networks, Template, VariableName,
+    forms::{Brief, Pairs},
+};
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RealIp {
+    pub from: Networks,
+    pub header: Option<RealIpSource>,
+    pub recursive: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub enum RealIpSource {
+    ProxyProtocol,
+    Header(Spelling),
+}
+
+impl TryFrom<String> for RealIpSource {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.trim() == "proxy_protocol" {
+            Ok(Self::ProxyProtocol)
+        } else {
+            text.try_into().map(Self::Header)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BasicAuth {
+    pub file: FilePath,
+    pub realm: Option<Template>,
+}
+
+impl Brief for BasicAuth {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { file: text.try_into()?, realm: None })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AuthRequest {
+    pub to: Goto,
+    #[serde(default)]
+    pub set: Pairs<VariableName, Template>,
+}
+
+impl Brief for AuthRequest {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { to: text.try_into()?, set: Pairs::default() })
+    }
+}
+
+/// How many of `allow`, `basic_auth` and `auth_request` a request has to pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Require {
+    #[default]
+    All,
+    Any,
+}

@@ -1,0 +1,163 @@
+//! Changes to the head of a request or a response.
+
+use std::{ops::Deref, sync::Arc};
+
+use http::{HeaderName, Method};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
+use crate::config::{
+    Pattern, Statuses, Template,
+    forms::{OneOrMany, Pairs, templated},
+    http::is_token,
+};
+
+/// Removing comes first, then setting, then adding.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct HeaderRules {
+    pub remove: OneOrMany<HeaderMatch>,
+    pub set: Pairs<Spelling, Values>,
+    pub add: Pairs<Spelling, Values>,
+    pub statuses: Option<Statuses>,
+    pub inherit: Option<bool>,
+}
+
+/// A header's name, and the letter case that it was written in.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct Spelling {
+    pub name: HeaderName,
+    pub written: Arc<str>,
+}
+
+impl Spelling {
+    /// Whether it is about one connection, or says where a body ends.
+    pub fn is_framing(&self) -> bool {
+        matches!(
+            self.name.as_str(),
+            "connection"
+                | "content-length"
+                | "expect"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "transfer-encoding"
+                | "upgrade"
+        )
+    }
+}
+
+impl TryFrom<String> for Spelling {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text
+            .trim()
+            .parse()
+            .map_err(|_| r#"expected the name of a header, such as "X-Request-Id""#)?;
+        Ok(Self { name, written: text.trim().into() })
+    }
+}
+
+/// A header's name, or the start of many and a `*`.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub enum HeaderMatch {
+    Exact(Spelling),
+    Start(String),
+}
+
+impl TryFrom<String> for HeaderMatch {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let start = text.trim().strip_suffix('*').map(str::to_ascii_lowercase);
+        let exact = text.try_into()?;
+        Ok(start.map_or(Self::Exact(exact), Self::Start))
+    }
+}
+
+/// One template, or several.
+#[derive(Clone, Debug, PartialEq, JsonSchema)]
+#[schemars(inline)]
+pub struct Values(OneOrMany<Template>);
+
+impl Deref for Values {
+    type Target = [Template];
+
+    fn deref(&self) -> &[Template] {
+        &self.0
+    }
+}
+
+impl<'de> Deserialize<'de> for Values {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        templated(deserializer).map(Self)
+    }
+}
+
+/// `to` takes the place of a start that is `from`, or of all of a value that `regex` matches.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Replacement {
+    pub from: Option<Template>,
+    pub regex: Option<Pattern>,
+    pub to: Template,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CookieRules {
+    pub domain: OneOrMany<Replacement>,
+    pub path: OneOrMany<Replacement>,
+    pub flags: OneOrMany<CookieFlags>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CookieFlags {
+    /// For the cookie's name.
+    pub regex: Option<Pattern>,
+    pub set: OneOrMany<Attribute>,
+    pub remove: OneOrMany<Attribute>,
+}
+
+/// Such as `Secure` or `SameSite=Lax`.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct Attribute(pub String);
+
+impl TryFrom<String> for Attribute {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let text = text.trim();
+        text.splitn(2, '=')
+            .all(is_token)
+            .then(|| Self(text.to_owned()))
+            .ok_or(r#"expected an attribute of a cookie, such as "Secure" or "SameSite=Lax""#)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct MethodName(pub Method);
+
+impl TryFrom<String> for MethodName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let method = text
+            .trim()
+            .to_ascii_uppercase()
+            .parse()
+            .ok()
+            .filter(|method| method != Method::CONNECT);
+        method.map(Self).ok_or(r#"expected a method other than CONNECT, such as "GET""#)
+    }
+}

@@ -1,0 +1,116 @@
+//! Media types, and the settings that go by them.
+
+use http::HeaderValue;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::Condition;
+use crate::config::{
+    Bounded, Size,
+    forms::{Brief, OneOrMany, if_true},
+    http::is_token,
+};
+
+/// The value of a `Content-Type`. In a list of types, it may end in `*`.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct MediaType(pub HeaderValue);
+
+impl TryFrom<String> for MediaType {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.trim().parse().map(Self).map_err(|_| r#"expected a media type, such as "text/html""#)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gzip {
+    types: Option<OneOrMany<MediaType>>,
+    min_size: Option<Size<1, { 1 << 40 }>>,
+    level: Option<Bounded<1, 9>>,
+    pub vary: Option<bool>,
+    pub r#if: Option<Condition>,
+}
+
+impl Gzip {
+    pub fn covers(&self, content_type: &HeaderValue) -> bool {
+        const TYPES: [&str; 8] = [
+            "text/*",
+            "application/json",
+            "application/javascript",
+            "application/xml",
+            "application/wasm",
+            "application/manifest+json",
+            "application/x-ndjson",
+            "image/svg+xml",
+        ];
+        is_among(content_type, self.types.as_deref(), &TYPES)
+    }
+
+    pub fn min_size(&self) -> u64 {
+        self.min_size.map_or(256, |size| size.0)
+    }
+
+    pub fn level(&self) -> u32 {
+        self.level.map_or(4, Bounded::get)
+    }
+}
+
+impl Brief for Gzip {
+    fn from_text(text: String) -> Result<Self, String> {
+        if_true(&text)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Charset {
+    pub name: CharsetName,
+    types: Option<OneOrMany<MediaType>>,
+}
+
+impl Charset {
+    pub fn covers(&self, content_type: &HeaderValue) -> bool {
+        is_among(content_type, self.types.as_deref(), &["text/*", "application/javascript"])
+    }
+}
+
+impl Brief for Charset {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { name: text.try_into()?, types: None })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct CharsetName(pub String);
+
+impl TryFrom<String> for CharsetName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let name = text.trim();
+        (is_token(name) && name != "true")
+            .then(|| Self(name.to_owned()))
+            .ok_or(r#"expected a charset, such as "utf-8""#)
+    }
+}
+
+fn is_among(content_type: &HeaderValue, given: Option<&[MediaType]>, default: &[&str]) -> bool {
+    let essence =
+        content_type.as_bytes().split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+    let fits = |pattern: &[u8]| match pattern.strip_suffix(b"*") {
+        Some(start) => {
+            essence.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
+        }
+        None => essence.eq_ignore_ascii_case(pattern),
+    };
+    match given {
+        Some(types) => types.iter().any(|kind| fits(kind.0.as_bytes())),
+        None => default.iter().any(|kind| fits(kind.as_bytes())),
+    }
+}

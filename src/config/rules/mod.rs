@@ -1,0 +1,227 @@
+//! The keys that a listener, a site and a route have in common. Each inherits from the one round it.
+
+mod action;
+mod condition;
+mod expires;
+mod files;
+mod guards;
+mod headers;
+mod media;
+mod mentions;
+mod step;
+
+use std::sync::Arc;
+
+pub use action::{
+    BodyEscape, BodyType, BufferBody, ErrorFormat, ErrorPage, Goto, PageStatus, PoolBy, Redirect,
+    Respond,
+};
+pub(super) use condition::ConditionTable;
+pub use condition::{Condition, FileKind, Test};
+pub use expires::{Expires, Expiry};
+pub use files::{Files, Symlinks};
+pub use guards::{AuthRequest, BasicAuth, RealIp, RealIpSource, Require};
+pub use headers::{
+    CookieFlags, CookieRules, HeaderMatch, HeaderRules, MethodName, Replacement, Spelling, Values,
+};
+pub use media::{Charset, Gzip, MediaType};
+pub(super) use mentions::{Mention, Mentions};
+use schemars::JsonSchema;
+use serde::Deserialize;
+pub use step::{Step, Then};
+
+use super::{
+    AccessLog, Bounded, LimitUse, Name, Networks,
+    Protocol::{self, Dns, Http, Ntp, Tcp, Udp},
+    Retry, Size, Template, UpgradeName,
+    forms::{OneOrMany, Pairs, Short, Switch, templated},
+    units::Period,
+};
+
+/// Declares each key once: its group, the protocols that it is for, and its type.
+macro_rules! rules {
+    ($($group:ident { $($(#[$attribute:meta])* [$($protocol:ident),*] $key:ident: $type:ty,)* })*) => {
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Rules { $($($(#[$attribute])* pub $key: Option<$type>,)*)* }
+
+        impl Rules {
+            /// The keys that are set.
+            pub(super) fn keys(&self) -> Vec<Key<'_>> {
+                let mut keys = Vec::new();
+                $($(if let Some(value) = &self.$key {
+                    keys.push(Key { name: stringify!($key), group: Group::$group, protocols: &[$($protocol),*], value });
+                })*)*
+                keys
+            }
+
+            /// Takes from `outer` the keys of the groups that `is_wanted`, where it has none of its own.
+            fn fill_in(&mut self, outer: &Self, is_wanted: impl Fn(Group) -> bool) {
+                $($(if self.$key.is_none() && is_wanted(Group::$group) {
+                    self.$key.clone_from(&outer.$key);
+                })*)*
+            }
+        }
+    };
+}
+
+rules! {
+    Action {
+        [Tcp, Udp, Http, Dns, Ntp] pool: Name,
+        [Tcp, Udp, Http] pool_by: Arc<PoolBy>,
+        [Tcp, Udp, Http] split: Pairs<Name, Bounded<0, 65_535>>,
+        [Tcp, Udp, Http] split_on: Template,
+        [Tcp, Udp, Http] respond: Short<Respond>,
+        #[serde(deserialize_with = "templated")]
+        [Http] redirect: Short<Redirect>,
+        #[serde(deserialize_with = "templated")]
+        [Http] files: Arc<Short<Files>>,
+    }
+    Local {
+        [Tcp, Udp, Http] steps: Vec<Step>,
+        [Http] replace_prefix: Template,
+        [Http] upstream_target: Template,
+    }
+    Inherited {
+        [Tcp, Udp, Http, Dns, Ntp] access_log: OneOrMany<Short<AccessLog>>,
+        [Tcp, Udp, Http] allow: Networks,
+        [Tcp, Udp, Http] deny: Networks,
+        [Tcp, Udp, Http] limits: OneOrMany<Short<LimitUse>>,
+        [Http] real_ip: Switch<RealIp>,
+        [Http] basic_auth: Switch<Short<BasicAuth>>,
+        #[serde(deserialize_with = "templated")]
+        [Http] auth_request: Switch<Short<AuthRequest>>,
+        [Http] require: Require,
+        [Http] request_headers: OneOrMany<Arc<HeaderRules>>,
+        [Http] response_headers: OneOrMany<Arc<HeaderRules>>,
+        [Http] rewrite_location: OneOrMany<Replacement>,
+        [Http] rewrite_cookies: Switch<Arc<CookieRules>>,
+        #[serde(deserialize_with = "templated")]
+        [Http] redirect_base: Switch<Template>,
+        #[serde(deserialize_with = "templated")]
+        [Http] expires: Expires,
+        [Http] error_pages: OneOrMany<ErrorPage>,
+        [Http] intercept_errors: bool,
+        [Http] error_format: ErrorFormat,
+        [Http] internal_redirect_header: Switch<Spelling>,
+        [Http] mime_types: Arc<Pairs<String, MediaType>>,
+        [Http] builtin_mime_types: bool,
+        [Http] default_type: MediaType,
+        [Http] charset: Switch<Short<Charset>>,
+        [Http] gzip: Switch<Arc<Short<Gzip>>>,
+        [Http] buffer_body: Switch<Short<BufferBody>>,
+        [Http] max_body_size: Switch<Size<1, { 1 << 50 }>>,
+        [Http] send_body: bool,
+        [Http] upstream_method: Switch<MethodName>,
+        [Http] websocket: bool,
+        [Http] upgrades: Vec<UpgradeName>,
+        [Tcp, Udp, Http] retry: Retry,
+        [Tcp, Http, Dns] connect_timeout: Period,
+        [Http, Udp, Dns, Ntp] response_timeout: Period,
+        [Http] read_timeout: Period,
+        [Http] body_timeout: Period,
+        [Http] tunnel_timeout: Period,
+    }
+}
+
+/// One key that is set.
+pub(super) struct Key<'a> {
+    pub name: &'static str,
+    pub group: Group,
+    pub protocols: &'static [Protocol],
+    pub value: &'a dyn Mentions,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Group {
+    /// What is done with the traffic. These are inherited together, or not at all.
+    Action,
+    Local,
+    Inherited,
+}
+
+impl Rules {
+    pub fn has_action(&self) -> bool {
+        self.keys().iter().any(|key| key.group == Group::Action)
+    }
+
+    /// These rules, with all that they inherit from `outer`, which has all that it inherits already.
+    pub fn within(&self, outer: &Self) -> Self {
+        let (mut rules, has_action) = (self.clone(), self.has_action());
+        for (own, outer) in [
+            (&mut rules.request_headers, &outer.request_headers),
+            (&mut rules.response_headers, &outer.response_headers),
+        ] {
+            if let (Some(own), Some(outer)) = (own, outer)
+                && own.iter().all(|edits| edits.inherit != Some(false))
+            {
+                own.0.splice(..0, outer.iter().cloned());
+            }
+        }
+        rules.fill_in(outer, |group| {
+            group == Group::Inherited || (group == Group::Action && !has_action)
+        });
+        rules
+    }
+
+    /// The same for a step's `apply`, which is part of its route and not inside it.
+    pub fn laid_over(&self, route: &Self) -> Self {
+        let mut rules = self.within(route);
+        if !self.has_action() {
+            rules.fill_in(&Self { steps: None, ..route.clone() }, |group| group == Group::Local);
+        }
+        rules
+    }
+
+    /// Whether they do no more than name a pool, and set times and sizes.
+    pub fn is_plain(&self) -> bool {
+        const PLAIN: [&str; 9] = [
+            "pool",
+            "max_body_size",
+            "websocket",
+            "upgrades",
+            "retry",
+            "connect_timeout",
+            "response_timeout",
+            "body_timeout",
+            "tunnel_timeout",
+        ];
+        self.keys().iter().all(|key| {
+            PLAIN.contains(&key.name) || (key.name == "access_log" && self.logs().next().is_none())
+        })
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        self.steps.as_deref().unwrap_or_default()
+    }
+
+    /// Those that are not turned off.
+    pub fn logs(&self) -> impl Iterator<Item = &AccessLog> {
+        self.access_log
+            .iter()
+            .flat_map(|logs| logs.iter())
+            .map(|log| &log.0)
+            .filter(|log| log.is_on())
+    }
+
+    /// Whether the client's address has to wait for the head of each request.
+    pub fn has_real_ip(&self) -> bool {
+        on(self.real_ip.as_ref()).is_some()
+    }
+
+    pub fn max_body_size(&self) -> u64 {
+        on(self.max_body_size.as_ref()).map_or(u64::MAX, |size| size.0)
+    }
+
+    pub fn permits_upgrade(&self, protocol: &[u8]) -> bool {
+        if protocol.eq_ignore_ascii_case(b"websocket") {
+            return self.websocket != Some(false);
+        }
+        self.upgrades.iter().flatten().any(|name| name.matches(protocol))
+    }
+}
+
+/// A setting that is given, and is not turned off.
+pub fn on<T>(setting: Option<&Switch<T>>) -> Option<&T> {
+    setting?.0.as_ref()
+}

@@ -1,0 +1,96 @@
+//! The built-in variables. `docs/variables.md` explains each.
+
+use crate::config::Protocol::{self, Dns, Http, Ntp, Tcp, Udp};
+
+macro_rules! facts {
+    ($([$($protocol:ident),*]: $($fact:ident $name:literal),*;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Fact { $($($fact,)*)* }
+
+        impl Fact {
+            pub const ALL: &[Self] = &[$($(Self::$fact,)*)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $($(Self::$fact => $name,)*)* }
+            }
+
+            /// Those whose traffic has it.
+            pub fn protocols(self) -> &'static [Protocol] {
+                match self { $($(Self::$fact)|* => &[$($protocol),*],)* }
+            }
+        }
+    };
+}
+
+facts! {
+    [Tcp, Udp, Http, Dns, Ntp]:
+        ClientIp "client_ip", ClientPort "client_port", PeerIp "peer_ip", PeerPort "peer_port",
+        Listener "listener", ListenerIp "listener_ip", ListenerPort "listener_port", Protocol "protocol",
+        ToldClientIp "proxy_protocol_ip", ToldClientPort "proxy_protocol_port",
+        ToldListenerIp "proxy_protocol_listener_ip", ToldListenerPort "proxy_protocol_listener_port",
+        ConnectionId "connection_id", RequestId "request_id", Hostname "hostname", Pid "pid",
+        Status "status", Outcome "outcome", BytesSent "bytes_sent", BytesReceived "bytes_received",
+        Duration "duration", Time "time", TimeClf "time_clf", TimeUnix "time_unix",
+        Pool "pool", Upstream "upstream", UpstreamConnectTime "upstream_connect_time",
+        UpstreamTime "upstream_time", UpstreamBytesSent "upstream_bytes_sent",
+        UpstreamBytesReceived "upstream_bytes_received",
+        OpenConnections "open_connections", OpenRequests "open_requests", IdleConnections "idle_connections",
+        TotalConnections "total_connections", TotalRequests "total_requests";
+    [Tcp, Http, Dns]:
+        TlsVersion "tls_version", TlsCipher "tls_cipher", TlsServerName "tls_server_name", TlsAlpn "tls_alpn",
+        TlsResumed "tls_resumed", TlsClientSubject "tls_client_subject", TlsClientIssuer "tls_client_issuer",
+        TlsClientSerial "tls_client_serial", TlsClientSha1 "tls_client_sha1", TlsClientCert "tls_client_cert";
+    [Http]:
+        Scheme "scheme", Method "method", Version "version", Host "host", Site "site", Path "path",
+        Query "query", QueryMark "query_mark", Target "target", RequestLine "request_line", User "user",
+        ForwardedFor "forwarded_for", ConnectionRequests "connection_requests",
+        RequestSize "request_size", ResponseSize "response_size",
+        UpstreamStatus "upstream_status", UpstreamHeaderTime "upstream_header_time",
+        UpstreamBodySize "upstream_body_size";
+    [Dns]:
+        DnsName "dns_name", DnsType "dns_type";
+}
+
+impl Fact {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|fact| fact.name() == name)
+    }
+}
+
+/// Variables that end in the name of a part of an HTTP message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Header,
+    Cookie,
+    Param,
+    ResponseHeader,
+    UpstreamHeader,
+    UpstreamCookie,
+}
+
+impl Family {
+    pub const ALL: [(Self, &str); 6] = [
+        (Self::Header, "header"),
+        (Self::Cookie, "cookie"),
+        (Self::Param, "param"),
+        (Self::ResponseHeader, "response_header"),
+        (Self::UpstreamHeader, "upstream_header"),
+        (Self::UpstreamCookie, "upstream_cookie"),
+    ];
+
+    pub(super) fn is_of_headers(self) -> bool {
+        matches!(self, Self::Header | Self::ResponseHeader | Self::UpstreamHeader)
+    }
+
+    /// `header_x_y` is the header `x-y`. After a colon, the name is exact.
+    pub(super) fn split(name: &str) -> Option<(Self, String)> {
+        Self::ALL.into_iter().find_map(|(family, prefix)| {
+            match name.strip_prefix(prefix)?.split_at_checked(1)? {
+                (_, "") => None,
+                ("_", field) if family.is_of_headers() => Some((family, field.replace('_', "-"))),
+                ("_" | ":", field) => Some((family, field.to_owned())),
+                _ => None,
+            }
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! Text with variables in it: `$name` or `$(name)`. `$$` is a plain `$`, and so is one that no name follows.
+
+mod fact;
+
+use std::{fmt, sync::Arc};
+
+pub use fact::{Fact, Family};
+use http::HeaderName;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+use super::forms::templated;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, JsonSchema)]
+#[schemars(with = "String", inline)]
+pub struct Template(Arc<[Part]>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Part {
+    Text(String),
+    Variable(Variable),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Variable {
+    Fact(Fact),
+    /// A header, a cookie or a parameter.
+    Field(Family, FieldName),
+    /// `$1` to `$9`.
+    Capture(usize),
+    /// From `[variable]`, `set` or a named group.
+    Own(VariableName),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FieldName {
+    Header(HeaderName),
+    Text(String),
+}
+
+impl Template {
+    pub fn parse(mut text: &str) -> Result<Self, &'static str> {
+        let (mut parts, mut plain) = (Vec::new(), String::new());
+        while let Some((before, after)) = text.split_once('$') {
+            plain.push_str(before);
+            let (name, rest) = match after.as_bytes() {
+                [b'(', ..] => after[1..]
+                    .split_once(')')
+                    .filter(|(name, _)| !name.is_empty())
+                    .ok_or("expected a name and `)` after `$(`")?,
+                [b'$', ..] => ("", &after[1..]),
+                [b'1'..=b'9', ..] => after.split_at(1),
+                [b'0', ..] => ("", after),
+                _ => {
+                    after.split_at(after.find(|letter| !is_in_name(letter)).unwrap_or(after.len()))
+                }
+            };
+            if name.is_empty() {
+                plain.push('$');
+            } else {
+                parts.extend((!plain.is_empty()).then(|| Part::Text(std::mem::take(&mut plain))));
+                parts.push(Part::Variable(Variable::named(name)?));
+            }
+            text = rest;
+        }
+        plain.push_str(text);
+        parts.extend((!plain.is_empty()).then_some(Part::Text(plain)));
+        Ok(Self(parts.into()))
+    }
+
+    pub fn parts(&self) -> &[Part] {
+        &self.0
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.0.iter().filter_map(|part| match part {
+            Part::Variable(variable) => Some(variable),
+            Part::Text(_) => None,
+        })
+    }
+
+    /// All of it, if it has no variable.
+    pub fn as_plain(&self) -> Option<&str> {
+        self.variables().next().is_none().then(|| self.lead())
+    }
+
+    /// The text before the first variable.
+    pub fn lead(&self) -> &str {
+        if let Some(Part::Text(text)) = self.0.first() { text } else { "" }
+    }
+}
+
+impl<'de> Deserialize<'de> for Template {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(&templated::<_, String>(deserializer)?).map_err(D::Error::custom)
+    }
+}
+
+impl Variable {
+    fn named(name: &str) -> Result<Self, &'static str> {
+        if let [digit @ b'1'..=b'9'] = name.as_bytes() {
+            return Ok(Self::Capture(usize::from(digit - b'0')));
+        }
+        if let Some(fact) = Fact::named(name) {
+            return Ok(Self::Fact(fact));
+        }
+        let Some((family, field)) = Family::split(name) else {
+            return name.to_owned().try_into().map(Self::Own);
+        };
+        let field = if family.is_of_headers() {
+            FieldName::Header(field.parse().map_err(|_| "expected the name of a header")?)
+        } else {
+            FieldName::Text(field)
+        };
+        Ok(Self::Field(family, field))
+    }
+}
+
+/// The name of a variable of the user's own.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct VariableName(Arc<str>);
+
+impl VariableName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for VariableName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        if Fact::named(&name).is_some() || Family::split(&name).is_some() {
+            return Err("a built-in variable has this name; choose another");
+        }
+        let is_valid = name.len() <= 128
+            && name.starts_with(|first: char| !first.is_ascii_digit())
+            && name.chars().all(is_in_name);
+        is_valid
+            .then(|| Self(name.into()))
+            .ok_or("expected a variable's name: ASCII letters, digits and `_`")
+    }
+}
+
+impl fmt::Display for VariableName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+fn is_in_name(letter: char) -> bool {
+    letter.is_ascii_alphanumeric() || letter == '_'
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outline(text: &str) -> String {
+        let show = |part: &Part| match part {
+            Part::Text(text) => text.clone(),
+            Part::Variable(Variable::Fact(fact)) => format!("<{}>", fact.name()),
+            Part::Variable(Variable::Field(_, FieldName::Header(name))) => format!("<:{name}>"),
+            Part::Variable(Variable::Field(_, FieldName::Text(name))) => format!("<={name}>"),
+            Part::Variable(Variable::Capture(number)) => format!("<{number}>"),
+            Part::Variable(Variable::Own(name)) => format!("[{name}]"),
+        };
+        Template::parse(text).unwrap().parts().iter().map(show).collect()
+    }
+
+    #[test]
+    fn a_dollar_begins_a_variable_only_before_a_name() {
+        for (text, expected) in [
+            ("$scheme://$(host)x$target", "<scheme>://<host>x<target>"),
+            ("$$host $ $0 é$é$", "$host $ $0 é$é$"),
+            ("$12$mine", "<1>2[mine]"),
+            ("$header_X_Y $(header:a_b) $cookie_a_b$(param:a.b)", "<:x-y> <:a_b> <=a_b><=a.b>"),
+        ] {
+            assert_eq!(outline(text), expected);
+        }
+        for text in ["$(", "$()", "$(a b)", "$(header:a b)", "$(12)"] {
+            assert!(Template::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,359 @@
+//! The rules for rules: that each fits its listener, and that what it names exists.
+
+use std::collections::HashSet;
+
+use super::Validator;
+use crate::config::{
+    Block, Condition, Goto, Holder, KeyPath, LimitUse, Listener, Name, Protocol, Redirect, Respond,
+    Retry, Route, Rules, Step, Then, on,
+    problem::{alternatives, nearest},
+    rules::{Group, HeaderMatch, Mention},
+};
+
+impl Validator<'_> {
+    pub(super) fn blocks(&mut self, path: &KeyPath, listener: &Listener) {
+        self.sites(path, listener);
+        // Those of the listener, and those of the site that the block is in.
+        let (outer, mut inner) = (named(&listener.routes), HashSet::new());
+        for block in listener.blocks(path) {
+            match block.holder {
+                Holder::Listener => self.routes(&block.path, &listener.routes, listener),
+                Holder::Site(site) => {
+                    inner = named(&site.routes);
+                    self.routes(&block.path, &site.routes, listener);
+                }
+                Holder::Route(route) => self.routes(&block.path, &route.routes, listener),
+                Holder::Step => {}
+            }
+            let is_in_site = block.path.0.get(path.0.len()) == KeyPath::of("site").0.first();
+            let has_route = |name: &Name| {
+                let in_any_site =
+                    || listener.sites.iter().any(|site| named(&site.routes).contains(name));
+                outer.contains(name)
+                    || if is_in_site { inner.contains(name) } else { in_any_site() }
+            };
+            self.block(&block, listener);
+            self.mentions(&block, listener.protocol, has_route);
+        }
+    }
+
+    pub(super) fn limits(&mut self) {
+        for (name, limit) in &self.config.limits {
+            let path = KeyPath::of("limit").key(name.as_str());
+            if let Some(key) = &limit.key {
+                self.template(&path.key("key"), key, &[]);
+            }
+        }
+    }
+
+    fn block(&mut self, Block { path, rules, holder }: &Block<'_>, listener: &Listener) {
+        let (protocol, keys) = (listener.protocol, rules.keys());
+        for key in keys.iter().filter(|key| !key.protocols.contains(&protocol)) {
+            self.refuse(
+                path.key(key.name),
+                format!("`{}` needs protocol {}", key.name, alternatives(key.protocols)),
+            );
+        }
+        let mut actions = keys.iter().filter(|key| {
+            key.group == Group::Action && !["pool_by", "split_on"].contains(&key.name)
+        });
+        if let (Some(first), Some(second)) = (actions.next(), actions.next()) {
+            self.refuse(
+                path.key(second.name),
+                format!("`{}` and `{}` are two actions; give just one", first.name, second.name),
+            );
+        }
+        let route = if let Holder::Route(route) = holder { Some(route) } else { None };
+        let has_prefix = route.is_some_and(|route| route.path.is_some() || route.prefix.is_some())
+            || matches!(holder, Holder::Step);
+        let is_local = rules.respond.is_some() || rules.redirect.is_some() || rules.files.is_some();
+        let is_idle = route
+            .is_some_and(|route| keys.is_empty() && route.routes.is_empty() && !route.internal);
+        let is_inside = !matches!(holder, Holder::Listener);
+        let has_more_than_tries =
+            |retry: &Retry| *retry != Retry { tries: retry.tries, ..Retry::default() };
+        if is_idle && listener.protocol != Protocol::Http {
+            self.refuse(path.clone(), "the key `pool` is missing");
+        }
+        self.refuse_keys(
+            path,
+            [
+                (
+                    rules.split_on.is_some() && rules.split.is_none(),
+                    "split_on",
+                    "`split_on` needs `split`",
+                ),
+                (
+                    rules
+                        .split
+                        .as_ref()
+                        .is_some_and(|split| split.iter().all(|(_, weight)| weight.get() == 0)),
+                    "split",
+                    "expected at least one pool with a weight above 0",
+                ),
+                (
+                    rules.pool_by.is_some() && is_local,
+                    "pool_by",
+                    "`pool_by` goes with `pool` or `split`, which get what it has no pool for",
+                ),
+                (
+                    rules.replace_prefix.is_some() && !has_prefix,
+                    "replace_prefix",
+                    "`replace_prefix` needs a route with `path` or `prefix`",
+                ),
+                (
+                    rules.replace_prefix.is_some() && rules.upstream_target.is_some(),
+                    "upstream_target",
+                    "give `replace_prefix` or `upstream_target`, not both",
+                ),
+                (
+                    rules.replace_prefix.is_some() && is_local,
+                    "replace_prefix",
+                    "`replace_prefix` is for a pool; files take `alias`",
+                ),
+                (
+                    rules.steps.is_some() && matches!(holder, Holder::Step),
+                    "steps",
+                    "a step's own `steps` stand beside its `apply`",
+                ),
+                (
+                    protocol == Protocol::Udp && is_inside && rules.response_timeout.is_some(),
+                    "response_timeout",
+                    "for udp, this is the listener's",
+                ),
+                (
+                    protocol != Protocol::Http
+                        && rules.retry.as_ref().is_some_and(has_more_than_tries),
+                    "retry",
+                    "only an http listener takes more than `retry.tries`",
+                ),
+            ],
+        );
+        self.destinations(path, rules);
+        self.answers(path, rules.respond.as_deref(), rules.redirect.as_deref(), protocol);
+        self.header_rules(path, rules);
+        self.files(&path.key("files"), rules);
+        self.steps(path, rules.steps(), protocol);
+    }
+
+    /// Of log lines, of sub-requests and of errors.
+    fn destinations(&mut self, path: &KeyPath, rules: &Rules) {
+        self.refuse_keys(
+            path,
+            [
+                (
+                    rules.logs().any(|log| log.format.is_some() && log.template.is_some()),
+                    "access_log",
+                    "give `format` or `template`, not both",
+                ),
+                (
+                    rules.logs().any(|log| log.escape.is_some() && log.template.is_none()),
+                    "access_log",
+                    "`escape` needs `template`",
+                ),
+                (
+                    on(rules.auth_request.as_ref())
+                        .is_some_and(|auth| matches!(auth.to, Goto::Status(_))),
+                    "auth_request",
+                    "expected a path, or `@` and the name of a route",
+                ),
+                (
+                    rules
+                        .error_pages
+                        .iter()
+                        .flat_map(|pages| pages.iter())
+                        .any(|page| matches!(page.to, Goto::Status(_))),
+                    "error_pages",
+                    "`to` takes a path, a URL, or `@` and the name of a route",
+                ),
+            ],
+        );
+    }
+
+    fn answers(
+        &mut self,
+        path: &KeyPath,
+        respond: Option<&Respond>,
+        redirect: Option<&Redirect>,
+        protocol: Protocol,
+    ) {
+        let is_for_http = respond
+            .is_some_and(|respond| respond.status.is_some() || respond.content_type.is_some());
+        let status = redirect.map(|redirect| redirect.status().as_u16());
+        self.refuse_keys(
+            path,
+            [
+                (
+                    is_for_http && protocol != Protocol::Http,
+                    "respond",
+                    r#"without HTTP, `respond` takes only a `body`, or "close""#,
+                ),
+                (
+                    status.is_some_and(|status| !matches!(status, 301..=303 | 307 | 308)),
+                    "redirect",
+                    "a redirect's status is 301, 302, 303, 307 or 308",
+                ),
+            ],
+        );
+    }
+
+    fn header_rules(&mut self, path: &KeyPath, rules: &Rules) {
+        for (key, tables) in [
+            ("request_headers", &rules.request_headers),
+            ("response_headers", &rules.response_headers),
+        ] {
+            for edits in tables.iter().flat_map(|tables| tables.iter()) {
+                let removed = edits.remove.iter().filter_map(|name| {
+                    if let HeaderMatch::Exact(name) = name { Some(name) } else { None }
+                });
+                let mut names =
+                    edits.set.iter().chain(edits.add.iter()).map(|(name, _)| name).chain(removed);
+                if let Some(name) = names.find(|name| name.is_framing()) {
+                    let message = format!(
+                        "`{}` belongs to one connection, and evenkeel writes it itself; WebSockets need no header rule",
+                        name.written
+                    );
+                    self.refuse(path.key(key), message);
+                }
+                let is_request = key == "request_headers";
+                self.refuse_keys(
+                    path,
+                    [
+                        (
+                            is_request && edits.statuses.is_some(),
+                            key,
+                            "`statuses` is for `response_headers`",
+                        ),
+                        (
+                            is_request
+                                && edits
+                                    .add
+                                    .iter()
+                                    .any(|(name, _)| name.name == http::header::HOST),
+                            key,
+                            "a request has just one Host; use `set`",
+                        ),
+                    ],
+                );
+            }
+        }
+    }
+
+    fn files(&mut self, path: &KeyPath, rules: &Rules) {
+        let Some(files) = &rules.files else { return };
+        let directory = files.root.as_ref().xor(files.alias.as_ref());
+        if directory.is_none_or(|directory| directory.as_plain() == Some("")) {
+            self.refuse(path.clone(), "`files` needs a directory, as `root` or as `alias`");
+        }
+        self.refuse_keys(
+            path,
+            [(files.prefix.is_some() && files.alias.is_none(), "prefix", "`prefix` needs `alias`")],
+        );
+    }
+
+    fn steps(&mut self, path: &KeyPath, steps: &[Step], protocol: Protocol) {
+        for (index, step) in steps.iter().enumerate() {
+            let (path, is_http) = (path.key("steps").index(index), protocol == Protocol::Http);
+            let endings = [step.rewrite.is_some(), step.redirect.is_some(), step.respond.is_some()];
+            let asks_disk = [&step.r#if, &step.unless]
+                .into_iter()
+                .any(|condition| matches!(condition, Some(Condition::Exists(..))));
+            if !is_http
+                && (asks_disk
+                    || step.regex.is_some()
+                    || endings[0]
+                    || endings[1]
+                    || step.then != Then::Next)
+            {
+                self.refuse(
+                    path.clone(),
+                    "`exists`, `regex`, `rewrite`, `redirect` and `then` need protocol `http`",
+                );
+            }
+            if endings.into_iter().filter(|&is_set| is_set).count() > 1 {
+                self.refuse(
+                    path.clone(),
+                    "a step takes just one of `rewrite`, `redirect` and `respond`",
+                );
+            }
+            let is_url = step.rewrite.as_ref().is_some_and(|to| {
+                to.lead().starts_with("http://") || to.lead().starts_with("https://")
+            });
+            self.refuse_keys(
+                &path,
+                [
+                    (
+                        step.keep_query.is_some() && step.rewrite.is_none(),
+                        "keep_query",
+                        "`keep_query` needs `rewrite`; a redirect has its own",
+                    ),
+                    (
+                        is_url,
+                        "rewrite",
+                        "`rewrite` takes a path; to send the client to a URL, use `redirect`",
+                    ),
+                ],
+            );
+            self.answers(&path, step.respond.as_deref(), step.redirect.as_deref(), protocol);
+            self.steps(&path, &step.steps, protocol);
+        }
+    }
+
+    fn mentions(
+        &mut self,
+        block: &Block<'_>,
+        protocol: Protocol,
+        has_route: impl Fn(&Name) -> bool,
+    ) {
+        for (key, mention) in block.mentions() {
+            let path = block.path.key(key);
+            match mention {
+                Mention::Template(template) => self.template(&path, template, &[protocol]),
+                Mention::Pool(name) => self.pool_exists(path, name),
+                Mention::Limit(used) => self.limit_use(path, used),
+                Mention::Goto(Goto::Route(name)) if !has_route(name) => {
+                    self.refuse(
+                        path,
+                        format!("no route of this listener or site is named `{name}`"),
+                    );
+                }
+                Mention::Replacement(rule) if rule.from.is_some() == rule.regex.is_some() => {
+                    self.refuse(path, "expected `from` or `regex` beside `to`");
+                }
+                Mention::FileTest => {
+                    self.refuse(path, "`exists` has to be the whole `if` or `unless` of a step")
+                }
+                Mention::Goto(_) | Mention::Replacement(_) | Mention::Defines(_) => {}
+            }
+        }
+        if let Holder::Route(route) = block.holder
+            && let Some(index) = route.routes.iter().position(|inner| inner.name.is_some())
+        {
+            self.refuse(
+                block.path.key("route").index(index).key("name"),
+                "a route with a `name` cannot be inside another",
+            );
+        }
+    }
+
+    fn limit_use(&mut self, path: KeyPath, used: &LimitUse) {
+        let name = &used.name;
+        let Some(limit) = self.config.limits.get(name) else {
+            let hint = nearest(name.as_str(), self.config.limits.keys().map(Name::as_str))
+                .map_or("expected the NAME of a `[limit.NAME]` table".to_owned(), |other| {
+                    format!("did you mean `{other}`?")
+                });
+            return self.refuse(path, format!("no limit is named `{name}`; {hint}"));
+        };
+        let terms = used.terms(limit);
+        if limit.rate.is_some() == terms.concurrent.is_some() {
+            self.refuse(path, format!("the limit `{name}` needs either `rate` or `concurrent`"));
+        } else if limit.rate.is_none() && (terms.burst.is_some() || terms.delay_after.is_some()) {
+            self.refuse(path, format!("`burst` and `delay_after` need a `rate`, which the limit `{name}` does not have"));
+        }
+    }
+}
+
+fn named(routes: &[Route]) -> HashSet<&Name> {
+    routes.iter().filter_map(|route| route.name.as_ref()).collect()
+}

@@ -1,0 +1,81 @@
+//! `[variable.NAME]`: a value of the user's own, which may be looked up by another.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
+
+use super::{
+    HostPattern, Pattern, Template,
+    address::Network,
+    forms::{Brief, Pairs, Short, templated},
+};
+
+#[derive(Clone, Debug, PartialEq, JsonSchema)]
+#[schemars(inline)]
+pub struct Definition(pub Short<Map>);
+
+impl<'de> Deserialize<'de> for Definition {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        templated(deserializer).map(Self)
+    }
+}
+
+/// Its tables are tried in the order that they have here.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Map {
+    pub from: Option<Template>,
+    pub values: Pairs<String, Template>,
+    pub hosts: Pairs<HostPattern, Template>,
+    pub networks: Pairs<Network, Template>,
+    pub patterns: Pairs<Pattern, Template>,
+    pub shares: Vec<Share>,
+    pub default: Template,
+    pub cache: Option<bool>,
+}
+
+impl Map {
+    pub(super) fn has_entries(&self) -> bool {
+        self.values.len()
+            + self.hosts.len()
+            + self.networks.len()
+            + self.patterns.len()
+            + self.shares.len()
+            > 0
+    }
+}
+
+impl Brief for Map {
+    fn from_text(text: String) -> Result<Self, String> {
+        Ok(Self { default: Template::parse(&text)?, ..Self::default() })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Share {
+    pub percent: Percent,
+    pub value: Template,
+}
+
+/// In hundredths of one percent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Percent(pub u32);
+
+impl Percent {
+    pub const ALL: u32 = 10_000;
+}
+
+impl TryFrom<String> for Percent {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let number = text.trim().trim_end_matches('%');
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let hundredths = format!("{whole}{fraction:0<2}").parse().ok();
+        hundredths
+            .filter(|hundredths| fraction.len() <= 2 && (1..=Self::ALL).contains(hundredths))
+            .map(Self)
+            .ok_or("expected a percentage from 0.01 to 100")
+    }
+}

@@ -1,0 +1,157 @@
+//! Finding and opening files, on other threads, such that no path leaves its root.
+
+use std::{
+    ffi::OsStr,
+    fs::{File, Metadata},
+    io,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt as _};
+use http::StatusCode;
+
+use crate::{
+    config::{FileKind, Symlinks, Template},
+    observe::warn_rarely,
+    runtime::Chore,
+    visit::Visit,
+};
+
+#[derive(Clone)]
+pub struct Place {
+    /// All that the config itself spells out.
+    base: PathBuf,
+    /// What a request has had a say in. It has no `..`.
+    rest: PathBuf,
+    symlinks: Symlinks,
+}
+
+pub struct Opened {
+    pub file: File,
+    pub metadata: Metadata,
+    /// All of a small file, which saves a second trip to the other thread.
+    pub content: Option<Bytes>,
+}
+
+impl Place {
+    /// `None` if a variable would climb out of the directory that `root` begins with.
+    pub fn new(
+        root: &Template,
+        visit: &Visit,
+        directory: &Path,
+        symlinks: Symlinks,
+    ) -> Option<Self> {
+        let path = visit.text(root).bytes;
+        let fixed = match root.as_plain() {
+            Some(all) => all.len(),
+            None => root
+                .lead()
+                .rfind('/')
+                .map_or(usize::from(path.starts_with(b"/")), |slash| slash + 1),
+        };
+        let (base, rest) = path.split_at_checked(fixed)?;
+        Self { base: directory.join(OsStr::from_bytes(base)), rest: PathBuf::new(), symlinks }
+            .join(rest)
+    }
+
+    pub fn anywhere(path: &Template, visit: &Visit, directory: &Path) -> Option<Self> {
+        Self::new(path, visit, directory, Symlinks::Follow)
+    }
+
+    pub fn join(&self, path: &[u8]) -> Option<Self> {
+        let mut place = self.clone();
+        for segment in path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty()) {
+            place.rest.push(
+                Some(OsStr::from_bytes(segment))
+                    .filter(|_| segment != b".." && !segment.contains(&0))?,
+            );
+        }
+        Some(place)
+    }
+
+    /// What cannot be looked at is not there.
+    pub async fn is(self, kind: FileKind) -> Result<bool, StatusCode> {
+        let mode = Chore::Disk
+            .run(move || self.mode())
+            .await
+            .map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+        Ok(mode.is_ok_and(|mode| match kind {
+            FileKind::File => mode & libc::S_IFMT == libc::S_IFREG,
+            FileKind::Directory => mode & libc::S_IFMT == libc::S_IFDIR,
+            FileKind::Executable => mode & libc::S_IXUSR != 0,
+            FileKind::Any => true,
+        }))
+    }
+
+    pub async fn open(self) -> Result<Opened, StatusCode> {
+        let opened =
+            Chore::Disk.run(move || self.open_now().map_err(|error| (self.path(), error))).await;
+        opened.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?.map_err(|(path, error)| {
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound
+                    | io::ErrorKind::NotADirectory
+                    | io::ErrorKind::InvalidFilename
+            ) {
+                return StatusCode::NOT_FOUND;
+            }
+            warn_rarely!(?path, "cannot open a file: {error}");
+            let is_barred = error.kind() == io::ErrorKind::PermissionDenied
+                || error.raw_os_error() == Some(libc::ELOOP);
+            if is_barred { StatusCode::FORBIDDEN } else { StatusCode::INTERNAL_SERVER_ERROR }
+        })
+    }
+
+    fn mode(&self) -> io::Result<u32> {
+        match self.confinement()? {
+            Some(root) => Ok(cap_std::fs::MetadataExt::mode(&root.metadata(&self.rest)?)),
+            None => Ok(self.path().metadata()?.mode()),
+        }
+    }
+
+    fn open_now(&self) -> io::Result<Opened> {
+        // Opening a named pipe that nobody writes to would otherwise block for ever.
+        let file = match self.confinement()? {
+            Some(root) => root
+                .open_with(
+                    &self.rest,
+                    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK),
+                )?
+                .into_std(),
+            None => File::options().read(true).custom_flags(libc::O_NONBLOCK).open(self.path())?,
+        };
+        let (metadata, mut content) = (file.metadata()?, None);
+        if let Some(length) = usize::try_from(metadata.len())
+            .ok()
+            .filter(|&length| metadata.is_file() && length <= SMALL)
+        {
+            let mut bytes = vec![0; length];
+            io::Read::read_exact(&mut &file, &mut bytes)?;
+            content = Some(bytes.into());
+        }
+        Ok(Opened { file, metadata, content })
+    }
+
+    /// The directory that the kernel is to keep every step of the path inside.
+    fn confinement(&self) -> io::Result<Option<Dir>> {
+        let is_confined = self.symlinks == Symlinks::Inside && !self.rest.as_os_str().is_empty();
+        is_confined
+            .then(|| Dir::open_ambient_dir(&self.base, cap_std::ambient_authority()))
+            .transpose()
+    }
+
+    fn path(&self) -> PathBuf {
+        if self.rest.as_os_str().is_empty() {
+            self.base.clone()
+        } else {
+            self.base.join(&self.rest)
+        }
+    }
+}
+
+const SMALL: usize = 64 << 10;

@@ -1,0 +1,66 @@
+//! Carries out `request_headers` and `response_headers`. No I/O.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue,
+    header::{CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE},
+};
+
+use crate::{
+    config::{HeaderMatch, HeaderRules, Spelling},
+    visit::Visit,
+};
+
+/// One table of rules, with its values worked out.
+pub struct Edits<'a> {
+    rules: &'a HeaderRules,
+    pub added: Vec<(&'a Spelling, HeaderValue)>,
+}
+
+/// A header whose value comes out empty is not sent.
+pub fn evaluate<'a>(rules: &'a HeaderRules, visit: &Visit) -> Edits<'a> {
+    let lines = rules.set.iter().chain(rules.add.iter()).flat_map(|(name, values)| {
+        values.iter().map(move |value| (name, visit.header_value(value)))
+    });
+    Edits { rules, added: lines.filter(|(_, value)| !value.is_empty()).collect() }
+}
+
+impl Edits<'_> {
+    pub fn apply(self, headers: &mut HeaderMap) {
+        let HeaderRules { remove, set, .. } = self.rules;
+        remove_if(headers, |name| {
+            let fits = |pattern: &HeaderMatch| match pattern {
+                HeaderMatch::Exact(other) => is_alike(name, &other.name),
+                HeaderMatch::Start(start) => {
+                    name.as_str().starts_with(start) && !ESSENTIAL.contains(name)
+                }
+            };
+            remove.iter().any(fits) || set.iter().any(|(other, _)| is_alike(name, &other.name))
+        });
+        for (spelling, value) in self.added {
+            // A map holds 32,768 names, and a head far fewer.
+            let _ = headers.try_append(&spelling.name, value);
+        }
+    }
+}
+
+/// The rest keep their order.
+pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    if headers.keys().any(&is_unwanted) {
+        *headers = headers
+            .iter()
+            .filter(|(name, _)| !is_unwanted(name))
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+    }
+}
+
+/// CGI and the frameworks modelled on it read `X_User` as `X-User`, so a client must not slip one past a rule for the other.
+fn is_alike(name: &HeaderName, other: &HeaderName) -> bool {
+    let [name, other] = [name, other].map(|name| name.as_str().as_bytes());
+    name.len() == other.len()
+        && name.iter().zip(other).all(|(&own, &other)| own == other || (own, other) == (b'_', b'-'))
+}
+
+/// No wildcard removes these.
+static ESSENTIAL: [HeaderName; 7] =
+    [CONNECTION, CONTENT_LENGTH, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE];

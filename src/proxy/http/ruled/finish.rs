@@ -1,0 +1,186 @@
+//! What every response gets on its way out: a charset, `expires`, `response_headers` and gzip.
+
+use std::time::{Duration, SystemTime};
+
+use http::{
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
+    header::{
+        ACCEPT_ENCODING, ACCEPT_RANGES, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH,
+        CONTENT_TYPE, ETAG, EXPIRES, LAST_MODIFIED, SET_COOKIE, VARY,
+    },
+    response,
+};
+
+use super::{Journey, edits};
+use crate::{
+    config::{self, Expires, Expiry, on},
+    proxy::http::{
+        body::{Gzip, Inflow, Source},
+        headers,
+    },
+    visit::{Detail, Visit, local_time_of_day},
+};
+
+impl Journey<'_> {
+    pub(super) fn finish(mut self, response: Response<Source>) -> Response<Source> {
+        std::mem::take(&mut self.recording).stop();
+        let (mut head, mut body) = response.into_parts();
+        if let Some(status) =
+            self.page.and_then(|page| page.status).filter(|_| !head.status.is_informational())
+        {
+            head.status = status;
+            head.extensions.remove::<hyper::ext::ReasonPhrase>();
+        }
+        for name in self.carried.keys() {
+            let is_ours = body.lease.is_none() && head.status.is_success();
+            if name == SET_COOKIE
+                || !head.headers.contains_key(name)
+                || (is_ours && head.headers.remove(name).is_some())
+            {
+                for value in self.carried.get_all(name) {
+                    head.headers.append(name, value.clone());
+                }
+            }
+        }
+        self.add_charset(&mut head.headers);
+        self.add_expiry(&mut head);
+        self.edit(&mut head);
+        let has_no_content =
+            matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
+                || head.status.is_informational();
+        if let Some(gzip) =
+            on(self.node.rules.gzip.as_ref()).filter(|gzip| self.compresses(gzip, &mut head))
+        {
+            body.gzip = Some(Gzip::new(gzip.level()));
+        }
+        if has_no_content && body.lease.is_none() {
+            head.headers.remove(CONTENT_LENGTH);
+            head.headers.remove(CONTENT_TYPE);
+        }
+        if has_no_content || self.request().head.method == Method::HEAD {
+            (body.inflow, body.gzip) = (Inflow::Text(None), None);
+        }
+        if !self.node.logs.is_empty() {
+            self.visit_mut().response_headers.clone_from(&head.headers);
+        }
+        Response::from_parts(head, body)
+    }
+
+    /// Lets variables see the response as it stands.
+    fn seeing<R>(&self, head: &mut response::Parts, read: impl FnOnce(&Visit) -> R) -> R {
+        let visit = &mut *self.visit_mut();
+        visit.detail = Detail::Request(Some(head.status));
+        std::mem::swap(&mut visit.response_headers, &mut head.headers);
+        let result = read(visit);
+        std::mem::swap(&mut visit.response_headers, &mut head.headers);
+        result
+    }
+
+    fn edit(&self, head: &mut response::Parts) {
+        let mut spellings = self.record.spellings.take();
+        for table in self.node.rules.response_headers.iter().flat_map(|tables| tables.iter()) {
+            if table.statuses.as_ref().is_none_or(|statuses| statuses.contains(head.status)) {
+                let edits = self.seeing(head, |visit| edits::evaluate(table, visit));
+                spellings.extend(edits.added.iter().map(|(name, _)| name.written.clone()));
+                edits.apply(&mut head.headers);
+            }
+        }
+        self.record.spellings.set(spellings);
+    }
+
+    fn add_charset(&self, headers: &mut HeaderMap) {
+        if let Some(charset) = on(self.node.rules.charset.as_ref())
+            && let Some(kind) = headers
+                .get_mut(CONTENT_TYPE)
+                .filter(|kind| charset.covers(kind) && !kind.as_bytes().contains(&b';'))
+        {
+            *kind = Visit::as_header(
+                &[kind.as_bytes(), b"; charset=", charset.name.0.as_bytes()].concat(),
+            );
+        }
+    }
+
+    fn add_expiry(&self, head: &mut response::Parts) {
+        let expiry = match &self.node.rules.expires {
+            _ if !matches!(head.status.as_u16(), 200 | 201 | 204 | 206 | 301..=304 | 307 | 308) => {
+                None
+            }
+            Some(Expires::Fixed(expiry)) => Some(*expiry),
+            Some(Expires::Varying(value)) => self.seeing(head, |visit| {
+                Expiry::parse(str::from_utf8(&visit.text(value).bytes).ok()?)
+            }),
+            None => None,
+        };
+        let seconds = |time: SystemTime| {
+            time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |age| age.as_secs().cast_signed())
+        };
+        let now = seconds(SystemTime::now());
+        let modified = || {
+            httpdate::parse_http_date(head.headers.get(LAST_MODIFIED)?.to_str().ok()?)
+                .ok()
+                .map(seconds)
+        };
+        let (until, age) = match expiry.unwrap_or(Expiry::Off) {
+            Expiry::Off => return,
+            Expiry::Epoch => (1, None),
+            // The last second of 2037, which still fits into 32 bits; and ten years.
+            Expiry::Max => (2_145_916_555, Some(315_360_000)),
+            Expiry::After(time) => (now + time, Some(time)),
+            Expiry::AfterModified(time) => modified()
+                .map_or((now + time, Some(time)), |since| (since + time, Some(since + time - now))),
+            Expiry::Daily(time) => {
+                let wait = (time - local_time_of_day()).rem_euclid(86_400);
+                (now + wait, Some(wait))
+            }
+        };
+        // No date can be written beyond the year 9999.
+        let until = SystemTime::UNIX_EPOCH
+            + Duration::from_secs(until.clamp(0, 253_402_300_799).cast_unsigned());
+        head.headers.insert(EXPIRES, headers::displayed(httpdate::HttpDate::from(until)));
+        let control = age
+            .filter(|&age| age >= 0)
+            .map_or("no-cache".to_owned(), |age| format!("max-age={age}"));
+        head.headers.insert(CACHE_CONTROL, headers::displayed(control));
+    }
+
+    /// If it does, the head says so afterwards.
+    fn compresses(&self, gzip: &config::Gzip, head: &mut response::Parts) -> bool {
+        let is_suitable = matches!(head.status.as_u16(), 200 | 201 | 202 | 203 | 403 | 404)
+            && !head.headers.contains_key(CONTENT_ENCODING)
+            && !headers::has_token(&head.headers, &CACHE_CONTROL, b"no-transform")
+            && head.headers.get(CONTENT_TYPE).is_some_and(|kind| gzip.covers(kind))
+            && headers::length(&head.headers).is_none_or(|length| length >= gzip.min_size());
+        if is_suitable
+            && gzip.vary != Some(false)
+            && !headers::has_token(&head.headers, &VARY, b"accept-encoding")
+        {
+            head.headers.append(VARY, HeaderValue::from_static("Accept-Encoding"));
+        }
+        let is_wanted = is_suitable
+            && accepts_gzip(&self.request().head.headers)
+            && gzip
+                .r#if
+                .as_ref()
+                .is_none_or(|condition| self.seeing(head, |visit| visit.holds(condition)));
+        if is_wanted {
+            edits::remove_if(&mut head.headers, |name| {
+                name == CONTENT_LENGTH || name == ACCEPT_RANGES
+            });
+            head.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
+            if let Some(tag) =
+                head.headers.get_mut(ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"))
+            {
+                *tag = Visit::as_header(&[b"W/", tag.as_bytes()].concat());
+            }
+        }
+        is_wanted
+    }
+}
+
+fn accepts_gzip(request: &HeaderMap) -> bool {
+    headers::tokens(request, &ACCEPT_ENCODING).any(|offer| {
+        let mut parts = offer.split(|&byte| byte == b';').map(<[u8]>::trim_ascii);
+        let is_zero = |weight: &[u8]| matches!(weight, [b'q' | b'Q', b'=', digits @ ..] if digits.iter().all(|digit| b"0.".contains(digit)));
+        parts.next().is_some_and(|coding| coding.eq_ignore_ascii_case(b"gzip")) && !parts.any(is_zero)
+    })
+}

@@ -1,0 +1,321 @@
+//! A request's way through the rules: to a site and a route, past the guards, to an action, and round again
+//! for an index, a fallback or an error page.
+
+mod auth;
+mod disk;
+mod edits;
+mod files;
+mod finish;
+mod guards;
+mod pages;
+mod relay;
+mod rewrites;
+mod steps;
+mod validators;
+
+use std::{
+    cell::{Ref, RefMut},
+    rc::Rc,
+    time::Instant,
+};
+
+use http::{HeaderMap, Method, Response, StatusCode, request};
+
+use self::steps::Stepped;
+use super::{
+    body::{Recording, Source},
+    call::Record,
+    exchange::Exchange,
+    failure::Failure,
+    headers, target,
+};
+use crate::{
+    config::Name,
+    observe::warn_rarely,
+    proxy::{door::Refusal, plan::Node},
+    rules::{Pass, Question},
+    visit::{Detail, Request, Visit},
+};
+
+pub async fn respond(
+    exchange: Exchange<'_>,
+    mut head: request::Parts,
+    recording: Recording,
+    began: Instant,
+) -> Response<Source> {
+    let Exchange { client, call, listener } = exchange;
+    let settled =
+        target::settle(&mut head).and_then(|()| headers::settle_framing(&mut head.headers));
+    if listener.config.drop_odd_headers == Some(true) {
+        edits::remove_if(&mut head.headers, |name| {
+            !name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        });
+    }
+    let mut visit = listener.visit(client.connection().clone(), began, Detail::Request(None));
+    visit.request = Some(Box::new(Request::new(head, client.requests.get())));
+    let record = Record::new(visit);
+    listener.counters.local().open_requests.raise();
+    call.record.replace(Some(record.clone()));
+
+    let mut journey = Journey::new(exchange, record, recording);
+    let first = journey.arrive(settled).err().unwrap_or(Stop::Goto(Start::Top));
+    let response = journey.travel(Err(first)).await;
+    journey.finish(response)
+}
+
+struct Journey<'a> {
+    exchange: Exchange<'a>,
+    record: Rc<Record>,
+    /// Empty once the request goes on without its body.
+    recording: Recording,
+    site: Option<&'a Node>,
+    /// Whose rules apply now.
+    node: &'a Node,
+    pass: Pass,
+    rounds: u8,
+    origin: Origin,
+    /// Whether the path is still the one that the route has matched.
+    is_as_routed: bool,
+    has_real_ip: bool,
+    /// The error that a page is being fetched for.
+    page: Option<pages::Occasion>,
+    /// What the response gets from one that was given up on the way.
+    carried: HeaderMap,
+}
+
+/// Who has asked for the path in hand.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Origin {
+    Client,
+    Rule,
+    /// `auth_request`, whose request meets no guards.
+    Guard,
+}
+
+/// Why a round has ended without a response.
+enum Stop {
+    Goto(Start),
+    /// An answer of our own that has no body yet: an error, or a redirect.
+    Bare(Failure, Box<HeaderMap>),
+    /// A step has answered.
+    Done(Box<Response<Source>>),
+    HangUp,
+}
+
+enum Start {
+    Top,
+    Route(Name),
+}
+
+type Outcome = Result<Response<Source>, Stop>;
+
+impl<'a> Journey<'a> {
+    fn new(exchange: Exchange<'a>, record: Rc<Record>, recording: Recording) -> Self {
+        Self {
+            exchange,
+            record,
+            recording,
+            site: None,
+            node: &exchange.listener.plan.root,
+            pass: Pass::default(),
+            rounds: 0,
+            origin: Origin::Client,
+            is_as_routed: true,
+            has_real_ip: false,
+            page: None,
+            carried: HeaderMap::new(),
+        }
+    }
+
+    /// Finds the client and the site. What is refused here has no path that rules could go by, and gets no error page.
+    fn arrive(&mut self, settled: Result<(), Failure>) -> Result<(), Stop> {
+        let Exchange { client, listener, .. } = self.exchange;
+        self.find_real_ip();
+        let is_admitted =
+            client.refusal.is_some() || listener.admits(self.visit().connection.client.ip());
+        let site = listener.plan.site(Request::host_in(&self.request().head), &self.visit());
+        if let Some(site) = site {
+            self.site = Some(site);
+            self.visit_mut().site.clone_from(&site.name);
+            self.enter(site);
+            self.find_real_ip();
+        }
+        let path = settled
+            .and_then(|()| Ok(self.exchange.decode(self.request().head.uri.path())?.into_owned()));
+        let failure = match (client.refusal, path) {
+            (None, Ok(path)) if is_admitted => {
+                self.change_request(|request| request.path = path);
+                return Ok(());
+            }
+            (Some(Refusal::NotTls), Ok(path)) => {
+                self.change_request(|request| request.path = path);
+                return Err(Failure::TurnedAway(Refusal::NotTls).into());
+            }
+            (Some(refusal), _) => Failure::TurnedAway(refusal),
+            (None, Err(failure)) if is_admitted => failure,
+            (None, _) => Failure::Refused(StatusCode::FORBIDDEN),
+        };
+        self.page = Some(pages::Occasion::LAST);
+        Err(failure.into())
+    }
+
+    async fn travel(&mut self, mut outcome: Outcome) -> Response<Source> {
+        loop {
+            outcome = match outcome {
+                Ok(response) => return response,
+                Err(Stop::Done(response)) => return *response,
+                Err(Stop::Goto(start)) => self.round(start).await,
+                Err(Stop::Bare(failure, headers)) => self.find_page(&failure, *headers),
+                Err(Stop::HangUp) => {
+                    self.record.hangs_up.set(true);
+                    return pages::empty(pages::HUNG_UP);
+                }
+            };
+            if let Err(Stop::Goto(_)) = outcome {
+                self.origin = self.origin.max(Origin::Rule);
+            }
+        }
+    }
+
+    async fn round(&mut self, start: Start) -> Outcome {
+        self.count_round()?;
+        let root = &self.exchange.listener.plan.root;
+        let scope = self.site.unwrap_or(root);
+        let mut named = match start {
+            Start::Route(name) => Some(
+                scope
+                    .named
+                    .get(&name)
+                    .or(root.named.get(&name))
+                    .ok_or(StatusCode::INTERNAL_SERVER_ERROR)?,
+            ),
+            Start::Top => {
+                for outer in
+                    std::iter::once(root).chain(self.site).filter(|outer| !outer.steps.is_empty())
+                {
+                    self.enter(scope);
+                    self.take_steps(outer, scope).await?;
+                }
+                None
+            }
+        };
+        // What a step of the listener or the site has applied holds where no route matches.
+        let unrouted = if named.is_none() && !(root.steps.is_empty() && scope.steps.is_empty()) {
+            self.node
+        } else {
+            scope
+        };
+        loop {
+            self.is_as_routed = named.is_none();
+            let Some(route) = named.take().or_else(|| self.route(scope)) else {
+                self.enter(unrouted);
+                self.recording.limit_to(unrouted.rules.max_body_size())?;
+                break;
+            };
+            self.enter(route);
+            if route.is_internal && self.origin == Origin::Client {
+                return Err(StatusCode::NOT_FOUND.into());
+            }
+            self.recording.limit_to(route.rules.max_body_size())?;
+            match self.take_steps(route, route).await? {
+                Stepped::Stay => break,
+                Stepped::Reroute => self.count_round()?,
+            }
+        }
+        self.guard().await?;
+        self.act().await
+    }
+
+    async fn act(&mut self) -> Outcome {
+        let rules = &self.node.rules;
+        match (&rules.respond, &rules.redirect, &rules.files) {
+            (Some(respond), ..) => self.respond(respond),
+            (_, Some(redirect), _) => Err(self.redirect(redirect)),
+            (.., Some(files)) => Box::pin(self.serve_file(files)).await,
+            _ => self.relay().await,
+        }
+    }
+
+    fn route(&self, scope: &'a Node) -> Option<&'a Node> {
+        let (visit, request) = (self.visit(), self.request());
+        scope.routes.as_ref()?.find(Question {
+            host: Request::host_in(&request.head),
+            path: &request.path,
+            alpn: &[],
+            visit: Some(&visit),
+        })
+    }
+
+    fn enter(&mut self, node: &'a Node) {
+        self.node = node;
+        if self.origin != Origin::Guard {
+            self.visit_mut().logs.clone_from(&node.logs);
+        }
+    }
+
+    fn count_round(&mut self) -> Result<(), Stop> {
+        self.rounds += 1;
+        if self.rounds <= MAX_ROUNDS {
+            return Ok(());
+        }
+        let path = self.request().path.escape_ascii().take(256).map(char::from).collect::<String>();
+        warn_rarely!(listener = %self.exchange.listener.name, path, "answered 500: rewrites or internal redirects go round in a loop");
+        Err(self.give_up())
+    }
+
+    /// To be called before anything is done on the strength of a variable or a regex.
+    fn check_unspoilt(&mut self) -> Result<(), Stop> {
+        if !self.visit().is_spoilt() {
+            return Ok(());
+        }
+        warn_rarely!(listener = %self.exchange.listener.name, "answered 500: a regex ran out of steps, or a variable out of room");
+        Err(self.give_up())
+    }
+
+    fn give_up(&mut self) -> Stop {
+        self.page = Some(pages::Occasion::LAST);
+        StatusCode::INTERNAL_SERVER_ERROR.into()
+    }
+
+    /// Goes on as a GET, without the body.
+    fn become_fetch(&mut self) {
+        std::mem::take(&mut self.recording).stop();
+        self.exchange.call.late_upload.take();
+        self.change_request(|request| {
+            if request.method != Method::HEAD {
+                request.method = Method::GET;
+            }
+        });
+    }
+
+    fn visit(&self) -> Ref<'_, Visit> {
+        self.record.visit.borrow()
+    }
+
+    fn visit_mut(&self) -> RefMut<'_, Visit> {
+        self.record.visit.borrow_mut()
+    }
+
+    fn request(&self) -> Ref<'_, Request> {
+        Ref::map(self.visit(), |visit| visit.request.as_deref().unwrap_or_else(|| Request::none()))
+    }
+
+    fn change_request(&self, change: impl FnOnce(&mut Request)) {
+        self.visit_mut().request.as_deref_mut().map(change);
+    }
+}
+
+impl From<Failure> for Stop {
+    fn from(failure: Failure) -> Self {
+        Self::Bare(failure, Box::default())
+    }
+}
+
+impl From<StatusCode> for Stop {
+    fn from(status: StatusCode) -> Self {
+        Failure::Refused(status).into()
+    }
+}
+
+/// The first, and ten more for rewrites and internal redirects.
+const MAX_ROUNDS: u8 = 11;

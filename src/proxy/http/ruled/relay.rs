@@ -1,0 +1,237 @@
+//! Passes a request to a pool as the rules have shaped it, and looks at what comes back.
+
+use std::{borrow::Cow, sync::Arc};
+
+use http::{
+    HeaderMap, Method, Response, StatusCode, Uri,
+    header::{
+        ACCEPT_RANGES, CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT,
+        EXPIRES, SET_COOKIE, UPGRADE, WWW_AUTHENTICATE,
+    },
+    request,
+};
+
+use super::{Journey, Origin, Outcome, Start, Stop, edits, steps::OldQuery};
+use crate::{
+    config::{DotSegments, HashOn, Period, Reach, Template, on},
+    proxy::http::{
+        body::{Inflow, Recording, Source},
+        exchange::Course,
+        failure::Failure,
+        headers::{self, Content},
+        keys,
+    },
+    rules::path,
+    upstream::{Pool, Unreachable},
+    visit::encode_path,
+};
+
+impl Journey<'_> {
+    pub(super) async fn relay(&mut self) -> Outcome {
+        let (node, exchange) = (self.node, self.exchange);
+        let pool = node.choice.pick(&self.visit()).ok_or(StatusCode::NOT_FOUND)?;
+        let recording = if node.rules.send_body == Some(false) {
+            Recording::default()
+        } else {
+            self.recording.clone()
+        };
+        // An earlier round has used the body up.
+        if !recording.is_replayable() {
+            return Err(StatusCode::BAD_GATEWAY.into());
+        }
+        let length = match on(node.rules.buffer_body.as_ref()).filter(|_| !recording.is_empty()) {
+            Some(settings) => Some(
+                Box::pin(recording.buffer(
+                    settings,
+                    &exchange.listener.directory,
+                    node.body_timeout,
+                ))
+                .await?,
+            ),
+            None => None,
+        };
+        let head = self.upstream_head(&recording, length)?;
+        let given = match &pool.config.address {
+            Some(address) => Some(Box::pin(self.resolve(pool, address)).await?),
+            None => None,
+        };
+        let pool = given.as_ref().unwrap_or(pool);
+        let slot = pool.slot(self.visit().connection.client, |hash_on| match hash_on {
+            HashOn::Template(key) => Some(Cow::Owned(self.visit().text(key).bytes)),
+            _ => keys::key(&head, hash_on),
+        });
+        self.check_unspoilt()?;
+        let mut response = exchange.forward(Course { node, pool, slot }, &head, &recording).await?;
+        if head.method == Method::HEAD && self.request().head.method != Method::HEAD {
+            response.headers_mut().remove(CONTENT_LENGTH);
+        }
+        self.inspect(response)
+    }
+
+    async fn resolve(&self, pool: &Pool, address: &Template) -> Result<Arc<Pool>, Failure> {
+        let (address, local) = (self.visit().text(address).bytes, self.visit().connection.local);
+        let found = pool.at(&address, local, self.node.connect_timeout).await;
+        found
+            .map_err(|why| Unreachable::from(why).into())
+            .inspect_err(|failure| self.exchange.warn(pool, failure))
+    }
+
+    /// `length` is that of a body which has been buffered.
+    fn upstream_head(
+        &self,
+        recording: &Recording,
+        length: Option<u64>,
+    ) -> Result<request::Parts, Failure> {
+        let (visit, request, rules) = (self.visit(), self.request(), &self.node.rules);
+        let (client, config) = (self.exchange.client, &self.exchange.listener.config);
+        let mut head = request.head.clone();
+        let own_method = if self.origin == Origin::Guard { &Method::GET } else { &request.method };
+        head.method =
+            on(rules.upstream_method.as_ref()).map_or(own_method, |method| &method.0).clone();
+        if let Some(target) = self.upstream_target() {
+            head.uri =
+                Uri::try_from(target).map_err(|_| Failure::Refused(StatusCode::URI_TOO_LONG))?;
+        }
+        if let Some(length) = length {
+            head.headers.insert(CONTENT_LENGTH, length.into());
+            head.headers.remove(EXPECT);
+        } else if recording.is_empty() && headers::length(&head.headers) != Some(0) {
+            head.headers.remove(CONTENT_LENGTH);
+        }
+        if self.origin == Origin::Guard {
+            head.headers.remove(UPGRADE);
+        }
+        // A trusted proxy's own chain names the client already.
+        let is_trusted = config
+            .trusted_proxies
+            .as_ref()
+            .is_some_and(|proxies| proxies.contains(client.origin.ip));
+        let real = (self.has_real_ip && !is_trusted)
+            .then(|| headers::Origin::new(visit.connection.client.ip(), client.origin.is_secure));
+        let content = if recording.is_empty() { Content::None } else { Content::Some };
+        headers::prepare_request(
+            &mut head,
+            content,
+            real.as_ref().unwrap_or(&client.origin),
+            (config, rules),
+        );
+        for table in rules.request_headers.iter().flat_map(|tables| tables.iter()) {
+            edits::evaluate(table, &visit).apply(&mut head.headers);
+        }
+        Ok(head)
+    }
+
+    /// `None` if it is the client's own, byte for byte.
+    fn upstream_target(&self) -> Option<Vec<u8>> {
+        let (visit, request, rules) = (self.visit(), self.request(), &self.node.rules);
+        let mut target = match rules.upstream_target.as_ref().map(|target| visit.url(target)) {
+            Some(target) if !target.is_empty() => target,
+            _ => {
+                let replacement = rules.replace_prefix.as_ref().filter(|_| self.is_as_routed);
+                let replaced =
+                    replacement.and_then(|replacement| self.with_prefix(visit.url(replacement)));
+                let mut target =
+                    replaced.or_else(|| request.is_rewritten.then(|| request.encoded_path()))?;
+                if !request.query.is_empty() {
+                    target.push(b'?');
+                    target.extend(&request.query);
+                }
+                target
+            }
+        };
+        if !target.starts_with(b"/") {
+            target.insert(0, b'/');
+        }
+        Some(target)
+    }
+
+    /// The path, with `start` in place of what the route has matched.
+    fn with_prefix(&self, mut start: Vec<u8>) -> Option<Vec<u8>> {
+        let request = self.request();
+        let rest = match &self.node.reach {
+            Reach::Regex(_) => return None,
+            Reach::Exact(prefix) | Reach::Text(prefix) => {
+                let rest = request.path.get(prefix.len()..)?;
+                // After a prefix that ends inside a segment, `..` would climb out of `start`.
+                let is_climbing =
+                    start.ends_with(b"/") && (rest == b".." || rest.starts_with(b"../"));
+                encode_path(if is_climbing { &rest[2..] } else { rest })
+            }
+            Reach::Segments(prefix) => {
+                let is_as_sent = |rest: &&str| {
+                    !request.is_rewritten && path::decode(rest, DotSegments::Refuse).is_some()
+                };
+                let as_sent = path::raw_rest(request.head.uri.path(), prefix).filter(is_as_sent);
+                let rest = as_sent.map_or_else(
+                    || request.path.get(prefix.len()..).map(encode_path),
+                    |rest| Some(rest.into()),
+                )?;
+                start.pop_if(|&mut last| last == b'/' && !rest.is_empty());
+                rest
+            }
+        };
+        start.extend(rest);
+        Some(start)
+    }
+
+    fn inspect(&mut self, mut response: Response<Source>) -> Outcome {
+        let (rules, status) = (&self.node.rules, response.status());
+        if status.is_informational() {
+            return Ok(response);
+        }
+        let pick = |headers: &HeaderMap, names: &[_]| -> HeaderMap {
+            headers
+                .iter()
+                .filter(|(name, _)| names.contains(*name))
+                .map(|(name, value)| (name.clone(), value.clone()))
+                .collect()
+        };
+        if let Some(target) = on(rules.internal_redirect_header.as_ref())
+            .and_then(|header| response.headers_mut().remove(&header.name))
+        {
+            self.carried = pick(
+                response.headers(),
+                &[
+                    ACCEPT_RANGES,
+                    CACHE_CONTROL,
+                    CONTENT_DISPOSITION,
+                    CONTENT_TYPE,
+                    EXPIRES,
+                    SET_COOKIE,
+                ],
+            );
+            self.abandon(response);
+            if let Some(name) = target
+                .to_str()
+                .ok()
+                .and_then(|name| name.strip_prefix('@')?.to_owned().try_into().ok())
+            {
+                return Err(Stop::Goto(Start::Route(name)));
+            }
+            self.become_fetch();
+            self.retarget(target.as_bytes(), OldQuery::Drop)?;
+            return Err(Stop::Goto(Start::Top));
+        }
+        if rules.intercept_errors == Some(true)
+            && status.as_u16() >= 300
+            && status != StatusCode::NOT_MODIFIED
+            && self.has_page_for(status)
+        {
+            let headers = pick(response.headers(), &[WWW_AUTHENTICATE]);
+            self.abandon(response);
+            return Err(Stop::Bare(Failure::Refused(status), Box::new(headers)));
+        }
+        self.rewrite_response(response.headers_mut());
+        if self.request().head.method == Method::HEAD {
+            response.body_mut().inflow = Inflow::Text(None);
+        }
+        self.record.read_timeout.set(rules.read_timeout.map(Period::get));
+        Ok(response)
+    }
+
+    fn abandon(&self, response: Response<Source>) {
+        self.exchange.call.late_upload.take();
+        self.visit_mut().end_attempt();
+        response.into_body().discard();
+    }
+}

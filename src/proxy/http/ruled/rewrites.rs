@@ -1,0 +1,107 @@
+//! `rewrite_location` and `rewrite_cookies`: what an upstream says of itself, turned into what clients know it by.
+
+use http::{
+    HeaderMap, HeaderValue,
+    header::{Entry, LOCATION, REFRESH, SET_COOKIE},
+};
+
+use super::Journey;
+use crate::{
+    config::{CookieRules, Replacement, on},
+    visit::{Text, Visit},
+};
+
+impl Journey<'_> {
+    pub(super) fn rewrite_response(&self, headers: &mut HeaderMap) {
+        let (visit, rules) = (self.visit(), &self.node.rules);
+        if let Some(replacements) = &rules.rewrite_location {
+            if let Some(location) = headers.get_mut(LOCATION)
+                && let Some(new) = replace(replacements, location.as_bytes(), &visit)
+            {
+                *location = self.absolute(&new);
+            }
+            if let Some(refresh) = headers.get_mut(REFRESH)
+                && let Some(at) = refresh
+                    .as_bytes()
+                    .windows(4)
+                    .position(|word| word.eq_ignore_ascii_case(b"url="))
+                && let Some(new) = replace(replacements, &refresh.as_bytes()[at + 4..], &visit)
+            {
+                *refresh = Visit::as_header(&[&refresh.as_bytes()[..at + 4], &new].concat());
+            }
+        }
+        if let (Some(rules), Entry::Occupied(mut cookies)) =
+            (on(rules.rewrite_cookies.as_ref()), headers.entry(SET_COOKIE))
+        {
+            for cookie in cookies.iter_mut() {
+                *cookie = rewrite_cookie(rules, cookie, &visit);
+            }
+        }
+    }
+}
+
+/// By the first rule that fits.
+fn replace(rules: &[Replacement], value: &[u8], visit: &Visit) -> Option<Vec<u8>> {
+    rules.iter().find_map(|Replacement { from, regex, to }| {
+        let rest = match (from, regex) {
+            (Some(from), _) => value.strip_prefix(&visit.url(from)[..])?,
+            (_, regex) => visit.matches(regex.as_ref()?, &Text::plain(value)).then_some(&[][..])?,
+        };
+        Some([&visit.url(to), rest].concat())
+    })
+}
+
+/// A domain is compared whole, in any case, and without a leading dot.
+fn replace_domain(rules: &[Replacement], value: &[u8], visit: &Visit) -> Option<Vec<u8>> {
+    let bare = |domain: &[u8]| domain.strip_prefix(b".").unwrap_or(domain).to_ascii_lowercase();
+    let fits = |rule: &&Replacement| match (&rule.from, &rule.regex) {
+        (Some(from), _) => bare(&visit.url(from)) == bare(value),
+        (_, regex) => regex
+            .as_ref()
+            .is_some_and(|regex| visit.matches(regex, &Text::plain(value.to_ascii_lowercase()))),
+    };
+    rules.iter().find(fits).map(|rule| visit.url(&rule.to))
+}
+
+fn rewrite_cookie(rules: &CookieRules, cookie: &HeaderValue, visit: &Visit) -> HeaderValue {
+    let name_of = |part: &[u8]| {
+        part.split(|&byte| byte == b'=').next().unwrap_or_default().trim_ascii().to_vec()
+    };
+    let mut parts = cookie
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .map(<[u8]>::trim_ascii)
+        .filter(|part| !part.is_empty());
+    let pair = parts.next().unwrap_or_default();
+    let flags = rules.flags.iter().find(|flags| {
+        flags.regex.as_ref().is_none_or(|regex| visit.matches(regex, &Text::plain(name_of(pair))))
+    });
+    let (set, remove) = flags.map_or((&[][..], &[][..]), |flags| (&flags.set, &flags.remove));
+
+    let attributes = parts.filter_map(|part| {
+        let name = name_of(part);
+        if set
+            .iter()
+            .chain(remove)
+            .any(|flag| name_of(flag.0.as_bytes()).eq_ignore_ascii_case(&name))
+        {
+            return None;
+        }
+        let value = part.splitn(2, |&byte| byte == b'=').nth(1).map(<[u8]>::trim_ascii);
+        let new = match &name.to_ascii_lowercase()[..] {
+            b"domain" => value.and_then(|value| replace_domain(&rules.domain, value, visit)),
+            b"path" => value.and_then(|value| replace(&rules.path, value, visit)),
+            _ => None,
+        };
+        // A variable's semicolon would begin an attribute of the client's choosing.
+        let new =
+            new.map(|new| new.split(|&byte| byte == b';').collect::<Vec<_>>().join(&b"%3B"[..]));
+        Some(new.map_or(part.to_vec(), |new| [name, new].join(&b'=')))
+    });
+    let all: Vec<_> = [pair.to_vec()]
+        .into_iter()
+        .chain(attributes)
+        .chain(set.iter().map(|flag| flag.0.clone().into()))
+        .collect();
+    Visit::as_header(&all.join(&b"; "[..]))
+}

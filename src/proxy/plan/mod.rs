@@ -1,0 +1,216 @@
+//! A listener's rules, compiled: each site and route with all that it inherits, and all that it names looked up.
+
+mod choice;
+mod decision;
+mod steps;
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+
+pub use choice::Choice;
+pub use decision::Decision;
+pub use steps::Op;
+
+use crate::{
+    config::{
+        self, Config, Fact, FilePath, HashOn, Holder, HostPattern, HostTable, KeyPath, Name,
+        Protocol, Reach, Route, Rules, on,
+    },
+    rules::{Ledger, Limiter, Routed, Routes},
+    source::Passwords,
+    upstream::Pool,
+    visit::{Log, Text, Visit},
+};
+
+pub struct Plan {
+    pub root: Node,
+    sites: Vec<Node>,
+    /// By the one address of ours that they are for, if any.
+    directories: HashMap<Option<IpAddr>, SiteDirectory>,
+    pub pools: HashMap<Name, Arc<Pool>>,
+    /// Whether traffic needs no [`Visit`]: a host and a path are all that it goes by, and it is not logged.
+    pub is_plain: bool,
+    /// Whether a tcp listener waits for a TLS client's first message before it decides anything.
+    pub reads_hello: bool,
+}
+
+/// A listener, a site, a route, or a route with a step's `apply` laid over it.
+pub struct Node {
+    pub rules: Rules,
+    /// A site's.
+    pub name: Option<Arc<str>>,
+    pub reach: Reach,
+    pub is_internal: bool,
+    pub choice: Choice,
+    pub steps: Vec<Op>,
+    pub routes: Option<Routes<Self>>,
+    pub named: HashMap<Name, Self>,
+    pub logs: Arc<[Log]>,
+    pub limiters: Vec<Limiter>,
+    pub passwords: Option<Arc<Passwords>>,
+    pub connect_timeout: Duration,
+    pub body_timeout: Duration,
+    pub response_timeout: Duration,
+}
+
+/// Sites by their places.
+#[derive(Default)]
+struct SiteDirectory {
+    by_host: HostTable<usize>,
+    default: Option<usize>,
+}
+
+/// What rules can name.
+pub struct Stock<'a> {
+    pub config: &'a Config,
+    pub pools: &'a std::collections::BTreeMap<Name, Arc<Pool>>,
+    pub ledgers: &'a HashMap<Name, Arc<Ledger>>,
+    pub passwords: &'a HashMap<FilePath, Arc<Passwords>>,
+    pub logs: &'a dyn Fn(&Rules) -> Arc<[Log]>,
+}
+
+impl Plan {
+    pub fn new(name: &Name, listener: &config::Listener, stock: &Stock<'_>) -> Self {
+        let compiler = Compiler { listener, stock };
+        let unnamed = listener.upstreams.as_ref().map(|_| name);
+        let rules = Rules {
+            pool: listener.rules.pool.as_ref().or(unnamed).cloned(),
+            ..listener.rules.clone()
+        };
+        let root = compiler.node(rules, Reach::Segments(Vec::new()), &listener.routes);
+
+        let mut directories = HashMap::<_, SiteDirectory>::new();
+        let sites = listener.sites.iter().enumerate().map(|(place, site)| {
+            let directory = directories.entry(site.address.map(|address| address.0)).or_default();
+            directory.default = directory.default.or(site.is_default().then_some(place));
+            for host in site.host.iter() {
+                directory.by_host.entry(host, || place);
+            }
+            Node {
+                name: Some(site.name().into()),
+                ..compiler.node(site.rules.within(&root.rules), root.reach.clone(), &site.routes)
+            }
+        });
+        let sites = sites.collect();
+
+        let pools = listener
+            .named_pools()
+            .chain(unnamed)
+            .filter_map(|name| Some((name.clone(), stock.pools.get(name)?.clone())));
+        let pools: HashMap<_, _> = pools.collect();
+        let blocks = listener.blocks(&KeyPath::default());
+        let routes = || {
+            blocks.iter().filter_map(|block| {
+                if let Holder::Route(route) = block.holder { Some(route) } else { None }
+            })
+        };
+        let is_plain = listener.sites.is_empty()
+            && listener.drop_odd_headers != Some(true)
+            && blocks.iter().all(|block| block.rules.is_plain())
+            && routes().all(is_plain)
+            && pools.values().all(|pool| pool.config.templates().next().is_none());
+        let needs_hello = || {
+            routes().any(|route| route.host.is_some() || route.alpn.is_some())
+                || pools.values().any(|pool| pool.config.hash_on == Some(HashOn::Host))
+                || stock.config.facts_for(listener).iter().any(|fact| {
+                    matches!(fact, Fact::TlsServerName | Fact::TlsAlpn | Fact::TlsVersion)
+                })
+        };
+        let reads_hello = listener.protocol == Protocol::Tcp
+            && listener.read_tls_hello.unwrap_or_else(needs_hello);
+        Self { root, sites, directories, pools, is_plain, reads_hello }
+    }
+
+    /// The site for `host`, if there is one.
+    pub fn site(&self, host: &[u8], visit: &Visit) -> Option<&Node> {
+        let directory = self
+            .directories
+            .get(&Some(visit.connection.local.ip().to_canonical()))
+            .or(self.directories.get(&None))?;
+        let named = directory.by_host.find(
+            host,
+            |regex, host| visit.matches(regex, &Text::plain(host)),
+            Some,
+        );
+        self.sites.get(named.copied().or(directory.default)?)
+    }
+}
+
+fn is_plain(route: &Route) -> bool {
+    let has_regex = route.regex.is_some()
+        || route.hosts().any(|host| matches!(host, Some(HostPattern::Regex(_))));
+    !has_regex && !route.has_conditions() && !route.internal
+}
+
+impl Routed for Node {
+    fn inner(&self) -> Option<&Routes<Self>> {
+        self.routes.as_ref()
+    }
+}
+
+struct Compiler<'a> {
+    listener: &'a config::Listener,
+    stock: &'a Stock<'a>,
+}
+
+impl Compiler<'_> {
+    /// `rules` have all that they inherit.
+    fn node(&self, rules: Rules, reach: Reach, routes: &[Route]) -> Node {
+        let Self { listener, stock } = *self;
+        let compile = |route: &Route| Node {
+            is_internal: route.internal,
+            ..self.node(route.rules.within(&rules), route.reach(), &route.routes)
+        };
+        let matched = routes.iter().filter(|route| route.name.is_none());
+        let limiters = rules.limits.iter().flat_map(|limits| limits.iter()).filter_map(|used| {
+            let (limit, ledger) =
+                stock.config.limits.get(&used.name).zip(stock.ledgers.get(&used.name))?;
+            Some(Limiter {
+                name: used.name.clone(),
+                key: limit.key.clone(),
+                terms: used.terms(limit),
+                ledger: ledger.clone(),
+            })
+        });
+        Node {
+            name: None,
+            is_internal: false,
+            choice: Choice::new(&rules, stock.pools),
+            steps: Op::flatten(rules.steps(), &|applied| {
+                self.node(applied.laid_over(&rules), reach.clone(), &[])
+            }),
+            routes: matched
+                .clone()
+                .next()
+                .map(|_| Routes::new(matched.map(|route| (route, compile(route))))),
+            named: routes
+                .iter()
+                .filter_map(|route| Some((route.name.clone()?, compile(route))))
+                .collect(),
+            logs: (stock.logs)(&rules),
+            limiters: limiters.collect(),
+            passwords: on(rules.basic_auth.as_ref())
+                .and_then(|auth| stock.passwords.get(&auth.file).cloned()),
+            connect_timeout: listener.connect_timeout(&rules),
+            body_timeout: listener.body_timeout(&rules),
+            response_timeout: rules
+                .response_timeout
+                .map_or(listener.response_timeout(), config::Period::get),
+            reach,
+            rules,
+        }
+    }
+}
+
+impl Node {
+    /// Its own `retry`, or else the pool's.
+    pub fn retry<'a>(&'a self, pool: &'a Pool) -> &'a config::Retry {
+        self.rules.retry.as_ref().unwrap_or(&pool.config.retry)
+    }
+
+    /// Applies its `allow` and `deny`.
+    pub fn admits(&self, client: IpAddr) -> bool {
+        let Rules { allow, deny, .. } = &self.rules;
+        !deny.as_ref().is_some_and(|deny| deny.contains(client))
+            && allow.as_ref().is_none_or(|allow| allow.contains(client))
+    }
+}

@@ -1,0 +1,58 @@
+//! Steps within steps, laid out in one row.
+
+use super::Node;
+use crate::{
+    config::{Condition, Rules, Step, Then},
+    visit::Visit,
+};
+
+pub struct Op {
+    /// Without the steps inside it, which follow it in the row.
+    pub step: Step,
+    pub applied: Option<Node>,
+    /// Where to go on if it is not taken.
+    pub end: usize,
+}
+
+impl Op {
+    pub(super) fn flatten(steps: &[Step], compile: &dyn Fn(&Rules) -> Node) -> Vec<Self> {
+        let mut row = Vec::new();
+        Self::lay_out(steps, compile, &mut row);
+        row
+    }
+
+    fn lay_out(steps: &[Step], compile: &dyn Fn(&Rules) -> Node, row: &mut Vec<Self>) {
+        for step in steps {
+            let (place, applied) = (row.len(), step.apply.as_deref().map(compile));
+            row.push(Self {
+                step: Step { steps: Vec::new(), apply: None, ..step.clone() },
+                applied,
+                end: 0,
+            });
+            Self::lay_out(&step.steps, compile, row);
+            if !step.steps.is_empty() && step.then != Then::Next {
+                let then = std::mem::take(&mut row[place].step.then);
+                row.push(Self {
+                    step: Step { then, ..Step::default() },
+                    applied: None,
+                    end: row.len() + 1,
+                });
+            }
+            row[place].end = row.len();
+        }
+    }
+
+    /// Whether it is taken, as far as can be told without the disk. If so, its variables are set.
+    pub fn enter(&self, visit: &Visit) -> bool {
+        let step = &self.step;
+        let is_taken = step.r#if.as_ref().is_none_or(|condition| visit.holds(condition))
+            && step.unless.as_ref().is_none_or(|condition| {
+                matches!(condition, Condition::Exists(..)) || !visit.holds(condition)
+            })
+            && step.regex.as_ref().is_none_or(|regex| visit.path_matches(regex));
+        for (name, value) in step.set.iter().filter(|_| is_taken) {
+            visit.set(name, visit.text(value));
+        }
+        is_taken
+    }
+}

@@ -1,0 +1,61 @@
+//! What a udp listener's rules make of a client that has no flow.
+
+use super::{Client, Turn};
+use crate::{
+    config::Name,
+    proxy::plan::Decision,
+    rules::Pass,
+    sys::Outgoing,
+    visit::{Detail, Visit},
+};
+
+/// What the rules have given a client. It goes from each of its flows to the next.
+pub struct Admission {
+    /// By name, so that the flow follows the pool through reloads.
+    pub pool: Name,
+    pub tries: usize,
+    /// Until a flow takes it.
+    pub visit: Option<Box<Visit>>,
+    _pass: Pass,
+}
+
+impl<'a> Turn<'a> {
+    /// `None` if these `datagrams` of the client's have been dropped or answered.
+    pub fn admit(self, client: &Client, datagrams: usize) -> Option<Box<Admission>> {
+        let mut visit = Box::new(self.listener.visit(
+            client.connection(self.sockets.bound),
+            self.now,
+            Detail::Passed,
+        ));
+        let mut pass = Pass::default();
+        match self.listener.plan.decide(&mut visit, &mut pass, self.now) {
+            // A datagram is never held back, so a limit's delay does not apply.
+            Decision::Forward(node, pool, _) => {
+                let (pool, tries) = (pool.name().clone(), node.retry(pool).tries());
+                return Some(Box::new(Admission { pool, tries, visit: Some(visit), _pass: pass }));
+            }
+            Decision::Answer(text) if text.is_empty() => {}
+            Decision::Answer(text) => {
+                self.reply(
+                    &(0..datagrams)
+                        .map(|_| Outgoing { path: Some(client.path), payload: &text })
+                        .collect::<Vec<_>>(),
+                );
+                visit.sent = (text.len() * datagrams) as u64;
+            }
+            Decision::Drop(reason) => {
+                self.listener.count_drops(reason, datagrams as u64);
+                visit.detail = Detail::Dropped(reason);
+            }
+        }
+        None
+    }
+
+    /// With the pool of an `admission`. `None` if a reload has taken that from the listener.
+    pub fn under(self, admission: Option<&Admission>) -> Option<Turn<'a>> {
+        let Some(admission) = admission else {
+            return Some(Turn { pool: &self.listener.pool, ..self });
+        };
+        Some(Turn { pool: self.listener.plan.pools.get(&admission.pool)?, ..self })
+    }
+}

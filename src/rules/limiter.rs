@@ -1,0 +1,158 @@
+//! `limits`: a rate, or a number at once, for each value of a key. All workers share the counts, and reloads keep them.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use http::StatusCode;
+
+use super::{RateTable, client_key};
+use crate::{
+    config::{Bounded, Limit, LimitTerms, Name, Rate, Template},
+    observe::{DropReason, warn_rarely},
+    visit::Visit,
+};
+
+/// What has been counted under one `[limit.NAME]`.
+pub struct Ledger {
+    rate: Option<(Rate, RateTable)>,
+    /// An entry goes with the last of its work, so there are no more than requests and connections.
+    open: Mutex<HashMap<Key, u32>>,
+}
+
+/// The hash of a key, which takes the same room however long a client has made that.
+type Key = u64;
+
+/// A limit, on the terms of one place that uses it.
+#[derive(Clone)]
+pub struct Limiter {
+    pub name: Name,
+    pub key: Option<Template>,
+    pub terms: LimitTerms,
+    pub ledger: Arc<Ledger>,
+}
+
+/// What limits have granted to one request, connection or flow.
+#[derive(Default)]
+pub struct Pass {
+    /// Each limit counts it only once, however often it is routed.
+    counted: Vec<Name>,
+    pub permits: Vec<Permit>,
+}
+
+/// One of the `concurrent`, given back when it is dropped.
+pub struct Permit(Arc<Ledger>, Key);
+
+pub struct Excess {
+    pub status: StatusCode,
+    pub reason: DropReason,
+}
+
+impl Ledger {
+    /// Debts are kept as time at one rate, and mean nothing at another.
+    pub fn carry_on(previous: Option<&Arc<Self>>, limit: &Limit) -> Arc<Self> {
+        let kept = previous
+            .filter(|ledger| ledger.rate.as_ref().map(|&(rate, _)| rate) == limit.rate)
+            .cloned();
+        kept.unwrap_or_else(|| {
+            Arc::new(Self {
+                rate: limit.rate.map(|rate| (rate, RateTable::new(Instant::now()))),
+                open: Mutex::default(),
+            })
+        })
+    }
+
+    fn open(&self) -> MutexGuard<'_, HashMap<Key, u32>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pass {
+    /// Gives the time that the visit has to wait. One that is refused uses up none of the rates.
+    pub fn apply(
+        &mut self,
+        limiters: &[Limiter],
+        visit: &Visit,
+        now: Instant,
+    ) -> Result<Duration, Excess> {
+        let (mut delay, mut charged) = (Duration::ZERO, Vec::<(&Limiter, Key)>::new());
+        for limiter in limiters {
+            if self.counted.contains(&limiter.name) {
+                continue;
+            }
+            self.counted.push(limiter.name.clone());
+            let Some(key) = limiter.key(visit) else { continue };
+            let is_dry_run = limiter.terms.dry_run == Some(true);
+            if let Some(wait) = limiter.take(key, now, &mut self.permits) {
+                delay = if is_dry_run { delay } else { delay.max(wait) };
+                charged.push((limiter, key));
+                continue;
+            }
+            let (limit, client) = (&limiter.name, visit.connection.client.ip().to_canonical());
+            warn_rarely!(%limit, %client, dry_run = is_dry_run.then_some(true), "a client is over a limit");
+            if !is_dry_run {
+                for (limiter, key) in charged {
+                    limiter
+                        .ledger
+                        .rate
+                        .as_ref()
+                        .inspect(|(rate, table)| table.refund(key, rate.interval()));
+                }
+                return Err(limiter.excess());
+            }
+        }
+        Ok(delay)
+    }
+}
+
+impl Limiter {
+    /// `None` for an empty key, which is not limited.
+    fn key(&self, visit: &Visit) -> Option<Key> {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let Some(key) = &self.key else {
+            return Some(HASHER.hash_one(client_key(visit.connection.client.ip())));
+        };
+        Some(visit.text(key).bytes).filter(|key| !key.is_empty()).map(|key| HASHER.hash_one(key))
+    }
+
+    /// The time to wait, or `None` if `key` is over the limit.
+    fn take(&self, key: Key, now: Instant, permits: &mut Vec<Permit>) -> Option<Duration> {
+        if let Some((rate, table)) = &self.ledger.rate {
+            let burst = self.terms.burst.map_or(rate.count(), Bounded::get);
+            let debt = table.charge(key, rate.interval(), burst, now)?;
+            return Some(debt.saturating_sub(
+                rate.interval() * self.terms.delay_after.map_or(burst, Bounded::get),
+            ));
+        }
+        let most = self.terms.concurrent?.get();
+        let mut open = self.ledger.open();
+        *Some(open.entry(key).or_default()).filter(|count| **count < most)? += 1;
+        permits.push(Permit(self.ledger.clone(), key));
+        Some(Duration::ZERO)
+    }
+
+    fn excess(&self) -> Excess {
+        Excess {
+            status: self.terms.status.map_or(StatusCode::TOO_MANY_REQUESTS, |status| status.0),
+            reason: if self.ledger.rate.is_some() {
+                DropReason::RateLimited
+            } else {
+                DropReason::ConnectionLimit
+            },
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut count) = self.0.open().entry(self.1) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+}

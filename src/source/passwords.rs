@@ -1,0 +1,147 @@
+//! An htpasswd file: a line of `user:hash` for each user.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use hashlink::LruCache;
+use sha_crypt::{PasswordVerifier, ShaCrypt};
+use sha1::Sha1;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+pub struct Passwords {
+    users: HashMap<Vec<u8>, Hash>,
+    /// Digests of what has been accepted. A browser sends the password with every request, and a good hash is slow.
+    accepted: Mutex<LruCache<[u8; 32], ()>>,
+}
+
+enum Hash {
+    Bcrypt(String),
+    ShaCrypt(String),
+    /// MD5, also Apache's, or DES.
+    OldCrypt(String),
+    /// The digest, and any salt after it.
+    Sha1(Vec<u8>),
+    Plain(Vec<u8>),
+    Locked,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadPasswords {
+    #[error("the file is UTF-16 or UTF-32; save it as UTF-8")]
+    Encoding,
+    #[error("line {0} is not `user:hash`")]
+    Line(usize),
+    #[error(
+        "line {0} has no hash that evenkeel knows; make one with `htpasswd -B` or `openssl passwd -6`"
+    )]
+    Hash(usize),
+}
+
+impl Passwords {
+    pub fn parse(bytes: &[u8]) -> Result<Self, BadPasswords> {
+        if bytes.contains(&0) {
+            return Err(BadPasswords::Encoding);
+        }
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+        let mut users = HashMap::new();
+        for (line, number) in bytes.split(|&byte| byte == line_end).map(<[u8]>::trim_ascii).zip(1..)
+        {
+            if matches!(line, [] | [b'#', ..]) {
+                continue;
+            }
+            // A comment may follow after another colon.
+            let mut fields = line.split(|&byte| byte == b':').map(<[u8]>::trim_ascii);
+            let (user, hash) =
+                fields.next().zip(fields.next()).ok_or(BadPasswords::Line(number))?;
+            users
+                .entry(user.to_vec())
+                .or_insert(Hash::parse(hash).ok_or(BadPasswords::Hash(number))?);
+        }
+        Ok(Self { users, accepted: Mutex::new(LruCache::new(REMEMBERED)) })
+    }
+
+    /// Whether [`Self::verify`] has accepted these lately.
+    pub fn remembers(&self, user: &[u8], password: &[u8]) -> bool {
+        self.accepted().get(&digest(user, password)).is_some()
+    }
+
+    /// Blocks while it hashes.
+    pub fn verify(&self, user: &[u8], password: &[u8]) -> bool {
+        // An unknown user takes as long as a known one.
+        let own = self.users.get(user);
+        let fits = password.len() <= LONGEST
+            && !password.contains(&0)
+            && own.or(self.users.values().next()).is_some_and(|hash| hash.is_of(password));
+        let is_accepted = fits && own.is_some();
+        if is_accepted {
+            self.accepted().insert(digest(user, password), ());
+        }
+        is_accepted
+    }
+
+    fn accepted(&self) -> MutexGuard<'_, LruCache<[u8; 32], ()>> {
+        self.accepted.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Hash {
+    fn parse(text: &[u8]) -> Option<Self> {
+        if let Some(password) = text.strip_prefix(b"{PLAIN}") {
+            return Some(Self::Plain(password.to_vec()));
+        }
+        if let Some(encoded) = text.strip_prefix(b"{SHA}").or(text.strip_prefix(b"{SSHA}")) {
+            return BASE64_STANDARD
+                .decode(encoded)
+                .ok()
+                .filter(|bytes| bytes.len() >= 20)
+                .map(Self::Sha1);
+        }
+        let text = str::from_utf8(text).ok().filter(|text| text.is_ascii())?;
+        if text.starts_with(['!', '*']) {
+            return Some(Self::Locked);
+        }
+        // A whole hash ends in so many characters. One that is cut short would lock its user out without a word.
+        let (kind, length): (fn(String) -> Self, _) = match text.split('$').nth(1) {
+            None => (Self::OldCrypt, 13),
+            Some("1" | "apr1") => (Self::OldCrypt, 22),
+            Some("2a" | "2b" | "2y") => (Self::Bcrypt, 53),
+            Some("5") => (Self::ShaCrypt, 43),
+            Some("6") => (Self::ShaCrypt, 86),
+            Some(_) => return None,
+        };
+        let end = text.rsplit('$').next()?;
+        let is_whole = end.len() == length
+            && end.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"./".contains(&byte));
+        is_whole.then(|| kind(text.to_owned()))
+    }
+
+    fn is_of(&self, password: &[u8]) -> bool {
+        match self {
+            Self::Bcrypt(hash) => bcrypt::verify(password, hash).unwrap_or(false),
+            Self::ShaCrypt(hash) => {
+                ShaCrypt::default().verify_password(password, hash.as_str()).is_ok()
+            }
+            Self::OldCrypt(hash) => crypt3_rs::unix::verify(password, hash),
+            Self::Sha1(bytes) => {
+                let (digest, salt) = bytes.split_at(20);
+                Sha1::new_with_prefix(password).chain_update(salt).finalize().ct_eq(digest).into()
+            }
+            Self::Plain(own) => Sha256::digest(own).ct_eq(&Sha256::digest(password)).into(),
+            Self::Locked => false,
+        }
+    }
+}
+
+fn digest(user: &[u8], password: &[u8]) -> [u8; 32] {
+    Sha256::new_with_prefix(user).chain_update(b":").chain_update(password).finalize().into()
+}
+
+const REMEMBERED: usize = 1024;
+
+/// SHA-crypt takes time by the square of a password's length.
+const LONGEST: usize = 512;

@@ -1,0 +1,60 @@
+//! Names that are looked up once, when traffic on a worker asks for them.
+
+use std::{rc::Rc, time::Instant};
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    CONCURRENT_LOOKUPS, Found, LONGEST_TTL, SHORTEST_TTL, Shared, Wanted,
+    lookup::{self, Home, Miss, Record},
+};
+use crate::{
+    config::{Endpoint, HostName},
+    runtime::Task,
+};
+
+#[derive(Clone)]
+pub struct Lookups(mpsc::Sender<(HostName, oneshot::Sender<Answer>)>);
+
+type Answer = Result<(Vec<Record>, Instant), Miss>;
+
+impl Lookups {
+    /// They have a limit of their own, so that clients cannot keep the names of the config waiting.
+    pub(super) fn start(shared: Rc<Shared>) -> (Self, Task) {
+        let (sender, mut questions) =
+            mpsc::channel::<(HostName, oneshot::Sender<Answer>)>(MAX_WAITING);
+        let questions = stream::poll_fn(move |cx| questions.poll_recv(cx));
+        let task =
+            Task::spawn(questions.for_each_concurrent(CONCURRENT_LOOKUPS, move |(name, reply)| {
+                let setup = shared.system.borrow_mut().current();
+                async move {
+                    if !reply.is_closed() {
+                        let _ = reply.send(
+                            lookup::find(&setup, &Wanted::Host(name), &mut Home::default(), &[])
+                                .await,
+                        );
+                    }
+                }
+            }));
+        (Self(sender), task)
+    }
+
+    /// The addresses, and the time until which they hold.
+    pub async fn find(&self, name: &HostName, port: u16) -> Result<(Vec<Found>, Instant), Miss> {
+        let ((reply, answer), busy) =
+            (oneshot::channel(), || Miss::Unknown("too many names are being looked up".to_owned()));
+        self.0.try_send((name.clone(), reply)).map_err(|_| busy())?;
+        let (records, until) = answer.await.map_err(|_| busy())??;
+        let found = records.into_iter().map(|record| Found {
+            address: Endpoint::Ip((record.ip, port).into()),
+            host: Some(record.host),
+            priority: 0,
+            weight: 1,
+        });
+        let now = Instant::now();
+        Ok((found.collect(), until.clamp(now + SHORTEST_TTL, now + LONGEST_TTL)))
+    }
+}
+
+const MAX_WAITING: usize = 1024;

@@ -1,0 +1,168 @@
+//! A pool with `address`: each request or connection says where it goes, within what the pool allows.
+
+use std::{
+    net::SocketAddr,
+    num::NonZeroUsize,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use hashlink::LruCache;
+
+use super::{
+    Pool, Surroundings,
+    discovery::{Found, Lookups},
+    pool::usable,
+};
+use crate::config::{Endpoint, Listen, Protocol, UpstreamAddress};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum BadAddress {
+    #[error("the pool's `address` gave no host and port")]
+    Malformed,
+    #[error(
+        "the pool's `address` leads outside its `allow` and `allow_ports`, or back to the listener"
+    )]
+    Forbidden,
+    #[error("the pool's `address` does not resolve: {0}")]
+    Unresolved(String),
+}
+
+pub(super) struct Given {
+    lookups: Lookups,
+    fronts: Vec<Listen>,
+    workers: NonZeroUsize,
+    known: Arc<Mutex<Known>>,
+}
+
+/// Each with the time until which it holds.
+type Known = LruCache<UpstreamAddress, (Result<Arc<Pool>, BadAddress>, Instant)>;
+
+impl Given {
+    pub(super) fn new(
+        pool: &Pool,
+        fronts: &[&Listen],
+        previous: Option<&Pool>,
+        surroundings: Surroundings<'_>,
+    ) -> Self {
+        let fronts: Vec<_> = fronts.iter().copied().cloned().collect();
+        let alike = previous
+            .filter(|previous| previous.config == pool.config && previous.dialler == pool.dialler);
+        let kept = alike
+            .and_then(|previous| previous.given.as_ref())
+            .filter(|given| given.fronts == fronts);
+        Self {
+            lookups: surroundings.resolver.lookups(),
+            workers: surroundings.workers,
+            known: kept.map_or_else(
+                || Arc::new(Mutex::new(LruCache::new(MAX_KNOWN))),
+                |given| given.known.clone(),
+            ),
+            fronts,
+        }
+    }
+
+    fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pool {
+    /// The pool of all that `address` leads to, for a client that has come in at `local`.
+    pub async fn at(
+        &self,
+        address: &[u8],
+        local: SocketAddr,
+        patience: Duration,
+    ) -> Result<Arc<Self>, BadAddress> {
+        let (given, address) =
+            self.given.as_ref().zip(self.parse(address)).ok_or(BadAddress::Malformed)?;
+        let now = Instant::now();
+        // While one request looks a name up anew, the others go by what is known.
+        let known = given.known().get_mut(&address).map(|(outcome, until)| {
+            let is_due = *until <= now;
+            *until = if is_due { now + AFTER_FAILURE } else { *until };
+            (outcome.clone(), is_due)
+        });
+        let outcome = match known {
+            Some((outcome, false)) => outcome,
+            stale => {
+                let previous = stale.and_then(|(outcome, _)| outcome.ok());
+                let found =
+                    tokio::time::timeout(patience, self.find_given(given, &address, previous))
+                        .await;
+                let (outcome, until) =
+                    found.map_err(|_| BadAddress::Unresolved("no answer in time".to_owned()))?;
+                given.known().insert(address, (outcome.clone(), until));
+                outcome
+            }
+        };
+        let local = SocketAddr::new(local.ip().to_canonical(), local.port());
+        outcome.and_then(|pool| {
+            if pool.find(local).is_some() { Err(BadAddress::Forbidden) } else { Ok(pool) }
+        })
+    }
+
+    async fn find_given(
+        &self,
+        given: &Given,
+        address: &UpstreamAddress,
+        previous: Option<Arc<Self>>,
+    ) -> (Result<Arc<Self>, BadAddress>, Instant) {
+        let (found, until) = match address {
+            UpstreamAddress::Host(name, port) => match given.lookups.find(name, *port).await {
+                Ok(found) => found,
+                Err(miss) => {
+                    let outcome = previous
+                        .filter(|_| !miss.is_final())
+                        .ok_or(BadAddress::Unresolved(miss.to_string()));
+                    return (outcome, Instant::now() + AFTER_FAILURE);
+                }
+            },
+            UpstreamAddress::Ip(address) => (
+                vec![Found { address: Endpoint::Ip(*address), host: None, priority: 0, weight: 1 }],
+                Instant::now() + Duration::from_hours(24),
+            ),
+            UpstreamAddress::Srv(_) | UpstreamAddress::Unix(_) => {
+                return (Err(BadAddress::Forbidden), Instant::now());
+            }
+        };
+        let allowed = found
+            .into_iter()
+            .filter(|found| found.address.ip().is_some_and(|to| self.config.allows(to)));
+        let usable = usable(
+            allowed.take(MAX_ADDRESSES).collect(),
+            &self.config,
+            &given.fronts.iter().collect::<Vec<_>>(),
+        );
+        let pool = |found| {
+            Arc::new(self.with_members(
+                &address.clone().into(),
+                found,
+                previous.as_deref(),
+                given.workers,
+            ))
+        };
+        (usable.map(pool).map_err(|_| BadAddress::Forbidden), until)
+    }
+
+    /// For HTTP, the port may be left out.
+    fn parse(&self, address: &[u8]) -> Option<UpstreamAddress> {
+        let text = str::from_utf8(address).ok()?;
+        let port = if self.dialler.tls.is_some() { 443 } else { 80 };
+        let with_port = || {
+            format!("{text}:{port}")
+                .try_into()
+                .ok()
+                .filter(|_| self.protocol == Some(Protocol::Http))
+        };
+        text.to_owned().try_into().ok().or_else(with_port)
+    }
+}
+
+const MAX_KNOWN: usize = 1024;
+
+/// Of one name.
+const MAX_ADDRESSES: usize = 32;
+
+const AFTER_FAILURE: Duration = Duration::from_secs(2);

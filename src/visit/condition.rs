@@ -1,0 +1,57 @@
+//! Conditions, and the groups that their regexes leave behind.
+
+use std::net::IpAddr;
+
+use super::{Text, Visit};
+use crate::config::{Condition, Pattern, Test};
+
+impl Visit {
+    /// One that asks the disk is left to the caller, and holds here.
+    pub fn holds(&self, condition: &Condition) -> bool {
+        match condition {
+            Condition::Value(value, test) => self.passes(&self.text(value), test),
+            Condition::Exists(..) => true,
+            Condition::All(parts) => parts.iter().all(|part| self.holds(part)),
+            Condition::Any(parts) => parts.iter().any(|part| self.holds(part)),
+            Condition::Not(opposite) => !self.holds(opposite),
+        }
+    }
+
+    fn passes(&self, value: &Text, test: &Test) -> bool {
+        match test {
+            Test::IsSet => !matches!(value.bytes[..], [] | [b'0']),
+            Test::Is(others) => others.iter().any(|other| self.text(other).bytes == value.bytes),
+            Test::Matches(regex) => self.matches(regex, value),
+            Test::In(networks) => as_ip(&value.bytes).is_some_and(|ip| networks.contains(ip)),
+        }
+    }
+
+    /// If it does and has groups, those become `$1` to `$9` and the variables that they name.
+    pub fn matches(&self, regex: &Pattern, subject: &Text) -> bool {
+        let Ok(found) = regex.find(&subject.bytes) else {
+            self.is_spoilt.set(true);
+            return false;
+        };
+        let Some(found) = found else { return false };
+        let group = |number| {
+            found.get(number).map(|group| subject.slice(group.range())).unwrap_or_default()
+        };
+        if regex.has_groups() {
+            self.captures.replace((1..found.len().min(10)).map(group).collect());
+        }
+        for (number, name) in regex.names() {
+            self.set(name, group(*number));
+        }
+        true
+    }
+
+    pub fn path_matches(&self, regex: &Pattern) -> bool {
+        self.request
+            .as_ref()
+            .is_some_and(|request| self.matches(regex, &Text::decoded(&request.path)))
+    }
+}
+
+pub(super) fn as_ip(text: &[u8]) -> Option<IpAddr> {
+    str::from_utf8(text).ok()?.parse::<IpAddr>().ok().map(|ip| ip.to_canonical())
+}

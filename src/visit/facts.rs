@@ -1,0 +1,227 @@
+//! The value of each built-in variable.
+
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    io::Write,
+    net::SocketAddr,
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
+
+use http::HeaderName;
+use jiff::{Timestamp, tz::TimeZone};
+
+use super::{
+    Attempt, Connection, Cut, Detail, Request, Visit,
+    fields::{basic_credentials, head_size, write_lines},
+};
+use crate::{
+    config::{Fact, canonical_host},
+    observe::{DropReason, ListenerCounters},
+};
+
+impl Visit {
+    /// `None`, with nothing written, if there is no such value.
+    pub(super) fn write_fact(&self, fact: Fact, into: &mut Vec<u8>) -> Option<()> {
+        let Connection { client, peer, local, told, tls, id } = &self.connection;
+        let ip = |address: &SocketAddr| address.ip().to_canonical();
+        let port = |address: &SocketAddr| Some(address.port()).filter(|&port| port != 0);
+        let total = |read: fn(&ListenerCounters) -> u64| {
+            self.venue.totals.iter().map(|counters| counters.sum(read)).sum::<u64>()
+        };
+        let now = |format| Timestamp::now().to_zoned_datetime(ZONE.clone()).strftime(format);
+        let question =
+            if let Detail::Query(question, _) = &self.detail { question.as_ref() } else { None };
+        match fact {
+            Fact::ClientIp => show(into, ip(client)),
+            Fact::ClientPort => show(into, port(client)?),
+            Fact::PeerIp => show(into, ip(peer)),
+            Fact::PeerPort => show(into, port(peer)?),
+            Fact::Listener => show(into, &self.venue.listener),
+            Fact::ListenerIp => show(into, ip(local)),
+            Fact::ListenerPort => show(into, port(local)?),
+            Fact::Protocol => show(into, self.venue.protocol),
+            Fact::ToldClientIp => show(into, ip(&told.as_ref()?.client)),
+            Fact::ToldClientPort => show(into, told.as_ref()?.client.port()),
+            Fact::ToldListenerIp => show(into, ip(&told.as_ref()?.listener)),
+            Fact::ToldListenerPort => show(into, told.as_ref()?.listener.port()),
+            Fact::ConnectionId => show(into, id),
+            Fact::RequestId => show(into, format_args!("{:032x}", self.id())),
+            Fact::Hostname => show(into, &*HOSTNAME),
+            Fact::Pid => show(into, std::process::id()),
+            Fact::Status => show(into, self.status()),
+            Fact::Outcome => show(into, self.outcome()?),
+            Fact::BytesSent => show(into, self.sent),
+            Fact::BytesReceived => show(into, self.received),
+            Fact::Duration => show(into, Seconds(self.began.elapsed())),
+            Fact::Time => show(into, now("%Y-%m-%dT%H:%M:%S%:z")),
+            Fact::TimeClf => show(into, now("%d/%b/%Y:%H:%M:%S %z")),
+            Fact::TimeUnix => show(into, Seconds(SystemTime::UNIX_EPOCH.elapsed().ok()?)),
+            Fact::Pool => show(into, self.pool.as_ref()?),
+            Fact::Upstream => self.write_each(into, |attempt| {
+                Some(
+                    attempt
+                        .upstream
+                        .as_ref()
+                        .map_or_else(|| attempt.pool.to_string(), ToString::to_string),
+                )
+            }),
+            Fact::UpstreamConnectTime => {
+                self.write_each(into, |attempt| attempt.connected.map(Seconds))
+            }
+            Fact::UpstreamHeaderTime => {
+                self.write_each(into, |attempt| attempt.answered.map(Seconds))
+            }
+            Fact::UpstreamTime => self.write_each(into, |attempt| attempt.ended.map(Seconds)),
+            Fact::UpstreamStatus => {
+                self.write_each(into, |attempt| attempt.status.map(|status| status.as_u16()))
+            }
+            Fact::UpstreamBytesSent => self.write_each(into, |attempt| Some(attempt.sent)),
+            Fact::UpstreamBytesReceived => {
+                self.write_each(into, |attempt| Some(attempt.head_received + attempt.received))
+            }
+            Fact::UpstreamBodySize => self.write_each(into, |attempt| Some(attempt.received)),
+            Fact::OpenConnections => show(into, total(|counters| counters.open_connections.get())),
+            Fact::OpenRequests => show(into, total(|counters| counters.open_requests.get())),
+            Fact::IdleConnections => show(
+                into,
+                total(|counters| {
+                    counters.open_connections.get().saturating_sub(counters.open_requests.get())
+                }),
+            ),
+            Fact::TotalConnections => show(into, total(|counters| counters.connections.get())),
+            Fact::TotalRequests => show(
+                into,
+                total(|counters| {
+                    counters.responses.total()
+                        + counters.abandoned.get()
+                        + counters.open_requests.get()
+                }),
+            ),
+            Fact::DnsName => show(into, &question?.0),
+            Fact::DnsType => show(into, question?.1),
+            Fact::Scheme => show(into, if tls.is_some() { "https" } else { "http" }),
+            Fact::Site => show(into, self.site.as_ref()?),
+            Fact::TlsVersion
+            | Fact::TlsCipher
+            | Fact::TlsServerName
+            | Fact::TlsAlpn
+            | Fact::TlsResumed
+            | Fact::TlsClientSubject
+            | Fact::TlsClientIssuer
+            | Fact::TlsClientSerial
+            | Fact::TlsClientSha1
+            | Fact::TlsClientCert => into.write_all(&tls.as_ref()?.fact(fact)?).ok(),
+            _ => self.write_request_fact(self.request.as_ref()?, fact, into),
+        }
+    }
+
+    fn write_request_fact(&self, request: &Request, fact: Fact, into: &mut Vec<u8>) -> Option<()> {
+        let (head, target) = (&request.head, request.original_target());
+        match fact {
+            Fact::Method => show(into, &request.method),
+            Fact::Version => show(into, format_args!("{:?}", head.version)),
+            Fact::Host => match Request::host_in(head) {
+                [] => show(into, self.site.as_ref()?),
+                host => into.write_all(&canonical_host(host)).ok(),
+            },
+            Fact::Query => {
+                into.write_all(Some(&request.query).filter(|query| !query.is_empty())?).ok()
+            }
+            Fact::QueryMark => show(into, if request.query.is_empty() { "" } else { "?" }),
+            Fact::Target => show(into, target),
+            Fact::RequestLine => {
+                show(into, format_args!("{} {target} {:?}", head.method, head.version))
+            }
+            Fact::User => into.write_all(&basic_credentials(&head.headers)?.0).ok(),
+            Fact::ForwardedFor => {
+                if write_lines(&head.headers, &HeaderName::from_static("x-forwarded-for"), into)
+                    .is_some()
+                {
+                    into.extend(b", ");
+                }
+                self.write_fact(Fact::ClientIp, into)
+            }
+            Fact::ConnectionRequests => show(into, request.number),
+            Fact::RequestSize => show(
+                into,
+                head_size(head.method.as_str().len() + target.len(), &head.headers) + self.received,
+            ),
+            Fact::ResponseSize => {
+                let Detail::Request(Some(status)) = self.detail else { return show(into, 0) };
+                let words = 3 + status.canonical_reason().map_or(0, str::len);
+                show(into, head_size(words, &self.response_headers) + self.sent)
+            }
+            _ => None,
+        }
+    }
+
+    /// Commas part the attempts, and a colon the times that the request was sent to a pool.
+    fn write_each<T: Display>(
+        &self,
+        into: &mut Vec<u8>,
+        read: impl Fn(&Attempt) -> Option<T>,
+    ) -> Option<()> {
+        for (index, attempt) in self.attempts.iter().enumerate() {
+            if index > 0 {
+                show(into, if attempt.is_first { " : " } else { ", " });
+            }
+            match read(attempt) {
+                Some(value) => show(into, value),
+                None => show(into, '-'),
+            };
+        }
+        self.attempts.first().map(drop)
+    }
+
+    /// Without HTTP, the status that says most nearly the same. 499 is a client that has left.
+    pub(super) fn status(&self) -> u16 {
+        match self.detail {
+            Detail::Request(status) => status.map_or(499, |status| status.as_u16()),
+            Detail::Passed | Detail::Cut(_) | Detail::Query(_, Some(_)) => 200,
+            Detail::Dropped(DropReason::Denied) => 403,
+            Detail::Dropped(DropReason::NoRoute | DropReason::LocalLimit) => 500,
+            Detail::Dropped(DropReason::RateLimited | DropReason::ConnectionLimit) => 503,
+            Detail::Dropped(_) | Detail::Query(_, None) => 502,
+        }
+    }
+
+    pub(super) fn outcome(&self) -> Option<Cow<'static, str>> {
+        match &self.detail {
+            Detail::Request(_) => None,
+            Detail::Passed => Some("ok".into()),
+            Detail::Cut(Cut::Reset) => Some("reset".into()),
+            Detail::Cut(Cut::Idle) => Some("idle".into()),
+            Detail::Cut(Cut::Shutdown) => Some("shutdown".into()),
+            Detail::Dropped(reason) => Some(reason.label().into()),
+            Detail::Query(_, Some(code)) => Some(code.to_string().into()),
+            Detail::Query(_, None) => Some("unanswered".into()),
+        }
+    }
+}
+
+/// In seconds since midnight.
+pub fn local_time_of_day() -> i64 {
+    let now = Timestamp::now().to_zoned_datetime(ZONE.clone());
+    i64::from(now.hour()) * 3600 + i64::from(now.minute()) * 60 + i64::from(now.second())
+}
+
+fn show(into: &mut Vec<u8>, value: impl Display) -> Option<()> {
+    write!(into, "{value}").ok()
+}
+
+/// With three decimals.
+struct Seconds(Duration);
+
+impl Display for Seconds {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{:03}", self.0.as_secs(), self.0.subsec_millis())
+    }
+}
+
+/// UTC, on a system that names no other.
+static ZONE: LazyLock<TimeZone> = LazyLock::new(|| TimeZone::try_system().unwrap_or(TimeZone::UTC));
+
+static HOSTNAME: LazyLock<String> =
+    LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().to_lowercase());

@@ -1,0 +1,115 @@
+//! The variables of `[variable]`, laid out for quick look-ups. Each is worked out when it is first used.
+
+use std::{cmp::Reverse, collections::BTreeSet, rc::Rc};
+
+use foldhash::HashMap;
+use ipnet::IpNet;
+
+use super::{Text, Visit, condition::as_ip};
+use crate::config::{self, Config, HostTable, Percent, Template, VariableName};
+
+#[derive(Default)]
+pub struct Maps(HashMap<VariableName, Map>);
+
+struct Map {
+    config: config::Map,
+    /// By the key in lower case.
+    values: HashMap<Vec<u8>, Template>,
+    hosts: HostTable<Template>,
+    networks: HashMap<IpNet, Template>,
+    prefix_lengths: BTreeSet<Reverse<u8>>,
+}
+
+impl Maps {
+    pub fn new(config: &Config) -> Self {
+        Self(
+            config
+                .variables
+                .iter()
+                .map(|(name, definition)| (name.clone(), Map::new(&definition.0)))
+                .collect(),
+        )
+    }
+}
+
+impl Map {
+    fn new(config: &config::Map) -> Self {
+        let mut hosts = HostTable::default();
+        for (pattern, value) in config.hosts.iter() {
+            hosts.entry(pattern, || value.clone());
+        }
+        Self {
+            values: config
+                .values
+                .iter()
+                .rev()
+                .map(|(key, value)| (key.to_ascii_lowercase().into(), value.clone()))
+                .collect(),
+            hosts,
+            networks: config
+                .networks
+                .iter()
+                .map(|(network, value)| (network.0.trunc(), value.clone()))
+                .collect(),
+            prefix_lengths: config
+                .networks
+                .iter()
+                .map(|(network, _)| Reverse(network.0.prefix_len()))
+                .collect(),
+            config: config::Map {
+                from: config.from.clone(),
+                patterns: config.patterns.clone(),
+                shares: config.shares.clone(),
+                default: config.default.clone(),
+                cache: config.cache,
+                ..config::Map::default()
+            },
+        }
+    }
+
+    fn find(&self, key: &Text, visit: &Visit) -> Option<&Template> {
+        let by_network = || {
+            let ip = as_ip(&key.bytes)?;
+            self.prefix_lengths
+                .iter()
+                .find_map(|length| self.networks.get(&IpNet::new(ip, length.0).ok()?.trunc()))
+        };
+        let by_pattern =
+            || self.config.patterns.iter().find(|(regex, _)| visit.matches(regex, key));
+        self.values
+            .get(&key.bytes.to_ascii_lowercase())
+            .or_else(|| {
+                self.hosts.find(
+                    &key.bytes,
+                    |regex, host| visit.matches(regex, &Text::plain(host)),
+                    Some,
+                )
+            })
+            .or_else(by_network)
+            .or_else(|| by_pattern().map(|(_, value)| value))
+            .or_else(|| self.share_of(&key.bytes))
+    }
+
+    /// The same share as nginx's `split_clients` gives.
+    fn share_of(&self, key: &[u8]) -> Option<&Template> {
+        let (hash, mut bound, mut percent) = (u64::from(murmur2::murmur2(key, 0)), 0, 0);
+        let share = self.config.shares.iter().find(|share| {
+            bound += u64::from(share.percent.0) * u64::from(u32::MAX) / u64::from(Percent::ALL);
+            percent += share.percent.0;
+            hash < bound || percent == Percent::ALL
+        });
+        share.map(|share| &share.value)
+    }
+}
+
+impl Visit {
+    /// A map's groups are its own: `$1` is afterwards what it was before.
+    pub(super) fn look_up(&self, name: &VariableName) -> Option<Rc<Text>> {
+        let map = self.venue.maps.0.get(name)?;
+        let captures = self.captures.borrow().clone();
+        let found = map.config.from.as_ref().and_then(|from| map.find(&self.text(from), self));
+        let value = self.text(found.unwrap_or(&map.config.default));
+        self.captures.replace(captures);
+        Some(if map.config.cache == Some(false) { Rc::new(value) } else { self.set(name, value) })
+    }
+}

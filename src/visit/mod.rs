@@ -1,0 +1,233 @@
+//! What is known of one request, connection, flow or query: the values of its variables, and its line in the log.
+//!
+//! Traffic on a listener that has no rules and no log has no [`Visit`].
+
+mod condition;
+mod facts;
+mod fields;
+mod log;
+mod maps;
+mod render;
+mod request;
+mod text;
+mod tls;
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    net::SocketAddr,
+    rc::Rc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+pub use facts::local_time_of_day;
+pub use fields::{basic_credentials, head_size};
+use http::{HeaderMap, StatusCode};
+pub use log::Log;
+pub use maps::Maps;
+pub use render::Escape;
+pub use request::Request;
+pub use text::{Text, encode_path};
+pub use tls::Tls;
+
+use crate::{
+    config::{Endpoint, Name, Protocol, RecordType, ResponseCode, VariableName},
+    observe::{DropReason, ListenerCounters, PerWorker},
+    wire::proxy_protocol::Ends,
+};
+
+/// Its lines are written when it is dropped, so none is lost to an early return or a shutdown.
+pub struct Visit {
+    venue: Arc<Venue>,
+    pub logs: Arc<[Log]>,
+    pub connection: Connection,
+    began: Instant,
+    pub request: Option<Box<Request>>,
+    pub site: Option<Arc<str>>,
+    pub pool: Option<Name>,
+    pub attempts: Vec<Attempt>,
+    /// Those of the last response from an upstream, and those that the client gets.
+    pub upstream_headers: HeaderMap,
+    pub response_headers: HeaderMap,
+    /// Bytes from and to the client. For HTTP, those of the bodies.
+    pub received: u64,
+    pub sent: u64,
+    pub detail: Detail,
+    id: OnceCell<u128>,
+    own: RefCell<Vec<(VariableName, Rc<Text>)>>,
+    captures: RefCell<Vec<Text>>,
+    is_spoilt: Cell<bool>,
+}
+
+/// What all visits to one generation of a listener share.
+pub struct Venue {
+    pub listener: Name,
+    pub protocol: Protocol,
+    pub maps: Arc<Maps>,
+    /// Those of every http listener.
+    pub totals: Arc<[Arc<PerWorker<ListenerCounters>>]>,
+}
+
+#[derive(Clone)]
+pub struct Connection {
+    /// Who it is taken to be, after a PROXY header or `real_ip`.
+    pub client: SocketAddr,
+    /// The two ends of the socket.
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+    /// What a PROXY header has said, believed or not.
+    pub told: Option<Ends>,
+    pub tls: Option<Rc<Tls>>,
+    id: u64,
+}
+
+/// One try at one upstream. Its times run from `began`.
+pub struct Attempt {
+    /// `None` if the pool had no upstream left that is up.
+    pub upstream: Option<Endpoint>,
+    pub pool: Name,
+    /// Whether it is the first since the request was sent to a pool.
+    pub is_first: bool,
+    pub began: Instant,
+    pub connected: Option<Duration>,
+    pub answered: Option<Duration>,
+    pub ended: Option<Duration>,
+    pub status: Option<StatusCode>,
+    pub sent: u64,
+    pub head_received: u64,
+    pub received: u64,
+}
+
+pub enum Detail {
+    /// With no status if the client left before there was one.
+    Request(Option<StatusCode>),
+    /// A connection, a flow or an NTP request that was passed on.
+    Passed,
+    Dropped(DropReason),
+    Cut(Cut),
+    /// With no code if it went unanswered.
+    Query(Option<(String, RecordType)>, Option<ResponseCode>),
+}
+
+/// Why a connection ended before both sides had closed it.
+#[derive(Clone, Copy)]
+pub enum Cut {
+    Reset,
+    Idle,
+    Shutdown,
+}
+
+impl Connection {
+    pub fn new(Ends { client, listener }: Ends) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(1);
+        Self {
+            client,
+            peer: client,
+            local: listener,
+            told: None,
+            tls: None,
+            id: COUNT.fetch_add(1, Relaxed),
+        }
+    }
+}
+
+impl Visit {
+    pub fn new(
+        venue: &Arc<Venue>,
+        logs: &Arc<[Log]>,
+        connection: Connection,
+        began: Instant,
+        detail: Detail,
+    ) -> Self {
+        Self {
+            venue: venue.clone(),
+            logs: logs.clone(),
+            connection,
+            began,
+            request: None,
+            site: None,
+            pool: None,
+            attempts: Vec::new(),
+            upstream_headers: HeaderMap::new(),
+            response_headers: HeaderMap::new(),
+            received: 0,
+            sent: 0,
+            detail,
+            id: OnceCell::new(),
+            own: RefCell::default(),
+            captures: RefCell::default(),
+            is_spoilt: Cell::new(false),
+        }
+    }
+
+    /// One that knows what this one does of the request, and is not logged.
+    pub fn for_subrequest(&self) -> Self {
+        let mut visit = Self::new(
+            &self.venue,
+            &Arc::default(),
+            self.connection.clone(),
+            self.began,
+            Detail::Request(None),
+        );
+        visit.request.clone_from(&self.request);
+        visit.site.clone_from(&self.site);
+        visit.id = self.id().into();
+        visit.own.clone_from(&self.own);
+        visit
+    }
+
+    /// Whether a regex has run out of steps, or a value out of room. What rules have decided since cannot be trusted.
+    pub fn is_spoilt(&self) -> bool {
+        self.is_spoilt.get()
+    }
+
+    pub fn begin_attempt(&mut self, pool: &Name, upstream: Option<Endpoint>) {
+        self.end_attempt();
+        let is_first = self.pool.replace(pool.clone()).is_none();
+        self.attempts.push(Attempt {
+            upstream,
+            pool: pool.clone(),
+            is_first,
+            began: Instant::now(),
+            connected: None,
+            answered: None,
+            ended: None,
+            status: None,
+            sent: 0,
+            head_received: 0,
+            received: 0,
+        });
+    }
+
+    /// Changes the attempt that is under way. `change` also gets the time that it has taken so far.
+    pub fn note_attempt(&mut self, change: impl FnOnce(&mut Attempt, Duration)) {
+        if let Some(attempt) = self.attempts.last_mut().filter(|attempt| attempt.ended.is_none()) {
+            change(attempt, attempt.began.elapsed());
+        }
+    }
+
+    pub fn end_attempt(&mut self) {
+        self.note_attempt(|attempt, time| attempt.ended = Some(time));
+    }
+
+    fn id(&self) -> u128 {
+        *self.id.get_or_init(rand::random)
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        // Without HTTP, all that the client sends and gets passes through.
+        let (received, sent) = (self.received, self.sent);
+        if self.request.is_none() {
+            self.note_attempt(|attempt, _| (attempt.sent, attempt.received) = (received, sent));
+        }
+        self.end_attempt();
+        for log in &*self.logs {
+            log.write(self);
+        }
+    }
+}

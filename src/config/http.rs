@@ -174,3 +174,12 @@ pub(super) fn is_token(text: &str) -> bool {
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte))
 }
+
+/// What is done to a header, a cookie or a target that a template puts into a query.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum QueryValues {
+    #[default]
+    Encoded,
+    Raw,
+}

@@ -25,8 +25,13 @@ impl Listen {
         (self.first.port()..=self.last_port).map(|port| self.first.with_port(port))
     }
 
+    /// The same ports on another address.
+    pub fn at(&self, first: ListenAddress) -> Self {
+        Self { first, last_port: self.last_port }
+    }
+
     /// Whether dialling `upstream` reaches this listener, on any host.
-    pub(super) fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
+    pub fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
         let port = match upstream {
             UpstreamAddress::Ip(address) => address.port(),
             UpstreamAddress::Host(_, port) => *port,

@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 use super::{
     Block, Check, Delay, DotSegments, ForwardingHeaders, Holder, KeyPath, Listen, ListenerTls,
-    Name, Networks, RateLimit, Route, Rules, Site, Size, SocketKey, TcpKeepalive, Transport,
-    Upstream,
+    Name, Networks, QueryValues, RateLimit, Route, Rules, Site, Size, SocketKey, TcpKeepalive,
+    Transport, Upstream,
     rules::Mention,
     units::{Bounded, Period},
 };
@@ -53,6 +53,7 @@ pub struct Listener {
     pub refuse_bad_escapes: Option<bool>,
     pub preserve_header_case: Option<bool>,
     pub dot_segments: Option<DotSegments>,
+    pub query_values: Option<QueryValues>,
     pub forwarding_headers: Option<ForwardingHeaders>,
     /// Clients whose own forwarding headers are kept.
     pub trusted_proxies: Option<Networks>,
@@ -253,6 +254,7 @@ impl Listener {
             ("max_header_size", self.max_header_size.is_some(), &[Http]),
             ("max_requests", self.max_requests.is_some(), &[Http]),
             ("max_streams", self.max_streams.is_some(), &[Http]),
+            ("query_values", self.query_values.is_some(), &[Http]),
             ("refuse_bad_escapes", self.refuse_bad_escapes.is_some(), &[Http]),
             ("http2", self.http2.is_some(), &[Http]),
             ("drop_odd_headers", self.drop_odd_headers.is_some(), &[Http]),

@@ -1,6 +1,6 @@
 //! Regular expressions. They run in linear time, or under a step limit if they need backtracking.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fancy_regex::{BytesMode, Captures, Regex, RegexBuilder};
 use schemars::JsonSchema;
@@ -16,6 +16,8 @@ pub struct Pattern(Arc<Compiled>);
 #[derive(Debug)]
 struct Compiled {
     regex: Regex,
+    /// The same with fewer steps, for the longer texts of [`STEPS`].
+    stricter: [OnceLock<Option<Regex>>; 2],
     names: Vec<(usize, VariableName)>,
 }
 
@@ -38,7 +40,14 @@ impl Pattern {
 
     /// As in Perl, `$` also matches before a final line break. A guard must not miss `/admin%0A`.
     pub fn find<'t>(&self, text: &'t [u8]) -> Result<Option<Captures<'t, [u8]>>, OutOfSteps> {
-        let captures = |text| self.0.regex.captures(text).map_err(|_| OutOfSteps);
+        let regex = match STEPS.iter().rposition(|&(length, _)| text.len() > length) {
+            None | Some(0) => &self.0.regex,
+            Some(tier) => self.0.stricter[tier - 1]
+                .get_or_init(|| compile(self.as_str(), STEPS[tier].1).ok())
+                .as_ref()
+                .ok_or(OutOfSteps)?,
+        };
+        let captures = |text| regex.captures(text).map_err(|_| OutOfSteps);
         match (captures(text)?, text.strip_suffix(b"\n")) {
             (None, Some(line)) => captures(line),
             (found, _) => Ok(found),
@@ -50,31 +59,20 @@ impl TryFrom<String> for Pattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let build = |mode| {
-            RegexBuilder::new(&text)
-                .bytes_mode(mode)
-                .dot_matches_new_line(true)
-                .backtrack_limit(MAX_STEPS)
-                .delegate_size_limit(MAX_SIZE)
-                .build()
-        };
         if text.len() > MAX_LENGTH {
             return Err(format!("expected a regex of at most {MAX_LENGTH} bytes"));
         }
-        // Paths and headers need not be UTF-8, so Unicode is only for the patterns that ask for it.
-        let regex = build(BytesMode::Ascii).or_else(|_| build(BytesMode::UnicodeBytes)).map_err(
-            |error| {
-                let cause = error.to_string();
-                format!("this is no valid regex: {}", cause.lines().last().unwrap_or_default())
-            },
-        )?;
+        let regex = compile(&text, STEPS[0].1).map_err(|error| {
+            let cause = error.to_string();
+            format!("this is no valid regex: {}", cause.lines().last().unwrap_or_default())
+        })?;
         let names = regex.capture_names().enumerate().filter_map(|(number, name)| {
             Some(name?.to_owned().try_into().map(|name| (number, name)))
         });
         let names = names
             .collect::<Result<_, _>>()
             .map_err(|error| format!("in a named group: {error}"))?;
-        Ok(Self(Arc::new(Compiled { regex, names })))
+        Ok(Self(Arc::new(Compiled { regex, stricter: Default::default(), names })))
     }
 }
 
@@ -92,7 +90,21 @@ impl std::hash::Hash for Pattern {
     }
 }
 
-const MAX_STEPS: usize = 100_000;
+fn compile(text: &str, steps: usize) -> Result<Regex, fancy_regex::Error> {
+    let build = |mode| {
+        RegexBuilder::new(text)
+            .bytes_mode(mode)
+            .dot_matches_new_line(true)
+            .backtrack_limit(steps)
+            .delegate_size_limit(MAX_SIZE)
+            .build()
+    };
+    // Paths and headers need not be UTF-8, so Unicode is only for the patterns that ask for it.
+    build(BytesMode::Ascii).or_else(|_| build(BytesMode::UnicodeBytes))
+}
+
+/// For a text of more than so many bytes, so many steps back. One step may scan all of it, so it is the product that takes time.
+const STEPS: [(usize, usize); 3] = [(0, 100_000), (1 << 10, 10_000), (8 << 10, 1000)];
 
 const MAX_LENGTH: usize = 16 << 10;
 

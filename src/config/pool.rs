@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    Balance, HashOn, Health, Listen, Name, Networks, Passive, Protocol, Retry, SourceAddress,
-    Sticky, TcpKeepalive, Template, TlsChoice, UpstreamAddress, UpstreamTls,
+    Balance, HashOn, Health, Listen, Name, NameServer, Networks, Passive, Protocol, Retry,
+    SourceAddress, Sticky, TcpKeepalive, Template, TlsChoice, UpstreamAddress, UpstreamTls,
     forms::{OneOrMany, TextOrTable},
     units::{Bounded, Period},
 };
@@ -20,6 +20,9 @@ pub struct Pool {
     pub address: Option<Template>,
     pub allow: Option<Networks>,
     pub allow_ports: Option<OneOrMany<Bounded<1, 65_535>>>,
+    pub name_servers: Option<Vec<NameServer>>,
+    /// Whether an upstream may be the listener itself.
+    pub may_loop: bool,
 
     pub balance: Option<Balance>,
     pub hash_on: Option<HashOn>,
@@ -45,15 +48,16 @@ impl Pool {
     /// Whether dialling its `upstream` for a client of `front` surely reaches `front` again.
     pub fn leads_to(&self, front: &Listen, upstream: &UpstreamAddress) -> bool {
         let port = front.first.port();
-        front.surely_receives(&match upstream {
-            UpstreamAddress::Ip(address) if self.same_port => {
-                UpstreamAddress::Ip((address.ip(), port).into())
-            }
-            UpstreamAddress::Host(name, _) if self.same_port => {
-                UpstreamAddress::Host(name.clone(), port)
-            }
-            _ => upstream.clone(),
-        })
+        !self.may_loop
+            && front.surely_receives(&match upstream {
+                UpstreamAddress::Ip(address) if self.same_port => {
+                    UpstreamAddress::Ip((address.ip(), port).into())
+                }
+                UpstreamAddress::Host(name, _) if self.same_port => {
+                    UpstreamAddress::Host(name.clone(), port)
+                }
+                _ => upstream.clone(),
+            })
     }
 
     /// Each with its key.

@@ -41,7 +41,7 @@ impl KeyPath {
 }
 
 /// The one of `known` that `written` is most likely a slip for.
-pub(super) fn nearest<'a>(written: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+pub fn nearest<'a>(written: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let written: String = written.chars().take(128).flat_map(char::to_lowercase).collect();
     known
         .map(|word| (strsim::jaro_winkler(&written, &word.to_lowercase()), word))

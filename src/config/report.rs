@@ -4,13 +4,12 @@ use std::{fmt, ops::Range};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 
-/// All that is wrong with one file.
+/// All that is wrong with one config.
 ///
 /// `Display` gives file, line and cause, and is safe for the admin listener. Only
 /// [`Report::render`] shows source text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
-    file: String,
     entries: Vec<Entry>,
     /// Whether there are, or may be, more problems than are listed.
     cut_short: bool,
@@ -28,7 +27,34 @@ pub(super) struct Finding {
     pub message: String,
 }
 
+/// A problem in one of several files, with that file's text and the bytes that it is about.
+pub struct Cause<'a> {
+    pub file: &'a str,
+    pub place: Option<(&'a str, Range<usize>)>,
+    pub message: String,
+}
+
 impl Report {
+    pub fn gather<'a>(mut causes: impl Iterator<Item = Cause<'a>>) -> Self {
+        let mut entries = Vec::new();
+        for Cause { file, place, message } in causes.by_ref().take(MAX_GATHERED) {
+            let entry = Entry {
+                file: file.to_owned(),
+                place: place.map(|(text, span)| Place::find(text, &span)),
+                message,
+            };
+            entries.extend((!entries.contains(&entry)).then_some(entry));
+        }
+        Self { entries, cut_short: causes.next().is_some() }
+    }
+
+    /// Each message after its file and its line.
+    pub fn causes(&self) -> impl Iterator<Item = (&str, Option<usize>, &str)> {
+        self.entries.iter().map(|entry| {
+            (&*entry.file, entry.place.as_ref().map(|place| place.line), &*entry.message)
+        })
+    }
+
     /// In every message.
     pub fn replace(mut self, from: &str, to: &str) -> Self {
         self.entries.iter_mut().for_each(|entry| entry.message = entry.message.replace(from, to));
@@ -52,10 +78,13 @@ impl Report {
     pub(super) fn new(file: &str, text: &str, mut findings: Vec<Finding>) -> Self {
         findings.sort_by_key(|finding| finding.span.as_ref().map(|span| span.start));
         let cut_short = findings.len() > MAX_ENTRIES;
-        let entries = findings.into_iter().take(MAX_ENTRIES).map(|Finding { span, message }| {
-            Entry { place: span.map(|span| Place::find(text, &span)), message }
-        });
-        Self { file: file.to_owned(), entries: entries.collect(), cut_short }
+        let entries =
+            findings.into_iter().take(MAX_ENTRIES).map(|Finding { span, message }| Entry {
+                file: file.to_owned(),
+                place: span.map(|span| Place::find(text, &span)),
+                message,
+            });
+        Self { entries: entries.collect(), cut_short }
     }
 
     pub(super) fn cut_short(self) -> Self {
@@ -69,7 +98,7 @@ impl Report {
             Style::Coloured => Renderer::styled(),
         };
         let mut blocks: Vec<_> =
-            self.entries.iter().map(|entry| renderer.render(&[entry.group(&self.file)])).collect();
+            self.entries.iter().map(|entry| renderer.render(&[entry.group()])).collect();
         blocks.extend(self.cut_short.then(|| CUT_SHORT.to_owned()));
         blocks.join("\n\n")
     }
@@ -77,9 +106,9 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lines = self.entries.iter().map(|Entry { place, message }| match place {
-            Some(place) => format!("{}:{}: {message}", self.file, place.line),
-            None => format!("{}: {message}", self.file),
+        let lines = self.causes().map(|(file, line, message)| match line {
+            Some(line) => format!("{file}:{line}: {message}"),
+            None => format!("{file}: {message}"),
         });
         let lines: Vec<_> = lines.chain(self.cut_short.then(|| CUT_SHORT.to_owned())).collect();
         f.write_str(&lines.join("\n"))
@@ -88,12 +117,14 @@ impl fmt::Display for Report {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Entry {
+    file: String,
     place: Option<Place>,
     message: String,
 }
 
 impl Entry {
-    fn group<'a>(&'a self, file: &'a str) -> Group<'a> {
+    fn group(&self) -> Group<'_> {
+        let file = self.file.as_str();
         let Some(place) = &self.place else {
             return Group::with_title(
                 Level::ERROR.primary_title(format!("{file}: {}", self.message)),
@@ -131,6 +162,9 @@ impl Place {
 
 /// More than anyone reads, and a bound on what a broken generator can put into the log.
 pub(super) const MAX_ENTRIES: usize = 100;
+
+/// All the lines of an nginx.conf that stand in the way are wanted in one run.
+const MAX_GATHERED: usize = 1000;
 
 /// Bytes of a line kept on each side of a problem.
 const WINDOW: usize = 400;

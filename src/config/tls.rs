@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
-use super::{HostName, KeyPath, forms::TextOrTable};
+use super::{Bounded, HostName, KeyPath, forms::TextOrTable};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -20,6 +20,8 @@ pub struct ListenerTls {
     pub certificates: Vec<Pair>,
     pub client_ca: Option<FilePath>,
     pub client_auth: Option<ClientAuth>,
+    /// The most intermediates between a client's certificate and its authority.
+    pub client_depth: Option<Bounded<0, 100>>,
     pub min_version: Option<TlsVersion>,
     pub alpn: Option<Vec<AlpnName>>,
 }

@@ -177,7 +177,7 @@ impl<T: Routed> Entry<T> {
             };
             // A guard on GET would otherwise let HEAD by.
             let covers = |MethodName(method): &MethodName| {
-                *method == request.method
+                method == request.acting_method()
                     || (method == http::Method::GET && request.method == http::Method::HEAD)
             };
             self.methods.as_ref().is_none_or(|methods| methods.iter().any(covers))

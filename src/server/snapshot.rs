@@ -124,6 +124,7 @@ impl Snapshot {
                     listener: name.clone(),
                     protocol: config.protocol,
                     maps: maps.clone(),
+                    query_values: config.query_values.unwrap_or_default(),
                     totals: totals.clone(),
                 }),
                 directory: stock.config.directory.clone(),

@@ -99,7 +99,11 @@ impl Pool {
         };
         let local = SocketAddr::new(local.ip().to_canonical(), local.port());
         outcome.and_then(|pool| {
-            if pool.find(local).is_some() { Err(BadAddress::Forbidden) } else { Ok(pool) }
+            if pool.find(local).is_some() && !self.config.may_loop {
+                Err(BadAddress::Forbidden)
+            } else {
+                Ok(pool)
+            }
         })
     }
 
@@ -110,15 +114,17 @@ impl Pool {
         previous: Option<Arc<Self>>,
     ) -> (Result<Arc<Self>, BadAddress>, Instant) {
         let (found, until) = match address {
-            UpstreamAddress::Host(name, port) => match given.lookups.find(name, *port).await {
-                Ok(found) => found,
-                Err(miss) => {
-                    let outcome = previous
-                        .filter(|_| !miss.is_final())
-                        .ok_or(BadAddress::Unresolved(miss.to_string()));
-                    return (outcome, Instant::now() + AFTER_FAILURE);
+            UpstreamAddress::Host(name, port) => {
+                match given.lookups.find(name, *port, self.config.name_servers.clone()).await {
+                    Ok(found) => found,
+                    Err(miss) => {
+                        let outcome = previous
+                            .filter(|_| !miss.is_final())
+                            .ok_or(BadAddress::Unresolved(miss.to_string()));
+                        return (outcome, Instant::now() + AFTER_FAILURE);
+                    }
                 }
-            },
+            }
             UpstreamAddress::Ip(address) => (
                 vec![Found { address: Endpoint::Ip(*address), host: None, priority: 0, weight: 1 }],
                 Instant::now() + Duration::from_hours(24),

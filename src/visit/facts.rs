@@ -4,7 +4,7 @@ use std::{
     borrow::Cow,
     fmt::Display,
     io::Write,
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::LazyLock,
     time::{Duration, SystemTime},
 };
@@ -35,6 +35,10 @@ impl Visit {
             if let Detail::Query(question, _) = &self.detail { question.as_ref() } else { None };
         match fact {
             Fact::ClientIp => show(into, ip(client)),
+            Fact::ClientIpBytes => match ip(client) {
+                IpAddr::V4(ip) => into.write_all(&ip.octets()).ok(),
+                IpAddr::V6(ip) => into.write_all(&ip.octets()).ok(),
+            },
             Fact::ClientPort => show(into, port(client)?),
             Fact::PeerIp => show(into, ip(peer)),
             Fact::PeerPort => show(into, port(peer)?),

@@ -25,6 +25,11 @@ impl Visit {
                 return write_lines(&self.upstream_headers, name, into);
             }
             (_, FieldName::Header(name)) => return write_lines(&request.head.headers, name, into),
+            (_, FieldName::EitherHeader(names)) => {
+                return names
+                    .iter()
+                    .find_map(|name| write_lines(&request.head.headers, name, into));
+            }
             (Family::Param, FieldName::Text(name)) => {
                 value_of(name, request.query.split(|&byte| byte == b'&'))
             }

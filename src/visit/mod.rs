@@ -34,7 +34,7 @@ pub use text::{Text, encode_path};
 pub use tls::Tls;
 
 use crate::{
-    config::{Endpoint, Name, Protocol, RecordType, ResponseCode, VariableName},
+    config::{Endpoint, Name, Protocol, QueryValues, RecordType, ResponseCode, VariableName},
     observe::{DropReason, ListenerCounters, PerWorker},
     wire::proxy_protocol::Ends,
 };
@@ -67,6 +67,7 @@ pub struct Venue {
     pub listener: Name,
     pub protocol: Protocol,
     pub maps: Arc<Maps>,
+    pub query_values: QueryValues,
     /// Those of every http listener.
     pub totals: Arc<[Arc<PerWorker<ListenerCounters>>]>,
 }
@@ -172,10 +173,14 @@ impl Visit {
             self.began,
             Detail::Request(None),
         );
-        visit.request.clone_from(&self.request);
+        visit.request = self
+            .request
+            .as_deref()
+            .map(|request| Box::new(Request { is_inquiry: true, ..request.clone() }));
         visit.site.clone_from(&self.site);
         visit.id = self.id().into();
         visit.own.clone_from(&self.own);
+        visit.captures.clone_from(&self.captures);
         visit
     }
 

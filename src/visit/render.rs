@@ -4,8 +4,8 @@ use std::{io::Write, rc::Rc};
 
 use http::HeaderValue;
 
-use super::{Text, Visit};
-use crate::config::{BodyEscape, Fact, Part, Template, Variable, VariableName};
+use super::{Text, Visit, text::Mark};
+use crate::config::{BodyEscape, Fact, Family, Part, Template, Variable, VariableName};
 
 /// How the values of variables are written. The template's own text stays as it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl Visit {
             match part {
                 Part::Text(own) => into.extend_from_slice(own.as_bytes()),
                 Part::Variable(variable) => {
-                    value.bytes.clear();
+                    value.clear();
                     match self.append(variable, &mut value) {
                         None if escape == Escape::Hex => into.push(b'-'),
                         _ => escape.write(&value.bytes, into),
@@ -59,7 +59,14 @@ impl Visit {
     }
 
     pub fn url(&self, template: &Template) -> Vec<u8> {
-        self.text(template).into_url()
+        self.text(template).into_url(self.venue.query_values)
+    }
+
+    /// Without its `?`.
+    pub fn query(&self, template: &Template) -> Vec<u8> {
+        let mut text = Text::plain("?");
+        text.append(&self.text(template));
+        text.into_url(self.venue.query_values).split_off(1)
     }
 
     pub fn set(&self, name: &VariableName, value: Text) -> Rc<Text> {
@@ -75,6 +82,7 @@ impl Visit {
             self.is_spoilt.set(true);
             return None;
         }
+        let start = text.bytes.len();
         match variable {
             Variable::Fact(Fact::Path) => text.append(&Text::decoded(&self.request.as_ref()?.path)),
             Variable::Fact(fact) => self.write_fact(*fact, &mut text.bytes)?,
@@ -89,6 +97,13 @@ impl Visit {
                     .map(|(_, value)| value.clone());
                 text.append(&*known.or_else(|| self.look_up(name))?);
             }
+        }
+        if matches!(
+            variable,
+            Variable::Fact(Fact::Target | Fact::User | Fact::RequestLine | Fact::ForwardedFor)
+                | Variable::Field(Family::Header | Family::Cookie, _)
+        ) {
+            text.mark_from(start, Mark::Foreign);
         }
         Some(())
     }

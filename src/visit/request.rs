@@ -19,6 +19,8 @@ pub struct Request {
     pub is_rewritten: bool,
     /// Whether `basic_auth` has checked its user's password.
     pub is_authenticated: bool,
+    /// Whether `auth_request` has sent it.
+    pub is_inquiry: bool,
     /// Its place among those of its connection, from 1.
     pub number: u32,
 }
@@ -33,8 +35,14 @@ impl Request {
             query,
             is_rewritten: false,
             is_authenticated: false,
+            is_inquiry: false,
             number,
         }
+    }
+
+    /// What it is routed and sent as. `$method` stays the client's, so that a guard can be told that.
+    pub fn acting_method(&self) -> &Method {
+        if self.is_inquiry { &Method::GET } else { &self.method }
     }
 
     /// Stands in where a visit has no request.

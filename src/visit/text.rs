@@ -1,50 +1,77 @@
-//! Bytes that remember which of them were percent-decoded, so that they can go back into a URL as text.
+//! Bytes that remember where they have come from, so that they can go into a URL as text.
 
 use std::ops::Range;
+
+use crate::config::QueryValues;
 
 #[derive(Clone, Debug, Default)]
 pub struct Text {
     pub bytes: Vec<u8>,
-    decoded: Vec<Range<usize>>,
+    marks: Vec<(Range<usize>, Mark)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mark {
+    /// It was percent-decoded.
+    Decoded,
+    /// It is a client's, and was not written to be a value in a query.
+    Foreign,
 }
 
 impl Text {
     pub fn plain(bytes: impl Into<Vec<u8>>) -> Self {
-        Self { bytes: bytes.into(), decoded: Vec::new() }
+        Self { bytes: bytes.into(), marks: Vec::new() }
     }
 
     pub fn decoded(bytes: &[u8]) -> Self {
-        Self { bytes: bytes.into(), decoded: std::iter::once(0..bytes.len()).collect() }
+        Self { bytes: bytes.into(), marks: vec![(0..bytes.len(), Mark::Decoded)] }
+    }
+
+    pub(super) fn mark_from(&mut self, start: usize, mark: Mark) {
+        self.marks.push((start..self.bytes.len(), mark));
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.bytes.clear();
+        self.marks.clear();
     }
 
     pub(super) fn append(&mut self, other: &Self) {
         let offset = self.bytes.len();
         self.bytes.extend_from_slice(&other.bytes);
-        self.decoded
-            .extend(other.decoded.iter().map(|range| range.start + offset..range.end + offset));
+        let marks = other.marks.iter().filter(|(range, _)| !range.is_empty());
+        self.marks
+            .extend(marks.map(|(range, mark)| (range.start + offset..range.end + offset, *mark)));
     }
 
     pub(super) fn slice(&self, Range { start, end }: Range<usize>) -> Self {
         let inside = |at: usize| at.clamp(start, end) - start;
-        let decoded = self.decoded.iter().map(|range| inside(range.start)..inside(range.end));
+        let marks =
+            self.marks.iter().map(|(range, mark)| (inside(range.start)..inside(range.end), *mark));
         Self {
             bytes: self.bytes[start..end].into(),
-            decoded: decoded.filter(|range| !range.is_empty()).collect(),
+            marks: marks.filter(|(range, _)| !range.is_empty()).collect(),
         }
     }
 
-    /// What was decoded is encoded again, so a `?` in a path never begins a query. Of the rest, only what no URL can hold.
-    pub(super) fn into_url(self) -> Vec<u8> {
-        let (mut url, mut is_in_query) = (Vec::with_capacity(self.bytes.len()), false);
-        let mut ranges = self.decoded.iter().peekable();
+    /// What was decoded is encoded again, so a `?` in a path never begins a query. So is what is foreign, in a query
+    /// that the config has begun. Of the rest, only what no URL can hold.
+    pub(super) fn into_url(self, values: QueryValues) -> Vec<u8> {
+        let (mut url, mut is_in_query, mut is_in_own_query) =
+            (Vec::with_capacity(self.bytes.len()), false, false);
+        let mut marks = self.marks.iter().peekable();
         for (at, &byte) in self.bytes.iter().enumerate() {
-            while ranges.next_if(|range| range.end <= at).is_some() {}
-            let is_decoded = ranges.peek().is_some_and(|range| range.contains(&at));
-            is_in_query |= byte == b'?' && !is_decoded;
+            while marks.next_if(|(range, _)| range.end <= at).is_some() {}
+            let mark =
+                marks.peek().filter(|(range, _)| range.contains(&at)).map(|&&(_, mark)| mark);
+            let is_text = mark == Some(Mark::Decoded)
+                || (mark.is_some() && is_in_own_query && values == QueryValues::Encoded);
+            is_in_query |= byte == b'?' && !is_text;
+            is_in_own_query |= byte == b'?' && mark.is_none();
             let is_special = match byte {
                 ..=b' ' | 0x7f.. | b'"' | b'<' | b'>' | b'\\' | b'`' => true,
-                b'%' | b'?' | b'#' | b'^' | b'{' | b'|' | b'}' => is_decoded,
-                b'&' | b'+' | b';' => is_decoded && is_in_query,
+                b'%' | b'?' | b'#' | b'^' | b'{' | b'|' | b'}' => is_text,
+                b'&' | b'+' | b';' => is_text && is_in_query,
                 _ => false,
             };
             if is_special {
@@ -59,7 +86,7 @@ impl Text {
 
 /// A decoded path, as it is written in a URL.
 pub fn encode_path(path: &[u8]) -> Vec<u8> {
-    Text::decoded(path).into_url()
+    Text::decoded(path).into_url(QueryValues::Encoded)
 }
 
 #[cfg(test)]
@@ -75,7 +102,7 @@ mod tests {
             url.append(text);
         }
         assert_eq!(
-            String::from_utf8(url.into_url()).unwrap(),
+            String::from_utf8(url.into_url(QueryValues::Encoded)).unwrap(),
             "/p%20/a%3Fb%23c%25d&e%20%0D%0A?q=%20/a%3Fb%23c%25d%26e%20%0D%0A&r"
         );
     }

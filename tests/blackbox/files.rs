@@ -133,3 +133,19 @@ fn a_file_that_shrinks_never_passes_for_whole() {
     assert!(std::io::copy(&mut client.0, &mut std::io::sink()).is_err());
     balancer.await_log("cannot read a file");
 }
+
+#[test]
+fn a_root_with_a_variable_is_left_neither_by_a_link_nor_by_a_dot() {
+    let launch = Launch::new();
+    let tenants = launch.directory.path().join("t");
+    for tenant in ["a", "b"] {
+        std::fs::create_dir_all(tenants.join(tenant)).unwrap();
+        std::fs::write(tenants.join(tenant).join("f"), tenant).unwrap();
+    }
+    std::os::unix::fs::symlink("../b", tenants.join("a/l")).unwrap();
+    let (_balancer, front) = crate::rules::ruled_in(launch, "files = 't/$param_t'");
+    assert_eq!(
+        ["/f?t=a", "/l/f?t=a", "/b/f?t=."].map(|path| get(front, path).status()),
+        [200, 403, 404]
+    );
+}

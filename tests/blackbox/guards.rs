@@ -162,3 +162,64 @@ fn a_subrequest_decides_and_can_tell_the_upstream_who_it_is() {
     assert_eq!(refusals[0].header("www-authenticate"), Some("Bearer"));
     assert_eq!(app.requests(), 1);
 }
+
+#[test]
+fn a_subrequest_is_routed_as_a_get_and_knows_the_clients_method_and_the_groups() {
+    let (_balancer, front) = ruled(
+        r"respond = 204
+        route = [{ regex = '^/t/(\w+)', auth_request = '/auth/$1/$method' }, { path = '/auth', methods = 'GET', respond = 401 }, { path = '/auth/a/PUT', respond = 200 }]",
+    );
+    assert_eq!(
+        ["POST /t/a", "PUT /t/b", "PUT /t/a"].map(|start| ask(front, start, "").status()),
+        [401, 401, 204]
+    );
+}
+
+#[test]
+fn guards_hold_in_nested_routes_behind_an_alias_and_against_a_password() {
+    let launch = Launch::new();
+    fs::create_dir_all(launch.directory.path().join("www/secret")).unwrap();
+    fs::write(launch.directory.path().join("www/secret/s"), "a:{PLAIN}b").unwrap();
+    let (_balancer, front) = ruled_in(launch, "respond = 204\nroute = [
+        { path = '/in', internal = true, route = [{ regex = 'txt$', expires = '1h' }] },
+        { prefix = '/static', files.alias = 'www' }, { path = '/static/secret', deny = ['127.0.0.1'] },
+        { path = '/any', require = 'any', deny = ['127.0.0.1'], basic_auth = 'www/secret/s' },
+        { path = '/waived', basic_auth = { file = 'www/secret/s', unless = '$param_open' } }]");
+    let paths = ["/in/a.txt", "/static/secret/s", "/staticsecret/s", "/static./secret/s", "/any"];
+    assert_eq!(
+        paths.map(|path| ask(front, &format!("GET {path}"), &basic("a:b")).status()),
+        [404, 403, 404, 404, 403]
+    );
+    assert_eq!(["/waived", "/waived?open=1"].map(|path| get(front, path).status()), [401, 204]);
+}
+
+#[test]
+fn a_guard_that_would_not_hold_is_refused() {
+    for (keys, cause) in [
+        ("auth_request = 'http://127.0.0.1:1/verify'", "a path that begins with `/`"),
+        ("auth_request = 'auth'", "a path that begins with `/`"),
+        ("error_pages = { statuses = 404, to = '404.html' }", "a path that begins with `/`"),
+        (
+            "steps = [{ apply.deny = ['::1'] }, { if = '$query', apply.gzip = true }]",
+            "a later `apply`",
+        ),
+        (
+            "steps = [{ apply.deny = ['::1'] }]\nroute = [{ path = '/a', gzip = true }]",
+            "would not hold in the sites and routes",
+        ),
+        ("allow = ['::1']\nrequire = 'any'", "before any password"),
+        (
+            "route = [{ path = '/n', route = [{ path = '/b', deny = ['::1'] }] }]",
+            "write its whole path",
+        ),
+    ] {
+        let launch = Launch::new();
+        fs::write(
+            launch.path(),
+            format!("[[listener]]\nprotocol = 'http'\nlisten = 80\nrespond = 204\n{keys}"),
+        )
+        .unwrap();
+        let said = Process::run(evenkeel().args(["check", "-c"]).arg(launch.path())).stderr;
+        assert!(said.contains(cause), "{keys}: {said}");
+    }
+}

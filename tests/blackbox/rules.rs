@@ -93,7 +93,6 @@ fn a_prefix_is_replaced_and_the_rest_stays_inside_the_new_one() {
         ("/%61pi%2Fx%3F", "/v2/x%3F"),
         ("/bare/x", "/x"),
         ("/texta%2Fb%20", "/t/a/b%20"),
-        ("/text../secret", "/t//secret"),
         ("/u/a%26admin=1%0D%0A", "/user?name=a%26admin=1%0D%0A"),
         ("/other//%2f", "/other//%2f"),
     ] {
@@ -361,5 +360,66 @@ fn a_connection_ends_after_its_last_request() {
     assert_eq!(
         answers.each_ref().map(|answer| (answer.text(), answer.header("connection"))),
         [("1".into(), None), ("2".into(), Some("close"))]
+    );
+}
+
+#[test]
+fn neither_underscores_nor_trailers_get_round_a_header_rule() {
+    let upstream =
+        HttpUpstream::scripted(|request| response(200, format!("{request:?}").to_lowercase()));
+    let (_balancer, front) =
+        in_front_of(upstream.address, "request_headers.remove = ['X-Debug-*', 'X-Admin']");
+    let seen = HttpClient::connect(front).request("POST / HTTP/1.1\r\nHost: a\r\nX_Debug_A: root\r\nTrailer: X-Admin\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\nX-Admin: root\r\n\r\n").text();
+    assert!(seen.contains("post /") && !seen.contains("root"), "{seen}");
+}
+
+#[test]
+fn a_rewritten_location_never_leads_to_another_host_and_hidden_headers_stay_behind() {
+    let upstream = HttpUpstream::scripted(|request| {
+        format!("HTTP/1.1 301 Moved\r\nLocation: http://app{}/\r\nX-Inner: 1\r\nContent-Length: 0\r\n\r\n", request.second_word()).into()
+    });
+    let (_balancer, front) = in_front_of(
+        upstream.address,
+        "rewrite_location = { from = 'http://app/', to = '/' }\nhide_headers = 'X-Inner'",
+    );
+    for path in ["//other.example", "/\\other.example"] {
+        let answer = get(front, path);
+        assert_eq!(
+            (answer.header("location"), answer.header("x-inner")),
+            (Some("/other.example/"), None)
+        );
+    }
+}
+
+#[test]
+fn an_error_page_from_a_pool_is_fetched_without_the_clients_conditions() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = in_front_of(
+        upstream.address,
+        "route = [{ path = '/a', respond = 503, error_pages = { statuses = 503, to = '/page' } }]",
+    );
+    let seen = ask(front, "GET /a", "Range: bytes=0-1\r\nIf-None-Match: *\r\n").mirrored();
+    assert_eq!(
+        (seen.second_word(), seen.header("range"), seen.header("if-none-match")),
+        ("/page", None, None)
+    );
+}
+
+#[test]
+fn a_step_can_lower_and_raise_the_largest_body() {
+    let (_balancer, front) = ruled(
+        "route = [{ respond = 204, max_body_size = '4B', steps = [{ if = '$param_less', apply.max_body_size = '2B' }, { if = '$param_more', apply.max_body_size = '8B' }] }]",
+    );
+    let status = |(query, body): (&str, &str)| {
+        HttpClient::connect(front)
+            .request(format!(
+                "POST /?{query}=1 HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n{body}",
+                body.len()
+            ))
+            .status()
+    };
+    assert_eq!(
+        [("a", "abc"), ("less", "abc"), ("a", "abcde"), ("more", "abcde")].map(status),
+        [204, 413, 413, 204]
     );
 }

@@ -74,3 +74,16 @@ fn a_flow_keeps_the_pool_and_the_place_that_rules_have_given_it() {
     balancer.reload(&config("127.0.0.3"));
     assert_eq!([second.ask(), from(3).ask(), from(4).ask()], ["b", "b", "a"]);
 }
+
+#[test]
+fn spread_datagrams_count_one_by_one_and_never_lock_their_own_client_out() {
+    let (upstream, front) = (UdpUpstream::named("a"), free_address());
+    let balancer = Balancer::start(
+        &(listener("udp", front, &[upstream.address])
+            + "spread = 'packet'\nlimits = ['one', 'three']\n[limit]\none.concurrent = 1\nthree.rate = '3/m'"),
+    );
+    let client = UdpClient::to(front);
+    assert_eq!([(); 3].map(|()| client.ask()), ["a"; 3]);
+    client.send(b"?");
+    until("the fourth is counted", || balancer.drops("rate_limited") == 1);
+}

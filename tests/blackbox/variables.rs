@@ -194,3 +194,32 @@ fn every_variable_is_in_the_manual() {
         [""; 0]
     );
 }
+
+#[test]
+fn a_client_can_put_no_dots_into_an_upstreams_path_and_no_parameter_into_its_query() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = crate::http::in_front_of(upstream.address, "route = [
+        { regex = '^/img(.*)', upstream_target = '/images/$1' }, { path = '/f', upstream_target = '/files/$param_name' },
+        { prefix = '/api', replace_prefix = '/v2/' }, { path = '/p', upstream_target = '/p?id=$cookie_id&next=$target&$query' },
+        { path = '/q', steps = [{ query = 'id=$cookie_id' }] }, { path = '/t', upstream_target = '/x$target' }]");
+    for path in ["/img../a", "/f?name=../a", "/api../a", "/api..;/a", "/api..%5ca"] {
+        assert_eq!(get(front, path).status(), 400, "{path}");
+    }
+    let seen = |start| {
+        ask(front, start, "Cookie: id=1&role=admin#\r\n").mirrored().second_word().to_owned()
+    };
+    assert_eq!(seen("GET /p?a=%41&b"), "/p?id=1%26role=admin%23&next=/p%3Fa=%2541%26b&a=%41&b");
+    assert_eq!(
+        [seen("GET /q?a"), seen("GET /t?a=%41&b")],
+        ["/q?id=1%26role=admin%23", "/x/t?a=%41&b"]
+    );
+}
+
+#[test]
+fn a_long_text_gets_fewer_steps_since_each_may_scan_all_of_it() {
+    let (_balancer, front) = crate::rules::ruled(
+        "respond = 204\nsteps = [{ if = { value = '$header_a', matches = '(?=.*bot)(?!.*good)' }, respond = 403 }]",
+    );
+    let status = |length| ask(front, "GET /", &format!("A: {}\r\n", "x".repeat(length))).status();
+    assert_eq!([1000, 2000, 9000].map(status), [204, 204, 500]);
+}

@@ -36,7 +36,7 @@ impl Brief for Respond {
         }
         let status = text
             .try_into()
-            .map_err(|_| r#"expected a status, "close", or a table such as `{ body = "ok" }`"#)?;
+            .map_err(|_| r#"expected a status from 200 to 999, "close", or a table such as `{ body = "ok" }`"#)?;
         Ok(Self { status: Some(status), ..Self::default() })
     }
 }
@@ -101,6 +101,20 @@ pub enum Goto {
     Status(Status),
 }
 
+impl Goto {
+    /// Whether it is a route, or a target that begins with one of `starts` or with a variable.
+    pub(in crate::config) fn starts_with(&self, starts: &[&str]) -> bool {
+        match self {
+            Self::Route(_) => true,
+            Self::Target(target) => {
+                target.lead().is_empty()
+                    || starts.iter().any(|start| target.lead().starts_with(start))
+            }
+            Self::Status(_) => false,
+        }
+    }
+}
+
 impl TryFrom<String> for Goto {
     type Error = &'static str;
 
@@ -108,7 +122,7 @@ impl TryFrom<String> for Goto {
         let text = text.trim();
         match text.strip_prefix('@') {
             Some(name) => name.replace("$$", "$").try_into().map(Self::Route),
-            None if text.starts_with(|first: char| first.is_ascii_digit()) => {
+            None if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) => {
                 text.to_owned().try_into().map(Self::Status)
             }
             None if text.is_empty() => {

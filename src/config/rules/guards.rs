@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Goto, Spelling};
+use super::{Condition, Goto, Spelling};
 use crate::config::{
     FilePath, Networks, Template, VariableName,
     forms::{Brief, Pairs},
@@ -42,11 +42,12 @@ impl TryFrom<String> for RealIpSource {
 pub struct BasicAuth {
     pub file: FilePath,
     pub realm: Option<Template>,
+    pub unless: Option<Condition>,
 }
 
 impl Brief for BasicAuth {
     fn from_text(text: String) -> Result<Self, String> {
-        Ok(Self { file: text.try_into()?, realm: None })
+        Ok(Self { file: text.try_into()?, realm: None, unless: None })
     }
 }
 

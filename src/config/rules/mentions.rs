@@ -74,7 +74,7 @@ mentions! {
 
     impl for AccessLog => template, r#if;
     impl for AuthRequest => to, set;
-    impl for BasicAuth => realm;
+    impl for BasicAuth => realm, unless;
     impl for CookieFlags => regex;
     impl for CookieRules => domain, path, flags;
     impl for ErrorPage => to;
@@ -151,8 +151,15 @@ impl Mentions for Step {
                 _ => condition.mention(found),
             }
         }
-        let parts: [&dyn Mentions; _] =
-            [&self.regex, &self.set, &self.rewrite, &self.redirect, &self.respond, &self.steps];
+        let parts: [&dyn Mentions; _] = [
+            &self.regex,
+            &self.set,
+            &self.query,
+            &self.rewrite,
+            &self.redirect,
+            &self.respond,
+            &self.steps,
+        ];
         for part in parts {
             part.mention(found);
         }

@@ -94,6 +94,7 @@ rules! {
         [Http] require: Require,
         [Http] request_headers: OneOrMany<Arc<HeaderRules>>,
         [Http] response_headers: OneOrMany<Arc<HeaderRules>>,
+        [Http] hide_headers: OneOrMany<Spelling>,
         [Http] rewrite_location: OneOrMany<Replacement>,
         [Http] rewrite_cookies: Switch<Arc<CookieRules>>,
         #[serde(deserialize_with = "templated")]
@@ -188,6 +189,13 @@ impl Rules {
         ];
         self.keys().iter().all(|key| {
             PLAIN.contains(&key.name) || (key.name == "access_log" && self.logs().next().is_none())
+        })
+    }
+
+    /// Whether they say who is served.
+    pub(super) fn has_guards(&self) -> bool {
+        self.keys().iter().any(|key| {
+            ["allow", "deny", "limits", "basic_auth", "auth_request"].contains(&key.name)
         })
     }
 

@@ -18,6 +18,7 @@ pub struct Step {
     pub regex: Option<Pattern>,
     pub set: Pairs<VariableName, Template>,
     pub apply: Option<Box<Rules>>,
+    pub query: Option<Template>,
     pub rewrite: Option<Template>,
     pub keep_query: Option<bool>,
     #[serde(deserialize_with = "templated")]

@@ -24,7 +24,7 @@ macro_rules! facts {
 
 facts! {
     [Tcp, Udp, Http, Dns, Ntp]:
-        ClientIp "client_ip", ClientPort "client_port", PeerIp "peer_ip", PeerPort "peer_port",
+        ClientIp "client_ip", ClientIpBytes "client_ip_bytes", ClientPort "client_port", PeerIp "peer_ip", PeerPort "peer_port",
         Listener "listener", ListenerIp "listener_ip", ListenerPort "listener_port", Protocol "protocol",
         ToldClientIp "proxy_protocol_ip", ToldClientPort "proxy_protocol_port",
         ToldListenerIp "proxy_protocol_listener_ip", ToldListenerPort "proxy_protocol_listener_port",
@@ -82,12 +82,13 @@ impl Family {
         matches!(self, Self::Header | Self::ResponseHeader | Self::UpstreamHeader)
     }
 
-    /// `header_x_y` is the header `x-y`. After a colon, the name is exact.
+    /// `header_x_y` is the header `x-y`. After a colon or a tilde, the name is as written.
     pub(super) fn split(name: &str) -> Option<(Self, String)> {
         Self::ALL.into_iter().find_map(|(family, prefix)| {
             match name.strip_prefix(prefix)?.split_at_checked(1)? {
                 (_, "") => None,
                 ("_", field) if family.is_of_headers() => Some((family, field.replace('_', "-"))),
+                ("~", field) if family == Self::Header => Some((family, field.to_owned())),
                 ("_" | ":", field) => Some((family, field.to_owned())),
                 _ => None,
             }

@@ -35,6 +35,8 @@ pub enum Variable {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FieldName {
     Header(HeaderName),
+    /// With hyphens, or else with underscores.
+    EitherHeader([HeaderName; 2]),
     Text(String),
 }
 
@@ -107,8 +109,14 @@ impl Variable {
         let Some((family, field)) = Family::split(name) else {
             return name.to_owned().try_into().map(Self::Own);
         };
-        let field = if family.is_of_headers() {
-            FieldName::Header(field.parse().map_err(|_| "expected the name of a header")?)
+        let header = |name: &str| name.parse().map_err(|_| "expected the name of a header");
+        let field = if name.starts_with("header~") {
+            FieldName::EitherHeader([
+                header(&field.replace('_', "-"))?,
+                header(&field.replace('-', "_"))?,
+            ])
+        } else if family.is_of_headers() {
+            FieldName::Header(header(&field)?)
         } else {
             FieldName::Text(field)
         };
@@ -164,6 +172,9 @@ mod tests {
             Part::Variable(Variable::Fact(fact)) => format!("<{}>", fact.name()),
             Part::Variable(Variable::Field(_, FieldName::Header(name))) => format!("<:{name}>"),
             Part::Variable(Variable::Field(_, FieldName::Text(name))) => format!("<={name}>"),
+            Part::Variable(Variable::Field(_, FieldName::EitherHeader(names))) => {
+                format!("{names:?}")
+            }
             Part::Variable(Variable::Capture(number)) => format!("<{number}>"),
             Part::Variable(Variable::Own(name)) => format!("[{name}]"),
         };
@@ -175,6 +186,7 @@ mod tests {
         for (text, expected) in [
             ("$scheme://$(host)x$target", "<scheme>://<host>x<target>"),
             ("$$host $ $0 é$é$", "$host $ $0 é$é$"),
+            ("$(header~a-b_c)", r#"["a-b-c", "a_b_c"]"#),
             ("$12$mine", "<1>2[mine]"),
             ("$header_X_Y $(header:a_b) $cookie_a_b$(param:a.b)", "<:x-y> <:a_b> <=a_b><=a.b>"),
         ] {

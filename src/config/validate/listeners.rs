@@ -158,6 +158,11 @@ impl Validator<'_> {
                     "`client_auth` needs `client_ca`",
                 ),
                 (
+                    tls.client_depth.is_some() && tls.client_ca.is_none(),
+                    "client_depth",
+                    "`client_depth` needs `client_ca`",
+                ),
+                (
                     tls.alpn.is_some() && protocol != Protocol::Tcp,
                     "alpn",
                     "`alpn` needs protocol `tcp`; other listeners offer what they speak",

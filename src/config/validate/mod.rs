@@ -1,5 +1,6 @@
 //! The rules that relate one setting to another. Each value's own rules are in its type.
 
+mod guards;
 mod listeners;
 mod pools;
 mod routes;

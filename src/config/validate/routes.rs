@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Validator;
-use crate::config::{KeyPath, Listener, Protocol, Route, RoutePath};
+use crate::config::{KeyPath, Listener, Protocol, Reach, Route, RoutePath};
 
 impl Validator<'_> {
     pub(super) fn sites(&mut self, path: &KeyPath, listener: &Listener) {
@@ -33,6 +33,12 @@ impl Validator<'_> {
         for (index, route) in routes.iter().enumerate() {
             let path = path.key("route").index(index);
             self.route_keys(&path, route, listener);
+            if let Some(stray) = route.routes.iter().position(|inner| !may_hold(route, inner)) {
+                self.refuse(
+                    path.key("route").index(stray),
+                    "no request can match both this and the route round it; write its whole path",
+                );
+            }
             let is_new = match &route.name {
                 Some(name) => names.insert(name),
                 None => {
@@ -111,4 +117,13 @@ impl Validator<'_> {
             ],
         );
     }
+}
+
+fn may_hold(outer: &Route, inner: &Route) -> bool {
+    let text = |route: &Route| match route.reach() {
+        Reach::Exact(path) | Reach::Segments(path) | Reach::Text(path) => path,
+        Reach::Regex(_) => Vec::new(),
+    };
+    let (outer, inner) = (text(outer), text(inner));
+    inner.starts_with(&outer) || outer.starts_with(&inner)
 }

@@ -134,6 +134,7 @@ impl Validator<'_> {
         self.header_rules(path, rules);
         self.files(&path.key("files"), rules);
         self.steps(path, rules.steps(), protocol);
+        self.guards_hold(path, rules, *holder, listener);
     }
 
     /// Of log lines, of sub-requests and of errors.
@@ -153,18 +154,18 @@ impl Validator<'_> {
                 ),
                 (
                     on(rules.auth_request.as_ref())
-                        .is_some_and(|auth| matches!(auth.to, Goto::Status(_))),
+                        .is_some_and(|auth| !auth.to.starts_with(&["/"])),
                     "auth_request",
-                    "expected a path, or `@` and the name of a route",
+                    "expected a path that begins with `/`, or `@` and the name of a route; to ask another server, give that route its pool",
                 ),
                 (
                     rules
                         .error_pages
                         .iter()
                         .flat_map(|pages| pages.iter())
-                        .any(|page| matches!(page.to, Goto::Status(_))),
+                        .any(|page| !page.to.starts_with(&["/", "./", "../", "http://", "https://"])),
                     "error_pages",
-                    "`to` takes a path, a URL, or `@` and the name of a route",
+                    "`to` takes a path that begins with `/`, a URL, or `@` and the name of a route",
                 ),
             ],
         );
@@ -261,13 +262,14 @@ impl Validator<'_> {
             if !is_http
                 && (asks_disk
                     || step.regex.is_some()
+                    || step.query.is_some()
                     || endings[0]
                     || endings[1]
                     || step.then != Then::Next)
             {
                 self.refuse(
                     path.clone(),
-                    "`exists`, `regex`, `rewrite`, `redirect` and `then` need protocol `http`",
+                    "`exists`, `regex`, `query`, `rewrite`, `redirect` and `then` need protocol `http`",
                 );
             }
             if endings.into_iter().filter(|&is_set| is_set).count() > 1 {

@@ -95,8 +95,10 @@ impl Loader<'_> {
             Some(file) => Some(self.parse(path.key("client_ca"), file, pem::roots)?),
             None => None,
         };
-        let scope =
-            self.digest(&format!("{} {:?}", listener.listen, tls.client_auth), [&tls.client_ca]);
+        let scope = self.digest(
+            &format!("{} {:?} {:?}", listener.listen, tls.client_auth, tls.client_depth),
+            [&tls.client_ca],
+        );
         let built = Terminator::new(
             (listener, tls),
             identities.into_iter().collect::<Option<_>>()?,

@@ -2,6 +2,7 @@
 
 mod client;
 mod credentials;
+mod depth;
 mod pem;
 mod resumption;
 mod server;

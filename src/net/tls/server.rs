@@ -12,6 +12,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{
     PROVIDER,
+    depth::Shallow,
     pem::Identity,
     resumption::{self, Scope},
 };
@@ -44,7 +45,10 @@ impl Terminator {
                 }
                 let verifier =
                     verifier.build().map_err(|error| rustls::Error::General(error.to_string()))?;
-                builder.with_client_cert_verifier(verifier)
+                builder.with_client_cert_verifier(match tls.client_depth {
+                    Some(depth) => Arc::new(Shallow { verifier, depth: depth.get() as usize }),
+                    None => verifier,
+                })
             }
         };
         let mut config = builder.with_cert_resolver(Arc::new(Certificates::new(identities)));

@@ -31,6 +31,7 @@ pub struct Plan {
     pub is_plain: bool,
     /// Whether a tcp listener waits for a TLS client's first message before it decides anything.
     pub reads_hello: bool,
+    pub has_limits: bool,
 }
 
 /// A listener, a site, a route, or a route with a step's `apply` laid over it.
@@ -70,7 +71,7 @@ pub struct Stock<'a> {
 
 impl Plan {
     pub fn new(name: &Name, listener: &config::Listener, stock: &Stock<'_>) -> Self {
-        let compiler = Compiler { listener, stock };
+        let compiler = Compiler { listener, stock, is_internal: false };
         let unnamed = listener.upstreams.as_ref().map(|_| name);
         let rules = Rules {
             pool: listener.rules.pool.as_ref().or(unnamed).cloned(),
@@ -117,7 +118,10 @@ impl Plan {
         };
         let reads_hello = listener.protocol == Protocol::Tcp
             && listener.read_tls_hello.unwrap_or_else(needs_hello);
-        Self { root, sites, directories, pools, is_plain, reads_hello }
+        let has_limits = blocks
+            .iter()
+            .any(|block| block.rules.limits.as_ref().is_some_and(|limits| !limits.is_empty()));
+        Self { root, sites, directories, pools, is_plain, reads_hello, has_limits }
     }
 
     /// The site for `host`, if there is one.
@@ -150,15 +154,20 @@ impl Routed for Node {
 struct Compiler<'a> {
     listener: &'a config::Listener,
     stock: &'a Stock<'a>,
+    /// Whether it is inside an `internal` route.
+    is_internal: bool,
 }
 
 impl Compiler<'_> {
     /// `rules` have all that they inherit.
     fn node(&self, rules: Rules, reach: Reach, routes: &[Route]) -> Node {
-        let Self { listener, stock } = *self;
-        let compile = |route: &Route| Node {
-            is_internal: route.internal,
-            ..self.node(route.rules.within(&rules), route.reach(), &route.routes)
+        let Self { listener, stock, is_internal } = *self;
+        let compile = |route: &Route| {
+            Compiler { is_internal: self.is_internal || route.internal, ..*self }.node(
+                route.rules.within(&rules),
+                route.reach(),
+                &route.routes,
+            )
         };
         let matched = routes.iter().filter(|route| route.name.is_none());
         let limiters = rules.limits.iter().flat_map(|limits| limits.iter()).filter_map(|used| {
@@ -173,7 +182,7 @@ impl Compiler<'_> {
         });
         Node {
             name: None,
-            is_internal: false,
+            is_internal,
             choice: Choice::new(&rules, stock.pools),
             steps: Op::flatten(rules.steps(), &|applied| {
                 self.node(applied.laid_over(&rules), reach.clone(), &[])
@@ -207,10 +216,18 @@ impl Node {
         self.rules.retry.as_ref().unwrap_or(&pool.config.retry)
     }
 
+    /// The most that its steps may come to allow.
+    pub fn largest_body(&self) -> u64 {
+        let applied = self.steps.iter().filter_map(|op| op.applied.as_ref());
+        applied.map(|node| node.rules.max_body_size()).fold(self.rules.max_body_size(), u64::max)
+    }
+
     /// Applies its `allow` and `deny`.
     pub fn admits(&self, client: IpAddr) -> bool {
-        let Rules { allow, deny, .. } = &self.rules;
-        !deny.as_ref().is_some_and(|deny| deny.contains(client))
-            && allow.as_ref().is_none_or(|allow| allow.contains(client))
+        !self.denies(client) && self.rules.allow.as_ref().is_none_or(|allow| allow.contains(client))
+    }
+
+    pub fn denies(&self, client: IpAddr) -> bool {
+        self.rules.deny.as_ref().is_some_and(|deny| deny.contains(client))
     }
 }

@@ -16,7 +16,7 @@ pub struct Admission {
     pub tries: usize,
     /// Until a flow takes it.
     pub visit: Option<Box<Visit>>,
-    _pass: Pass,
+    pub pass: Pass,
 }
 
 impl<'a> Turn<'a> {
@@ -32,7 +32,7 @@ impl<'a> Turn<'a> {
             // A datagram is never held back, so a limit's delay does not apply.
             Decision::Forward(node, pool, _) => {
                 let (pool, tries) = (pool.name().clone(), node.retry(pool).tries());
-                return Some(Box::new(Admission { pool, tries, visit: Some(visit), _pass: pass }));
+                return Some(Box::new(Admission { pool, tries, visit: Some(visit), pass }));
             }
             Decision::Answer(text) if text.is_empty() => {}
             Decision::Answer(text) => {

@@ -104,11 +104,16 @@ impl Forwarder for Flows {
             self.pass_on(turn, requests);
             return self.admitted = None;
         }
-        for run in requests.chunk_by(|a, b| a.client == b.client) {
+        // Spread datagrams have no one flow, so limits count each of them, and none holds a place.
+        let is_each_alone = is_spread(turn) && turn.listener.plan.has_limits;
+        for run in requests.chunk_by(|a, b| a.client == b.client && !is_each_alone) {
             let flow = self.table.find(&Key::Client(run[0].client)).map(|(_, flow)| flow);
             let known = flow.and_then(|flow| turn.under(Some(flow.admission.as_ref()?)));
             if known.is_none() {
                 self.admitted = turn.admit(&run[0].client, run.len());
+                if let Some(admitted) = self.admitted.as_mut().filter(|_| is_each_alone) {
+                    admitted.pass.permits.clear();
+                }
             }
             if let Some(turn) = known.or_else(|| turn.under(Some(self.admitted.as_ref()?))) {
                 self.pass_on(turn, run);

@@ -8,26 +8,33 @@ use tokio::sync::{mpsc, oneshot};
 use super::{
     CONCURRENT_LOOKUPS, Found, LONGEST_TTL, SHORTEST_TTL, Shared, Wanted,
     lookup::{self, Home, Miss, Record},
+    system::Setup,
 };
 use crate::{
-    config::{Endpoint, HostName},
+    config::{Endpoint, HostName, NameServer},
     runtime::Task,
 };
 
 #[derive(Clone)]
-pub struct Lookups(mpsc::Sender<(HostName, oneshot::Sender<Answer>)>);
+pub struct Lookups(mpsc::Sender<Question>);
+
+/// With the servers to ask, if not the usual ones.
+type Question = (HostName, Option<Vec<NameServer>>, oneshot::Sender<Answer>);
 
 type Answer = Result<(Vec<Record>, Instant), Miss>;
 
 impl Lookups {
     /// They have a limit of their own, so that clients cannot keep the names of the config waiting.
     pub(super) fn start(shared: Rc<Shared>) -> (Self, Task) {
-        let (sender, mut questions) =
-            mpsc::channel::<(HostName, oneshot::Sender<Answer>)>(MAX_WAITING);
+        let (sender, mut questions) = mpsc::channel::<Question>(MAX_WAITING);
         let questions = stream::poll_fn(move |cx| questions.poll_recv(cx));
-        let task =
-            Task::spawn(questions.for_each_concurrent(CONCURRENT_LOOKUPS, move |(name, reply)| {
-                let setup = shared.system.borrow_mut().current();
+        let task = Task::spawn(questions.for_each_concurrent(
+            CONCURRENT_LOOKUPS,
+            move |(name, servers, reply)| {
+                let setup = servers.map_or_else(
+                    || shared.system.borrow_mut().current(),
+                    |servers| Rc::new(Setup::only(servers)),
+                );
                 async move {
                     if !reply.is_closed() {
                         let _ = reply.send(
@@ -36,15 +43,21 @@ impl Lookups {
                         );
                     }
                 }
-            }));
+            },
+        ));
         (Self(sender), task)
     }
 
     /// The addresses, and the time until which they hold.
-    pub async fn find(&self, name: &HostName, port: u16) -> Result<(Vec<Found>, Instant), Miss> {
+    pub async fn find(
+        &self,
+        name: &HostName,
+        port: u16,
+        servers: Option<Vec<NameServer>>,
+    ) -> Result<(Vec<Found>, Instant), Miss> {
         let ((reply, answer), busy) =
             (oneshot::channel(), || Miss::Unknown("too many names are being looked up".to_owned()));
-        self.0.try_send((name.clone(), reply)).map_err(|_| busy())?;
+        self.0.try_send((name.clone(), servers, reply)).map_err(|_| busy())?;
         let (records, until) = answer.await.map_err(|_| busy())??;
         let found = records.into_iter().map(|record| Found {
             address: Endpoint::Ip((record.ip, port).into()),

@@ -59,6 +59,15 @@ impl System {
 }
 
 impl Setup {
+    /// With no hosts file and no search domains.
+    pub fn only(servers: Vec<config::NameServer>) -> Self {
+        Self::new(
+            &config::Resolver { servers: Some(servers), ..config::Resolver::default() },
+            "",
+            "",
+        )
+    }
+
     fn new(settings: &config::Resolver, resolv_conf: &str, hosts: &str) -> Self {
         // Like the C library, this skips what it does not understand.
         let (conf, _) = resolv_conf::Config::parse_with_errors(resolv_conf.as_bytes());

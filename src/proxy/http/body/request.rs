@@ -60,6 +60,7 @@ struct Tape {
     length: Option<u64>,
     limit: u64,
     has_ended: bool,
+    drops_trailers: bool,
     /// All that has been received. `None` once a part is missing.
     kept: Option<Kept>,
     room: usize,
@@ -87,6 +88,7 @@ impl Recording {
                 limit: u64::MAX,
                 spool: None,
                 has_ended: false,
+                drops_trailers: false,
                 kept,
                 room: 0,
             }))
@@ -130,6 +132,15 @@ impl Recording {
         let mut tape = tape.borrow_mut();
         (tape.length, tape.kept) = (Some(spool.len()), None);
         Ok(tape.spool.insert(spool).len())
+    }
+
+    /// Some servers merge trailers into the headers, which would be a way round the rules for those.
+    pub fn drop_trailers(&self) {
+        if let Some(tape) = &self.0 {
+            let mut tape = tape.borrow_mut();
+            tape.drops_trailers = true;
+            tape.kept.iter_mut().flat_map(|kept| &mut kept.trailers).for_each(HeaderMap::clear);
+        }
     }
 
     /// Keeps a copy from now on, if the body is small.
@@ -213,7 +224,11 @@ impl Tape {
 
     fn take_in(&mut self, frame: &mut Frame<Bytes>) -> UploadState {
         if let Some(trailers) = frame.trailers_mut() {
-            headers::prepare_request_trailers(trailers);
+            if self.drops_trailers {
+                trailers.clear()
+            } else {
+                headers::prepare_request_trailers(trailers)
+            }
             self.kept.iter_mut().for_each(|kept| kept.trailers = Some(trailers.clone()));
         }
         let data = frame.data_ref().map_or(&[][..], |data| data);

@@ -80,7 +80,10 @@ impl Spool {
 async fn spill(file: Option<File>, directory: PathBuf, bytes: Vec<u8>) -> Result<File, Failure> {
     let shown = directory.clone();
     let write = move || {
-        let mut file = file.map_or_else(|| tempfile::tempfile_in(directory), Ok)?;
+        let mut file = file.map_or_else(
+            || tempfile::tempfile_in(directory).or_else(|_| tempfile::tempfile()),
+            Ok,
+        )?;
         file.write_all(&bytes).map(|()| file)
     };
     Chore::Disk.run(write).await.unwrap_or_else(|busy| Err(io::Error::from(busy))).map_err(

@@ -19,10 +19,17 @@ use crate::{
     visit::{Escape, Visit, basic_credentials},
 };
 
-impl Journey<'_> {
+impl<'a> Journey<'a> {
+    pub(super) fn password_rule(&self) -> Option<(&'a BasicAuth, &'a Arc<Passwords>)> {
+        let (auth, visit) = (on(self.node.rules.basic_auth.as_ref())?, self.visit());
+        let is_waived =
+            auth.unless.as_ref().is_some_and(|waiver| visit.holds(waiver)) && !visit.is_spoilt();
+        Some(&auth.0).zip(self.node.passwords.as_ref()).filter(|_| !is_waived)
+    }
+
     pub(super) async fn authorise(&mut self, require: Require) -> Result<(), Stop> {
         let node = self.node;
-        let by_password = match on(node.rules.basic_auth.as_ref()).zip(node.passwords.as_ref()) {
+        let by_password = match self.password_rule() {
             Some((auth, passwords)) => Some(self.check_password(auth, passwords).await),
             None => None,
         };

@@ -26,7 +26,9 @@ use crate::{
 pub struct Place {
     /// All that the config itself spells out.
     base: PathBuf,
-    /// What a request has had a say in. It has no `..`.
+    /// From there to the root, if that has variables.
+    root: PathBuf,
+    /// From there on. Neither has a `..`.
     rest: PathBuf,
     symlinks: Symlinks,
 }
@@ -54,9 +56,16 @@ impl Place {
                 .rfind('/')
                 .map_or(usize::from(path.starts_with(b"/")), |slash| slash + 1),
         };
-        let (base, rest) = path.split_at_checked(fixed)?;
-        Self { base: directory.join(OsStr::from_bytes(base)), rest: PathBuf::new(), symlinks }
-            .join(rest)
+        let (base, root) = path.split_at_checked(fixed)?;
+        // Under `sites/$host`, the host `.` would get every site's files.
+        let root = segments(root)
+            .filter(|_| root.split(|&byte| byte == b'/').all(|segment| segment != b"."))?;
+        Some(Self {
+            base: directory.join(OsStr::from_bytes(base)),
+            root,
+            rest: PathBuf::new(),
+            symlinks,
+        })
     }
 
     pub fn anywhere(path: &Template, visit: &Visit, directory: &Path) -> Option<Self> {
@@ -64,14 +73,7 @@ impl Place {
     }
 
     pub fn join(&self, path: &[u8]) -> Option<Self> {
-        let mut place = self.clone();
-        for segment in path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty()) {
-            place.rest.push(
-                Some(OsStr::from_bytes(segment))
-                    .filter(|_| segment != b".." && !segment.contains(&0))?,
-            );
-        }
-        Some(place)
+        Some(Self { rest: self.rest.iter().chain(&segments(path)?).collect(), ..self.clone() })
     }
 
     /// What cannot be looked at is not there.
@@ -109,7 +111,7 @@ impl Place {
 
     fn mode(&self) -> io::Result<u32> {
         match self.confinement()? {
-            Some(root) => Ok(cap_std::fs::MetadataExt::mode(&root.metadata(&self.rest)?)),
+            Some((root, rest)) => Ok(cap_std::fs::MetadataExt::mode(&root.metadata(rest)?)),
             None => Ok(self.path().metadata()?.mode()),
         }
     }
@@ -117,11 +119,8 @@ impl Place {
     fn open_now(&self) -> io::Result<Opened> {
         // Opening a named pipe that nobody writes to would otherwise block for ever.
         let file = match self.confinement()? {
-            Some(root) => root
-                .open_with(
-                    &self.rest,
-                    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK),
-                )?
+            Some((root, rest)) => root
+                .open_with(rest, OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK))?
                 .into_std(),
             None => File::options().read(true).custom_flags(libc::O_NONBLOCK).open(self.path())?,
         };
@@ -137,21 +136,31 @@ impl Place {
         Ok(Opened { file, metadata, content })
     }
 
-    /// The directory that the kernel is to keep every step of the path inside.
-    fn confinement(&self) -> io::Result<Option<Dir>> {
-        let is_confined = self.symlinks == Symlinks::Inside && !self.rest.as_os_str().is_empty();
-        is_confined
-            .then(|| Dir::open_ambient_dir(&self.base, cap_std::ambient_authority()))
-            .transpose()
+    /// The directory that the kernel is to keep every step of the path inside, and that path.
+    fn confinement(&self) -> io::Result<Option<(Dir, &Path)>> {
+        let base = || Dir::open_ambient_dir(&self.base, cap_std::ambient_authority());
+        Ok(match [&self.root, &self.rest].map(|part| part.as_os_str().is_empty()) {
+            _ if self.symlinks == Symlinks::Follow => None,
+            [true, true] => None,
+            [true, false] => Some((base()?, &self.rest)),
+            [false, true] => Some((base()?, &self.root)),
+            [false, false] => Some((base()?.open_dir(&self.root)?, &self.rest)),
+        })
     }
 
     fn path(&self) -> PathBuf {
-        if self.rest.as_os_str().is_empty() {
-            self.base.clone()
-        } else {
-            self.base.join(&self.rest)
-        }
+        self.base.iter().chain(&self.root).chain(&self.rest).collect()
     }
+}
+
+/// As a relative path. `None` if it would climb.
+fn segments(path: &[u8]) -> Option<PathBuf> {
+    let named = path.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty());
+    named
+        .map(|segment| {
+            (segment != b".." && !segment.contains(&0)).then(|| OsStr::from_bytes(segment))
+        })
+        .collect()
 }
 
 const SMALL: usize = 64 << 10;

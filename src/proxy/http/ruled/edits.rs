@@ -29,12 +29,14 @@ impl Edits<'_> {
         let HeaderRules { remove, set, .. } = self.rules;
         remove_if(headers, |name| {
             let fits = |pattern: &HeaderMatch| match pattern {
-                HeaderMatch::Exact(other) => is_alike(name, &other.name),
+                HeaderMatch::Exact(other) => is_alike(name.as_str(), other.name.as_str()),
                 HeaderMatch::Start(start) => {
-                    name.as_str().starts_with(start) && !ESSENTIAL.contains(name)
+                    name.as_str().get(..start.len()).is_some_and(|own| is_alike(own, start))
+                        && !ESSENTIAL.contains(name)
                 }
             };
-            remove.iter().any(fits) || set.iter().any(|(other, _)| is_alike(name, &other.name))
+            remove.iter().any(fits)
+                || set.iter().any(|(other, _)| is_alike(name.as_str(), other.name.as_str()))
         });
         for (spelling, value) in self.added {
             // A map holds 32,768 names, and a head far fewer.
@@ -55,10 +57,12 @@ pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> b
 }
 
 /// CGI and the frameworks modelled on it read `X_User` as `X-User`, so a client must not slip one past a rule for the other.
-fn is_alike(name: &HeaderName, other: &HeaderName) -> bool {
-    let [name, other] = [name, other].map(|name| name.as_str().as_bytes());
+fn is_alike(name: &str, other: &str) -> bool {
     name.len() == other.len()
-        && name.iter().zip(other).all(|(&own, &other)| own == other || (own, other) == (b'_', b'-'))
+        && name
+            .bytes()
+            .zip(other.bytes())
+            .all(|(own, other)| own == other || (own, other) == (b'_', b'-'))
 }
 
 /// No wildcard removes these.

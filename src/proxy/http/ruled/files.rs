@@ -10,7 +10,7 @@ use http::{
 };
 
 use super::{
-    Journey, Origin, Outcome, Start, Stop,
+    Journey, Outcome, Start, Stop,
     disk::{Opened, Place},
     pages,
     steps::OldQuery,
@@ -37,9 +37,11 @@ impl Journey<'_> {
         let place = if files.r#try.is_some() || files.fallback.is_some() {
             self.try_each(files, &root).await?
         } else {
-            root.join(self.below_root(files, &self.request().path)).ok_or(StatusCode::NOT_FOUND)?
+            self.below_root(files, &self.request().path)
+                .and_then(|path| root.join(path))
+                .ok_or(StatusCode::NOT_FOUND)?
         };
-        let (method, path) = (self.request().method.clone(), self.request().path.clone());
+        let (method, path) = (self.request().acting_method().clone(), self.request().path.clone());
         if path.ends_with(b"/") {
             return Err(self.find_index(files, &place, &path).await?);
         }
@@ -54,7 +56,7 @@ impl Journey<'_> {
         if !opened.metadata.is_file() {
             return Err(StatusCode::NOT_FOUND.into());
         }
-        if !matches!(method, Method::GET | Method::HEAD) && self.origin != Origin::Guard {
+        if !matches!(method, Method::GET | Method::HEAD) {
             let allowed = [(ALLOW, HeaderValue::from_static("GET, HEAD"))].into_iter().collect();
             return Err(Stop::Bare(
                 Failure::Refused(StatusCode::METHOD_NOT_ALLOWED),
@@ -65,22 +67,21 @@ impl Journey<'_> {
     }
 
     /// The part of `path` that is looked for under `root` or `alias`.
-    fn below_root<'p>(&self, files: &Files, path: &'p [u8]) -> &'p [u8] {
-        match (&files.alias, &files.prefix, &self.node.reach) {
-            (None, ..) => path,
-            (_, Some(prefix), _) => path.strip_prefix(&prefix.0[..]).unwrap_or(path),
+    fn below_root<'p>(&self, files: &Files, path: &'p [u8]) -> Option<&'p [u8]> {
+        let prefix = match (&files.alias, &files.prefix, &self.node.reach) {
+            (None, ..) => return Some(path),
+            (_, Some(prefix), _) => &prefix.0,
             (_, None, Reach::Exact(prefix) | Reach::Segments(prefix) | Reach::Text(prefix)) => {
-                path.strip_prefix(&prefix[..]).unwrap_or(path)
+                prefix
             }
             // The regex's groups have made the alias the whole of the file's name.
             (_, None, Reach::Regex(_)) => {
-                if files.r#try.is_some() {
-                    path
-                } else {
-                    &[]
-                }
+                return Some(if files.r#try.is_some() { path } else { &[] });
             }
-        }
+        };
+        let rest = path.strip_prefix(&prefix[..]).unwrap_or(path);
+        // Else `/staticsecret` would be `/static/secret`, and past the rules for that.
+        (prefix.ends_with(b"/") || matches!(rest, [] | [b'/', ..]) || rest == path).then_some(rest)
     }
 
     /// The first that exists becomes the request's path.
@@ -102,7 +103,10 @@ impl Journey<'_> {
             ],
         };
         for (mut candidate, kind) in candidates {
-            let Some(place) = root.join(self.below_root(files, &candidate)) else { continue };
+            let Some(place) = self.below_root(files, &candidate).and_then(|path| root.join(path))
+            else {
+                continue;
+            };
             if (kind == FileKind::Directory || !candidate.ends_with(b"/"))
                 && place.clone().is(kind).await?
             {
@@ -148,10 +152,7 @@ impl Journey<'_> {
 
     fn send(&self, files: &Files, Opened { file, metadata, content }: Opened) -> Outcome {
         let validators = Validators::new(&metadata, files.etag != Some(false));
-        // The client's conditions are about what it has asked for, and not about a page in its place.
-        let is_asked_for =
-            self.page.is_none_or(|page| page.status.is_none_or(|status| status == StatusCode::OK))
-                && self.origin != Origin::Guard;
+        let is_asked_for = self.is_asked_for();
         let wish =
             if is_asked_for { validators.judge(&self.request().head.headers) } else { Wish::Whole };
         let length = metadata.len();

@@ -53,7 +53,7 @@ impl Journey<'_> {
         {
             body.gzip = Some(Gzip::new(gzip.level()));
         }
-        if has_no_content && body.lease.is_none() {
+        if has_no_content && (body.lease.is_none() || self.page.is_some()) {
             head.headers.remove(CONTENT_LENGTH);
             head.headers.remove(CONTENT_TYPE);
         }
@@ -145,11 +145,12 @@ impl Journey<'_> {
 
     /// If it does, the head says so afterwards.
     fn compresses(&self, gzip: &config::Gzip, head: &mut response::Parts) -> bool {
-        let is_suitable = matches!(head.status.as_u16(), 200 | 201 | 202 | 203 | 403 | 404)
+        let is_suitable = matches!(head.status.as_u16(), 200 | 304 | 403 | 404)
             && !head.headers.contains_key(CONTENT_ENCODING)
             && !headers::has_token(&head.headers, &CACHE_CONTROL, b"no-transform")
             && head.headers.get(CONTENT_TYPE).is_some_and(|kind| gzip.covers(kind))
-            && headers::length(&head.headers).is_none_or(|length| length >= gzip.min_size());
+            && (head.status == StatusCode::NOT_MODIFIED
+                || headers::length(&head.headers).is_none_or(|length| length >= gzip.min_size()));
         if is_suitable
             && gzip.vary != Some(false)
             && !headers::has_token(&head.headers, &VARY, b"accept-encoding")
@@ -157,6 +158,7 @@ impl Journey<'_> {
             head.headers.append(VARY, HeaderValue::from_static("Accept-Encoding"));
         }
         let is_wanted = is_suitable
+            && head.status != StatusCode::NOT_MODIFIED
             && accepts_gzip(&self.request().head.headers)
             && gzip
                 .r#if

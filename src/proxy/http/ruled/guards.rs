@@ -35,11 +35,12 @@ impl Journey<'_> {
             Box::pin(self.limit()).await?;
         }
         let (node, client) = (self.node, self.visit().connection.client.ip());
-        let has_auth = node.passwords.is_some() || on(node.rules.auth_request.as_ref()).is_some();
+        let has_auth =
+            self.password_rule().is_some() || on(node.rules.auth_request.as_ref()).is_some();
         let require = node.rules.require.unwrap_or_default();
         match (node.admits(client), require) {
             (true, Require::Any) if node.rules.allow.is_some() => Ok(()),
-            (true, _) | (false, Require::Any) if has_auth => {
+            (true, _) | (false, Require::Any) if has_auth && !node.denies(client) => {
                 Box::pin(self.authorise(require)).await
             }
             (true, _) => Ok(()),

@@ -194,34 +194,31 @@ impl<'a> Journey<'a> {
                     std::iter::once(root).chain(self.site).filter(|outer| !outer.steps.is_empty())
                 {
                     self.enter(scope);
-                    self.take_steps(outer, scope).await?;
+                    self.take_steps(outer).await?;
                 }
                 None
             }
         };
-        // What a step of the listener or the site has applied holds where no route matches.
-        let unrouted = if named.is_none() && !(root.steps.is_empty() && scope.steps.is_empty()) {
-            self.node
-        } else {
-            scope
-        };
         loop {
             self.is_as_routed = named.is_none();
             let Some(route) = named.take().or_else(|| self.route(scope)) else {
-                self.enter(unrouted);
-                self.recording.limit_to(unrouted.rules.max_body_size())?;
+                // Only where there are no routes can a step of the listener or the site apply rules.
+                if scope.routes.is_some() || scope.steps.is_empty() {
+                    self.enter(scope);
+                }
                 break;
             };
             self.enter(route);
             if route.is_internal && self.origin == Origin::Client {
                 return Err(StatusCode::NOT_FOUND.into());
             }
-            self.recording.limit_to(route.rules.max_body_size())?;
-            match self.take_steps(route, route).await? {
+            self.recording.limit_to(route.largest_body())?;
+            match self.take_steps(route).await? {
                 Stepped::Stay => break,
                 Stepped::Reroute => self.count_round()?,
             }
         }
+        self.recording.limit_to(self.node.rules.max_body_size())?;
         self.guard().await?;
         self.act().await
     }
@@ -286,6 +283,14 @@ impl<'a> Journey<'a> {
                 request.method = Method::GET;
             }
         });
+    }
+
+    /// The client's conditions and ranges are about what it has asked for, and not about a page in its place.
+    fn is_asked_for(&self) -> bool {
+        self.origin != Origin::Guard
+            && self
+                .page
+                .is_none_or(|page| page.status.is_none_or(|status| status == StatusCode::OK))
     }
 
     fn visit(&self) -> Ref<'_, Visit> {

@@ -68,6 +68,9 @@ impl<'a> Journey<'a> {
         if let Some(template) = &respond.body {
             self.visit().render(template, escape, &mut body);
         }
+        if escape == Escape::Json {
+            body = String::from_utf8_lossy(&body).into_owned().into();
+        }
         Ok(with_body(status, content_type, body))
     }
 
@@ -79,10 +82,7 @@ impl<'a> Journey<'a> {
 
     fn location(&self, to: &Template, query: Option<Vec<u8>>) -> HeaderValue {
         let mut url = self.visit().url(to);
-        // To a browser, `//other.example` is another host. Only the config itself may say that.
-        while url.starts_with(b"//") && !to.lead().starts_with("//") {
-            url.remove(0);
-        }
+        keep_on_site(&mut url, to);
         if let Some(query) = query.filter(|query| !query.is_empty()) {
             url.push(if url.contains(&b'?') { b'&' } else { b'?' });
             url.extend(query);
@@ -161,6 +161,13 @@ impl<'a> Journey<'a> {
             ),
         };
         with_body(failure.status(), Some(HeaderValue::from_static(kind)), body.into())
+    }
+}
+
+/// To a browser, `//other.example` is another host. Only `template` itself may say that.
+pub(super) fn keep_on_site(url: &mut Vec<u8>, template: &Template) {
+    if url.starts_with(b"/") && !template.lead().starts_with("//") {
+        url.drain(1..url.iter().take_while(|byte| b"/\\".contains(byte)).count());
     }
 }
 

@@ -3,10 +3,11 @@
 use std::{borrow::Cow, sync::Arc};
 
 use http::{
-    HeaderMap, Method, Response, StatusCode, Uri,
+    HeaderMap, HeaderName, Method, Response, StatusCode, Uri,
     header::{
         ACCEPT_RANGES, CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT,
-        EXPIRES, SET_COOKIE, UPGRADE, WWW_AUTHENTICATE,
+        EXPIRES, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, IF_UNMODIFIED_SINCE, RANGE,
+        SET_COOKIE, UPGRADE, WWW_AUTHENTICATE,
     },
     request,
 };
@@ -85,10 +86,16 @@ impl Journey<'_> {
         let (visit, request, rules) = (self.visit(), self.request(), &self.node.rules);
         let (client, config) = (self.exchange.client, &self.exchange.listener.config);
         let mut head = request.head.clone();
-        let own_method = if self.origin == Origin::Guard { &Method::GET } else { &request.method };
-        head.method =
-            on(rules.upstream_method.as_ref()).map_or(own_method, |method| &method.0).clone();
+
+        head.method = on(rules.upstream_method.as_ref())
+            .map_or(request.acting_method(), |method| &method.0)
+            .clone();
         if let Some(target) = self.upstream_target() {
+            // The client's own path has been checked. What rules have put together must not climb either.
+            let path = target.split(|&byte| byte == b'?').next().unwrap_or_default();
+            let made = path.strip_suffix(head.uri.path().as_bytes()).unwrap_or(path);
+            path::decode(&String::from_utf8_lossy(made), DotSegments::Refuse)
+                .ok_or(Failure::BAD_REQUEST)?;
             head.uri =
                 Uri::try_from(target).map_err(|_| Failure::Refused(StatusCode::URI_TOO_LONG))?;
         }
@@ -100,6 +107,9 @@ impl Journey<'_> {
         }
         if self.origin == Origin::Guard {
             head.headers.remove(UPGRADE);
+        }
+        if !self.is_asked_for() {
+            edits::remove_if(&mut head.headers, |name| CONDITIONS.contains(name));
         }
         // A trusted proxy's own chain names the client already.
         let is_trusted = config
@@ -117,6 +127,7 @@ impl Journey<'_> {
         );
         for table in rules.request_headers.iter().flat_map(|tables| tables.iter()) {
             edits::evaluate(table, &visit).apply(&mut head.headers);
+            recording.drop_trailers();
         }
         Ok(head)
     }
@@ -151,11 +162,7 @@ impl Journey<'_> {
         let rest = match &self.node.reach {
             Reach::Regex(_) => return None,
             Reach::Exact(prefix) | Reach::Text(prefix) => {
-                let rest = request.path.get(prefix.len()..)?;
-                // After a prefix that ends inside a segment, `..` would climb out of `start`.
-                let is_climbing =
-                    start.ends_with(b"/") && (rest == b".." || rest.starts_with(b"../"));
-                encode_path(if is_climbing { &rest[2..] } else { rest })
+                encode_path(request.path.get(prefix.len()..)?)
             }
             Reach::Segments(prefix) => {
                 let is_as_sent = |rest: &&str| {
@@ -221,6 +228,11 @@ impl Journey<'_> {
             self.abandon(response);
             return Err(Stop::Bare(Failure::Refused(status), Box::new(headers)));
         }
+        if let Some(hidden) = &rules.hide_headers {
+            edits::remove_if(response.headers_mut(), |name| {
+                hidden.iter().any(|hidden| hidden.name == name)
+            });
+        }
         self.rewrite_response(response.headers_mut());
         if self.request().head.method == Method::HEAD {
             response.body_mut().inflow = Inflow::Text(None);
@@ -235,3 +247,6 @@ impl Journey<'_> {
         response.into_body().discard();
     }
 }
+
+static CONDITIONS: [HeaderName; 6] =
+    [IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, IF_UNMODIFIED_SINCE, RANGE];

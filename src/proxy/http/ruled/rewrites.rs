@@ -5,7 +5,7 @@ use http::{
     header::{Entry, LOCATION, REFRESH, SET_COOKIE},
 };
 
-use super::Journey;
+use super::{Journey, pages::keep_on_site};
 use crate::{
     config::{CookieRules, Replacement, on},
     visit::{Text, Visit},
@@ -47,7 +47,9 @@ fn replace(rules: &[Replacement], value: &[u8], visit: &Visit) -> Option<Vec<u8>
             (Some(from), _) => value.strip_prefix(&visit.url(from)[..])?,
             (_, regex) => visit.matches(regex.as_ref()?, &Text::plain(value)).then_some(&[][..])?,
         };
-        Some([&visit.url(to), rest].concat())
+        let mut new = [&visit.url(to), rest].concat();
+        keep_on_site(&mut new, to);
+        Some(new)
     })
 }
 

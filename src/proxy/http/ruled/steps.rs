@@ -22,12 +22,7 @@ pub(super) enum OldQuery {
 }
 
 impl<'a> Journey<'a> {
-    /// Takes those of `owner`. What they apply counts only if that is `within` too.
-    pub(super) async fn take_steps(
-        &mut self,
-        owner: &'a Node,
-        within: &'a Node,
-    ) -> Result<Stepped, Stop> {
+    pub(super) async fn take_steps(&mut self, owner: &'a Node) -> Result<Stepped, Stop> {
         let (mut place, mut stepped) = (0, Stepped::Stay);
         while let Some(op) = owner.steps.get(place) {
             let step = &op.step;
@@ -36,8 +31,14 @@ impl<'a> Journey<'a> {
                 continue;
             }
             place += 1;
-            if let Some(applied) = op.applied.as_ref().filter(|_| std::ptr::eq(owner, within)) {
+            if let Some(applied) = &op.applied {
                 self.enter(applied);
+            }
+            if let Some(query) = &step.query {
+                let query = self.visit().query(query);
+                self.change_request(|request| {
+                    (request.query, request.is_rewritten) = (query, true)
+                });
             }
             if let Some(target) = &step.rewrite {
                 let target = self.visit().url(target);

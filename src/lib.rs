@@ -46,6 +46,7 @@ mod api;
 mod cli;
 mod config;
 mod net;
+mod nginx;
 mod observe;
 mod probe;
 mod proxy;

@@ -7,7 +7,7 @@ use std::{fs, path::Path};
 /// From the bottom up. A module may use only itself and the layers below its own.
 const LAYERS: &[&[&str]] = &[
     &["config", "wire", "sys"],
-    &["runtime", "observe"],
+    &["runtime", "observe", "nginx"],
     &["visit"],
     &["net"],
     &["upstream", "rules", "source"],

@@ -5,7 +5,7 @@ use std::{fmt, path::Path, sync::Arc};
 use super::{ConfigBuilder, Error, ErrorKind};
 use crate::{
     config::{Ports, Report, Style},
-    source::{Bundle, Source},
+    source::{Bundle, Format, Input, Source},
 };
 
 /// A config that is known to be valid, together with the certificates and keys that it names.
@@ -44,16 +44,19 @@ impl Config {
     ///
     /// [`ErrorKind::Config`], with every problem that was found.
     pub fn from_toml(text: &str) -> Result<Self, Error> {
-        Self::load(Source::new(Path::new("config"), text.into()))
+        Self::load(
+            Input { format: Some(Format::Toml), ..Input::at(Path::new("config")) }
+                .with(text.into()),
+        )
     }
 
-    /// Reads a file, once. Relative paths in it start at its directory.
+    /// Reads a TOML file or an nginx.conf, once. Relative paths in it start at its directory.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Config`], with every problem that was found.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::load(Source::read(path.as_ref()))
+        Self::load(Input::at(path.as_ref()).read())
     }
 
     fn load(source: Result<Source, Report>) -> Result<Self, Error> {

@@ -17,7 +17,7 @@ use crate::{
     config::{Endpoint, ListenAddress, UpstreamAddress},
     net::{dial, stream::Stream},
     runtime::Task,
-    source::{Source, Token},
+    source::{Input, Token},
 };
 
 pub struct AdminClient {
@@ -51,8 +51,10 @@ impl AdminClient {
             .clone()
             .or_else(|| (!target.file.is_given() && !path.exists()).then(usual))
         else {
-            let admin =
-                Source::read(&path)?.admin()?.ok_or(AdminError::Off(path.display().to_string()))?;
+            let admin = Input::at(&path)
+                .read()?
+                .admin()?
+                .ok_or(AdminError::Off(path.display().to_string()))?;
             let token_file = admin
                 .token_file
                 .as_ref()

@@ -1,14 +1,15 @@
 //! Commands and flags.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
 use serde::{Deserialize, de::IntoDeserializer};
 use tracing::level_filters::LevelFilter;
 
 use super::{admin_client::from_this_host, log};
-use crate::config::{
-    Admin, Config, Delay, Listen, ListenAddress, Listener, Protocol, UpstreamAddress,
+use crate::{
+    config::{Admin, Config, Delay, Listen, ListenAddress, Listener, Protocol, UpstreamAddress},
+    source::{Format, Input},
 };
 
 /// A TCP, UDP, HTTP, DNS and NTP load balancer with health checks and reloads that drop nothing.
@@ -53,8 +54,14 @@ pub enum Command {
     ]))]
     Run(Run),
     /// Validate a config; binds nothing, sends nothing, resolves no name
-    #[command(after_help = examples(&["evenkeel check -c evenkeel.toml"]))]
-    Check(ConfigFile),
+    #[command(after_help = examples(&["evenkeel check -c evenkeel.toml", "evenkeel check -c /etc/nginx/nginx.conf"]))]
+    Check(Check),
+    /// Print the TOML that behaves like an nginx.conf, or like a file of its conf.d
+    #[command(after_help = examples(&["evenkeel import /etc/nginx/nginx.conf > evenkeel.toml"]))]
+    Import {
+        /// The nginx config
+        file: PathBuf,
+    },
     /// Start built-in upstreams and a balancer on loopback, and print commands to try
     #[command(after_help = examples(&["evenkeel demo"]))]
     Demo,
@@ -153,7 +160,7 @@ pub struct ConfigFile {
         short,
         long,
         value_name = "FILE",
-        help = "The config [default: $EVENKEEL_CONFIG, else /etc/evenkeel/evenkeel.toml]"
+        help = "The config [default: $EVENKEEL_CONFIG, else /etc/evenkeel/evenkeel.toml; to run or check, else /etc/nginx/nginx.conf]"
     )]
     config: Option<PathBuf>,
 }
@@ -175,28 +182,56 @@ impl ConfigFile {
 }
 
 #[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    file: ConfigFile,
+
+    /// The config's language [default: told from the file]
+    #[arg(long, ignore_case = true)]
+    format: Option<Format>,
+}
+
+impl Check {
+    pub fn input(&self) -> Input {
+        let (path, of_nginx) = (self.file.path(), Path::new(super::nginx::USUAL_CONFIG));
+        let is_nginx = !self.file.is_given() && !path.exists() && of_nginx.exists();
+        Input { format: self.format, ..Input::at(if is_nginx { of_nginx } else { &path }) }
+    }
+}
+
+#[derive(clap::Args)]
 pub struct Run {
     #[command(flatten)]
-    pub file: ConfigFile,
+    file: Check,
 
     /// Reload only on HUP, and not when the file changes
     #[arg(long)]
     pub no_watch: bool,
 
     #[arg(help = "Serve one listener with no file, such as tcp://:5432 or http://127.0.0.1:8080")]
-    #[arg(long, value_name = "PROTOCOL://ADDRESS", value_parser = listener, requires = "upstream", conflicts_with_all = ["config", "no_watch"])]
+    #[arg(long, value_name = "PROTOCOL://ADDRESS", value_parser = listener, requires = "upstream", conflicts_with_all = ["config", "format", "no_watch"])]
     listen: Option<(Protocol, Listen)>,
 
     /// An upstream for --listen; repeat it for each
     #[arg(long, value_name = "HOST:PORT", value_parser = parse::<UpstreamAddress>, requires = "listen", conflicts_with = "config")]
     upstream: Vec<UpstreamAddress>,
 
-    /// The admin address for --listen
-    #[arg(long, value_name = "ADDRESS", value_parser = parse::<ListenAddress>, requires = "listen", conflicts_with = "config")]
+    #[arg(
+        help = "Where the admin listener is [default: as in the config; for an nginx.conf, $EVENKEEL_ADMIN]"
+    )]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse::<ListenAddress>)]
     admin: Option<ListenAddress>,
 }
 
 impl Run {
+    pub fn input(&self) -> Input {
+        Input {
+            admin: self.admin.clone(),
+            admin_for_nginx: admin_from_environment(),
+            ..self.file.input()
+        }
+    }
+
     /// The config that `--listen` stands for. It has yet to be validated.
     pub fn inline_config(&self) -> Option<Config> {
         let (protocol, listen) = self.listen.clone()?;
@@ -204,6 +239,14 @@ impl Run {
         let listeners = vec![Listener::new(protocol, listen, upstreams)];
         Some(Config { listeners, admin: self.admin.clone().map(Admin::at), ..Config::default() })
     }
+}
+
+/// The variable is also how other commands find a balancer, which may be on another host. Such an address is no error.
+pub fn admin_from_environment() -> Option<ListenAddress> {
+    let text = std::env::var("EVENKEEL_ADMIN").ok().filter(|text| !text.is_empty())?;
+    parse(&text)
+        .inspect_err(|error| tracing::warn!("EVENKEEL_ADMIN opens no admin listener: {error}"))
+        .ok()
 }
 
 fn examples(lines: &[&str]) -> String {

@@ -1,4 +1,4 @@
-//! The process's own log, on stderr. Like an access log, it is written by a thread of its own.
+//! The process's own log. Like an access log, it is written by a thread of its own.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -33,11 +33,16 @@ pub struct Log {
 struct Lines(Sink);
 
 impl Log {
-    pub fn install(level: LevelFilter, format: Format) -> Self {
+    pub fn install(level: LevelFilter, format: Format, target: &Target) -> Self {
         // One buffer for all threads keeps the lines in order.
-        let lines = Sink::open(Target::Stderr, NonZeroUsize::MIN, LOST_DIAGNOSTICS.clone())
-            .ok()
-            .map(|sink| Arc::new(Lines(sink)));
+        let open = |target: &Target| {
+            Sink::open(target.clone(), NonZeroUsize::MIN, LOST_DIAGNOSTICS.clone())
+        };
+        let (sink, failure) = open(target).map_or_else(
+            |error| (open(&Target::Stderr).ok(), Some(error)),
+            |sink| (Some(sink), None),
+        );
+        let lines = sink.map(|sink| Arc::new(Lines(sink)));
         let writer =
             lines.clone().map_or_else(|| BoxMakeWriter::new(io::stderr), BoxMakeWriter::new);
         let builder = tracing_subscriber::fmt()
@@ -48,9 +53,11 @@ impl Log {
         // Libraries speak of single frames and packets, at any level and without a limit.
         let ours = Targets::new().with_target("evenkeel", level);
         match format {
-            Format::Text => {
-                builder.with_ansi(matches!(style(), Style::Coloured)).finish().with(ours).init()
-            }
+            Format::Text => builder
+                .with_ansi(matches!((style(), target), (Style::Coloured, Target::Stderr)))
+                .finish()
+                .with(ours)
+                .init(),
             Format::Json => builder
                 .json()
                 .flatten_event(true)
@@ -60,7 +67,14 @@ impl Log {
                 .with(ours)
                 .init(),
         }
+        if let (Some(error), Target::File(path)) = (failure, target) {
+            tracing::warn!("logging to stderr, as {} cannot be opened: {error}", path.display());
+        }
         Self { format, lines }
+    }
+
+    pub fn reopen(&self) {
+        self.lines.iter().for_each(|lines| lines.0.reopen());
     }
 
     /// Says why the command failed, if it did, and waits until all is written.

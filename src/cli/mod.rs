@@ -5,12 +5,14 @@ mod args;
 mod demo;
 mod drain;
 mod log;
+mod nginx;
 mod reload;
 mod run;
 mod signals;
 mod status;
 mod systemd;
 mod table;
+mod user;
 
 use std::{
     io::{self, Write},
@@ -27,20 +29,26 @@ use self::{
 };
 use crate::{
     config::{self, Ports, Report},
+    nginx::Lowered,
+    observe::Target,
     server::StartError,
-    source::Source,
+    source::{Format, Input, Source},
 };
 
 /// Runs the command that the process was called with.
 #[must_use]
 pub fn main() -> ExitCode {
+    if nginx::is_called() {
+        return nginx::main();
+    }
     let args = Args::parse();
     // This changes the environment, so it comes before the first thread.
     let sockets = systemd::sockets();
-    let log = Log::install(args.log_level, args.log_format);
+    let log = Log::install(args.log_level, args.log_format, &Target::Stderr);
     let outcome = match args.command {
         Command::Run(run) => on_control_thread(run::from_args(run, sockets)),
-        Command::Check(file) => check(&file.path()),
+        Command::Check(file) => check(&file.input()),
+        Command::Import { file } => import(&file),
         Command::Demo => on_control_thread(demo::run()),
         Command::Status(status) => on_control_thread(status::show(status)),
         Command::Probe(probe) => on_control_thread(ask_probe(probe)),
@@ -81,13 +89,31 @@ impl From<Report> for Error {
     }
 }
 
-fn check(path: &Path) -> Result<(), Error> {
-    let config = Source::read(path)?.load(Ports::Fixed).outcome?.config;
+fn check(input: &Input) -> Result<(), Error> {
+    let source = input.read()?;
+    let config = source.load(Ports::Fixed).outcome?.config;
+    list_notes(&source, &mut io::stdout())?;
     let count =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (listeners, pools) =
         (count(config.listeners.len(), "listener"), count(config.all_pools().len(), "pool"));
-    Ok(writeln!(io::stdout(), "{}: ok ({listeners}, {pools})", path.display())?)
+    Ok(writeln!(io::stdout(), "{}: ok ({listeners}, {pools})", input.path.display())?)
+}
+
+/// Opens no certificate or log, so it works away from the host that the config is for.
+fn import(path: &Path) -> Result<(), Error> {
+    let source = Input { format: Some(Format::Nginx), ..Input::at(path) }.read()?;
+    source.parse(Ports::Fixed)?;
+    list_notes(&source, &mut io::stderr())?;
+    Ok(io::stdout().write_all(source.lowered().map_or("", |lowered| &lowered.toml).as_bytes())?)
+}
+
+fn list_notes(source: &Source, output: &mut impl Write) -> io::Result<()> {
+    source
+        .lowered()
+        .into_iter()
+        .flat_map(Lowered::notes)
+        .try_for_each(|note| writeln!(output, "note: {note}"))
 }
 
 async fn ask_probe(probe: args::Probe) -> Result<(), Error> {

@@ -1,14 +1,13 @@
 //! Reads the config again when it changes or on HUP, and decides what that means for the server.
 
-use std::path::{Path, PathBuf};
-
 use tokio::{signal::unix::Signal, sync::mpsc};
 
+use super::{Error, signals};
 use crate::{
     config::{Ports, Report},
     runtime::Task,
     server::Server,
-    source::{Loaded, Source, Watcher},
+    source::{Bundle, Input, Loaded, Source, Watcher},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +25,13 @@ pub struct Reloader {
     rejected: Option<(Option<[u8; 32]>, Report)>,
 }
 
+/// The config that a process starts with.
+pub struct First {
+    pub reloader: Reloader,
+    pub source: Source,
+    pub bundle: Bundle,
+}
+
 pub struct Reading {
     cause: Cause,
     content: Result<(Source, Loaded), Report>,
@@ -38,26 +44,20 @@ enum Cause {
 }
 
 impl Reloader {
-    /// Also gives the file's first content.
-    pub fn start(
-        path: &Path,
-        follow: Follow,
-        hang_up: Signal,
-    ) -> Result<(Self, Source, Loaded), Report> {
+    pub fn start(input: Input, follow: Follow) -> Result<First, Error> {
+        let hang_up = signals::hang_up()?;
         // A pipe can be read only once.
-        let mut watcher = (follow == Follow::Changes && path.is_file()).then(|| Watcher::new(path));
-        let source = Source::read(path)?;
+        let mut watcher =
+            (follow == Follow::Changes && input.path.is_file()).then(|| Watcher::new(&input.path));
+        let source = input.read()?;
         let loaded = source.load(Ports::Fixed);
         if let Some(watcher) = &mut watcher {
             watcher.also(&loaded.files);
         }
         let (sender, readings) = mpsc::channel(1);
-        let reader = Task::spawn(read_on_cue(path.to_owned(), watcher, hang_up, sender));
-        Ok((
-            Self { readings, _reader: reader, running: loaded.digest, rejected: None },
-            source,
-            loaded,
-        ))
+        let reader = Task::spawn(read_on_cue(input, watcher, hang_up, sender));
+        let reloader = Self { readings, _reader: reader, running: loaded.digest, rejected: None };
+        Ok(First { reloader, source, bundle: loaded.outcome? })
     }
 
     /// Cancelling this loses nothing.
@@ -100,16 +100,16 @@ impl Reloader {
 }
 
 async fn read_on_cue(
-    path: PathBuf,
+    input: Input,
     mut watcher: Option<Watcher>,
     mut hang_up: Signal,
     readings: mpsc::Sender<Reading>,
 ) {
     // A large file takes a while, and health checks must not wait for it.
     let read = async |cause| {
-        let (path, file) = (path.clone(), path.display().to_string());
+        let (input, file) = (input.clone(), input.path.display().to_string());
         let content = tokio::task::spawn_blocking(move || {
-            let source = Source::read(&path)?;
+            let source = input.read()?;
             let loaded = source.load(Ports::Fixed);
             Ok((source, loaded))
         });

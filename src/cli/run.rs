@@ -1,15 +1,15 @@
 //! `evenkeel run`: the life of the process, from start to drain.
 
-use std::{io, path::Path};
+use std::io;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::Signal;
 
 use super::{
     Error, args,
-    reload::{Follow, Reloader},
-    signals::{self, Stop},
-    systemd,
+    reload::{First, Follow, Reloader},
+    signals::{self, Manner, Stop},
+    systemd, user,
 };
 use crate::{
     config::{Config, Ports},
@@ -20,11 +20,15 @@ use crate::{
 
 pub async fn from_args(args: args::Run, sockets: io::Result<Inherited>) -> Result<(), Error> {
     let follow = if args.no_watch { Follow::HupOnly } else { Follow::Changes };
-    let process = match args.inline_config() {
-        Some(config) => Process::without_file(config, sockets?).await?,
-        None => Process::with_file(&args.file.path(), follow, sockets?).await?,
+    let process = if let Some(config) = args.inline_config() {
+        Process::without_file(config, sockets?).await?
+    } else {
+        let first = Reloader::start(args.input(), follow)?;
+        user::switch(&first.source, &first.bundle.config)?
+            .inspect(|warning| tracing::warn!("{warning}"));
+        Process::with_file(first, sockets?).await?
     };
-    process.serve().await
+    process.serve(Manner::Own).await
 }
 
 pub struct Process {
@@ -34,14 +38,16 @@ pub struct Process {
 }
 
 impl Process {
-    pub async fn with_file(path: &Path, follow: Follow, sockets: Inherited) -> Result<Self, Error> {
+    pub async fn with_file(
+        First { reloader, source, bundle }: First,
+        sockets: Inherited,
+    ) -> Result<Self, Error> {
         let signals = set_up()?;
-        let (reloader, source, loaded) = Reloader::start(path, follow, signals::hang_up()?)?;
-        let server =
-            Server::start(loaded.outcome?, sockets).await.map_err(|error| match error {
-                StartError::Config(problem) => Error::Config(source.report(vec![problem])),
-                StartError::Worker(_) => error.into(),
-            })?;
+
+        let server = Server::start(bundle, sockets).await.map_err(|error| match error {
+            StartError::Config(problem) => Error::Config(source.report(vec![problem])),
+            StartError::Worker(_) => error.into(),
+        })?;
         Ok(Self { signals, server, reloader: Some(reloader) })
     }
 
@@ -57,31 +63,35 @@ impl Process {
     }
 
     /// Serves until a signal says to stop.
-    pub async fn serve(self) -> Result<(), Error> {
+    pub async fn serve(self, manner: Manner) -> Result<(), Error> {
         let Self { signals: (mut stop, mut reopen), mut server, mut reloader } = self;
         systemd::say_ready();
-        loop {
+        let asked = loop {
             tokio::select! {
-                () = stop.next() => break,
-                _ = reopen.recv() => server.reopen_logs(),
-                need = server.need() => match need {
-                    Need::Refresh => server.refresh().await,
-                    Need::Exit => {
-                        server.stop(Pace::Hurried); return Err(Error::WorkerDied);
-                    }
-                },
-                Some(reading) = async { reloader.as_mut()?.next().await } => {
-                    if let Some(reloader) = &mut reloader {
-                        reloader.apply(reading, &mut server).await;
-                    }
-                }
-            }
-        }
+            asked = stop.next() => break asked,
+                           _ = reopen.recv() => server.reopen_logs(),
+                           need = server.need() => match need {
+                               Need::Refresh => server.refresh().await,
+                               Need::Exit => {
+                                   server.stop(Pace::Hurried); return Err(Error::WorkerDied);
+                               }
+                           },
+                           Some(reading) = async { reloader.as_mut()?.next().await } => {
+                               if let Some(reloader) = &mut reloader {
+                                   reloader.apply(reading, &mut server).await;
+                               }
+                           }
+                       }
+        };
         systemd::say_stopping();
+        if manner == Manner::Nginx && asked == Pace::Hurried {
+            server.stop(asked);
+            return Ok(());
+        }
         tracing::info!("shutting down; a second signal exits at once");
         let pace = tokio::select! {
             () = server.drain() => Pace::Orderly,
-            () = stop.next() => {
+            () = stop.next_in_drain(manner) => {
                 tracing::warn!("exiting without waiting for work in flight");
                 Pace::Hurried
             }

@@ -4,8 +4,19 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::server::Pace;
+
 /// TERM, INT and QUIT.
 pub struct Stop([Signal; 3]);
+
+/// Whose meaning the signals have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    /// The first of them drains, and a second ends that.
+    Own,
+    /// QUIT drains. TERM and INT never do.
+    Nginx,
+}
 
 impl Stop {
     pub fn install() -> io::Result<Self> {
@@ -16,13 +27,19 @@ impl Stop {
         ]))
     }
 
-    pub async fn next(&mut self) {
+    /// Says whether nginx would wait for work in flight.
+    pub async fn next(&mut self) -> Pace {
         let [terminate, interrupt, quit] = &mut self.0;
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            _ = quit.recv() => {}
+            _ = terminate.recv() => Pace::Hurried,
+            _ = interrupt.recv() => Pace::Hurried,
+            _ = quit.recv() => Pace::Orderly,
         }
+    }
+
+    /// Waits for one that ends a drain.
+    pub async fn next_in_drain(&mut self, manner: Manner) {
+        while self.next().await == Pace::Orderly && manner == Manner::Nginx {}
     }
 }
 
@@ -37,4 +54,9 @@ pub fn reopen() -> io::Result<Signal> {
 /// A log that outgrows `ulimit -f` then only fails to be written, like one on a full disk.
 pub fn survive_file_size_limit() -> io::Result<()> {
     signal(SignalKind::from_raw(libc::SIGXFSZ)).map(drop)
+}
+
+/// With USR2 and WINCH, nginx swaps its binary. We do not, and must not die of being asked.
+pub fn survive_upgrade() -> io::Result<()> {
+    signal(SignalKind::user_defined2()).map(drop)
 }

@@ -25,6 +25,8 @@ pub struct Config {
     pub version: Version,
     /// By default, the CPUs that the process may use.
     pub workers: Option<Bounded<1, 1024>>,
+    /// Who the binary becomes, if it is started as root.
+    pub user: Option<Name>,
     pub admin: Option<Admin>,
     pub shutdown: Shutdown,
     pub resolver: Resolver,

@@ -28,7 +28,7 @@ use self::{
     logs::Logs,
     snapshot::{Limits, Snapshot},
     sockets::Bound,
-    worker::{Command, Workers},
+    worker::{Command, Rights, Workers},
 };
 pub use self::{admin::drain::Drained, state::State};
 use crate::{
@@ -87,11 +87,16 @@ impl Server {
             fixed: Config {
                 workers: config.workers,
                 admin: config.admin.clone(),
+                user: config.user.clone(),
                 ..Config::default()
             },
             limits,
             admin: Admin::bind(config.admin.as_ref(), &inherited).map_err(StartError::Config)?,
-            workers: Workers::start(limits.workers, &state.snapshot)?,
+            workers: Workers::start(
+                limits.workers,
+                if config.user.is_some() { Rights::UsersOnly } else { Rights::Inherited },
+                &state.snapshot,
+            )?,
             bound: Bound::new(inherited),
             assigned: Assigned::default(),
             logs: Logs::new(limits.workers, state.lost_lines.clone()),
@@ -218,7 +223,11 @@ impl Server {
             config.workers != self.fixed.workers && worker_count(config) != self.limits.workers;
         let [now, then] =
             [config, &self.fixed].map(|config| config.admin.as_ref().map(config::Admin::addresses));
-        let changed = [("workers", workers), ("admin", now != then)];
+        let changed = [
+            ("workers", workers),
+            ("admin", now != then),
+            ("user", config.user != self.fixed.user),
+        ];
         let keys: Vec<_> = changed
             .into_iter()
             .filter(|&(_, changed)| changed)

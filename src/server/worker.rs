@@ -10,6 +10,7 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{accept::Acceptor, snapshot::Snapshot, sockets::Opened};
@@ -29,6 +30,14 @@ pub enum Command {
     Drain(Duration),
 }
 
+/// What workers may do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rights {
+    Inherited,
+    /// They give up all capabilities.
+    UsersOnly,
+}
+
 type Letter = (Command, oneshot::Sender<()>);
 
 pub struct Workers {
@@ -36,12 +45,27 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(count: NonZeroUsize, snapshot: &Arc<ArcSwap<Snapshot>>) -> io::Result<Self> {
+    pub fn start(
+        count: NonZeroUsize,
+        rights: Rights,
+        snapshot: &Arc<ArcSwap<Snapshot>>,
+    ) -> io::Result<Self> {
         let start = |index| {
             let (mailbox, letters) = mpsc::channel(1);
             let snapshot = snapshot.clone();
             let thread = Thread::spawn(format!("worker-{index}"), async move || {
                 observe::claim_shard(index);
+                let none = CapabilitySet::empty();
+                // A worker that cannot give them up ends, and with it the process.
+                if rights == Rights::UsersOnly
+                    && set_capabilities(
+                        None,
+                        CapabilitySets { effective: none, permitted: none, inheritable: none },
+                    )
+                    .is_err()
+                {
+                    return;
+                }
                 Worker::new(snapshot).run(letters).await;
             })?;
             Ok((thread, mailbox))

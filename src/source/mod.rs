@@ -1,5 +1,7 @@
 //! Text in, a [`Bundle`] out: a config with all that its files hold. And word of when any of those has changed.
 
+mod format;
+mod named;
 mod passwords;
 mod read;
 mod token;
@@ -7,29 +9,52 @@ mod token;
 mod watch;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+pub use format::Format;
 pub use passwords::Passwords;
 use sha2::{Digest, Sha256};
 pub use token::Token;
 #[cfg(feature = "cli")]
 pub use watch::Watcher;
 
+use self::named::{Contents, Named};
 use crate::{
-    config::{self, Admin, Config, FilePath, KeyPath, Ports, Problem, Report},
+    config::{self, Admin, Config, FilePath, ListenAddress, Ports, Problem, Report},
     net::tls::Credentials,
+    nginx::{self, Lowered},
 };
+
+/// Where a config is, and all that the command line adds to it.
+#[derive(Clone, Default)]
+pub struct Input {
+    /// For messages, and for the directory that relative paths start from.
+    pub path: PathBuf,
+    /// By default, it is told from the file.
+    pub format: Option<Format>,
+    pub nginx: nginx::Options,
+    /// In place of the config's own.
+    pub admin: Option<ListenAddress>,
+    /// The same, but only for an nginx.conf, which has no way to ask for one.
+    pub admin_for_nginx: Option<ListenAddress>,
+}
 
 /// A config's text at one moment.
 pub struct Source {
-    /// For messages, and for the directory that relative paths start from.
-    path: PathBuf,
-    text: String,
+    input: Input,
+    content: Content,
     /// Of the bytes as they are on disk, in hex.
     sha256: String,
+}
+
+enum Content {
+    Toml(String),
+    /// With the files that it includes.
+    Nginx(Result<Lowered, Report>, Contents),
 }
 
 /// All that a server needs of a valid config.
@@ -52,65 +77,95 @@ pub struct Loaded {
     pub digest: [u8; 32],
 }
 
-impl Source {
-    /// Blocks while it reads.
-    pub fn read(path: &Path) -> Result<Self, Report> {
-        let bytes = read::bytes(path)
-            .map_err(|error| Report::whole_file(&path.display().to_string(), error))?;
-        Self::new(path, bytes)
+impl Input {
+    pub fn at(path: &Path) -> Self {
+        Self { path: path.to_owned(), ..Self::default() }
     }
 
-    pub fn new(path: &Path, bytes: Vec<u8>) -> Result<Self, Report> {
-        let sha256 = hex::encode(Sha256::digest(&bytes));
-        Ok(Self {
-            text: read::text(&path.display().to_string(), bytes)?,
-            path: path.to_owned(),
-            sha256,
-        })
+    /// Blocks while it reads.
+    pub fn read(&self) -> Result<Source, Report> {
+        self.with(read::bytes(&self.path).map_err(|error| Report::whole_file(&self.name(), error))?)
+    }
+
+    /// As if the file held `bytes`.
+    pub fn with(&self, bytes: Vec<u8>) -> Result<Source, Report> {
+        let (sha256, name) = (hex::encode(Sha256::digest(&bytes)), self.name());
+        let content = match self.format.unwrap_or_else(|| Format::guess(&self.path, &bytes)) {
+            Format::Toml => Content::Toml(read::text(&name, bytes)?),
+            Format::Nginx => {
+                let text = nginx::Text::decode(&bytes)
+                    .map_err(|error| Report::whole_file(&name, error))?;
+                let path = std::path::absolute(&self.path)
+                    .map_err(|error| Report::whole_file(&name, error))?;
+                let mut named =
+                    Named { directory: path.parent().unwrap_or(&path), contents: Contents::new() };
+                Content::Nginx(
+                    nginx::lower(&name, &path, &text, &self.nginx, &mut named),
+                    named.contents,
+                )
+            }
+        };
+        Ok(Source { input: self.clone(), content, sha256 })
+    }
+
+    fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+}
+
+impl Source {
+    /// What an nginx.conf has become, if it is one and could.
+    pub fn lowered(&self) -> Option<&Lowered> {
+        if let Content::Nginx(Ok(lowered), _) = &self.content { Some(lowered) } else { None }
     }
 
     /// Where a balancer with this config is asked. That must be known just when the file is broken.
     pub fn admin(&self) -> Result<Option<Admin>, Report> {
-        match config::toml::admin(&self.text, &|name| std::env::var_os(name)) {
+        let Content::Toml(text) = &self.content else { return Ok(None) };
+        match config::toml::admin(text, &|name| std::env::var_os(name)) {
             None => Ok(self.parse(Ports::Fixed)?.admin),
             admin => Ok(admin),
         }
     }
 
     /// The config alone, with no look at the files that it names.
-    fn parse(&self, ports: Ports) -> Result<Config, Report> {
-        let file = self.path.display().to_string();
-        config::toml::parse(&file, &self.text, ports, &|name| std::env::var_os(name))
-            .map_err(|report| self.discreet(report))
-    }
-
-    /// A variable may hold a secret, and the admin listener shows reports to anyone.
-    fn discreet(&self, report: Report) -> Report {
-        let names = self.text.split("${").skip(1).filter_map(|rest| rest.split([':', '}']).next());
-        let names: BTreeSet<_> = names.collect();
-        names.into_iter().fold(report, |report, name| match std::env::var(name) {
-            Ok(value) if value.len() >= SHORTEST_SECRET => {
-                report.replace(&value, &format!("${{{name}}}"))
-            }
-            _ => report,
+    pub fn parse(&self, ports: Ports) -> Result<Config, Report> {
+        let mut config = config::toml::parse(&self.input.name(), self.toml()?, ports, &|name| {
+            std::env::var_os(name)
         })
+        .map_err(|report| self.for_people(report))?;
+        if let Some(address) =
+            self.input.admin.as_ref().or(self.lowered().and(self.input.admin_for_nginx.as_ref()))
+        {
+            let token_file = config.admin.take().and_then(|admin| admin.token_file);
+            config.admin.insert(Admin::at(address.clone())).token_file = token_file;
+            let problems = config.problems(ports);
+            if !problems.is_empty() {
+                return Err(self.report(problems));
+            }
+        }
+        Ok(config)
     }
 
     /// Blocks while it reads the files that the config names.
     pub fn load(&self, ports: Ports) -> Loaded {
         let mut named = Named {
-            directory: self.path.parent().unwrap_or(Path::new("")),
-            contents: BTreeMap::new(),
+            directory: self.input.path.parent().unwrap_or(Path::new("")),
+            contents: if let Content::Nginx(_, included) = &self.content {
+                included.clone()
+            } else {
+                Contents::new()
+            },
         };
         let outcome = self.parse(ports).and_then(|config| {
             let bundle = named.bundle(config).map_err(|problems| self.report(problems))?;
             Ok(Bundle { sha256: Some(self.sha256.clone()), ..bundle })
         });
-        let contents = named
-            .contents
-            .values()
-            .map(|content| Sha256::digest(content.as_deref().unwrap_or_default()));
-        let digest = contents
+        let parts = named.contents.iter().flat_map(|(path, content)| {
+            [path.as_os_str().as_bytes(), content.as_deref().unwrap_or_default()]
+        });
+        let digest = parts
+            .map(Sha256::digest)
             .fold(Sha256::new_with_prefix(&self.sha256), Digest::chain_update)
             .finalize()
             .into();
@@ -119,86 +174,40 @@ impl Source {
 
     /// Places problems that only showed when the config was put to use.
     pub fn report(&self, problems: Vec<Problem>) -> Report {
-        self.discreet(config::toml::report(&self.path.display().to_string(), &self.text, problems))
-    }
-}
-
-/// The files that a config names. Each is read once.
-struct Named<'a> {
-    directory: &'a Path,
-    contents: BTreeMap<PathBuf, Result<Arc<[u8]>, String>>,
-}
-
-impl Named<'_> {
-    fn bundle(&mut self, mut config: Config) -> Result<Bundle, Vec<Problem>> {
-        config.anchor_paths(
-            &std::path::absolute(self.directory.join(".")).unwrap_or(self.directory.to_owned()),
-        );
-        // The resolver reads its own files as it goes, and takes one that is missing for empty.
-        let files =
-            [("resolv_conf", &config.resolver.resolv_conf), ("hosts", &config.resolver.hosts)];
-        let unreadable = files.into_iter().filter_map(|(key, file)| {
-            let (file, error) =
-                file.as_ref().and_then(|file| Some((file, read::bytes(file.as_path()).err()?)))?;
-            Some(KeyPath::of("resolver").key(key).problem(format!("{file}: {error}")))
-        });
-        let mut problems: Vec<_> = unreadable.collect();
-
-        let token =
-            config.admin.as_ref().and_then(|admin| admin.token_file.as_ref()).and_then(|file| {
-                // It is an easy slip to write the token itself here, so no message repeats the path.
-                let token = self
-                    .read_unnamed(file)
-                    .map_err(|error| format!("`token_file`: {error}"))
-                    .and_then(|bytes| {
-                        Token::from_file(&bytes).map_err(|error| format!("`token_file` {error}"))
-                    });
-                token
-                    .map_err(|error| {
-                        problems.push(KeyPath::of("admin").key("token_file").problem(error))
-                    })
-                    .ok()
-            });
-        let passwords = self.passwords(&config, &mut problems);
-        match Credentials::load(&config, &mut |file| self.read(file)) {
-            Ok(credentials) if problems.is_empty() => {
-                return Ok(Bundle { config, credentials, token, passwords, sha256: None });
-            }
-            loaded => problems.extend(loaded.err().into_iter().flatten()),
-        }
-        Err(problems)
+        self.for_people(config::toml::report(
+            &self.input.name(),
+            self.toml().unwrap_or_default(),
+            problems,
+        ))
     }
 
-    fn passwords(
-        &mut self,
-        config: &Config,
-        problems: &mut Vec<Problem>,
-    ) -> HashMap<FilePath, Arc<Passwords>> {
-        let mut all = HashMap::new();
-        for block in config.blocks() {
-            let Some(auth) = config::on(block.rules.basic_auth.as_ref())
-                .filter(|auth| !all.contains_key(&auth.file))
-            else {
-                continue;
-            };
-            match self.read(&auth.file).and_then(|bytes| {
-                Passwords::parse(&bytes).map_err(|error| format!("{}: {error}", auth.file))
-            }) {
-                Ok(passwords) => drop(all.insert(auth.file.clone(), Arc::new(passwords))),
-                Err(error) => problems.push(block.path.key("basic_auth").problem(error)),
+    fn toml(&self) -> Result<&str, Report> {
+        match &self.content {
+            Content::Toml(text) => Ok(text),
+            Content::Nginx(lowered, _) => {
+                lowered.as_ref().map(|lowered| &*lowered.toml).map_err(Report::clone)
             }
         }
-        all
     }
 
-    fn read(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
-        self.read_unnamed(file).map_err(|error| format!("{}: {error}", file.under(self.directory)))
-    }
-
-    fn read_unnamed(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
-        let file = file.under(self.directory);
-        let read = || read::bytes(file.as_path()).map(Arc::from).map_err(|error| error.to_string());
-        self.contents.entry(file.as_path().to_owned()).or_insert_with(read).clone()
+    /// Points at what the user wrote. A variable may hold a secret, and the admin listener shows reports to anyone.
+    fn for_people(&self, report: Report) -> Report {
+        if let Some(lowered) = self.lowered() {
+            return lowered.relocate(&report);
+        }
+        let names = self
+            .toml()
+            .unwrap_or_default()
+            .split("${")
+            .skip(1)
+            .filter_map(|rest| rest.split([':', '}']).next());
+        let names: BTreeSet<_> = names.collect();
+        names.into_iter().fold(report, |report, name| match std::env::var(name) {
+            Ok(value) if value.len() >= SHORTEST_SECRET => {
+                report.replace(&value, &format!("${{{name}}}"))
+            }
+            _ => report,
+        })
     }
 }
 

@@ -159,7 +159,7 @@ impl Watcher {
     fn stamps(&self) -> Vec<Option<Stamp>> {
         let stamp = |path: &PathBuf| {
             // A pipe can be read only once.
-            let file = path.metadata().ok().filter(std::fs::Metadata::is_file)?;
+            let file = path.metadata().ok().filter(|file| file.is_file() || file.is_dir())?;
             Some(Stamp {
                 identity: (file.dev(), file.ino()),
                 size: file.size(),
@@ -179,7 +179,11 @@ impl Watcher {
             .filter_map(|path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok());
         // Writes to a mounted file are reported in the directory that it was mounted from.
         let live_in = targets.iter().filter_map(|target| {
-            if is_mount_point(target) { Some(&**target) } else { target.parent() }
+            if is_mount_point(target) || target.is_dir() {
+                Some(&**target)
+            } else {
+                target.parent()
+            }
         });
         let wanted: HashSet<_> = named_in.chain(live_in.map(Path::to_owned)).collect();
         {
@@ -237,7 +241,7 @@ impl Shared {
 }
 
 fn warn_if_mounted_alone(path: &Path) {
-    if is_mount_point(path) {
+    if is_mount_point(path) && !path.is_dir() {
         tracing::warn!(
             "{} is mounted as a single file, as Kubernetes does for `subPath`, so updates to a \
              ConfigMap or a Secret will never reach it; mount the directory instead",

@@ -9,8 +9,13 @@ use std::{
     net::{Ipv4Addr, TcpListener, UdpSocket},
 };
 
-use super::{Error, reload::Follow, run::Process};
-use crate::net::inherited::Inherited;
+use super::{
+    Error,
+    reload::{Follow, Reloader},
+    run::Process,
+    signals::Manner,
+};
+use crate::{net::inherited::Inherited, source::Input};
 
 pub async fn run() -> Result<(), Error> {
     let (a, b) = (upstream::start("a").await?, upstream::start("b").await?);
@@ -54,7 +59,11 @@ upstreams = ["{}", "{}"]
         ),
     )?;
 
-    let process = Process::with_file(&path, Follow::Changes, Inherited::default()).await?;
+    let process = Process::with_file(
+        Reloader::start(Input::at(&path), Follow::Changes)?,
+        Inherited::default(),
+    )
+    .await?;
     let (path, sick) = (path.display(), b.http);
     writeln!(
         io::stdout(),
@@ -82,7 +91,7 @@ evenkeel is balancing two built-in upstreams, a and b. In another terminal:
 Ctrl-C stops it.
 "
     )?;
-    process.serve().await
+    process.serve(Manner::Own).await
 }
 
 /// Each of the `preferred` ports, or another where that one is taken.

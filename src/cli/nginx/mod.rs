@@ -1,0 +1,193 @@
+//! The binary when it is called as `nginx`: nginx's flags, messages and signals.
+
+mod daemon;
+mod flags;
+mod pid_file;
+mod templates;
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
+
+use clap::{Parser, ValueEnum};
+use tracing::level_filters::LevelFilter;
+
+use self::{flags::Flags, pid_file::PidFile, templates::Overwrite};
+use super::{
+    Error, args,
+    log::{self, Log},
+    on_control_thread,
+    reload::{Follow, Reloader},
+    run::Process,
+    signals::{self, Manner},
+    systemd, user,
+};
+use crate::{
+    config::Ports,
+    net::inherited::Inherited,
+    nginx::{CONFIGURE_ARGUMENTS, ProcessSettings, VERSION},
+    observe::Target,
+    source::{Input, Source},
+};
+
+pub const USUAL_CONFIG: &str = "/etc/nginx/nginx.conf";
+
+pub fn is_called() -> bool {
+    let called = std::env::args_os().next().unwrap_or_default();
+    Path::new(&called).file_name().is_some_and(|name| name == "nginx" || name == "nginx-debug")
+}
+
+pub fn main() -> ExitCode {
+    let flags = match Flags::try_parse() {
+        Ok(flags) => flags,
+        Err(error) => {
+            return ExitCode::from(u8::from(error.print().is_err() || error.use_stderr()));
+        }
+    };
+    let outcome = match flags.signal {
+        _ if flags.version || flags.build => show_version(&flags),
+        _ if flags.test || flags.dump => test(&flags),
+        Some(order) => send(&flags, order),
+        None => start(&flags),
+    };
+    outcome.unwrap_or_else(|error| {
+        let _ = io::stderr().write_all(complaint(&error).as_bytes());
+        ExitCode::FAILURE
+    })
+}
+
+fn show_version(flags: &Flags) -> Result<ExitCode, Error> {
+    let mut text =
+        format!("nginx version: nginx/{VERSION} (evenkeel {})\n", env!("CARGO_PKG_VERSION"));
+    if flags.build {
+        text += "this is evenkeel, which reads nginx's config and follows that version's defaults\nbuilt with rustls\n";
+        text.extend(["TLS SNI support enabled\nconfigure arguments: ", CONFIGURE_ARGUMENTS, "\n"]);
+    }
+    io::stderr().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn test(flags: &Flags) -> Result<ExitCode, Error> {
+    let (input, mut stderr) = (flags.input(templates::expand(Overwrite::Never)), io::stderr());
+    let path = input.path.display();
+    let source =
+        match input.read().and_then(|source| source.load(Ports::Fixed).outcome.map(|_| source)) {
+            Ok(source) => source,
+            Err(report) => {
+                writeln!(
+                    stderr,
+                    "{}nginx: configuration file {path} test failed",
+                    complaint(&report.into())
+                )?;
+                return Ok(ExitCode::FAILURE);
+            }
+        };
+    if !flags.quiet {
+        writeln!(
+            stderr,
+            "nginx: the configuration file {path} syntax is ok\nnginx: configuration file {path} test is successful"
+        )?;
+    }
+    let mut shown = std::collections::HashSet::new();
+    for text in source.lowered().iter().filter(|_| flags.dump).flat_map(|lowered| &lowered.texts) {
+        if Path::new(&text.name).exists() && shown.insert(&text.name) {
+            writeln!(io::stdout(), "# configuration file {}:\n{}", text.name, text.content)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn send(flags: &Flags, order: flags::Order) -> Result<ExitCode, Error> {
+    let source = flags.input(templates::stream_files()).read()?;
+    source.parse(Ports::Fixed)?;
+    PidFile::signal(&settings(&source), order.signal())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start(flags: &Flags) -> Result<ExitCode, Error> {
+    // This changes the environment, so it comes before the first thread.
+    let sockets = systemd::sockets()?;
+    let input = flags.input(templates::expand(Overwrite::Always));
+    let source = input.read()?;
+    let (config, settings) = (source.parse(Ports::Fixed)?, settings(&source));
+    if settings.is_daemon && !daemon::is_one() {
+        return Ok(daemon::start(&config)?);
+    }
+    let (level, target) = error_log(flags, &settings);
+    let format = std::env::var("EVENKEEL_LOG_FORMAT")
+        .ok()
+        .and_then(|format| log::Format::from_str(&format, true).ok());
+    let warning = user::switch(&source, &config)?;
+    drop((source, config));
+    let log = Log::install(level, format.unwrap_or(log::Format::Text), &target);
+    warning.inspect(|warning| tracing::warn!("{warning}"));
+    let outcome = on_control_thread(serve(input, &settings, sockets, &log));
+    if let (Err(error), Target::File(_)) = (&outcome, &target) {
+        tracing::error!("{error}");
+    }
+    log.finish(None);
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(
+    input: Input,
+    settings: &ProcessSettings,
+    sockets: Inherited,
+    log: &Log,
+) -> Result<(), Error> {
+    let first = Reloader::start(
+        Input { admin_for_nginx: args::admin_from_environment(), ..input },
+        Follow::Changes,
+    )?;
+    let mut reopen = signals::reopen()?;
+    signals::survive_upgrade()?;
+    let process = Process::with_file(first, sockets).await?;
+    let _pid_file = PidFile::write(settings);
+    daemon::say_ready()?;
+    let follow_rotation = async {
+        while reopen.recv().await.is_some() {
+            log.reopen();
+        }
+    };
+    tokio::select! {
+        outcome = process.serve(Manner::Nginx) => outcome,
+        () = follow_rotation => Ok(()),
+    }
+}
+
+fn settings(source: &Source) -> ProcessSettings {
+    source.lowered().map(|lowered| lowered.process.clone()).unwrap_or_default()
+}
+
+fn error_log(flags: &Flags, settings: &ProcessSettings) -> (LevelFilter, Target) {
+    // What nginx logs as an error, such as an upstream that fails, is a warning here.
+    let level = match settings.error_log.as_ref().map_or("error", |(_, level)| level) {
+        "debug" => LevelFilter::DEBUG,
+        "info" | "notice" => LevelFilter::INFO,
+        "crit" | "alert" | "emerg" => LevelFilter::ERROR,
+        _ => LevelFilter::WARN,
+    };
+    let level = std::env::var("EVENKEEL_LOG_LEVEL")
+        .ok()
+        .and_then(|level| level.parse().ok())
+        .unwrap_or(level);
+    let path =
+        settings.error_log.as_ref().map(|(path, _)| path.clone()).or_else(|| flags.error_log());
+    (
+        level,
+        path.filter(|path| path != Path::new("stderr"))
+            .map_or(Target::Stderr, |path| Target::at(&path)),
+    )
+}
+
+/// In the form that scripts look for.
+fn complaint(error: &Error) -> String {
+    let Error::Config(report) = error else { return format!("nginx: [emerg] {error}\n") };
+    let line = |(file, line, message): (_, Option<usize>, _)| match line {
+        Some(line) => format!("nginx: [emerg] {message} in {file}:{line}\n"),
+        None => format!("nginx: [emerg] {message} in {file}\n"),
+    };
+    report.causes().map(line).collect()
+}

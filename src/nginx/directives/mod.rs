@@ -1,0 +1,276 @@
+//! Which directives there are, where each may stand, and what becomes of it.
+
+mod table;
+
+use std::{collections::HashMap, ops::RangeInclusive, sync::LazyLock};
+
+use self::table::{FAMILIES, TABLE};
+use super::{lowering::Lowering, syntax::Directive};
+use crate::config::nearest;
+
+/// The version of nginx whose defaults are followed.
+pub const VERSION: &str = "1.31.0";
+
+/// Says which modules there are, in the words that tools look for.
+pub const CONFIGURE_ARGUMENTS: &str = "--with-http_ssl_module --with-http_v2_module --with-http_realip_module \
+    --with-http_auth_request_module --with-http_stub_status_module --with-stream --with-stream_ssl_module \
+    --with-stream_ssl_preread_module --with-stream_realip_module --without-http-cache --without-http_ssi_module \
+    --without-http_userid_module --without-http_mirror_module --without-http_autoindex_module --without-http_referer_module \
+    --without-http_fastcgi_module --without-http_uwsgi_module --without-http_scgi_module --without-http_memcached_module \
+    --without-http_empty_gif_module --without-http_browser_module --without-http_tunnel_module --without-http_upstream_sticky_module \
+    --without-stream_pass_module";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Context {
+    Main,
+    Events,
+    Http,
+    Server,
+    Location,
+    /// An `if` in a location. One in a server holds only steps.
+    If,
+    ServerIf,
+    LimitExcept,
+    Upstream,
+    Stream,
+    StreamServer,
+    StreamUpstream,
+}
+
+/// Directives that have all this in common. Their names are parted by spaces.
+struct Row(&'static str, &'static [Context], Form, Support);
+
+enum Form {
+    /// With so many arguments.
+    Line(RangeInclusive<usize>),
+    /// `on` or `off`.
+    Flag,
+    /// One of these words.
+    Word(&'static [&'static str]),
+    /// With so many arguments, and directives inside.
+    Block(RangeInclusive<usize>),
+    /// With entries inside, which are no directives.
+    Entries(RangeInclusive<usize>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Support {
+    Yes,
+    /// Accepted, with this remark.
+    Ignored(&'static str),
+    /// Accepted only with one of these words, which ask for what evenkeel does anyway. Else, what to do instead.
+    Only(&'static [&'static str], &'static str),
+    /// What to do instead.
+    No(&'static str),
+}
+
+static ROWS: LazyLock<HashMap<&str, Vec<&Row>>> = LazyLock::new(|| {
+    let mut rows = HashMap::<_, Vec<_>>::new();
+    for row in TABLE {
+        for name in row.0.split_whitespace() {
+            rows.entry(name).or_default().push(row);
+        }
+    }
+    rows
+});
+
+pub fn is_for(name: &str, context: Context) -> bool {
+    ROWS.get(name).is_some_and(|rows| rows.iter().any(|row| row.1.contains(&context)))
+}
+
+pub fn is_only_for(name: &str, context: Context) -> bool {
+    ROWS.get(name).is_some_and(|rows| rows.iter().all(|row| row.1 == [context]))
+}
+
+/// Takes out of `block` all that has no effect or is refused, and says so of each.
+pub fn sift(lowering: &Lowering, block: &mut Directive, context: Context) {
+    if let Some(inside) = &mut block.block {
+        inside.retain_mut(|directive| is_kept(lowering, directive, context));
+    }
+}
+
+fn is_kept(lowering: &Lowering, directive: &mut Directive, context: Context) -> bool {
+    let name = directive.name.as_str();
+    let rows = ROWS.get(name).map_or(&[][..], Vec::as_slice);
+    let family =
+        || FAMILIES.iter().find(|(pattern, _)| fits(pattern, name)).map(|&(_, support)| support);
+    let row = rows.iter().find(|row| row.1.contains(&context));
+    let Some(support) = row.map(|row| row.3).or_else(|| family().filter(|_| rows.is_empty()))
+    else {
+        lowering.refuse(
+            directive,
+            if rows.is_empty() { unknown(name) } else { "is not allowed here".to_owned() },
+        );
+        return false;
+    };
+    let fault =
+        row.filter(|_| !matches!(support, Support::No(_))).and_then(|row| row.2.fault(directive));
+    match (fault, support) {
+        (Some(fault), _) => lowering.refuse(directive, fault),
+        (_, Support::Ignored(remark)) => lowering.note(directive, remark),
+        (_, Support::Only(words, _)) if words.contains(&directive.arg(0)) => {}
+        (_, Support::Only(_, instead) | Support::No(instead)) => {
+            lowering.refuse(directive, format!("is not supported; {instead}"))
+        }
+        (_, Support::Yes) => {
+            if let Some(inner) =
+                row.filter(|row| matches!(row.2, Form::Block(_))).and(context.inside(name))
+            {
+                sift(lowering, directive, inner);
+            }
+            return true;
+        }
+    }
+    false
+}
+
+/// `pattern` may begin or end with `*`.
+fn fits(pattern: &str, name: &str) -> bool {
+    let core = pattern.trim_matches('*');
+    match (pattern.starts_with('*'), pattern.ends_with('*')) {
+        (true, true) => name.contains(core),
+        (true, false) => name.ends_with(core),
+        (false, _) => name.starts_with(core),
+    }
+}
+
+fn unknown(name: &str) -> String {
+    let hint = nearest(name, ROWS.keys().copied())
+        .map_or("remove it, or keep nginx for this part".to_owned(), |other| {
+            format!("did you mean `{other}`?")
+        });
+    format!("is an unknown directive; {hint}")
+}
+
+impl Form {
+    fn fault(&self, directive: &Directive) -> Option<String> {
+        let is_one_of = |words: &[&str]| matches!(&directive.args[..], [word] if words.iter().any(|known| known.eq_ignore_ascii_case(word)));
+        let (counts, has_block) = match self {
+            Self::Line(counts) => (counts.clone(), false),
+            Self::Block(counts) | Self::Entries(counts) => (counts.clone(), true),
+            Self::Flag if !is_one_of(&["on", "off"]) => {
+                return Some("takes `on` or `off`".to_owned());
+            }
+            Self::Word(words) if !is_one_of(words) => {
+                return Some(format!("takes one of these here: {}", words.join(", ")));
+            }
+            Self::Flag | Self::Word(_) => (1..=1, false),
+        };
+        if has_block != directive.block.is_some() {
+            return Some(
+                if has_block {
+                    "needs a block in braces"
+                } else {
+                    "takes no block; has it lost its `;`?"
+                }
+                .to_owned(),
+            );
+        }
+        (!counts.contains(&directive.args.len()))
+            .then(|| "has the wrong number of arguments; has it lost its `;`?".to_owned())
+    }
+}
+
+impl Context {
+    fn inside(self, block: &str) -> Option<Self> {
+        Some(match (self, block) {
+            (_, "events") => Self::Events,
+            (_, "http") => Self::Http,
+            (_, "stream") => Self::Stream,
+            (Self::Stream, "server") => Self::StreamServer,
+            (Self::Stream, "upstream") => Self::StreamUpstream,
+            (_, "server") => Self::Server,
+            (_, "upstream") => Self::Upstream,
+            (_, "location") => Self::Location,
+            (Self::Server, "if") => Self::ServerIf,
+            (_, "if") => Self::If,
+            (_, "limit_except") => Self::LimitExcept,
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeMap, fmt::Write, path::Path};
+
+    use super::*;
+
+    fn page() -> String {
+        let list = |mut names: Vec<String>| {
+            names.sort_unstable();
+            names.dedup();
+            names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
+        };
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let named =
+            TABLE.iter().flat_map(|row| row.0.split_whitespace().map(|name| (name, row.1, row.3)));
+        for (name, contexts, support) in
+            named.chain(FAMILIES.iter().map(|&(pattern, support)| (pattern, &[][..], support)))
+        {
+            let is_in =
+                |wanted: &[Context]| contexts.iter().any(|context| wanted.contains(context));
+            let (name, places) = match support {
+                Support::Yes => {
+                    let places = [
+                        ("Top level", is_in(&[Context::Main])),
+                        ("`http`", is_in(&[Context::Http, Context::Server, Context::Location])),
+                        ("`stream`", is_in(&[Context::Stream, Context::StreamServer])),
+                        ("`upstream`", is_in(&[Context::Upstream, Context::StreamUpstream])),
+                    ];
+                    (
+                        name.to_owned(),
+                        places
+                            .into_iter()
+                            .filter(|place| place.1)
+                            .map(|place| (0, place.0))
+                            .collect(),
+                    )
+                }
+                Support::Ignored(remark) => (name.to_owned(), vec![(1, remark)]),
+                Support::Only(words, instead) => {
+                    (format!("{name}` other than `{}", words.join("` or `")), vec![(2, instead)])
+                }
+                Support::No(instead) => (name.to_owned(), vec![(2, instead)]),
+            };
+            for place in places {
+                groups.entry(place).or_default().push(name.clone());
+            }
+        }
+        let mut page = "# nginx's directives\n\nThis page is generated from `src/nginx/`, by `UPDATE_DOCS=1 cargo test --lib directives`. \
+            [Migrating from nginx](nginx.md) has\nthe differences. `include` works everywhere.\n".to_owned();
+        for (kind, heading) in [
+            "Supported\n\n| In |",
+            "Accepted, and listed by `check`\n\n| It |",
+            "Refused\n\n| Instead |",
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            write!(page, "\n## {heading} Directives |\n| --- | --- |\n").unwrap();
+            for ((_, title), names) in groups.iter().filter(|((own, _), _)| *own == kind) {
+                writeln!(page, "| {title} | {} |", list(names.clone())).unwrap();
+            }
+        }
+        page + "\n## Variables\n\n"
+            + &list(
+                crate::nginx::variables::known()
+                    .into_iter()
+                    .map(|name| format!("${name}"))
+                    .collect(),
+            )
+            + "\n"
+    }
+
+    #[test]
+    fn the_manuals_table_is_the_generated_one() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/nginx-directives.md");
+        if std::env::var_os("UPDATE_DOCS").is_some() {
+            std::fs::write(&path, page()).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(path).unwrap() == page(),
+            "run `UPDATE_DOCS=1 cargo test --lib directives`"
+        );
+    }
+}

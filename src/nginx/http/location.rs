@@ -1,0 +1,176 @@
+//! A server's or a location's own block: what it matches, what serves it, and the blocks inside it.
+
+use std::collections::HashSet;
+
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::tree::Node;
+use crate::{
+    config::RoutePath,
+    nginx::{
+        listen::Port,
+        lowering::{Lowering, Side},
+        output::{Keys, is, table},
+        regex::Case,
+        scope::Scope,
+        syntax::Directive,
+        variables::plain,
+    },
+};
+
+/// What a `location` matches.
+#[derive(Clone, Copy)]
+pub enum Match<'a> {
+    Exact(&'a str),
+    Prefix { text: &'a str, is_final: bool },
+    Regex(Case, &'a str),
+    Named(&'a str),
+}
+
+impl<'a> Match<'a> {
+    /// `None` if `block` is no location, or has an unknown modifier.
+    pub fn of(block: &'a Directive) -> Option<Self> {
+        let (modifier, text) = match &block.args[..] {
+            _ if block.name != "location" => return None,
+            [modifier, text] => (modifier.as_str(), text.as_str()),
+            [text] => ["=", "~*", "~", "@"]
+                .into_iter()
+                .find_map(|modifier| Some((modifier, text.strip_prefix(modifier)?)))
+                .unwrap_or(("", text)),
+            _ => return None,
+        };
+        Some(match modifier {
+            "=" => Self::Exact(text),
+            "" | "^~" => Self::Prefix { text, is_final: modifier == "^~" },
+            "~" => Self::Regex(Case::Kept, text),
+            "~*" => Self::Regex(Case::Ignored, text),
+            "@" => Self::Named(text),
+            _ => return None,
+        })
+    }
+
+    /// That of the location which `scope` is, or is in.
+    pub fn around(scope: &Scope<'a>) -> Option<Self> {
+        scope.outwards().find_map(|scope| Self::of(scope.block))
+    }
+
+    pub fn text(self) -> Option<&'a str> {
+        if let Self::Exact(text) | Self::Prefix { text, .. } = self { Some(text) } else { None }
+    }
+}
+
+/// A path that nginx compares as it stands, in the form that we decode.
+pub fn encoded(path: &str) -> String {
+    const SPECIAL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#').add(b'*');
+    utf8_percent_encode(path, SPECIAL).to_string()
+}
+
+/// Whether it has a `return` that nothing before it can skip.
+pub fn always_returns(block: &Directive) -> bool {
+    let Some(place) = block.inside().iter().position(|step| step.name == "return") else {
+        return false;
+    };
+    let mut may_skip = false;
+    for step in block.inside()[..place].iter().filter(|step| step.name != "location") {
+        step.walk(&mut |step| {
+            may_skip |= step.name == "break" || (step.name == "rewrite" && step.args.len() == 3)
+        });
+    }
+    !may_skip
+}
+
+impl Lowering {
+    pub(super) fn server_node(&self, own: Keys, server: &Scope<'_>, port: &Port<'_>) -> Node {
+        let mut node = self.node(own, server, port);
+        if server.is_on("ssl_reject_handshake") && port.flags.ssl {
+            node.own.set(
+                "steps",
+                vec![table([("respond", is("close"))])],
+                server.origin_of("ssl_reject_handshake"),
+            );
+        }
+        node
+    }
+
+    fn node(&self, mut own: Keys, scope: &Scope<'_>, port: &Port<'_>) -> Node {
+        let is_root = |location: &&Directive| {
+            matches!(Match::of(location), Some(Match::Prefix { text: "/" | "", .. }))
+        };
+        let is_never_served =
+            scope.block.name == "server" && scope.own("location").iter().any(is_root);
+        let (action, wants) =
+            self.rules(scope, port, !is_never_served && !always_returns(scope.block));
+        let steps = self.steps(scope, port, (&action, &wants));
+        own.set_if("internal", scope.get("internal").map(|_| true), scope.origin_of("internal"));
+        own.set_if("steps", (!steps.is_empty()).then_some(steps), scope.origin());
+        own.extend(action);
+
+        let paths: HashSet<_> = scope
+            .own("location")
+            .iter()
+            .filter_map(|location| Match::of(location)?.text())
+            .collect();
+        let (mut inner, mut redirected) = (Vec::new(), HashSet::new());
+        for location in scope.own("location") {
+            let Some(own) = self.matching(location) else { continue };
+            let scope = Scope::new(location, Some(scope));
+            let is_proxied =
+                !(scope.own("proxy_pass").is_empty() && scope.own("grpc_pass").is_empty());
+            let without_slash =
+                Match::of(location).and_then(Match::text).and_then(|path| path.strip_suffix('/'));
+            if let Some(path) = without_slash.filter(|&path| {
+                is_proxied && !path.is_empty() && !paths.contains(path) && redirected.insert(path)
+            }) {
+                inner.push(self.slash_redirect(path, &scope, port));
+            }
+            inner.push(self.node(own, &scope, port));
+        }
+        Node { origin: scope.origin(), own, wants, inner }
+    }
+
+    /// A proxied `/app/` sends those who ask for `/app` there.
+    fn slash_redirect(&self, path: &str, scope: &Scope<'_>, port: &Port<'_>) -> Node {
+        let (mut own, origin) = (Keys::default(), scope.origin());
+        own.set("prefix", encoded(path), origin);
+        own.set("exact", true, origin);
+        own.set_if("internal", scope.get("internal").map(|_| true), origin);
+        let redirect = table([
+            ("to", is(plain(&encoded(path)) + "/")),
+            ("status", is(301)),
+            ("keep_query", is(true)),
+        ]);
+        own.set("steps", vec![table([("redirect", is(redirect))])], origin);
+        Node { origin, own, wants: self.rules(scope, port, false).1, inner: Vec::new() }
+    }
+
+    /// `None` if it can match nothing.
+    fn matching(&self, location: &Directive) -> Option<Keys> {
+        let (mut keys, origin) = (Keys::default(), location.origin);
+        let reach = self.require(
+            Match::of(location),
+            location,
+            "one of `=`, `^~`, `~` and `~*` before its path, or none",
+        )?;
+        match reach {
+            Match::Regex(case, regex) => {
+                keys.set("regex", self.regex(location, Side::Http, (case, regex)), origin)
+            }
+            Match::Named(name) => keys.set("name", name, origin),
+            Match::Exact(text) | Match::Prefix { text, .. } => {
+                let path = encoded(if text.is_empty() { "/" } else { text });
+                if text.contains("//") || RoutePath::try_from(path.clone()).is_err() {
+                    self.note(location, "can match no request, in nginx either, and is left out");
+                    return None;
+                }
+                keys.set("prefix", path, origin);
+                keys.set_if("exact", matches!(reach, Match::Exact(_)).then_some(true), origin);
+                keys.set_if(
+                    "final",
+                    matches!(reach, Match::Prefix { is_final: true, .. }).then_some(true),
+                    origin,
+                );
+            }
+        }
+        Some(keys)
+    }
+}

@@ -1,0 +1,246 @@
+//! `set`, `rewrite`, `return`, `break`, `if` and `limit_except`.
+
+use super::{location::always_returns, tree::changes};
+use crate::nginx::{
+    listen::Port,
+    lowering::{Lowering, Side},
+    output::{Keys, Value, is, table},
+    regex::Case,
+    scope::Scope,
+    syntax::Directive,
+    variables::Setting,
+};
+
+/// A block's action, and the settings that it wants.
+type Rules<'a> = (&'a Keys, &'a Keys);
+
+impl Lowering {
+    pub(super) fn steps(&self, scope: &Scope<'_>, port: &Port<'_>, rules: Rules<'_>) -> Vec<Value> {
+        let setting = Setting::new(Side::Http, scope);
+        let mut steps: Vec<_> = scope
+            .own("limit_except")
+            .iter()
+            .map(|block| self.limit_except(&Scope::new(block, Some(scope)), port, rules))
+            .collect();
+        // The last `if` that holds decides alone, so one that changes nothing still undoes another.
+        let mut has_applied = false;
+        for directive in scope.block.inside() {
+            if directive.name != "if" {
+                steps.extend(self.step(directive, setting));
+                continue;
+            }
+            let inner = Scope::new(directive, Some(scope));
+            let apply = (scope.block.name == "location")
+                .then(|| self.apply(&inner, port, rules))
+                .filter(|keys| has_applied || !keys.0.is_empty());
+            has_applied |= apply.is_some();
+            let mut inside: Vec<_> = directive
+                .inside()
+                .iter()
+                .filter_map(|step| self.step(step, Setting::new(Side::Http, &inner)))
+                .collect();
+            let mut step: toml::Table = self
+                .condition(directive, setting)
+                .into_iter()
+                .chain(apply.map(|keys| ("apply".to_owned(), keys.to_value())))
+                .collect();
+            match &mut inside[..] {
+                [] => {}
+                [Value::Table(only)] => step.extend(std::mem::take(only)),
+                _ => drop(step.insert("steps".to_owned(), inside.into())),
+            }
+            // A rewrite that does not match must not keep the rules of its `if` from applying.
+            if step.contains_key("apply") && step.contains_key("regex") {
+                let own = ["regex", "rewrite", "keep_query", "redirect", "then"]
+                    .map(|key| (key, step.remove(key)));
+                step.insert("steps".to_owned(), vec![table(own)].into());
+            }
+            steps.push(step.into());
+        }
+        steps
+    }
+
+    /// What differs in a block inside a location.
+    fn apply(&self, inner: &Scope<'_>, port: &Port<'_>, (action, wants): Rules<'_>) -> Keys {
+        let is_served = !always_returns(inner.block)
+            && (!action.0.is_empty() || inner.block.name == "limit_except");
+        let (own_action, own_wants) = self.rules(inner, port, is_served);
+        let mut keys =
+            if own_action.to_value() == action.to_value() { Keys::default() } else { own_action };
+        keys.extend(changes(&own_wants, |name| wants.get(name).cloned()));
+        keys
+    }
+
+    /// For the other methods, it takes the place of the location and of all its steps.
+    fn limit_except(&self, inner: &Scope<'_>, port: &Port<'_>, rules: Rules<'_>) -> Value {
+        let mut methods: Vec<_> =
+            inner.block.args.iter().map(|method| method.to_ascii_uppercase()).collect();
+        methods.extend(methods.iter().any(|method| method == "GET").then(|| "HEAD".to_owned()));
+        let apply = self.apply(inner, port, rules);
+        table([
+            ("unless", is(table([("value", is("$method")), ("is", is(methods))]))),
+            ("apply", is(apply.to_value())),
+            ("then", is("serve")),
+        ])
+    }
+
+    fn step(&self, directive: &Directive, setting: Setting<'_>) -> Option<Value> {
+        match directive.name.as_str() {
+            "set" => Some(self.set_step(directive, setting)),
+            "break" => Some(table([("then", is("serve"))])),
+            "rewrite" => Some(self.rewrite(directive, setting)),
+            "return" => self.answer(directive, setting),
+            _ => None,
+        }
+    }
+
+    pub(in crate::nginx) fn set_step(&self, set: &Directive, setting: Setting<'_>) -> Value {
+        let value = is(self.template(set, set.arg(1), setting));
+        if ["$args", "$query_string"].contains(&set.arg(0)) && setting.side == Side::Http {
+            return table([("query", value)]);
+        }
+        if ["$limit_rate", "$uri", "$host", "$scheme", "$remote_addr"].contains(&set.arg(0))
+            || !set.arg(0).starts_with('$')
+        {
+            self.refuse(set, "needs a variable of your own, or `$args`");
+        }
+        table([(
+            "set",
+            is(table([(
+                self.names.borrow().own(setting.side, set.arg(0)).unwrap_or_default(),
+                value,
+            )])),
+        )])
+    }
+
+    fn rewrite(&self, rewrite: &Directive, setting: Setting<'_>) -> Value {
+        let regex = (rewrite.arg(0) != "^")
+            .then(|| self.regex(rewrite, Side::Http, (Case::Kept, rewrite.arg(0))).into());
+        let (to, keeps_query) =
+            rewrite.arg(1).strip_suffix('?').map_or((rewrite.arg(1), true), |to| (to, false));
+        let is_url = ["http://", "https://", "$scheme"].iter().any(|start| to.starts_with(start));
+        let then = match rewrite.arg(2) {
+            flag @ ("" | "last" | "break" | "redirect" | "permanent")
+                if is_url || flag.len() > "break".len() =>
+            {
+                let status = (flag == "permanent").then_some(301.into());
+                let redirect = [
+                    ("to", is(self.template(rewrite, to, setting))),
+                    ("status", status),
+                    ("keep_query", keeps_query.then_some(true.into())),
+                ];
+                return table([("regex", regex), ("redirect", is(table(redirect)))]);
+            }
+            "" => None,
+            "last" => is("route"),
+            "break" => is("serve"),
+            other => {
+                self.refuse_parameter(rewrite, other);
+                None
+            }
+        };
+        // nginx takes the new path as decoded already.
+        let (path, query) = to.split_at(to.find('?').unwrap_or(to.len()));
+        let to = self.template(
+            rewrite,
+            &(path.replace('%', "%25").replace('#', "%23") + query),
+            setting,
+        );
+        table([
+            ("regex", regex),
+            ("rewrite", is(to)),
+            ("keep_query", (!keeps_query).then_some(false.into())),
+            ("then", then),
+        ])
+    }
+
+    fn answer(&self, answer: &Directive, setting: Setting<'_>) -> Option<Value> {
+        let is_url = answer.args.len() == 1
+            && ["http://", "https://", "$scheme"]
+                .iter()
+                .any(|start| answer.arg(0).starts_with(start));
+        let (status, text) = if is_url {
+            (Some(302), answer.arg(0))
+        } else {
+            (answer.arg(0).parse::<u32>().ok(), answer.arg(1))
+        };
+        let status = self.require(
+            status.filter(|status| (200..1000).contains(status)),
+            answer,
+            "a status from 200 to 999, or a URL",
+        )?;
+        let template = (!text.is_empty()).then(|| self.template(answer, text, setting).into());
+        let respond = match (status, template) {
+            (301..=303 | 307 | 308, to @ Some(_)) => {
+                return Some(table([(
+                    "redirect",
+                    is(table([("to", to), ("status", is(status))])),
+                )]));
+            }
+            (444 | 408 | 499, None) => "close".into(),
+            (204 | 304 | 400.., None) => status.into(),
+            (_, body) => {
+                let escape = text.contains('$').then(|| "none".into());
+                table([
+                    ("status", (status != 200).then(|| status.into())),
+                    ("body", body),
+                    ("content_type", is("by-extension")),
+                    ("escape", escape),
+                ])
+            }
+        };
+        Some(table([("respond", Some(respond))]))
+    }
+
+    /// The key of the step, and its value.
+    fn condition(&self, block: &Directive, setting: Setting<'_>) -> Option<(String, Value)> {
+        let mut words: Vec<_> = block.args.iter().map(String::as_str).collect();
+        let last = words.len() - 1;
+        words[0] = self.require(words[0].strip_prefix('('), block, "a condition in brackets")?;
+        words[last] =
+            self.require(words[last].strip_suffix(')'), block, "a condition in brackets")?;
+        // A bracket that stood alone leaves an empty word, which is no empty string in quotes.
+        let words = &words[usize::from(block.args[0] == "(")
+            ..words.len() - usize::from(last > 0 && block.args[last] == ")")];
+
+        let template = |text| is(self.template(block, text, setting));
+        let (operator, condition) = match *words {
+            [value] if value.starts_with('$') => ("", template(value)),
+            [value, operator @ ("=" | "!="), other] => {
+                (operator, is(table([("value", template(value)), ("is", template(other))])))
+            }
+            [value, operator @ ("~" | "~*" | "!~" | "!~*"), regex] => {
+                let case = if operator.ends_with('*') { Case::Ignored } else { Case::Kept };
+                (
+                    operator,
+                    is(table([
+                        ("value", template(value)),
+                        ("matches", is(self.regex(block, Side::Http, (case, regex)))),
+                    ])),
+                )
+            }
+            [operator, path] => {
+                let kinds =
+                    [("-f", "file"), ("-d", "directory"), ("-e", "any"), ("-x", "executable")];
+                let kind =
+                    kinds.into_iter().find(|(test, _)| *test == operator.trim_start_matches('!'));
+                (
+                    operator,
+                    kind.map(|(_, kind)| {
+                        table([
+                            ("exists", is(self.path_template(block, path, setting))),
+                            ("kind", is(kind)),
+                        ])
+                    }),
+                )
+            }
+            _ => ("", None),
+        };
+        let condition = self.require(
+            condition,
+            block,
+            "a variable, a comparison, a regex or a test of a file",
+        )?;
+        Some((if operator.starts_with('!') { "unless" } else { "if" }.to_owned(), condition))
+    }
+}

@@ -1,0 +1,242 @@
+//! `listen`: which servers share a socket.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
+
+use super::{
+    access::everyone,
+    lowering::{Lowering, Side},
+    output::{Keys, Value, is, table},
+    scope::Scope,
+    syntax::{Directive, Origin},
+    values::{period, time},
+};
+use crate::config::{Listen, ListenAddress};
+
+/// What becomes one listener.
+pub struct Port<'a> {
+    pub listen: Listen,
+    pub origin: Origin,
+    pub flags: Flags,
+    pub members: Vec<Member<'a>>,
+}
+
+/// One `listen` that has any of these gives it to all on the socket.
+#[derive(Clone, Default, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "they are nginx's own flags")]
+pub struct Flags {
+    pub udp: bool,
+    pub ssl: bool,
+    pub http2: bool,
+    pub proxy_protocol: bool,
+    keepalive: Option<Value>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub server: &'a Scope<'a>,
+    /// If it listens on one address, and others on all of them.
+    pub address: Option<IpAddr>,
+    pub is_default: bool,
+}
+
+impl<'a> Port<'a> {
+    pub fn is_unix(&self) -> bool {
+        matches!(self.listen.first, ListenAddress::Unix(_))
+    }
+
+    /// The one whose settings hold before a request has named a host.
+    pub fn default_server(&self) -> &'a Scope<'a> {
+        self.members
+            .iter()
+            .find(|member| member.is_default && member.address.is_none())
+            .unwrap_or(&self.members[0])
+            .server
+    }
+
+    /// Those that do not depend on a server.
+    pub fn keys(&self, protocol: &str) -> Keys {
+        let mut keys = Keys::default();
+        keys.set("protocol", protocol, self.origin);
+        keys.set("listen", self.listen.to_string(), self.origin);
+        keys.set_if("proxy_protocol_from", self.flags.proxy_protocol.then(everyone), self.origin);
+        keys.set_if("tcp_keepalive", self.flags.keepalive.clone(), self.origin);
+        keys
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let outline = |member: &Member<'a>| {
+            (std::ptr::from_ref(member.server), member.address, member.is_default)
+        };
+        self.flags == other.flags
+            && self.members.iter().map(outline).eq(other.members.iter().map(outline))
+    }
+}
+
+impl Lowering {
+    pub fn ports<'a>(&self, side: Side, servers: &'a [Scope<'a>]) -> Vec<Port<'a>> {
+        let (mut ports, mut places) = (Vec::<Port<'_>>::new(), HashMap::new());
+        for server in servers {
+            let implied = Directive {
+                name: "listen".to_owned(),
+                args: vec!["80".to_owned()],
+                block: None,
+                origin: server.origin(),
+            };
+            if server.own("listen").is_empty() && side == Side::Stream {
+                self.refuse(server.block, "needs `listen`");
+            }
+            let implied =
+                (server.own("listen").is_empty() && side == Side::Http).then_some(&implied);
+            for listen in server.own("listen").iter().copied().chain(implied) {
+                let Some((address, flags, is_default)) = self.listen(listen, side) else {
+                    continue;
+                };
+                let place = *places.entry((flags.udp, address.clone())).or_insert(ports.len());
+                if place == ports.len() {
+                    ports.push(Port {
+                        listen: address,
+                        origin: listen.origin,
+                        flags: flags.clone(),
+                        members: Vec::new(),
+                    });
+                }
+                let Port { flags: all, members, .. } = &mut ports[place];
+                (all.ssl, all.http2, all.proxy_protocol) = (
+                    all.ssl | flags.ssl,
+                    all.http2 | flags.http2,
+                    all.proxy_protocol | flags.proxy_protocol,
+                );
+                all.keepalive = all.keepalive.take().or(flags.keepalive);
+                if is_default && members.iter().any(|member| member.is_default) {
+                    self.refuse(listen, "names a second default server for this address");
+                }
+                members.push(Member { server, address: None, is_default });
+            }
+        }
+        for port in
+            ports.iter_mut().filter(|port| port.members.iter().all(|member| !member.is_default))
+        {
+            port.members[0].is_default = true;
+        }
+        self.merge(ports, &places)
+    }
+
+    /// One address joins the wildcard of its port, as it does in nginx. Two wildcards that are alike become one.
+    fn merge<'a>(
+        &self,
+        ports: Vec<Port<'a>>,
+        places: &HashMap<(bool, Listen), usize>,
+    ) -> Vec<Port<'a>> {
+        let mut ports: Vec<_> = ports.into_iter().map(Some).collect();
+        let place_of = |port: &Port<'_>, address: ListenAddress| {
+            places.get(&(port.flags.udp, port.listen.at(address))).copied()
+        };
+        for place in 0..ports.len() {
+            let Some(port) = &ports[place] else { continue };
+            let ListenAddress::At(address) = port.listen.first else { continue };
+            let wildcard = ListenAddress::At(
+                (
+                    if address.is_ipv4() {
+                        Ipv4Addr::UNSPECIFIED.into()
+                    } else {
+                        IpAddr::from([0; 16])
+                    },
+                    address.port(),
+                )
+                    .into(),
+            );
+            let wider = place_of(port, wildcard)
+                .or(place_of(port, ListenAddress::Everywhere(address.port())))
+                .filter(|_| !address.ip().is_unspecified());
+            let Some((wider, port)) = wider.and_then(|wider| Some((wider, ports[place].take()?)))
+            else {
+                continue;
+            };
+            if let Some(wider) = &mut ports[wider] {
+                if (wider.flags.ssl, wider.flags.proxy_protocol)
+                    != (port.flags.ssl, port.flags.proxy_protocol)
+                {
+                    self.refuse_at(port.origin, "`ssl` and `proxy_protocol` have to be the same on all addresses of a port that also has a wildcard");
+                }
+                wider.members.extend(
+                    port.members
+                        .iter()
+                        .map(|member| Member { address: Some(address.ip()), ..*member }),
+                );
+            }
+        }
+        for place in 0..ports.len() {
+            let is_wildcard = |port: &&Port<'_>| matches!(port.listen.first, ListenAddress::At(at) if at.ip() == Ipv4Addr::UNSPECIFIED);
+            let Some(port) = ports[place].as_ref().filter(is_wildcard) else { continue };
+            let number = port.listen.first.port();
+            let twin = place_of(port, ListenAddress::At((IpAddr::from([0; 16]), number).into()));
+            if let Some(twin) =
+                twin.filter(|&twin| ports[twin].as_ref().is_some_and(|twin| twin.is_like(port)))
+            {
+                ports[twin] = None;
+                ports[place].iter_mut().for_each(|port| {
+                    port.listen = port.listen.at(ListenAddress::Everywhere(number))
+                });
+            }
+        }
+        ports.into_iter().flatten().collect()
+    }
+
+    fn listen(&self, listen: &Directive, side: Side) -> Option<(Listen, Flags, bool)> {
+        let text = listen.arg(0);
+        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+            _ if text.starts_with(|first: char| first.is_ascii_digit())
+                && !text.contains(['.', ':']) =>
+            {
+                ("*", text)
+            }
+            Some(split) => split,
+            None => (text, "80"),
+        };
+        let host = match host {
+            "*" | "" => "0.0.0.0",
+            "[::]" if listen.has_word("ipv6only=off") => "",
+            _ => host,
+        };
+        let address = Listen::try_from(format!("{host}:{port}")).ok();
+        let address = self.require(address, listen, "a port, an IP address with or without one, `localhost`, or `unix:` and an absolute path")?;
+
+        let (mut flags, mut is_default) = (Flags::default(), false);
+        for parameter in &listen.args[1..] {
+            match parameter.split_once('=').unwrap_or((parameter, "")) {
+                ("default_server" | "default", "") => is_default = true,
+                ("ssl", "") => flags.ssl = true,
+                ("http2", "") if side == Side::Http => flags.http2 = true,
+                ("udp", "") if side == Side::Stream => flags.udp = true,
+                ("proxy_protocol", "") => flags.proxy_protocol = true,
+                ("so_keepalive", value) => flags.keepalive = keepalive(value),
+                ("quic", "") => self.refuse(listen, "asks for HTTP/3, which evenkeel does not speak; remove this line, and clients will use HTTP/2"),
+                ("ipv6only" | "reuseport" | "bind", _) => {}
+                (name @ ("backlog" | "rcvbuf" | "sndbuf" | "deferred" | "fastopen" | "multipath"), _) => {
+                    self.note(listen, format!("has `{name}`, which is tuning and has no effect"));
+                }
+                _ => self.refuse_parameter(listen, parameter),
+            }
+        }
+        Some((address, flags, is_default))
+    }
+}
+
+/// `on`, `off`, or `idle:interval:probes`, of which any may be left to the kernel's defaults.
+pub fn keepalive(text: &str) -> Option<Value> {
+    let mut parts = text.split(':');
+    let mut next = |default| parts.next().and_then(time).unwrap_or(Duration::from_secs(default));
+    let [idle, interval] = [next(7200), next(75)]
+        .map(|time| is(period(time.clamp(Duration::from_secs(1), Duration::from_hours(9)))));
+    (text != "off").then(|| {
+        table([
+            ("idle", idle),
+            ("interval", interval),
+            ("probes", is(next(9).as_secs().clamp(1, 127).cast_signed())),
+        ])
+    })
+}

@@ -1,0 +1,367 @@
+//! `upstream`, and the address in a `proxy_pass`. Each becomes a pool for every way in which it is dialled.
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use super::{
+    access::everyone,
+    lowering::{Lowering, Side},
+    output::{Document, Keys, Value, is, quoted, table},
+    scope::Scope,
+    syntax::{Directive, Origin},
+    values::{period, time},
+    variables::Setting,
+};
+use crate::config::{Listen, UpstreamAddress};
+
+#[derive(Default)]
+pub struct Pools {
+    all: Vec<Pool>,
+    /// By what is dialled and how.
+    places: HashMap<(Base, String), usize>,
+    names: HashSet<String>,
+    pub checks: HashMap<Base, (Value, Origin)>,
+    /// Where the config listens, so that a pool may lead back there, as it may in nginx.
+    pub listens: Vec<Listen>,
+}
+
+/// An upstream's name or an address, and whether it is sent datagrams.
+pub type Base = (Side, String, bool);
+
+struct Pool {
+    name: String,
+    base: Base,
+    origin: Origin,
+    keys: Keys,
+}
+
+/// What a pool dials.
+pub enum Destination<'a> {
+    Upstream(&'a Directive),
+    Address(UpstreamAddress),
+    /// One of our templates.
+    Given(String),
+}
+
+/// How it is dialled.
+#[derive(Clone, Default)]
+pub struct Dialling {
+    pub keys: Keys,
+    pub is_udp: bool,
+    /// Statuses that count as failures.
+    pub failing: Vec<u32>,
+}
+
+impl Pools {
+    pub fn into_document(self) -> Document {
+        let mut document = Document::default();
+        for Pool { name, base, origin, mut keys } in self.all {
+            let entries = keys.get("upstreams").and_then(Value::as_array).into_iter().flatten();
+            let mut addresses = entries.filter_map(|entry| {
+                UpstreamAddress::try_from(
+                    entry.get("address").unwrap_or(entry).as_str()?.to_owned(),
+                )
+                .ok()
+            });
+            let may_loop = keys.get("address").is_some()
+                || addresses.any(|address| {
+                    self.listens.iter().any(|listen| listen.surely_receives(&address))
+                });
+            if keys.get("address").is_none() {
+                let (check, origin) = self
+                    .checks
+                    .get(&base)
+                    .cloned()
+                    .unwrap_or((table([("check", is("none"))]), origin));
+                keys.set("health", check, origin);
+            }
+            keys.set_if("may_loop", (may_loop && base.0 == Side::Http).then_some(true), origin);
+            document.add(format!("[pool.{}]", quoted(&name)), origin, keys);
+        }
+        document
+    }
+}
+
+impl Destination<'_> {
+    pub fn base(&self, side: Side, dialling: &Dialling) -> Base {
+        let name = match self {
+            Self::Upstream(upstream) => upstream.arg(0).to_owned(),
+            Self::Address(address) => address.to_string(),
+            Self::Given(address) => address.replace('$', ""),
+        };
+        (side, name, dialling.is_udp)
+    }
+}
+
+impl Lowering {
+    /// Gives the pool's name.
+    pub fn pool(
+        &self,
+        pass: &Directive,
+        destination: &Destination<'_>,
+        dialling: &Dialling,
+        setting: Setting<'_>,
+    ) -> String {
+        let base = destination.base(setting.side, dialling);
+        let mut own = dialling.keys.clone();
+        if let Destination::Given(address) = destination {
+            own.extend(self.given(pass, address, setting.scope));
+        }
+        let failing =
+            if matches!(destination, Destination::Given(_)) { &[][..] } else { &dialling.failing };
+        let identity = (base.clone(), format!("{}{failing:?}", own.to_value()));
+        if let Some(&place) = self.pools.borrow().places.get(&identity) {
+            return self.pools.borrow().all[place].name.clone();
+        }
+        let statuses = (setting.side == Side::Http).then(|| Value::from(failing.to_vec()));
+        let mut keys = Keys::default();
+        match destination {
+            Destination::Upstream(upstream) => keys = self.upstream(upstream, statuses, setting),
+            Destination::Address(address) => {
+                keys.set("upstreams", vec![address.to_string()], pass.origin);
+                keys.set(
+                    "passive",
+                    passive(
+                        matches!(address, UpstreamAddress::Host(..)).into(),
+                        DEFAULT_TIMEOUT,
+                        statuses,
+                    ),
+                    pass.origin,
+                );
+            }
+            Destination::Given(_) => {}
+        }
+        keys.extend(own);
+
+        let pools = &mut *self.pools.borrow_mut();
+        let wish: String = base
+            .1
+            .chars()
+            .filter(|letter| !letter.is_control() && !letter.is_whitespace())
+            .take(120)
+            .collect();
+        let name = (1..)
+            .map(|number| if number == 1 { wish.clone() } else { format!("{wish}-{number}") })
+            .take(pools.names.len() + 2)
+            .find(|name| !name.is_empty() && !pools.names.contains(name))
+            .unwrap_or_default();
+        pools.names.insert(name.clone());
+        pools.places.insert(identity, pools.all.len());
+        pools.all.push(Pool { name: name.clone(), base, origin: pass.origin, keys });
+        name
+    }
+
+    fn given(&self, pass: &Directive, address: &str, scope: &Scope<'_>) -> Keys {
+        let (mut keys, resolver) = (Keys::default(), scope.get("resolver"));
+        let has = |word| resolver.is_some_and(|resolver| resolver.has_word(word));
+        keys.set("address", address, pass.origin);
+        keys.set(
+            "allow",
+            if has("ipv6=off") {
+                vec!["0.0.0.0/0"].into()
+            } else if has("ipv4=off") {
+                vec!["::/0"].into()
+            } else {
+                everyone()
+            },
+            pass.origin,
+        );
+        if let Some(resolver) = resolver {
+            let servers: Vec<_> =
+                resolver.args.iter().filter(|word| !word.contains('=')).cloned().collect();
+            if servers.iter().all(|server| {
+                server.parse::<SocketAddr>().is_ok()
+                    || server.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            }) {
+                let bare = |server: String| {
+                    if server.ends_with(']') {
+                        server.trim_matches(['[', ']']).to_owned()
+                    } else {
+                        server
+                    }
+                };
+                keys.set(
+                    "name_servers",
+                    servers.into_iter().map(bare).collect::<Vec<_>>(),
+                    resolver.origin,
+                );
+            } else {
+                self.note(resolver, "names its server by a host name, so the servers of resolv.conf are asked instead");
+            }
+        }
+        keys
+    }
+
+    fn upstream(
+        &self,
+        upstream: &Directive,
+        statuses: Option<Value>,
+        setting: Setting<'_>,
+    ) -> Keys {
+        let (scope, mut keys) = (Scope::new(upstream, None), Keys::default());
+        let method = upstream.inside().iter().rfind(|method| {
+            ["hash", "ip_hash", "least_conn", "least_time", "random"]
+                .contains(&method.name.as_str())
+        });
+        let is_hashed = method.is_some_and(|method| method.name.ends_with("hash"));
+        let mut servers: Vec<_> = scope
+            .own("server")
+            .iter()
+            .filter_map(|server| self.server(server, setting.side))
+            .collect();
+        let is_lone = servers.len() == 1;
+        // One that is down keeps its place only where that decides who gets a key.
+        if !is_hashed && servers.iter().any(|server| !server.is_down) {
+            servers.retain(|server| !server.is_down);
+        }
+        let Some((failures, timeout)) =
+            servers.first().map(|first| (first.failures, first.timeout))
+        else {
+            self.refuse(upstream, "needs a `server`");
+            return keys;
+        };
+        let is_consistent = method.is_some_and(|method| method.has_word("consistent"));
+        let mut seen = HashSet::new();
+        let entries = servers.iter().map(|server @ Server { address, written, keys, .. }| {
+            let mut entry = keys.clone();
+            entry.set_if(
+                "failures",
+                (server.failures != failures).then_some(server.failures),
+                upstream.origin,
+            );
+            entry.set_if(
+                "eject_for",
+                (server.timeout != timeout).then(|| period(server.timeout)),
+                upstream.origin,
+            );
+            entry.set_if("repeat", (!seen.insert(address)).then_some(true), upstream.origin);
+            entry.set_if(
+                "hash_as",
+                Some(written.as_str())
+                    .filter(|&written| is_consistent && written != address.to_string()),
+                upstream.origin,
+            );
+            if entry.0.len() == 1 { address.to_string().into() } else { entry.to_value() }
+        });
+        keys.set("upstreams", entries.collect::<Vec<_>>(), upstream.origin);
+        if let Some(method) = method {
+            self.balance(method, &mut keys, setting);
+        }
+        keys.set_if(
+            "slow_start",
+            servers.iter().filter_map(|server| server.slow_start).max().map(period),
+            upstream.origin,
+        );
+        // A lone server is never given up on, but one name may stand for several.
+        let is_one_address = is_lone
+            && !matches!(servers[0].address, UpstreamAddress::Host(..) | UpstreamAddress::Srv(_));
+        keys.set_if("last_resort", (!is_lone).then_some(false), upstream.origin);
+        keys.set(
+            "passive",
+            passive(if is_one_address { 0 } else { failures }, timeout, statuses),
+            upstream.origin,
+        );
+        keys
+    }
+
+    fn balance(&self, method: &Directive, keys: &mut Keys, setting: Setting<'_>) {
+        let balance = match (method.name.as_str(), method.arg(1)) {
+            ("hash", "") => "nginx-hash",
+            ("hash", "consistent") => "nginx-consistent",
+            ("hash", other) => return self.refuse_parameter(method, other),
+            ("ip_hash", _) => "nginx-ip-hash",
+            ("least_conn", _) => "least-conn",
+            ("least_time", _) => "least-latency",
+            _ if method.has_word("two") => "random-two",
+            _ => return self.note(method, "becomes round-robin, which gives the same shares"),
+        };
+        keys.set("balance", balance, method.origin);
+        if method.name == "hash" {
+            keys.set("hash_on", self.template(method, method.arg(0), setting), method.origin);
+        }
+    }
+
+    fn server(&self, server: &Directive, side: Side) -> Option<Server> {
+        let (written, origin) = (server.arg(0), server.origin);
+        let service = server.args.iter().find_map(|parameter| parameter.strip_prefix("service="));
+        let address = match service {
+            Some(service) if service.contains('.') => {
+                UpstreamAddress::try_from(format!("srv:{service}.{written}")).ok()
+            }
+            Some(service) => {
+                UpstreamAddress::try_from(format!("srv:_{service}._tcp.{written}")).ok()
+            }
+            None => address(written, (side == Side::Http).then_some(80)),
+        };
+        let address =
+            self.require(address, server, "a host and a port, or `unix:` and an absolute path")?;
+        let mut keys = Keys::default();
+        keys.set("address", address.to_string(), origin);
+        let mut entry = Server {
+            address,
+            written: written.to_owned(),
+            keys,
+            failures: 1,
+            timeout: DEFAULT_TIMEOUT,
+            slow_start: None,
+            is_down: false,
+        };
+        for parameter in &server.args[1..] {
+            let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
+            match (name, value.parse::<u32>(), time(value)) {
+                ("weight", Ok(1), _) | ("max_conns", Ok(0), _) | ("resolve" | "service", ..) => {}
+                ("weight", Ok(weight), _) => entry.keys.set("weight", weight, origin),
+                ("max_conns", Ok(most), _) => entry.keys.set("max_conns", most, origin),
+                ("max_fails", Ok(failures), _) => entry.failures = failures.min(1000),
+                ("fail_timeout", _, Some(timeout)) => entry.timeout = timeout,
+                ("slow_start", _, Some(time)) => {
+                    entry.slow_start = Some(time).filter(|time| !time.is_zero())
+                }
+                ("backup", ..) => entry.keys.set("backup", true, origin),
+                ("down" | "drain", ..) => {
+                    entry.keys.set("drain", true, origin);
+                    entry.is_down = name == "down";
+                }
+                _ => self.refuse_parameter(server, parameter),
+            }
+        }
+        if entry.timeout.is_zero() {
+            (entry.failures, entry.timeout) = (0, DEFAULT_TIMEOUT);
+        }
+        Some(entry)
+    }
+}
+
+struct Server {
+    address: UpstreamAddress,
+    written: String,
+    keys: Keys,
+    failures: u32,
+    timeout: Duration,
+    slow_start: Option<Duration>,
+    is_down: bool,
+}
+
+/// `max_fails` and `fail_timeout`.
+fn passive(failures: u32, timeout: Duration, statuses: Option<Value>) -> Value {
+    let times = ["window", "eject_for", "max_eject_for"].map(|key| (key, is(period(timeout))));
+    table(
+        [("failures", is(failures))]
+            .into_iter()
+            .chain(times)
+            .chain([("max_ejected", is(100)), ("statuses", statuses)]),
+    )
+}
+
+pub fn address(text: &str, default_port: Option<u16>) -> Option<UpstreamAddress> {
+    let with_port = || UpstreamAddress::try_from(format!("{text}:{}", default_port?)).ok();
+    UpstreamAddress::try_from(text.to_owned())
+        .ok()
+        .or_else(with_port)
+        .filter(|address| !matches!(address, UpstreamAddress::Srv(_)))
+}
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,0 +1,277 @@
+//! nginx's grammar: directives, blocks and `include`.
+
+mod lexer;
+
+use std::path::{Path, PathBuf};
+
+use self::lexer::{Lexer, Token};
+use super::{Files, Options};
+use crate::config::Cause;
+
+#[derive(Clone, Default)]
+pub struct Directive {
+    pub name: String,
+    pub args: Vec<String>,
+    pub block: Option<Vec<Self>>,
+    pub origin: Origin,
+}
+
+/// Where a directive's name stands.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    pub file: usize,
+    pub line: usize,
+    start: usize,
+    end: usize,
+}
+
+/// A message never quotes an argument, which may be a secret.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Remark {
+    pub origin: Origin,
+    pub message: String,
+}
+
+pub struct Text {
+    pub name: String,
+    pub content: String,
+}
+
+#[derive(Default)]
+pub struct Parsed {
+    pub root: Vec<Directive>,
+    pub texts: Vec<Text>,
+    pub faults: Vec<Remark>,
+    pub notes: Vec<Remark>,
+    /// Whether a fault has left it unknown what the rest means.
+    pub is_broken: bool,
+}
+
+impl Directive {
+    /// Empty if it has no such argument.
+    pub fn arg(&self, index: usize) -> &str {
+        self.args.get(index).map_or("", String::as_str)
+    }
+
+    pub fn inside(&self) -> &[Self] {
+        self.block.as_deref().unwrap_or_default()
+    }
+
+    pub fn has_word(&self, word: &str) -> bool {
+        self.args.iter().any(|arg| arg == word)
+    }
+
+    /// Calls `visit` on it, and on all that is inside it.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
+        visit(self);
+        for inner in self.inside() {
+            inner.walk(visit);
+        }
+    }
+}
+
+impl Origin {
+    pub fn cause(self, texts: &[Text], message: String) -> Cause<'_> {
+        let Text { name, content } = &texts[self.file];
+        Cause {
+            file: name,
+            place: (self.line > 0).then_some((content, self.start..self.end)),
+            message,
+        }
+    }
+}
+
+pub fn parse(main: Text, path: &Path, options: &Options, files: &mut dyn Files) -> Parsed {
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    let mut parser = Parser {
+        files,
+        directory,
+        open: vec![path.to_owned()],
+        read: 0,
+        parsed: Parsed::default(),
+    };
+    let mut root = parser.text(main, 0);
+    let mut given =
+        |name: &str, content: String| parser.text(Text { name: name.to_owned(), content }, 0);
+    root.splice(
+        ..0,
+        options.globals.clone().map(|globals| given("command line", globals)).unwrap_or_default(),
+    );
+    if let Some(pattern) = options
+        .stream_files
+        .as_ref()
+        .filter(|_| root.iter().all(|directive| directive.name != "stream"))
+    {
+        root.extend(given(
+            "stream templates",
+            format!(
+                "stream {{ include \"{}\"; }}",
+                pattern.replace('\\', r"\\").replace('"', "\\\"")
+            ),
+        ));
+    }
+    Parsed { root, ..parser.parsed }
+}
+
+struct Parser<'a> {
+    files: &'a mut dyn Files,
+    directory: &'a Path,
+    /// The files that are being read, each included by the one before.
+    open: Vec<PathBuf>,
+    /// Bytes, with a file counted each time that it is included.
+    read: usize,
+    parsed: Parsed,
+}
+
+impl Parser<'_> {
+    fn text(&mut self, text: Text, depth: usize) -> Vec<Directive> {
+        let (file, content) = (self.parsed.texts.len(), text.content.clone());
+        self.parsed.texts.push(text);
+        self.block(&mut Lexer::new(&content), file, depth, None).unwrap_or_else(|fault| {
+            self.parsed.faults.push(fault);
+            self.parsed.is_broken = true;
+            Vec::new()
+        })
+    }
+
+    /// `opener` is the directive whose block it is, unless it is a whole file.
+    fn block(
+        &mut self,
+        lexer: &mut Lexer<'_>,
+        file: usize,
+        depth: usize,
+        opener: Option<Origin>,
+    ) -> Result<Vec<Directive>, Remark> {
+        let (mut all, mut pending) = (Vec::new(), None::<Directive>);
+        loop {
+            let (token, bytes, line) = lexer.next();
+            let origin = Origin { file, line, start: bytes.start, end: bytes.end };
+            match (token.map_err(|message| fault(origin, message))?, pending.take()) {
+                (Token::Word(name), None) => {
+                    pending = Some(Directive { name, origin, ..Directive::default() })
+                }
+                (Token::Word(word), Some(mut directive)) => {
+                    directive.args.push(word);
+                    pending = Some(directive);
+                }
+                (Token::Semicolon, Some(directive)) if directive.name == "include" => {
+                    all.extend(self.include(&directive, depth)?)
+                }
+                (Token::Semicolon, Some(directive)) => all.push(directive),
+                (Token::Open, Some(directive)) if depth >= MAX_DEPTH => {
+                    return Err(too_deep(&directive));
+                }
+                (Token::Open, Some(directive))
+                    if directive.name.ends_with("_by_lua_block") && lexer.skip_script() =>
+                {
+                    all.push(directive)
+                }
+                (Token::Open, Some(directive)) => {
+                    let block = self.block(lexer, file, depth + 1, Some(directive.origin))?;
+                    all.push(Directive { block: Some(block), ..directive });
+                }
+                (Token::Close | Token::End, Some(directive)) => {
+                    return Err(fault(directive.origin, "this directive has no `;` at its end"));
+                }
+                (Token::Close, None) if opener.is_some() => return Ok(all),
+                (Token::End, None) => {
+                    return opener.map_or(Ok(all), |opener| {
+                        Err(fault(opener, "this block has no `}` at its end"))
+                    });
+                }
+                (Token::Close, None) => return Err(fault(origin, "this `}` closes no block")),
+                (Token::Semicolon | Token::Open, None) => {
+                    return Err(fault(origin, "expected the name of a directive before this"));
+                }
+            }
+        }
+    }
+
+    fn include(&mut self, directive: &Directive, depth: usize) -> Result<Vec<Directive>, Remark> {
+        let [pattern] = &directive.args[..] else {
+            return Err(fault(directive.origin, "`include` takes one file or pattern"));
+        };
+        let path = self.directory.join(pattern);
+        if path.ends_with("mime.types") && !self.files.exists(&path) {
+            self.parsed.notes.push(fault(
+                directive.origin,
+                "there is no such file, so the built-in types are used",
+            ));
+            return Ok(vec![builtin_types(directive.origin)]);
+        }
+        let mut all = Vec::new();
+        for path in
+            if pattern.contains(['*', '?', '[']) { self.files.glob(&path) } else { vec![path] }
+        {
+            if self.open.contains(&path) {
+                return Err(fault(
+                    directive.origin,
+                    &format!("{} includes itself", path.display()),
+                ));
+            }
+            if depth >= MAX_DEPTH {
+                return Err(too_deep(directive));
+            }
+            let name = path.display().to_string();
+            let content = match self.files.read(&path).and_then(|bytes| Text::decode(&bytes)) {
+                Ok(content) => content,
+                Err(error) => {
+                    self.parsed.faults.push(fault(directive.origin, &format!("{name}: {error}")));
+                    continue;
+                }
+            };
+            self.read += content.len().max(SMALLEST_FILE);
+            if self.read > MAX_READ {
+                return Err(fault(
+                    directive.origin,
+                    "the included files add up to more than 64 MiB",
+                ));
+            }
+            self.open.push(path);
+            all.extend(self.text(Text { name, content }, depth + 1));
+            self.open.pop();
+            if self.parsed.is_broken {
+                break;
+            }
+        }
+        Ok(all)
+    }
+}
+
+impl Text {
+    /// A comment may be in any encoding, as nginx never looks at it.
+    pub fn decode(bytes: &[u8]) -> Result<String, String> {
+        if bytes.contains(&0) {
+            return Err("the file is UTF-16, or no text at all; save it as UTF-8".to_owned());
+        }
+        let text = String::from_utf8_lossy(bytes);
+        let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+        // With such line ends, the first comment would swallow the whole file.
+        Ok(if text.contains('\n') { text.to_owned() } else { text.replace('\r', "\n") })
+    }
+}
+
+/// Stands in for mime.types: a `types` block with one entry that has no name.
+pub fn builtin_types(origin: Origin) -> Directive {
+    Directive {
+        name: "types".to_owned(),
+        block: Some(vec![Directive::default()]),
+        origin,
+        ..Directive::default()
+    }
+}
+
+fn fault(origin: Origin, message: &str) -> Remark {
+    Remark { origin, message: message.to_owned() }
+}
+
+fn too_deep(directive: &Directive) -> Remark {
+    fault(directive.origin, &format!("blocks and includes are nested more than {MAX_DEPTH} deep"))
+}
+
+const MAX_DEPTH: usize = 32;
+
+const MAX_READ: usize = 64 << 20;
+
+/// What a file counts as at least, which bounds their number.
+const SMALLEST_FILE: usize = 512;

@@ -32,6 +32,8 @@ pub struct Pool {
     pub last_resort: Option<bool>,
 
     pub protocol: Option<HttpVersion>,
+    /// Whether an HTTP/1.1 connection serves more than one request.
+    pub keep_alive: Option<bool>,
     pub tls: Option<TlsChoice>,
     pub proxy_protocol: Option<ProxyProtocol>,
     pub source_address: Option<SourceAddress>,

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
@@ -15,7 +14,7 @@ use super::{
     values::{period, time},
     variables::Setting,
 };
-use crate::config::{Listen, UpstreamAddress};
+use crate::config::{Listen, NameServer, UpstreamAddress};
 
 #[derive(Default)]
 pub struct Pools {
@@ -26,6 +25,7 @@ pub struct Pools {
     pub checks: HashMap<Base, (Value, Origin)>,
     /// Where the config listens, so that a pool may lead back there, as it may in nginx.
     pub listens: Vec<Listen>,
+    resolver: Option<(Vec<String>, Origin)>,
 }
 
 /// An upstream's name or an address, and whether it is sent datagrams.
@@ -80,6 +80,11 @@ impl Pools {
             }
             keys.set_if("may_loop", (may_loop && base.0 == Side::Http).then_some(true), origin);
             document.add(format!("[pool.{}]", quoted(&name)), origin, keys);
+        }
+        if let Some((servers, origin)) = self.resolver {
+            let mut keys = Keys::default();
+            keys.set("servers", servers, origin);
+            document.add("[resolver]", origin, keys);
         }
         document
     }
@@ -169,30 +174,52 @@ impl Lowering {
             },
             pass.origin,
         );
-        if let Some(resolver) = resolver {
-            let servers: Vec<_> =
-                resolver.args.iter().filter(|word| !word.contains('=')).cloned().collect();
-            if servers.iter().all(|server| {
-                server.parse::<SocketAddr>().is_ok()
-                    || server.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-            }) {
-                let bare = |server: String| {
-                    if server.ends_with(']') {
-                        server.trim_matches(['[', ']']).to_owned()
-                    } else {
-                        server
-                    }
-                };
-                keys.set(
-                    "name_servers",
-                    servers.into_iter().map(bare).collect::<Vec<_>>(),
-                    resolver.origin,
-                );
-            } else {
-                self.note(resolver, "names its server by a host name, so the servers of resolv.conf are asked instead");
-            }
-        }
+        keys.set_if(
+            "name_servers",
+            resolver.and_then(|resolver| self.name_servers(resolver)),
+            scope.origin_of("resolver"),
+        );
         keys
+    }
+
+    /// A server with `resolve` is looked up by `resolver`. We have one resolver for all upstreams, and the first has it.
+    fn follow_resolver(&self, upstream: &Scope<'_>, user: &Scope<'_>) {
+        let resolver =
+            upstream.get("resolver").or(user.outwards().last().and_then(|top| top.get("resolver")));
+        let Some(resolver) = resolver
+            .filter(|_| upstream.own("server").iter().any(|server| server.has_word("resolve")))
+        else {
+            return;
+        };
+        let Some(servers) = self.name_servers(resolver) else { return };
+        if self.pools.borrow_mut().resolver.get_or_insert((servers.clone(), resolver.origin)).0
+            != servers
+        {
+            self.note(
+                resolver,
+                "is not asked for upstreams: an earlier one is asked for all of them",
+            );
+        }
+    }
+
+    fn name_servers(&self, resolver: &Directive) -> Option<Vec<String>> {
+        let servers = resolver.args.iter().filter(|word| !word.contains('='));
+        let bare = servers.map(|server| {
+            server
+                .strip_suffix(']')
+                .map_or(server.as_str(), |server| server.trim_start_matches('['))
+                .to_owned()
+        });
+        let servers = Some(bare.collect::<Vec<_>>()).filter(|servers| {
+            servers.iter().all(|server| NameServer::try_from(server.clone()).is_ok())
+        });
+        if servers.is_none() {
+            self.note(
+                resolver,
+                "names its server by a host name, so the servers of resolv.conf are asked instead",
+            );
+        }
+        servers
     }
 
     fn upstream(
@@ -213,6 +240,7 @@ impl Lowering {
             .filter_map(|server| self.server(server, setting.side))
             .collect();
         let is_lone = servers.len() == 1;
+        self.follow_resolver(&scope, setting.scope);
         // One that is down keeps its place only where that decides who gets a key.
         if !is_hashed && servers.iter().any(|server| !server.is_down) {
             servers.retain(|server| !server.is_down);
@@ -250,6 +278,11 @@ impl Lowering {
         if let Some(method) = method {
             self.balance(method, &mut keys, setting);
         }
+        keys.set_if(
+            "keep_alive",
+            (scope.word("keepalive") == Some("0")).then_some(false),
+            scope.origin_of("keepalive"),
+        );
         keys.set_if(
             "slow_start",
             servers.iter().filter_map(|server| server.slow_start).max().map(period),

@@ -250,6 +250,9 @@ impl Lowering {
             ("ssl_client_verify", _) => mapped("$tls_client_sha1", &[("", "NONE")], "SUCCESS"),
             ("ssl_cipher", _) => mapped("$tls_cipher", &OPENSSL_NAMES, "$tls_cipher"),
             ("protocol", Side::Stream) => mapped("$protocol", &[("udp", "UDP")], "TCP"),
+            ("server_name", Side::Stream) => {
+                Some(plain(setting.scope.word("server_name").unwrap_or_default()))
+            }
             (_, Side::Stream) => find(STREAM).or(find(BOTH)),
             ("https", _) => mapped("$scheme", &[("https", "on")], ""),
             ("http2", _) => mapped(
@@ -345,6 +348,7 @@ const HTTP: &[(&str, &str)] = &[
     ("scheme", "$scheme"), ("request_method", "$method"), ("server_protocol", "$version"), ("host", "$host"), ("server_name", "$site"),
     ("uri", "$path"), ("document_uri", "$path"), ("args", "$query"), ("query_string", "$query"), ("is_args", "$query_mark"),
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
+    ("request_body", "$request_body"),
     ("content_length", "$header_content_length"), ("content_type", "$header_content_type"),
     ("proxy_add_x_forwarded_for", "$forwarded_for"), ("connection_requests", "$connection_requests"),
     ("request_length", "$request_size"), ("bytes_sent", "$response_size"), ("body_bytes_sent", "$bytes_sent"),

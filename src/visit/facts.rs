@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::HeaderName;
+use http::{HeaderName, header::DATE};
 use jiff::{Timestamp, tz::TimeZone};
 
 use super::{
@@ -130,9 +130,12 @@ impl Visit {
                 [] => show(into, self.site.as_ref()?),
                 host => into.write_all(&canonical_host(host)).ok(),
             },
-            Fact::Query => {
-                into.write_all(Some(&request.query).filter(|query| !query.is_empty())?).ok()
-            }
+            Fact::Query => into
+                .write_all(
+                    Some(&request.query)
+                        .filter(|query| !query.is_empty() || head.uri.query().is_some())?,
+                )
+                .ok(),
             Fact::QueryMark => show(into, if request.query.is_empty() { "" } else { "?" }),
             Fact::Target => show(into, target),
             Fact::RequestLine => {
@@ -147,6 +150,7 @@ impl Visit {
                 }
                 self.write_fact(Fact::ClientIp, into)
             }
+            Fact::RequestBody => into.write_all(request.body.as_ref()?).ok(),
             Fact::ConnectionRequests => show(into, request.number),
             Fact::RequestSize => show(
                 into,
@@ -155,7 +159,13 @@ impl Visit {
             Fact::ResponseSize => {
                 let Detail::Request(Some(status)) = self.detail else { return show(into, 0) };
                 let words = 3 + status.canonical_reason().map_or(0, str::len);
-                show(into, head_size(words, &self.response_headers) + self.sent)
+                // One that is missing is added as the head is written.
+                let date = if self.response_headers.contains_key(DATE) {
+                    0
+                } else {
+                    "Date: Thu, 01 Jan 1970 00:00:00 GMT\r\n".len()
+                };
+                show(into, head_size(words + date, &self.response_headers) + self.sent)
             }
             _ => None,
         }

@@ -100,8 +100,13 @@ impl Visit {
         }
         if matches!(
             variable,
-            Variable::Fact(Fact::Target | Fact::User | Fact::RequestLine | Fact::ForwardedFor)
-                | Variable::Field(Family::Header | Family::Cookie, _)
+            Variable::Fact(
+                Fact::Target
+                    | Fact::RequestBody
+                    | Fact::User
+                    | Fact::RequestLine
+                    | Fact::ForwardedFor
+            ) | Variable::Field(Family::Header | Family::Cookie, _)
         ) {
             text.mark_from(start, Mark::Foreign);
         }

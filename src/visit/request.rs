@@ -2,6 +2,7 @@
 
 use std::{net::Ipv6Addr, sync::LazyLock};
 
+use bytes::Bytes;
 use http::{Method, header::HOST, request};
 
 use super::encode_path;
@@ -16,6 +17,8 @@ pub struct Request {
     /// Decoded, with dot segments resolved and slashes in a row made one.
     pub path: Vec<u8>,
     pub query: Vec<u8>,
+    /// If `buffer_body` has all of it in memory.
+    pub body: Option<Bytes>,
     pub is_rewritten: bool,
     /// Whether `basic_auth` has checked its user's password.
     pub is_authenticated: bool,
@@ -33,6 +36,7 @@ impl Request {
             head,
             path: Vec::new(),
             query,
+            body: None,
             is_rewritten: false,
             is_authenticated: false,
             is_inquiry: false,

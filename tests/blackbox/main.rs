@@ -32,6 +32,8 @@ mod http_limits;
 mod library;
 mod manual;
 mod metrics;
+mod nginx_command;
+mod nginx_conf;
 mod ntp;
 mod pools;
 mod proxy_protocol;

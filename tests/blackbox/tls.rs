@@ -149,6 +149,8 @@ fn only_clients_with_a_certificate_from_the_authority_get_in_unless_that_is_opti
     for (keys, expected) in [
         ("", [true, false, false, false]),
         ("tls.client_auth = 'optional'", [true, true, false, false]),
+        ("tls.client_depth = 1", [true, false, false, false]),
+        ("tls.client_depth = 0", [false; 4]),
     ] {
         let balancer = authority
             .launch()

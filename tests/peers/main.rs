@@ -18,6 +18,7 @@ mod dns;
 mod http2;
 mod monitoring;
 mod namespaces;
+mod nginx;
 mod ntp;
 mod packaging;
 mod proxy_protocol;

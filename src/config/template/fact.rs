@@ -44,7 +44,7 @@ facts! {
         Scheme "scheme", Method "method", Version "version", Host "host", Site "site", Path "path",
         Query "query", QueryMark "query_mark", Target "target", RequestLine "request_line", User "user",
         ForwardedFor "forwarded_for", ConnectionRequests "connection_requests",
-        RequestSize "request_size", ResponseSize "response_size",
+        RequestBody "request_body", RequestSize "request_size", ResponseSize "response_size",
         UpstreamStatus "upstream_status", UpstreamHeaderTime "upstream_header_time",
         UpstreamBodySize "upstream_body_size";
     [Dns]:

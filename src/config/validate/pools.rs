@@ -178,6 +178,11 @@ impl Validator<'_> {
                     "`retry` needs an http listener; the others take only `retry.tries`",
                 ),
                 (
+                    unused && pool.keep_alive.is_some(),
+                    "keep_alive",
+                    "`keep_alive` needs an http listener; for probes, there is `tcp_keepalive`",
+                ),
+                (
                     unused && pool.passive.statuses.is_some(),
                     "passive",
                     "`passive.statuses` needs an http listener",

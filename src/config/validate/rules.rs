@@ -207,6 +207,7 @@ impl Validator<'_> {
                 let removed = edits.remove.iter().filter_map(|name| {
                     if let HeaderMatch::Exact(name) = name { Some(name) } else { None }
                 });
+                let removed = removed.filter(|name| name.name != http::header::TE);
                 let mut names =
                     edits.set.iter().chain(edits.add.iter()).map(|(name, _)| name).chain(removed);
                 if let Some(name) = names.find(|name| name.is_framing()) {

@@ -64,7 +64,8 @@ pub const TABLE: &[Row] = &[
     Row("limit_req_zone", &[Http], Line(3..=4), Yes),
     Row("listen server_name", &[Server, StreamServer], SOME, Yes),
 
-    Row("server", UPSTREAMS, SOME, Yes),
+    Row("server resolver", UPSTREAMS, SOME, Yes),
+    Row("keepalive", &[Upstream], Line(1..=2), Yes),
     Row("hash", UPSTREAMS, Line(1..=2), Yes),
     Row("least_conn", UPSTREAMS, Line(0..=0), Yes),
     Row("random least_time", UPSTREAMS, Line(0..=2), Yes),
@@ -137,7 +138,7 @@ pub const TABLE: &[Row] = &[
     Row("worker_connections use multi_accept accept_mutex accept_mutex_delay epoll_events worker_aio_requests debug_connection", &[Events], ANY, TUNING),
     Row("sendfile sendfile_max_chunk tcp_nopush tcp_nodelay aio aio_write directio directio_alignment read_ahead output_buffers \
          postpone_output send_lowat connection_pool_size request_pool_size client_header_buffer_size client_body_in_single_buffer \
-         reset_timedout_connection lingering_close lingering_time lingering_timeout keepalive keepalive_time keepalive_disable \
+         reset_timedout_connection lingering_close lingering_time lingering_timeout keepalive_time keepalive_disable \
          keepalive_min_timeout server_tokens msie_padding msie_refresh log_not_found log_subrequest rewrite_log \
          uninitialized_variable_warn open_file_cache open_file_cache_valid open_file_cache_min_uses open_file_cache_errors \
          open_log_file_cache gzip_buffers gzip_static limit_req_log_level limit_conn_log_level resolver_timeout zone status_zone \
@@ -145,7 +146,7 @@ pub const TABLE: &[Row] = &[
          proxy_buffer_size proxy_buffers proxy_busy_buffers_size proxy_max_temp_file_size proxy_temp_file_write_size \
          proxy_force_ranges proxy_send_lowat grpc_buffer_size ssl_buffer_size ssl_session_cache ssl_session_timeout \
          ssl_session_tickets ssl_session_ticket_key ssl_certificate_cache", ANYWHERE, ANY, TUNING),
-    Row("keepalive_timeout keepalive_requests resolver", UPSTREAMS, ANY, TUNING),
+    Row("keepalive_timeout keepalive_requests", UPSTREAMS, ANY, TUNING),
     Row("load_module", &[Main], ONE, Ignored("has no effect, and a module's directives are refused if they are unknown")),
     Row("error_log", ANYWHERE, SOME, Ignored("has no effect below the top level, as there is one log")),
     Row("proxy_buffering", HTTP, Flag, Ignored("has no effect: responses always stream")),
@@ -171,7 +172,7 @@ pub const TABLE: &[Row] = &[
     Row("limit_rate proxy_limit_rate proxy_download_rate proxy_upload_rate", ANYWHERE, ONE, Only(&["0"], "bandwidth is not limited, but `limit_req` and `limit_conn` work")),
     Row("http3", SERVERS, ONE, Only(&["off"], "remove HTTP/3, and clients will use HTTP/2")),
     Row("ssl", SERVERS, ONE, Only(&["off"], "write `listen … ssl`, as nginx has asked since 1.25.1")),
-    Row("ssl_password_file proxy_ssl_password_file", BOTH, ANY, No("give a key that has no password")),
+    Row("ssl_password_file proxy_ssl_password_file grpc_ssl_password_file", BOTH, ANY, No("give a key that has no password")),
     Row("ssl_crl proxy_ssl_crl grpc_ssl_crl", BOTH, ANY, No("revocation lists are not read, so use short-lived certificates")),
     Row("valid_referers", ANYWHERE, ANY, No("use a `map` of `$http_referer`")),
     Row("sticky", UPSTREAMS, ANY, No("import the file, and give the pool `sticky`")),

@@ -119,7 +119,13 @@ impl Lowering {
         for header in scope.all(&name).iter().filter(|header| self.is_settable(header)) {
             set.push(header.arg(0), self.template(header, header.arg(1), setting));
         }
-        let remove = scope.is_off("proxy_pass_request_headers").then(|| "*".into());
+        let removed = [
+            scope.is_off("proxy_pass_request_headers").then_some("*"),
+            (proxied.module == "proxy" && !given("te")).then_some("TE"),
+        ];
+        let remove = Some(removed.into_iter().flatten().map(Value::from).collect::<Vec<_>>())
+            .filter(|names| !names.is_empty())
+            .map(one_or_many);
         let origin = scope.origin_of(&name);
         wants.set(
             "request_headers",
@@ -160,7 +166,12 @@ impl Lowering {
     ) -> Vec<Value> {
         let rules = setting.scope.all("proxy_redirect");
         if rules.is_empty() || proxied.module == "grpc" {
-            return proxied.redirect.clone().into_iter().collect();
+            // The default is inherited like a directive, so that of the outermost `proxy_pass` holds.
+            let outer = setting.scope.outwards().skip(1).filter_map(|outer| {
+                self.proxied(outer.own("proxy_pass").last()?, Setting::new(Side::Http, outer))
+                    .redirect
+            });
+            return outer.last().or(proxied.redirect.clone()).into_iter().collect();
         }
         let rule = |rule: &&Directive| match &rule.args[..] {
             [word] if word == "default" => self.require(

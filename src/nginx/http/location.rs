@@ -61,7 +61,16 @@ impl<'a> Match<'a> {
 
 /// A path that nginx compares as it stands, in the form that we decode.
 pub fn encoded(path: &str) -> String {
-    const SPECIAL: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'?').add(b'#').add(b'*');
+    const SPECIAL: &AsciiSet = &CONTROLS
+        .add(b' ')
+        .add(b'%')
+        .add(b'?')
+        .add(b'#')
+        .add(b'*')
+        .add(b'^')
+        .add(b'{')
+        .add(b'|')
+        .add(b'}');
     utf8_percent_encode(path, SPECIAL).to_string()
 }
 

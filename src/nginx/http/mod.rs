@@ -15,7 +15,7 @@ use self::tree::Node;
 use super::{
     listen::{Member, Port},
     lowering::{Lowering, Side},
-    output::{Document, Keys, Value, one_or_many},
+    output::{Document, Keys, Value, is, one_or_many, table},
     regex::Case,
     scope::Scope,
     syntax::Directive,
@@ -115,6 +115,8 @@ impl Lowering {
         keys.set("query_values", "raw", port.origin);
         keys.set("dot_segments", "resolve", port.origin);
         keys.set("forwarding_headers", "pass", port.origin);
+        let is_trace = table([("value", is("$method")), ("is", is("TRACE"))]);
+        keys.set("steps", vec![table([("if", is(is_trace)), ("respond", is(405))])], port.origin);
         self.note_port_settings(port);
         keys
     }

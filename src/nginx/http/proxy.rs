@@ -51,12 +51,29 @@ impl Lowering {
         if module == "grpc" || version.is_some_and(|version| version.arg(0) == "2") {
             dialling.keys.set("protocol", "http2", directive.origin);
         }
-        if let Some(version) = version.filter(|version| version.arg(0) == "1.0") {
-            self.note(version, "has no effect: upstreams are spoken to in HTTP/1.1");
+        let old = version.filter(|version| version.arg(0) == "1.0");
+        old.inspect(|old| self.note(old, "becomes HTTP/1.1, with a connection for each request"));
+        let says_close = |header: &&Directive| {
+            header.arg(0).eq_ignore_ascii_case("connection")
+                && header.arg(1).eq_ignore_ascii_case("close")
+        };
+        if let Some(closing) = old
+            .or(setting.scope.all("proxy_set_header").iter().copied().find(says_close))
+            .filter(|_| module == "proxy")
+        {
+            dialling.keys.set("keep_alive", false, closing.origin);
         }
         let schemes = if module == "grpc" { &GRPC } else { &HTTP };
         let url = directive.arg(0);
-        let url = if module == "grpc" && !url.contains("://") && !url.starts_with('$') {
+        let may_have_scheme = |url: &str| {
+            self.names
+                .borrow()
+                .possibilities(Side::Http, url, 0)
+                .map_or(url.starts_with('$') && !url.contains(':'), |all| {
+                    all.iter().any(|url| url.contains("://"))
+                })
+        };
+        let url = if module == "grpc" && !url.contains("://") && !may_have_scheme(url) {
             format!("grpc://{url}")
         } else {
             url.to_owned()
@@ -153,7 +170,7 @@ impl Lowering {
         let (directive, setting, origin) = (pass.directive, pass.setting, pass.directive.origin);
         let scheme_end = url.find("://").map_or(0, |at| at + 3);
         let (authority, uri) = split_authority(&url[scheme_end..]);
-        let head = &url[..scheme_end + authority.len()];
+        let head = if scheme_end == 0 { url } else { &url[..scheme_end + authority.len()] };
         let known = self.names.borrow().possibilities(Side::Http, head, 0);
         let has_path = |url: &String| {
             !split_authority(url.split_once("://").map_or(url, |(_, rest)| rest)).1.is_empty()

@@ -11,8 +11,8 @@ use std::{
 };
 
 use http::{
-    Request, Response, StatusCode,
-    header::{HOST, UPGRADE},
+    HeaderValue, Request, Response, StatusCode,
+    header::{CONNECTION, HOST, UPGRADE},
     request,
 };
 
@@ -183,6 +183,12 @@ impl<'p> Forward<'_, 'p> {
             .is_none_or(|host| host.is_empty() && matches!(link, Link::Http2(_)));
         if is_hostless {
             request.headers_mut().insert(HOST, headers::displayed(member.authority()));
+        }
+        if self.pool.config.keep_alive == Some(false)
+            && !matches!(link, Link::Http2(_))
+            && !request.headers().contains_key(UPGRADE)
+        {
+            request.headers_mut().append(CONNECTION, HeaderValue::from_static("close"));
         }
         self.call.note(|visit| {
             let words = request.method().as_str().len()

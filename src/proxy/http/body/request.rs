@@ -134,6 +134,14 @@ impl Recording {
         Ok(tape.spool.insert(spool).len())
     }
 
+    pub fn in_memory(&self) -> Option<Bytes> {
+        if let Some(Spool::Memory(bytes)) = &self.0.as_ref()?.borrow().spool {
+            Some(bytes.clone())
+        } else {
+            None
+        }
+    }
+
     /// Some servers merge trailers into the headers, which would be a way round the rules for those.
     pub fn drop_trailers(&self) {
         if let Some(tape) = &self.0 {

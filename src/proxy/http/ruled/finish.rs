@@ -6,7 +6,7 @@ use http::{
     HeaderMap, HeaderValue, Method, Response, StatusCode,
     header::{
         ACCEPT_ENCODING, ACCEPT_RANGES, CACHE_CONTROL, CONTENT_ENCODING, CONTENT_LENGTH,
-        CONTENT_TYPE, ETAG, EXPIRES, LAST_MODIFIED, SET_COOKIE, VARY,
+        CONTENT_TYPE, ETAG, EXPIRES, LAST_MODIFIED, SET_COOKIE, VARY, WWW_AUTHENTICATE,
     },
     response,
 };
@@ -25,8 +25,12 @@ impl Journey<'_> {
     pub(super) fn finish(mut self, response: Response<Source>) -> Response<Source> {
         std::mem::take(&mut self.recording).stop();
         let (mut head, mut body) = response.into_parts();
-        if let Some(status) =
-            self.page.and_then(|page| page.status).filter(|_| !head.status.is_informational())
+        let is_as_wished = self.is_asked_for()
+            && matches!(head.status, StatusCode::PARTIAL_CONTENT | StatusCode::NOT_MODIFIED);
+        if let Some(status) = self
+            .page
+            .and_then(|page| page.status)
+            .filter(|_| !head.status.is_informational() && !is_as_wished)
         {
             head.status = status;
             head.extensions.remove::<hyper::ext::ReasonPhrase>();
@@ -85,6 +89,8 @@ impl Journey<'_> {
                 edits.apply(&mut head.headers);
             }
         }
+        spellings
+            .extend(head.headers.contains_key(WWW_AUTHENTICATE).then(|| "WWW-Authenticate".into()));
         self.record.spellings.set(spellings);
     }
 

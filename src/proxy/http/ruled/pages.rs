@@ -93,8 +93,12 @@ impl<'a> Journey<'a> {
     /// A path gets `redirect_base` before it.
     pub(super) fn absolute(&self, url: &[u8]) -> HeaderValue {
         let base = on(self.node.rules.redirect_base.as_ref()).filter(|_| url.starts_with(b"/"));
+        // A request may have no host.
+        let has_host =
+            |base: &Vec<u8>| !base.ends_with(b"//") && !base.windows(3).any(|part| part == b"//:");
         Visit::as_header(
-            &[&base.map(|base| self.visit().url(base)).unwrap_or_default(), url].concat(),
+            &[&base.map(|base| self.visit().url(base)).filter(has_host).unwrap_or_default(), url]
+                .concat(),
         )
     }
 

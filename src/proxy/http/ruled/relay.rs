@@ -5,9 +5,9 @@ use std::{borrow::Cow, sync::Arc};
 use http::{
     HeaderMap, HeaderName, Method, Response, StatusCode, Uri,
     header::{
-        ACCEPT_RANGES, CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE, EXPECT,
-        EXPIRES, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, IF_UNMODIFIED_SINCE, RANGE,
-        SET_COOKIE, UPGRADE, WWW_AUTHENTICATE,
+        ACCEPT_RANGES, CACHE_CONTROL, CONNECTION, CONTENT_DISPOSITION, CONTENT_LENGTH,
+        CONTENT_TYPE, EXPECT, EXPIRES, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE,
+        IF_UNMODIFIED_SINCE, RANGE, SET_COOKIE, TE, UPGRADE, WWW_AUTHENTICATE,
     },
     request,
 };
@@ -51,6 +51,7 @@ impl Journey<'_> {
             ),
             None => None,
         };
+        self.change_request(|request| request.body = recording.in_memory().or(request.body.take()));
         let head = self.upstream_head(&recording, length)?;
         let given = match &pool.config.address {
             Some(address) => Some(Box::pin(self.resolve(pool, address)).await?),
@@ -108,7 +109,7 @@ impl Journey<'_> {
         if self.origin == Origin::Guard {
             head.headers.remove(UPGRADE);
         }
-        if !self.is_asked_for() {
+        if !self.is_asked_for() && self.origin != Origin::Guard {
             edits::remove_if(&mut head.headers, |name| CONDITIONS.contains(name));
         }
         // A trusted proxy's own chain names the client already.
@@ -128,6 +129,11 @@ impl Journey<'_> {
         for table in rules.request_headers.iter().flat_map(|tables| tables.iter()) {
             edits::evaluate(table, &visit).apply(&mut head.headers);
             recording.drop_trailers();
+        }
+        if head.headers.get(CONNECTION).is_some_and(|options| options == "te")
+            && !head.headers.contains_key(TE)
+        {
+            head.headers.remove(CONNECTION);
         }
         Ok(head)
     }
@@ -215,6 +221,10 @@ impl Journey<'_> {
             {
                 return Err(Stop::Goto(Start::Route(name)));
             }
+            // An upstream may have put a client's text into it.
+            let path = target.as_bytes().split(|&byte| byte == b'?').next().unwrap_or_default();
+            path::decode(&String::from_utf8_lossy(path), DotSegments::Refuse)
+                .ok_or(StatusCode::NOT_FOUND)?;
             self.become_fetch();
             self.retarget(target.as_bytes(), OldQuery::Drop)?;
             return Err(Stop::Goto(Start::Top));

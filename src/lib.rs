@@ -31,6 +31,7 @@
 //! # Features
 //!
 //! - `cli` (default) builds the `evenkeel` binary. A program that embeds the balancer can turn it off.
+//! - `controller` (default) adds `NginxLB` resources and their Kubernetes controller to the binary.
 //! - `unstable` opens internals to this project's benchmarks. They may change in any release.
 
 #![cfg_attr(
@@ -45,8 +46,12 @@ mod api;
 #[cfg(feature = "cli")]
 mod cli;
 mod config;
+#[cfg(feature = "controller")]
+mod controller;
 mod net;
 mod nginx;
+#[cfg(feature = "controller")]
+mod nginxlb;
 mod observe;
 mod probe;
 mod proxy;

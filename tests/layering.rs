@@ -7,12 +7,12 @@ use std::{fs, path::Path};
 /// From the bottom up. A module may use only itself and the layers below its own.
 const LAYERS: &[&[&str]] = &[
     &["config", "wire", "sys"],
-    &["runtime", "observe", "nginx"],
+    &["runtime", "observe", "nginx", "nginxlb"],
     &["visit"],
     &["net"],
     &["upstream", "rules", "source"],
     &["proxy", "probe"],
-    &["server"],
+    &["server", "controller"],
     &["cli", "api"],
     &["lib", "main"],
 ];

@@ -80,6 +80,9 @@ pub enum Command {
     /// Exit with 0 if a running balancer is ready, and else with 1; for images without a shell
     #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --live --admin :9900"]))]
     Probe(Probe),
+    #[cfg(feature = "controller")]
+    #[command(flatten)]
+    Kubernetes(super::kubernetes::Command),
     /// Print a JSON Schema of the config, for editors
     #[command(after_help = examples(&["evenkeel schema > evenkeel.schema.json"]))]
     Schema,
@@ -217,7 +220,7 @@ pub struct Run {
     upstream: Vec<UpstreamAddress>,
 
     #[arg(
-        help = "Where the admin listener is [default: as in the config; for an nginx.conf, $EVENKEEL_ADMIN]"
+        help = "Where the admin listener is [default: as in the config; if that is no TOML, $EVENKEEL_ADMIN]"
     )]
     #[arg(long, value_name = "ADDRESS", value_parser = parse::<ListenAddress>)]
     admin: Option<ListenAddress>,
@@ -227,7 +230,7 @@ impl Run {
     pub fn input(&self) -> Input {
         Input {
             admin: self.admin.clone(),
-            admin_for_nginx: admin_from_environment(),
+            fallback_admin: admin_from_environment(),
             ..self.file.input()
         }
     }
@@ -249,7 +252,7 @@ pub fn admin_from_environment() -> Option<ListenAddress> {
         .ok()
 }
 
-fn examples(lines: &[&str]) -> String {
+pub fn examples(lines: &[&str]) -> String {
     format!("Examples:\n  {}", lines.join("\n  "))
 }
 
@@ -267,7 +270,7 @@ fn listener(text: &str) -> Result<(Protocol, Listen), ParseError> {
 }
 
 /// Reads a flag's value as it would be read in a config.
-fn parse<T: for<'de> Deserialize<'de>>(text: &str) -> Result<T, ParseError> {
+pub fn parse<T: for<'de> Deserialize<'de>>(text: &str) -> Result<T, ParseError> {
     T::deserialize(text.into_deserializer())
 }
 

@@ -4,6 +4,8 @@ mod admin_client;
 mod args;
 mod demo;
 mod drain;
+#[cfg(feature = "controller")]
+mod kubernetes;
 mod log;
 mod nginx;
 mod reload;
@@ -29,7 +31,6 @@ use self::{
 };
 use crate::{
     config::{self, Ports, Report},
-    nginx::Lowered,
     observe::Target,
     server::StartError,
     source::{Format, Input, Source},
@@ -49,6 +50,8 @@ pub fn main() -> ExitCode {
         Command::Run(run) => on_control_thread(run::from_args(run, sockets)),
         Command::Check(file) => check(&file.input()),
         Command::Import { file } => import(&file),
+        #[cfg(feature = "controller")]
+        Command::Kubernetes(command) => command.run(),
         Command::Demo => on_control_thread(demo::run()),
         Command::Status(status) => on_control_thread(status::show(status)),
         Command::Probe(probe) => on_control_thread(ask_probe(probe)),
@@ -77,6 +80,9 @@ enum Error {
     Admin(#[from] AdminError),
     #[error("{0}")]
     StillDraining(&'static str),
+    #[cfg(feature = "controller")]
+    #[error(transparent)]
+    Controller(#[from] crate::controller::Error),
     #[error("a worker has died")]
     WorkerDied,
     #[error(transparent)]
@@ -105,15 +111,11 @@ fn import(path: &Path) -> Result<(), Error> {
     let source = Input { format: Some(Format::Nginx), ..Input::at(path) }.read()?;
     source.parse(Ports::Fixed)?;
     list_notes(&source, &mut io::stderr())?;
-    Ok(io::stdout().write_all(source.lowered().map_or("", |lowered| &lowered.toml).as_bytes())?)
+    Ok(io::stdout().write_all(source.toml()?.as_bytes())?)
 }
 
 fn list_notes(source: &Source, output: &mut impl Write) -> io::Result<()> {
-    source
-        .lowered()
-        .into_iter()
-        .flat_map(Lowered::notes)
-        .try_for_each(|note| writeln!(output, "note: {note}"))
+    source.notes().iter().try_for_each(|note| writeln!(output, "note: {note}"))
 }
 
 async fn ask_probe(probe: args::Probe) -> Result<(), Error> {

@@ -7,12 +7,26 @@ use std::path::Path;
 pub enum Format {
     Toml,
     Nginx,
+    /// Resources in YAML or JSON.
+    #[cfg_attr(feature = "cli", value(alias = "yaml", alias = "json"))]
+    Nginxlb,
 }
 
 impl Format {
     /// By a line that only one of them has, and else by the name. It has to work for a broken file too.
     pub(super) fn guess(path: &Path, bytes: &[u8]) -> Self {
+        let is_named = |names: &[&str]| {
+            path.extension().is_some_and(|extension| {
+                names.iter().any(|name| extension.eq_ignore_ascii_case(name))
+            })
+        };
         let text = String::from_utf8_lossy(bytes);
+        // A stream of manifests may have a ConfigMap with any config in it.
+        if (is_named(&["yaml", "yml", "json"]) && !text.contains("[[listener"))
+            || text.lines().any(|line| line.starts_with("apiVersion:"))
+        {
+            return Self::Nginxlb;
+        }
         let telling = text.split(['\n', '\r', '\u{feff}']).find_map(|line| {
             let line = line.trim_start();
             let (word, rest) =
@@ -23,9 +37,8 @@ impl Format {
                 _ => line.starts_with("[[").then_some(Self::Toml),
             }
         });
-        let is_conf =
-            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("conf"));
-        telling.unwrap_or(if is_conf { Self::Nginx } else { Self::Toml })
+
+        telling.unwrap_or(if is_named(&["conf"]) { Self::Nginx } else { Self::Toml })
     }
 }
 
@@ -40,6 +53,8 @@ mod tests {
             ("lb.conf", "listener = [{ protocol = 'tcp' }]", Format::Toml),
             ("default", "# server\n\tserver{", Format::Nginx),
             ("NGINX.CONF", "include a;", Format::Nginx),
+            ("lb.YML", "broken", Format::Nginxlb),
+            ("-", "apiVersion: v1\ndata:\n  a: |\n    http {", Format::Nginxlb),
             ("lb", "server = { a = 1 }", Format::Toml),
         ] {
             assert_eq!(Format::guess(Path::new(name), text.as_bytes()), format, "{text}");

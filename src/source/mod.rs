@@ -24,7 +24,7 @@ pub use watch::Watcher;
 
 use self::named::{Contents, Named};
 use crate::{
-    config::{self, Admin, Config, FilePath, ListenAddress, Ports, Problem, Report},
+    config::{self, Admin, Cause, Config, FilePath, ListenAddress, Ports, Problem, Report},
     net::tls::Credentials,
     nginx::{self, Lowered},
 };
@@ -39,8 +39,8 @@ pub struct Input {
     pub nginx: nginx::Options,
     /// In place of the config's own.
     pub admin: Option<ListenAddress>,
-    /// The same, but only for an nginx.conf, which has no way to ask for one.
-    pub admin_for_nginx: Option<ListenAddress>,
+    /// The same, but only for an nginx.conf or a resource, which have no way to ask for one.
+    pub fallback_admin: Option<ListenAddress>,
 }
 
 /// A config's text at one moment.
@@ -55,6 +55,8 @@ enum Content {
     Toml(String),
     /// With the files that it includes.
     Nginx(Result<Lowered, Report>, Contents),
+    /// The TOML that resources have become, and what they are warned of.
+    Rendered(String, Vec<String>),
 }
 
 /// All that a server needs of a valid config.
@@ -87,11 +89,20 @@ impl Input {
         self.with(read::bytes(&self.path).map_err(|error| Report::whole_file(&self.name(), error))?)
     }
 
+    /// For the commands that take only resources.
+    #[cfg(feature = "controller")]
+    pub fn read_resources(&self) -> Result<crate::nginxlb::Document, Report> {
+        let bytes =
+            read::bytes(&self.path).map_err(|error| Report::whole_file(&self.name(), error))?;
+        crate::nginxlb::Document::parse(&self.name(), &read::text(&self.name(), bytes)?)
+    }
+
     /// As if the file held `bytes`.
     pub fn with(&self, bytes: Vec<u8>) -> Result<Source, Report> {
         let (sha256, name) = (hex::encode(Sha256::digest(&bytes)), self.name());
         let content = match self.format.unwrap_or_else(|| Format::guess(&self.path, &bytes)) {
             Format::Toml => Content::Toml(read::text(&name, bytes)?),
+            Format::Nginxlb => render(&name, &read::text(&name, bytes)?)?,
             Format::Nginx => {
                 let text = nginx::Text::decode(&bytes)
                     .map_err(|error| Report::whole_file(&name, error))?;
@@ -119,6 +130,19 @@ impl Source {
         if let Content::Nginx(Ok(lowered), _) = &self.content { Some(lowered) } else { None }
     }
 
+    /// What is accepted, but does not do what its author may think.
+    pub fn notes(&self) -> Vec<String> {
+        match &self.content {
+            Content::Rendered(_, warnings) => warnings.clone(),
+            _ => self
+                .lowered()
+                .into_iter()
+                .flat_map(Lowered::notes)
+                .map(|note| note.to_string())
+                .collect(),
+        }
+    }
+
     /// Where a balancer with this config is asked. That must be known just when the file is broken.
     pub fn admin(&self) -> Result<Option<Admin>, Report> {
         let Content::Toml(text) = &self.content else { return Ok(None) };
@@ -134,8 +158,11 @@ impl Source {
             std::env::var_os(name)
         })
         .map_err(|report| self.for_people(report))?;
-        if let Some(address) =
-            self.input.admin.as_ref().or(self.lowered().and(self.input.admin_for_nginx.as_ref()))
+        if let Some(address) = self.input.admin.as_ref().or(self
+            .input
+            .fallback_admin
+            .as_ref()
+            .filter(|_| !matches!(self.content, Content::Toml(_))))
         {
             let token_file = config.admin.take().and_then(|admin| admin.token_file);
             config.admin.insert(Admin::at(address.clone())).token_file = token_file;
@@ -181,9 +208,9 @@ impl Source {
         ))
     }
 
-    fn toml(&self) -> Result<&str, Report> {
+    pub fn toml(&self) -> Result<&str, Report> {
         match &self.content {
-            Content::Toml(text) => Ok(text),
+            Content::Toml(text) | Content::Rendered(text, _) => Ok(text),
             Content::Nginx(lowered, _) => {
                 lowered.as_ref().map(|lowered| &*lowered.toml).map_err(Report::clone)
             }
@@ -194,6 +221,13 @@ impl Source {
     fn for_people(&self, report: Report) -> Report {
         if let Some(lowered) = self.lowered() {
             return lowered.relocate(&report);
+        }
+        if matches!(self.content, Content::Rendered(..)) {
+            return Report::gather(report.causes().map(|(file, _, message)| Cause {
+                file,
+                place: None,
+                message: message.to_owned(),
+            }));
         }
         let names = self
             .toml()
@@ -209,6 +243,20 @@ impl Source {
             _ => report,
         })
     }
+}
+
+#[cfg(feature = "controller")]
+fn render(file: &str, text: &str) -> Result<Content, Report> {
+    let document = crate::nginxlb::Document::parse(file, text)?;
+    Ok(Content::Rendered(document.toml()?, document.warnings()))
+}
+
+#[cfg(not(feature = "controller"))]
+fn render(file: &str, _: &str) -> Result<Content, Report> {
+    Err(Report::whole_file(
+        file,
+        "this evenkeel was built without the feature `controller`, and reads no resources",
+    ))
 }
 
 /// Replacing shorter values, such as ports, would garble messages.

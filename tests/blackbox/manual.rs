@@ -173,7 +173,7 @@ fn every_command_has_examples_in_its_help_a_row_in_the_manual_and_completions() 
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
         .filter(|name| !["", "help"].contains(name))
         .collect();
-    assert_eq!(commands.len(), 10);
+    assert_eq!(commands.len(), 13);
     for command in commands {
         let help = output(&[command, "--help"]);
         assert!(help.split("Examples:\n").nth(1).unwrap().contains(&format!("evenkeel {command}")));

@@ -127,9 +127,16 @@ struct Counts {
 impl HttpUpstream {
     /// `answer` gives the bytes of each response.
     pub fn scripted(answer: impl Fn(&Message) -> Vec<u8> + Send + Sync + 'static) -> Self {
+        Self::scripted_at(super::free_address(), answer)
+    }
+
+    pub fn scripted_at(
+        address: SocketAddr,
+        answer: impl Fn(&Message) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
         let counts = Arc::new(Counts::default());
         let shared = counts.clone();
-        let server = TcpUpstream::scripted(move |stream| {
+        let server = TcpUpstream::scripted_at(address, move |stream| {
             let mut reader = BufReader::new(&stream);
             let mut fresh = true;
             loop {

@@ -138,7 +138,7 @@ async fn serve(
     log: &Log,
 ) -> Result<(), Error> {
     let first = Reloader::start(
-        Input { admin_for_nginx: args::admin_from_environment(), ..input },
+        Input { fallback_admin: args::admin_from_environment(), ..input },
         Follow::Changes,
     )?;
     let mut reopen = signals::reopen()?;

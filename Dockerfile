@@ -1,0 +1,50 @@
+# docker build -t evenkeel .                        the balancer and the controller, on scratch
+# docker build -t evenkeel-nginx --target nginx .   the stand-in for the official nginx image
+
+ARG BUILD_IMAGE=rust:1.95-bookworm
+ARG SHELL_IMAGE=alpine:3.22
+# The stage or the image whose /out holds the binary and the CA roots.
+ARG BINARY=build
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /src
+# Naming the target keeps the flag away from build scripts and macros, which cannot be static.
+ENV RUSTFLAGS="-C target-feature=+crt-static" CARGO_PROFILE_RELEASE_STRIP=symbols
+# The dependencies alone, so that a change to the source does not build them again.
+COPY Cargo.toml Cargo.lock ./
+RUN for target in src tests/peers tests/cluster benches/side_by_side; do \
+      mkdir -p $target && echo 'fn main() {}' > $target/main.rs; \
+    done \
+ && touch src/lib.rs \
+ && cargo build --locked --release --lib --target "$(rustc --print host-tuple)"
+COPY docs/configuration.md docs/
+COPY src src
+RUN touch src/lib.rs src/main.rs \
+ && cargo build --locked --release --target "$(rustc --print host-tuple)" \
+ && install -D target/*/release/evenkeel /out/usr/local/bin/evenkeel \
+ && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/ca-certificates.crt
+
+FROM ${BINARY} AS binary
+
+FROM ${SHELL_IMAGE} AS nginx
+COPY --from=binary /out/ /
+COPY docker/nginx/ /
+RUN echo 'nginx:x:101:' >> /etc/group \
+ && echo 'nginx:x:101:101::/var/cache/nginx:/sbin/nologin' >> /etc/passwd \
+ && mkdir -p /docker-entrypoint.d /usr/sbin /var/log/nginx /var/cache/nginx/client_temp \
+ && chown nginx:0 /var/cache/nginx/client_temp \
+ && chmod g+w /var/cache/nginx/client_temp /etc/nginx /etc/nginx/conf.d /run \
+ && ln -s /usr/local/bin/evenkeel /usr/sbin/nginx \
+ && ln -s /dev/stdout /var/log/nginx/access.log \
+ && ln -s /dev/stderr /var/log/nginx/error.log
+EXPOSE 80
+STOPSIGNAL SIGQUIT
+ENTRYPOINT ["/docker-entrypoint.sh"]
+CMD ["nginx", "-g", "daemon off;"]
+
+FROM scratch
+COPY --from=binary /out/ /
+ENV PATH=/usr/local/bin
+USER 65532:65532
+ENTRYPOINT ["/usr/local/bin/evenkeel"]
+CMD ["run"]

@@ -1,0 +1,3 @@
+# Lets one entry of `images` set the balancers' image along with the controller's own.
+images:
+  - {kind: Deployment, path: "spec/template/spec/containers[]/env[]/value"}

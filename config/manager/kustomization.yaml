@@ -1,0 +1,2 @@
+resources: [deployment.yaml]
+configurations: [images.yaml]

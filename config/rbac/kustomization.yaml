@@ -1,0 +1,1 @@
+resources: [controller.yaml, leader.yaml, tenants.yaml, bindings.yaml]

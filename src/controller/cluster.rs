@@ -1,0 +1,79 @@
+//! The API server. Objects are handled as JSON, so one that is malformed cannot spoil a list of others.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::{
+    Api, Client,
+    api::{ApiResource, DynamicObject, GroupVersionKind, PatchParams},
+};
+use serde_json::Value;
+
+use super::admin::Metrics;
+use crate::nginxlb::{Kind, crd};
+
+pub const MANAGER: &str = "evenkeel";
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub client: Client,
+    /// The only one that is watched.
+    pub namespace: Option<String>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Cluster {
+    pub fn all(&self, kind: &ApiResource) -> Api<DynamicObject> {
+        self.namespace.as_ref().map_or_else(
+            || Api::all_with(self.client.clone(), kind),
+            |namespace| self.within(namespace, kind),
+        )
+    }
+
+    pub fn within(&self, namespace: &str, kind: &ApiResource) -> Api<DynamicObject> {
+        Api::namespaced_with(self.client.clone(), namespace, kind)
+    }
+
+    /// Every change but to the Lease goes through here.
+    pub async fn write<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> kube::Result<T> {
+        self.metrics.writes.add(1);
+        in_time(request).await
+    }
+}
+
+/// The client's own timeout is long enough for a watch.
+pub async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+    tokio::time::timeout(Duration::from_secs(30), request)
+        .await
+        .unwrap_or_else(|late| Err(kube::Error::Service(late.into())))
+}
+
+pub fn resource_type() -> ApiResource {
+    ApiResource::from_gvk_with_plural(
+        &GroupVersionKind::gvk(crd::GROUP, crd::VERSION, crd::KIND),
+        crd::PLURAL,
+    )
+}
+
+pub fn type_of(kind: Kind) -> ApiResource {
+    let (group, version) = kind.api_version().split_once('/').unwrap_or(("", "v1"));
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, &kind.to_string()))
+}
+
+pub fn as_manager() -> PatchParams {
+    PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
+}
+
+pub fn json(object: &DynamicObject) -> Value {
+    serde_json::to_value(object).unwrap_or_default()
+}
+
+pub fn code(error: &kube::Error) -> Option<u16> {
+    if let kube::Error::Api(status) = error { Some(status.code) } else { None }
+}
+
+pub fn words(error: &kube::Error) -> String {
+    if let kube::Error::Api(status) = error { status.message.clone() } else { error.to_string() }
+}

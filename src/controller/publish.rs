@@ -1,0 +1,121 @@
+//! Writes a resource's status and its Events, when there is news.
+
+use kube::{
+    Resource as _, ResourceExt,
+    api::{DynamicObject, Patch},
+    runtime::events::{Event, EventType, Recorder},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    cluster::{self, Cluster},
+    verdict::PASSING,
+};
+use crate::{
+    nginxlb::{
+        Warning,
+        status::{Status, Truth},
+    },
+    observe::warn_rarely,
+};
+
+pub struct Publisher {
+    cluster: Cluster,
+    recorder: Recorder,
+}
+
+/// The status that was last written, and the versions of the resource that do not show it yet.
+#[derive(Default)]
+pub struct Written {
+    status: Status,
+    outdated: Vec<String>,
+}
+
+impl Publisher {
+    pub fn new(cluster: Cluster) -> Self {
+        Self {
+            recorder: Recorder::new(cluster.client.clone(), "fcloudy.com/evenkeel".into()),
+            cluster,
+        }
+    }
+
+    pub async fn publish(
+        &self,
+        object: &DynamicObject,
+        mut status: Status,
+        warnings: &[Warning],
+        written: &mut Written,
+    ) -> kube::Result<()> {
+        let version = object.resource_version().unwrap_or_default();
+        let stored = Status::deserialize(&object.data["status"]).unwrap_or_default();
+        let before = if written.outdated.contains(&version) { &written.status } else { &stored };
+        let (mut events, now) =
+            (Vec::new(), jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string());
+        if before.observed_generation != status.observed_generation {
+            events.extend(warnings.iter().map(|warning| {
+                (EventType::Warning, warning.reason.to_owned(), warning.message.clone())
+            }));
+        }
+        for condition in &mut status.conditions {
+            let old = before.conditions.iter().find(|old| old.r#type == condition.r#type);
+            condition.observed_generation = status.observed_generation;
+            condition.last_transition_time = old
+                .filter(|old| old.status == condition.status)
+                .map_or(&now, |old| &old.last_transition_time)
+                .clone();
+            let is_news = old.is_none_or(|old| {
+                (&old.reason, &old.message) != (&condition.reason, &condition.message)
+            });
+            let kind = match (condition.status, condition.reason.as_str()) {
+                (Truth::True, "Serving") => Some(EventType::Normal),
+                (Truth::False, reason) | (Truth::Unknown, reason @ "PodsUnreachable")
+                    if !PASSING.contains(&reason) =>
+                {
+                    Some(EventType::Warning)
+                }
+                _ => None,
+            };
+            events.extend(
+                kind.filter(|_| is_news)
+                    .map(|kind| (kind, condition.reason.clone(), condition.message.clone())),
+            );
+        }
+        if status == *before {
+            return Ok(());
+        }
+
+        let (namespace, name) = (object.namespace().unwrap_or_default(), object.name_any());
+        // A merge replaces the list of conditions whole, and so drops the earlier operator's.
+        let patch = Patch::Merge(json!({ "metadata": { "uid": object.uid() }, "status": status }));
+        let api = self.cluster.within(&namespace, &cluster::resource_type());
+        let stored = self
+            .cluster
+            .write(api.patch_status::<Value>(&name, &cluster::as_manager(), &patch))
+            .await?;
+        // A schema that is older than this release prunes fields. The version that it gave must not be written again and again.
+        let mut outdated = std::mem::take(&mut written.outdated);
+        outdated.drain(..outdated.len().saturating_sub(8));
+        outdated.extend([Some(version), stored.resource_version()].into_iter().flatten());
+        *written = Written { status, outdated };
+
+        for (kind, reason, note) in events {
+            tracing::info!(namespace, name, reason, "{note}");
+            let event = Event {
+                type_: kind,
+                reason,
+                note: Some(note[..note.floor_char_boundary(1024)].to_owned()),
+                action: "Reconcile".to_owned(),
+                secondary: None,
+            };
+            if let Err(error) = self
+                .cluster
+                .write(self.recorder.publish(&event, &object.object_ref(&cluster::resource_type())))
+                .await
+            {
+                warn_rarely!("cannot write an Event: {}", cluster::words(&error));
+            }
+        }
+        Ok(())
+    }
+}

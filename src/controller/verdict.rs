@@ -1,0 +1,220 @@
+//! From what a pass has found to conditions. No I/O. A message has no times or counts that change by themselves.
+
+use std::collections::BTreeMap;
+
+use super::{cluster, pods::Asked, seen::Rollout};
+use crate::nginxlb::{
+    Invalid, Kind, Object, Plan,
+    status::{Condition, Truth},
+};
+
+/// Why a resource's objects are not as they should be.
+#[derive(Clone)]
+pub struct Trouble {
+    /// `None` if it is the spec's.
+    pub kind: Option<Kind>,
+    reason: &'static str,
+    message: String,
+}
+
+impl Trouble {
+    pub fn not_ours(Object { kind, name, .. }: &Object) -> Self {
+        let message = format!(
+            "the {kind} {name} is not this resource's, and is left alone; delete it, or give the resource another name"
+        );
+        Self { kind: Some(*kind), reason: "NameTaken", message }
+    }
+
+    pub fn refusal(Object { kind, name, manifest }: &Object, error: &kube::Error) -> Self {
+        let words = cluster::words(error);
+        let mut ports = super::seen::items(&manifest["spec"]["ports"])
+            .filter_map(|port| port["nodePort"].as_u64());
+        let (reason, message) = match ports
+            .find(|port| words.contains(&format!("{port}: provided port is already allocated")))
+        {
+            Some(port) => (
+                "NodePortTaken",
+                format!("node port {port} is taken by another Service, so {name} cannot have it"),
+            ),
+            None => ("ApplyFailed", format!("cannot apply the {kind} {name}: {words}")),
+        };
+        Self { kind: Some(*kind), reason, message }
+    }
+}
+
+impl From<Invalid> for Trouble {
+    fn from(invalid: Invalid) -> Self {
+        Self {
+            kind: None,
+            reason: "InvalidSpec",
+            message: format!("{invalid}; what was running stays as it is"),
+        }
+    }
+}
+
+/// Reasons for which Ready does not hold that need nobody's help.
+pub const PASSING: [&str; 2] = ["RollingOut", "ConfigPending"];
+
+pub const READY: &str = "Ready";
+
+pub fn not_ready(trouble: &Trouble) -> Condition {
+    condition(READY, Truth::False, trouble.reason, &trouble.message)
+}
+
+/// For a resource whose objects are as they should be.
+pub fn readiness(plan: &Plan, rollout: &Rollout, pods: &[Asked]) -> Condition {
+    let not_yet = |reason, message: &str| condition(READY, Truth::False, reason, message);
+    if let Some((reason, message)) = pods.iter().find_map(|asked| asked.pod.trouble.as_ref()) {
+        return not_yet(reason, message);
+    }
+    if let Some(failure) = &rollout.failure {
+        return not_yet("PodsRefused", failure);
+    }
+    let is_whole = |count: i32| i64::from(count) == i64::from(plan.size);
+    let counts = [
+        rollout.replicas,
+        rollout.updated,
+        rollout.ready,
+        pods.iter().filter(|asked| asked.pod.is_ready).count().try_into().unwrap_or(-1),
+    ];
+    if !rollout.is_current || !counts.into_iter().all(is_whole) {
+        return not_yet("RollingOut", "pods are being started or replaced");
+    }
+    let behind = || pods.iter().filter(|asked| !asked.serves(&plan.sha256));
+    if let Some(error) =
+        behind().find_map(|asked| asked.answer.as_ref()?.as_ref().ok()?.config.error.as_ref())
+    {
+        return not_yet("ConfigRejected", &format!("a pod keeps its old config: {error}"));
+    }
+    match behind().max_by_key(|asked| !matches!(asked.answer, Some(Err(_)))) {
+        Some(Asked { name, answer: Some(Err(cause)), .. }) => {
+            let message = format!(
+                "cannot ask the pod {name} which config it serves ({cause}); a NetworkPolicy has to let the controller reach its admin port"
+            );
+            condition(READY, Truth::Unknown, "PodsUnreachable", &message)
+        }
+        Some(_) => not_yet("ConfigPending", "not every pod has loaded the current config yet"),
+        None if plan.size == 0 => {
+            condition(READY, Truth::True, "ScaledToZero", "there are no pods, as asked")
+        }
+        None => condition(READY, Truth::True, "Serving", "every pod serves the current config"),
+    }
+}
+
+/// With the numbers of all upstreams and of the healthy ones, if any pod has answered.
+pub fn health(pods: &[Asked]) -> (Condition, Option<(u32, u32)>) {
+    let condition =
+        |truth, reason, message: &str| condition("UpstreamsHealthy", truth, reason, message);
+    let answers: Vec<_> =
+        pods.iter().filter_map(|asked| asked.answer.as_ref()?.as_ref().ok()).collect();
+    if answers.is_empty() {
+        return (condition(Truth::Unknown, "NoPodAnswers", "no pod can be asked"), None);
+    }
+    let (mut is_down, pools) =
+        (BTreeMap::<_, bool>::new(), answers.iter().flat_map(|answer| &answer.pools));
+    for pool in pools {
+        // A name that does not resolve leaves its pool without one.
+        if pool.upstreams.is_empty() {
+            is_down.insert((&pool.name, "every upstream"), true);
+        }
+        for upstream in &pool.upstreams {
+            *is_down.entry((&pool.name, &upstream.address)).or_default() |=
+                upstream.state == "down";
+        }
+    }
+    let down: Vec<_> = is_down
+        .iter()
+        .filter(|(_, is_down)| **is_down)
+        .map(|((pool, address), _)| format!("{address} of {pool}"))
+        .collect();
+    let counts =
+        u32::try_from(is_down.len()).ok().zip(u32::try_from(is_down.len() - down.len()).ok());
+    if down.is_empty() {
+        return (condition(Truth::True, "NoneDown", "no upstream is down"), counts);
+    }
+    let more = if down.len() > NAMED { ", and more" } else { "" };
+    (
+        condition(
+            Truth::False,
+            "UpstreamsDown",
+            &format!("down: {}{more}", down[..down.len().min(NAMED)].join(", ")),
+        ),
+        counts,
+    )
+}
+
+/// `None` without a hostname.
+pub fn exposure(plan: &Plan, troubles: &[Trouble]) -> Option<Condition> {
+    let kind = plan
+        .objects
+        .iter()
+        .map(|object| object.kind)
+        .find(|kind| matches!(kind, Kind::Route | Kind::Ingress))?;
+    Some(match troubles.iter().find(|trouble| trouble.kind == Some(kind)) {
+        Some(trouble) => condition("Exposed", Truth::False, trouble.reason, &trouble.message),
+        None if kind == Kind::Route => {
+            condition("Exposed", Truth::True, "Route", "each hostname has a Route")
+        }
+        None => condition(
+            "Exposed",
+            Truth::True,
+            "Ingress",
+            "the cluster has no Route API, so each hostname has an Ingress",
+        ),
+    })
+}
+
+fn condition(name: &str, status: Truth, reason: &str, message: &str) -> Condition {
+    // An Event holds 1,024 bytes.
+    let message = message[..message.floor_char_boundary(1000)].to_owned();
+    Condition {
+        r#type: name.to_owned(),
+        status,
+        reason: reason.to_owned(),
+        message,
+        ..Condition::default()
+    }
+}
+
+/// Upstreams that a message names.
+const NAMED: usize = 5;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::controller::{
+        pods::{Answer, Config},
+        seen::Pod,
+    };
+
+    fn pod(answer: Result<(&str, Option<&str>), &str>) -> Asked {
+        let answer = answer.map(|(sha256, error)| Answer {
+            config: Config { sha256: Some(sha256.into()), error: error.map(Into::into) },
+            pools: Vec::new(),
+        });
+        let pod = Pod { admin: None, is_ready: true, trouble: None, nudge: String::new() };
+        Asked { name: "p".into(), pod, answer: Some(answer.map_err(Into::into)) }
+    }
+
+    #[test]
+    fn ready_takes_a_finished_rollout_and_every_pods_word() {
+        let plan = Plan { objects: Vec::new(), sha256: "new".into(), size: 2 };
+        let done = Rollout { is_current: true, replicas: 2, updated: 2, ready: 2, failure: None };
+        let judge = |rollout: &Rollout, other| {
+            let Condition { status, reason, .. } =
+                readiness(&plan, rollout, &[pod(Ok(("new", None))), pod(other)]);
+            format!("{status:?} {reason}")
+        };
+        assert_eq!(judge(&done, Ok(("new", None))), "True Serving");
+        assert_eq!(judge(&done, Ok(("old", None))), "False ConfigPending");
+        assert_eq!(judge(&done, Ok(("old", Some("bad")))), "False ConfigRejected");
+        assert_eq!(judge(&done, Err("refused")), "Unknown PodsUnreachable");
+        for rollout in [
+            Rollout { is_current: false, ..done.clone() },
+            Rollout { replicas: 3, ..done.clone() },
+            Rollout { updated: 1, ..done.clone() },
+        ] {
+            assert_eq!(judge(&rollout, Ok(("new", None))), "False RollingOut");
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Keeps the cache fresh, and says which resource each change is about.
+
+use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+
+use futures_util::StreamExt;
+use kube::{
+    ResourceExt,
+    api::DynamicObject,
+    runtime::{
+        WatchStreamExt,
+        reflector::ObjectRef,
+        watcher::{self, Event, watcher},
+    },
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    cache::{Cache, Key},
+    cluster::{self, Cluster},
+    seen::Seen,
+};
+use crate::{
+    nginxlb::{Exposure, Kind, names},
+    observe::warn_rarely,
+    runtime::Task,
+};
+
+type Changes = mpsc::Sender<ObjectRef<DynamicObject>>;
+
+struct Watch {
+    kind: Kind,
+    cluster: Cluster,
+    cache: Arc<Cache>,
+    changes: Changes,
+    /// Dropped once the cache has all of this kind.
+    filling: Option<oneshot::Sender<()>>,
+}
+
+/// Returns once the cache is full. A verdict on half of it would make a healthy resource flicker.
+pub async fn start(cluster: &Cluster, cache: &Arc<Cache>, changes: &Changes) -> Vec<Task> {
+    let mut tasks = Vec::new();
+    for kind in Kind::ALL {
+        let (filling, filled) = oneshot::channel();
+        let mut watch = Watch {
+            kind,
+            cluster: cluster.clone(),
+            cache: cache.clone(),
+            changes: changes.clone(),
+            filling: Some(filling),
+        };
+        tasks.push(Task::spawn(async move {
+            if kind == Kind::Route {
+                watch.follow_while_served().await
+            } else {
+                watch.follow().await
+            }
+        }));
+        let _ = filled.await;
+    }
+    tasks
+}
+
+impl Watch {
+    async fn follow(&mut self) {
+        let (kind, (key, value)) = (self.kind, names::MANAGED_BY);
+        let config = watcher::Config::default().labels(&format!("{key}={value}")).page_size(PAGE);
+        let (mut events, mut listed) = (
+            pin!(watcher(self.cluster.all(&cluster::type_of(kind)), config).default_backoff()),
+            HashSet::new(),
+        );
+        let key = |object: &DynamicObject| Key {
+            kind,
+            namespace: object.namespace().unwrap_or_default(),
+            name: object.name_any(),
+        };
+        let put =
+            |object| self.cache.put(&key(&object), Some(Seen::new(kind, &cluster::json(&object))));
+        while let Some(event) = events.next().await {
+            let affected = match event {
+                Ok(Event::Apply(object)) => put(object),
+                Ok(Event::Delete(object)) => self.cache.put(&key(&object), None),
+                Ok(Event::Init) => {
+                    listed.clear();
+                    continue;
+                }
+                Ok(Event::InitApply(object)) => {
+                    listed.insert(key(&object));
+                    put(object)
+                }
+                Ok(Event::InitDone) => {
+                    self.filling = None;
+                    self.cache.keep(kind, &std::mem::take(&mut listed))
+                }
+                Err(error) => {
+                    warn_rarely!(%kind, "cannot watch: {error}");
+                    continue;
+                }
+            };
+            // Every resource gets a first pass anyway.
+            for (namespace, name) in affected.into_iter().filter(|_| self.filling.is_none()) {
+                let _ = self
+                    .changes
+                    .send(ObjectRef::new_with(&name, cluster::resource_type()).within(&namespace))
+                    .await;
+            }
+        }
+    }
+
+    /// The Route API may come and go. Each resource notices at its next pass.
+    async fn follow_while_served(&mut self) {
+        let cluster = self.cluster.clone();
+        loop {
+            loop {
+                match serves_routes(&cluster).await {
+                    Some(true) => break,
+                    Some(false) => self.filling = None,
+                    None => {}
+                }
+                tokio::time::sleep(DISCOVERY).await;
+            }
+            self.cache.set_exposure(Exposure::Route);
+            let is_gone = async {
+                while serves_routes(&cluster).await != Some(false) {
+                    tokio::time::sleep(6 * DISCOVERY).await;
+                }
+            };
+            tokio::select! {
+                () = self.follow() => {}
+                () = is_gone => {}
+            }
+            self.cache.set_exposure(Exposure::Ingress);
+            self.cache.keep(Kind::Route, &HashSet::new());
+        }
+    }
+}
+
+/// By the list of groups, which still has one whose server is only down.
+async fn serves_routes(cluster: &Cluster) -> Option<bool> {
+    let groups = cluster::in_time(cluster.client.list_api_groups()).await;
+    let groups = groups
+        .inspect_err(|error| {
+            warn_rarely!("cannot list the cluster's APIs: {}", cluster::words(error))
+        })
+        .ok()?
+        .groups;
+    Some(
+        groups
+            .iter()
+            .flat_map(|group| &group.versions)
+            .any(|version| version.group_version == Kind::Route.api_version()),
+    )
+}
+
+const DISCOVERY: Duration = Duration::from_secs(5);
+
+/// A page is parsed whole, so its size sets the peak of memory.
+const PAGE: u32 = 50;

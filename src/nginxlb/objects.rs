@@ -1,0 +1,114 @@
+//! All the objects of one resource.
+
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::{
+    Invalid, Kind, PullPolicy, Resource, crd, names, services,
+    spec::Transport,
+    toml::{self, Place},
+    workload,
+};
+
+/// What the objects depend on besides the resource.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub image: String,
+    pub pull_policy: Option<PullPolicy>,
+    pub pull_secrets: Vec<String>,
+    pub allows_custom_image: bool,
+    pub exposure: Exposure,
+}
+
+/// What a `hostname` gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Exposure {
+    Route,
+    Ingress,
+}
+
+pub struct Plan {
+    /// In the order of their kinds.
+    pub objects: Vec<Object>,
+    /// What a pod reports once it serves this config.
+    pub sha256: String,
+    pub size: u32,
+}
+
+pub struct Object {
+    pub kind: Kind,
+    pub name: String,
+    pub manifest: Value,
+}
+
+impl Resource {
+    pub fn plan(&self, surroundings: &Surroundings) -> Result<Plan, Invalid> {
+        if self.spec.image.is_some() && !surroundings.allows_custom_image {
+            return Err(Invalid::one(
+                "spec.image: the controller runs without --allow-custom-image".to_owned(),
+            ));
+        }
+        let entries = &self.spec.loadbalancers;
+        let is_free = |port: &u16| {
+            !entries.iter().any(|entry| {
+                entry.port.get() == *port && entry.transports().contains(&Transport::Tcp)
+            })
+        };
+        let admin_port = (9900..u16::MAX).find(is_free).unwrap_or(u16::MAX);
+        let config = toml::render(&[self], Place::Pod { admin_port })?;
+
+        let mut objects = vec![
+            self.object(
+                Kind::ConfigMap,
+                names::config_map(&self.name),
+                json!({ "data": { "evenkeel.toml": config } }),
+            ),
+            self.object(
+                Kind::Deployment,
+                self.name.clone(),
+                workload::deployment(self, surroundings, admin_port),
+            ),
+            self.object(Kind::PodDisruptionBudget, self.name.clone(), workload::budget(self)),
+        ];
+        objects.extend(services::services(self));
+        objects.extend(
+            entries
+                .iter()
+                .filter_map(|entry| services::exposure(self, entry, surroundings.exposure)),
+        );
+        Ok(Plan { objects, sha256: hex::encode(Sha256::digest(&config)), size: self.spec.size })
+    }
+
+    pub(super) fn object(&self, kind: Kind, name: String, mut manifest: Value) -> Object {
+        (manifest["apiVersion"], manifest["kind"]) =
+            (kind.api_version().into(), kind.to_string().into());
+        let owner = self.uid.as_ref().map(|uid| {
+            // Blocking the owner's deletion would take the right to update its finalizers.
+            [json!({ "apiVersion": format!("{}/{}", crd::GROUP, crd::VERSION), "kind": crd::KIND, "name": self.name, "uid": uid, "controller": true })]
+        });
+        let annotations = manifest["metadata"]["annotations"].take();
+        manifest["metadata"] = json!({ "name": name, "namespace": self.namespace, "labels": self.labels(), "annotations": annotations, "ownerReferences": owner });
+        drop_nulls(&mut manifest);
+        Object { kind, name, manifest }
+    }
+
+    pub(super) fn selector(&self) -> Value {
+        json!({ names::SELECTOR: names::label(&self.name) })
+    }
+
+    pub(super) fn labels(&self) -> Value {
+        let (label, (key, value)) = (names::label(&self.name), names::MANAGED_BY);
+        json!({ names::SELECTOR: label, "app": label, key: value })
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

@@ -1,0 +1,94 @@
+//! How clients reach the pods: a Service for each port, and a Route or an Ingress for a hostname.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::{
+    Exposure, Kind, Object, Resource, names,
+    spec::{Entry, Protocol, ServiceType, TrafficPolicy, Transport},
+};
+
+pub fn services(resource: &Resource) -> Vec<Object> {
+    let mut by_port = BTreeMap::<_, Vec<_>>::new();
+    for entry in &resource.spec.loadbalancers {
+        by_port.entry(entry.port.get()).or_default().push(entry);
+    }
+    let each = |(port, entries): (_, Vec<_>)| {
+        resource.object(
+            Kind::Service,
+            names::service(&resource.name, port),
+            service(resource, &entries),
+        )
+    };
+    by_port.into_iter().map(each).collect()
+}
+
+fn service(resource: &Resource, entries: &[&Entry]) -> Value {
+    let ports = entries.iter().flat_map(|entry| {
+        entry.transports().iter().map(|&transport| {
+            let speaks = (entry.protocol == Protocol::Http && entry.tls.is_some()).then_some("https");
+            // By number, since a name would have to be in the pods' template.
+            json!({ "name": port_name(entry, transport), "protocol": transport, "port": entry.port, "targetPort": entry.port, "nodePort": entry.nodeport, "appProtocol": speaks })
+        })
+    });
+    let kind = entries.iter().map(|entry| entry.service_type()).max();
+    let needs_client = entries.iter().any(|entry| {
+        matches!(entry.protocol, Protocol::Dns | Protocol::Ntp) || entry.allowed_sources.is_some()
+    });
+    let policy = entries
+        .iter()
+        .find_map(|entry| entry.external_traffic_policy)
+        .or(needs_client.then_some(TrafficPolicy::Local));
+    let annotations: BTreeMap<_, _> =
+        entries.iter().flat_map(|entry| &entry.service_annotations).collect();
+    json!({
+        "metadata": { "annotations": (!annotations.is_empty()).then_some(annotations) },
+        "spec": {
+            "type": kind,
+            "selector": resource.selector(),
+            "ports": ports.collect::<Value>(),
+            "externalTrafficPolicy": policy.filter(|_| kind != Some(ServiceType::ClusterIp)),
+        },
+    })
+}
+
+pub fn exposure(resource: &Resource, entry: &Entry, exposure: Exposure) -> Option<Object> {
+    let (host, port, port_name) =
+        (entry.host()?, entry.port.get(), port_name(entry, Transport::Tcp));
+    let service = names::service(&resource.name, port);
+    Some(match exposure {
+        Exposure::Route => {
+            let tls = entry.tls.as_ref().map(|_| json!({ "termination": "passthrough" }));
+            let spec = json!({ "host": host, "port": { "targetPort": port_name }, "to": { "kind": "Service", "name": service }, "tls": tls });
+            resource.object(
+                Kind::Route,
+                names::route(&resource.name, port),
+                json!({ "spec": spec }),
+            )
+        }
+        Exposure::Ingress => {
+            let path = json!({ "path": "/", "pathType": "Prefix", "backend": { "service": { "name": service, "port": { "name": port_name } } } });
+            let spec = json!({
+                "ingressClassName": resource.spec.ingress_class_name,
+                "rules": [{ "host": host, "http": { "paths": [path] } }],
+                "tls": entry.tls.as_ref().map(|tls| json!([{ "hosts": [host], "secretName": tls.secret_name }])),
+            });
+            resource.object(
+                Kind::Ingress,
+                names::ingress(&resource.name, port),
+                json!({ "spec": spec }),
+            )
+        }
+    })
+}
+
+/// The earlier operator's. A node port that was allocated stays with its name.
+fn port_name(entry: &Entry, transport: Transport) -> String {
+    let word = match (entry.protocol, transport) {
+        (Protocol::Http, _) => "http",
+        (_, Transport::Tcp) => "tcp",
+        (_, Transport::Udp) => "udp",
+    };
+    format!("{word}-{}", entry.port.get())
+}

@@ -1,0 +1,236 @@
+//! The Helm chart, the OLM bundle, and the two images without a controller. Every other test installs by kustomize.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::{kit::*, rig::*};
+
+/// Uninstalls its release when it is dropped, which has roles outside the namespace.
+struct Release(String);
+
+impl Release {
+    fn helm(&self, arguments: &str, values: &str) -> Result<String, String> {
+        run(
+            "helm",
+            &["-n", &self.0].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>(),
+            values,
+        )
+    }
+
+    fn upgrade(&self, flags: &str, values: &str) -> Result<String, String> {
+        let (name, tag) = image();
+        let image = format!("--set-string image.repository={name},image.tag={tag}");
+        self.helm(&format!("upgrade --install ek {ROOT}/charts/evenkeel --wait --rollback-on-failure {image} {flags} -f -"), values)
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let _ = self.helm("uninstall ek --ignore-not-found", "");
+    }
+}
+
+fn file(path: &str) -> String {
+    fs::read_to_string(format!("{ROOT}/{path}")).unwrap()
+}
+
+#[test]
+fn helm_installs_with_a_balancer_rolls_back_upgrades_the_crd_and_leaves_traffic_running() {
+    let (rig, upstream) = (Rig::empty(), named_upstream("a"));
+    let (release, values) = (
+        Release(rig.namespace.clone()),
+        format!("balancers: {{lb: {{{}}}}}", web(upstream.address)),
+    );
+    assert!(release.upgrade("--timeout 2m", "imaeg: {}").unwrap_err().contains("imaeg"));
+    release.upgrade("--timeout 2m", &values).unwrap();
+    rig.ready("lb");
+    let load = load_on(rig.node_port("lb-80-nginx-service"));
+
+    assert!(
+        release
+            .upgrade("--timeout 15s --set nodeSelector.no=node", &values)
+            .unwrap_err()
+            .contains("rolled back")
+    );
+    rig.rolled_out("ek-controller");
+
+    let field =
+        "              newField:\n                type: string\n              nodeSelector:\n";
+    let crd = release
+        .helm(&format!("show crds {ROOT}/charts/evenkeel"), "")
+        .unwrap()
+        .replace("              nodeSelector:\n", field);
+    rig.kubectl_with("apply --server-side --force-conflicts -f -", &crd).unwrap();
+    eventually("the new field is stored", || {
+        rig.kubectl(r#"patch nginxlb/lb --type merge -p {"spec":{"newField":"x"}}"#);
+        rig.get("nginxlb/lb")["spec"]["newField"] == "x"
+    });
+    rig.ready("lb");
+    rig.await_event("UnknownField");
+
+    rig.kubectl("create rolebinding editor --clusterrole edit --user editor");
+    rig.kubectl("create rolebinding viewer --clusterrole view --user viewer");
+    let may = |what: &str| rig.kubectl_with(&format!("auth can-i {what}"), "").is_ok();
+    assert_eq!(
+        [
+            "create nginxlbs --as editor",
+            "list nginxlbs --as editor",
+            "list nginxlbs --as viewer",
+            "create nginxlbs --as viewer"
+        ]
+        .map(may),
+        [true, true, true, false]
+    );
+
+    release.helm("uninstall ek --wait", "").unwrap();
+    assert!(
+        !rig.exists("deployment/ek-controller")
+            && rig.exists("nginxlb/lb")
+            && rig.pods("nginxlb=lb").len() == 1
+    );
+    load.await_more(100);
+    load.finish();
+}
+
+#[test]
+fn helm_can_keep_to_one_namespace_and_follow_the_earlier_operators_crd() {
+    let (mut rig, upstream) = (Rig::empty(), named_upstream("a"));
+    rig.install_crd(
+        "monitoring.coreos.com_servicemonitors.yaml",
+        "monitoring.coreos.com/v1",
+        "ServiceMonitor",
+    );
+    rig.apply(&schemaless("fcloudy.com", "v1alpha1", "NginxLB"));
+    rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+    rig.apply(&resource("old", &web(upstream.address)));
+    let (release, uid) =
+        (Release(rig.namespace.clone()), rig.get("nginxlb/old")["metadata"]["uid"].take());
+
+    rig.kubectl_with(
+        "apply --server-side --force-conflicts -f -",
+        &release.helm(&format!("show crds {ROOT}/charts/evenkeel"), "").unwrap(),
+    )
+    .unwrap();
+    release
+        .upgrade(
+            "--timeout 2m",
+            &format!(
+                "{{watchNamespace: {}, aggregateRoles: false, serviceMonitor: {{enabled: true}}}}",
+                rig.namespace
+            ),
+        )
+        .unwrap();
+    rig.ready("old");
+    assert_eq!(
+        (
+            get(rig.node_port("old-80-nginx-service"), "/").text(),
+            rig.get("nginxlb/old")["metadata"]["uid"].take()
+        ),
+        ("a".into(), uid)
+    );
+    assert!(
+        rig.exists("servicemonitor/ek-controller")
+            && !release.helm("get manifest ek", "").unwrap().contains("ClusterRole")
+    );
+    assert!(rig.kubectl_with("apply -f -", &resource("bad", "size: -1")).is_err());
+}
+
+#[test]
+fn the_bundles_objects_are_accepted_and_its_deployment_runs_on_its_permissions() {
+    let (mut rig, upstream) = (Rig::empty(), named_upstream("a"));
+    for (version, kind) in [
+        ("v1alpha1", "ClusterServiceVersion"),
+        ("v1alpha1", "CatalogSource"),
+        ("v1", "OperatorGroup"),
+        ("v1alpha1", "Subscription"),
+    ] {
+        rig.install_crd(
+            &format!("operators.coreos.com_{}s.yaml", kind.to_lowercase()),
+            &format!("operators.coreos.com/{version}"),
+            kind,
+        );
+    }
+    rig.install(&file("bundle/manifests/nginxlbs.yaml"));
+    rig.apply(&file("config/olm/subscription.yaml").replace("evenkeel-system", &rig.namespace));
+    rig.apply(
+        &file("bundle/manifests/evenkeel.clusterserviceversion.yaml")
+            .replace("evenkeel:0.1.0", &setting("EVENKEEL_IMAGE")),
+    );
+
+    // What OLM does for an OperatorGroup of this one namespace.
+    let csv = rig.get("clusterserviceversion/evenkeel.v0.1.0");
+    let (permissions, mut deployment) = (
+        &csv["spec"]["install"]["spec"]["permissions"][0],
+        csv["spec"]["install"]["spec"]["deployments"][0].clone(),
+    );
+    let account = permissions["serviceAccountName"].as_str().unwrap();
+    rig.kubectl(&format!("create serviceaccount {account}"));
+    rig.apply(&json!({ "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": { "name": "csv" }, "rules": permissions["rules"] }).to_string());
+    rig.kubectl(&format!(
+        "create rolebinding csv --role csv --serviceaccount {}:{account}",
+        rig.namespace
+    ));
+    deployment["spec"]["template"]["metadata"]["annotations"]["olm.targetNamespaces"] =
+        rig.namespace.as_str().into();
+    rig.apply(&json!({ "apiVersion": "apps/v1", "kind": "Deployment", "metadata": { "name": deployment["name"] }, "spec": deployment["spec"] }).to_string());
+
+    rig.serve("lb", &web(upstream.address));
+    assert_eq!(get(rig.node_port("lb-80-nginx-service"), "/").text(), "a");
+    let examples: Vec<Value> =
+        serde_json::from_str(csv["metadata"]["annotations"]["alm-examples"].as_str().unwrap())
+            .unwrap();
+    rig.kubectl_with("apply --dry-run=server -f -", &examples[0].to_string()).unwrap();
+}
+
+#[test]
+fn the_sample_sidecar_follows_its_config_map() {
+    let (rig, image) = (Rig::empty(), setting("EVENKEEL_IMAGE"));
+    let app = format!(
+        "'{}'\n          securityContext: {{runAsUser: 4711, ",
+        setting("EVENKEEL_NGINX_IMAGE")
+    );
+    let sample = file("config/samples/sidecar.yaml")
+        .replace("evenkeel:0.1.0", &image)
+        .replace("your-app:1.0\n          securityContext: {", &app);
+    let sample = sample.replace("127.0.0.1:3000", "127.0.0.1:80").replace("        runAsNonRoot: true\n", "        runAsNonRoot: true\n        sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: '0'}]\n");
+    rig.apply(&sample);
+    rig.rolled_out("app");
+    let pod = rig.pods("app=app").remove(0);
+    let (front, name) = (pod_address(&pod, 8080), pod["metadata"]["name"].as_str().unwrap());
+    eventually("the stock page of the other image is served", || {
+        get(front, "/").text().contains("in place of nginx")
+    });
+
+    rig.apply(&sample.replace("gzip = true", "response_headers.set.X-New = '1'"));
+    eventually("the edit applies", || {
+        rig.kubectl(&format!("annotate --overwrite pod/{name} refresh={}", fastrand::u32(..)));
+        get(front, "/").header("x-new").is_some()
+    });
+    assert_eq!(rig.pods("app=app")[0]["status"]["initContainerStatuses"][0]["restartCount"], 0);
+}
+
+#[test]
+fn the_nginx_image_runs_scripts_expands_templates_and_takes_nginxs_commands() {
+    let (rig, upstream) = (Rig::empty(), named_upstream("a"));
+    rig.enforce("baseline");
+    let files = json!({ "10-port.envsh": "export PORT=8080", "default.conf.template": "server { listen $PORT; location / { proxy_pass http://${APP}; } }" });
+    rig.apply(&json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": "files" }, "data": files }).to_string());
+    rig.apply(&format!(
+        "---\n{{apiVersion: v1, kind: Pod, metadata: {{name: nginx, labels: {{app: nginx}}}}, spec: {{volumes: [{{name: files, configMap: {{name: files, defaultMode: 0755}}}}],
+         containers: [{{name: nginx, image: '{}', env: [{{name: APP, value: '{}'}}], readinessProbe: {{periodSeconds: 1, exec: {{command: [wget, -qO-, '127.0.0.1:8080']}}}},
+         volumeMounts: [{{name: files, mountPath: /docker-entrypoint.d}}, {{name: files, mountPath: /etc/nginx/templates}}]}}]}}}}",
+        setting("EVENKEEL_NGINX_IMAGE"),
+        upstream.address
+    ));
+    rig.kubectl("wait pod/nginx --for condition=Ready --timeout 120s");
+    assert_eq!(get(pod_address(&rig.pods("app=nginx")[0], 8080), "/seen").text(), "a");
+    rig.kubectl("exec nginx -- nginx -t");
+    rig.kubectl("exec nginx -- nginx -s reload");
+    eventually("both are logged", || {
+        ["\"GET /seen HTTP/1.1\" 200", "already running"]
+            .iter()
+            .all(|line| rig.kubectl("logs nginx").contains(line))
+    });
+    assert!(rig.kubectl("exec nginx -- cat /proc/1/status").contains("Uid:\t101\t"));
+}

@@ -1,0 +1,316 @@
+//! kubectl, and a cluster that one test has to itself.
+
+use std::{
+    env,
+    io::Write,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    process::{Command, Stdio},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+use crate::kit::*;
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+pub const CRD: &str = "crd/nginxlbs.fcloudy.com";
+
+/// Holds a namespace that enforces `restricted`. All that a test has installed goes when this is dropped.
+pub struct Rig {
+    pub namespace: String,
+    /// Manifests to delete.
+    installed: Vec<String>,
+    _alone: MutexGuard<'static, ()>,
+}
+
+impl Rig {
+    pub fn empty() -> Self {
+        static ALONE: Mutex<()> = Mutex::new(());
+        let alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+        setting("KUBECONFIG");
+        assert_eq!(
+            run("kubectl", &["get", CRD, "--ignore-not-found"], "").unwrap(),
+            "",
+            "this cluster is in use; the tests would delete its balancers"
+        );
+        let rig = Self {
+            namespace: format!("test-{:08x}", fastrand::u32(..)),
+            installed: Vec::new(),
+            _alone: alone,
+        };
+        rig.kubectl(&format!("create namespace {}", rig.namespace));
+        rig.enforce("restricted");
+        eventually("the namespace has its account", || rig.exists("serviceaccount/default"));
+        rig
+    }
+
+    pub fn with_controller() -> Self {
+        let mut rig = Self::empty();
+        rig.install(&rig.kustomized());
+        rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+        rig.rolled_out("evenkeel-controller");
+        rig
+    }
+
+    /// `config/default`, with the image under test, in this namespace.
+    pub fn kustomized(&self) -> String {
+        let overlay = tempfile::tempdir().unwrap();
+        let (base, (name, tag)) =
+            (format!("{}{ROOT}/config/default", "/..".repeat(16).trim_start_matches('/')), image());
+        let text = format!(
+            "namespace: {}\nresources: ['{base}']\nimages: [{{name: evenkeel, newName: '{name}', newTag: '{tag}'}}]",
+            self.namespace
+        );
+        std::fs::write(overlay.path().join("kustomization.yaml"), text).unwrap();
+        self.kubectl(&format!("kustomize {}", overlay.path().display()))
+    }
+
+    pub fn install(&mut self, manifests: &str) {
+        self.installed.push(manifests.to_owned());
+        self.kubectl_with("apply --server-side --force-conflicts -f -", manifests).unwrap();
+    }
+
+    /// Another project's CRD.
+    pub fn install_crd(&mut self, file: &str, api_version: &str, kind: &str) {
+        let (group, version) = api_version.split_once('/').unwrap();
+        if let Some(directory) = env::var_os("EVENKEEL_CRDS") {
+            self.install(&std::fs::read_to_string(Path::new(&directory).join(file)).unwrap());
+        } else {
+            // Past the test's capture, since it makes the test weaker.
+            writeln!(
+                std::io::stderr(),
+                "EVENKEEL_CRDS is not set: {kind} gets a CRD without a schema"
+            )
+            .unwrap();
+            self.install(&schemaless(group, version, kind));
+        }
+        self.kubectl(&format!(
+            "wait crd/{}s.{group} --for condition=Established",
+            kind.to_lowercase()
+        ));
+    }
+
+    pub fn enforce(&self, level: &str) {
+        self.kubectl(&format!(
+            "label --overwrite namespace {} pod-security.kubernetes.io/enforce={level}",
+            self.namespace
+        ));
+    }
+
+    /// The arguments are parted by spaces.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &str) -> String {
+        self.kubectl_with(arguments, "").unwrap()
+    }
+
+    pub fn kubectl_with(&self, arguments: &str, input: &str) -> Result<String, String> {
+        run(
+            "kubectl",
+            &["-n", &self.namespace].into_iter().chain(arguments.split(' ')).collect::<Vec<_>>(),
+            input,
+        )
+    }
+
+    #[track_caller]
+    pub fn apply(&self, manifests: &str) {
+        self.kubectl_with("apply -f -", manifests).unwrap();
+    }
+
+    /// Applies a resource, and waits until it is ready.
+    #[track_caller]
+    pub fn serve(&self, name: &str, spec: &str) {
+        self.apply(&resource(name, spec));
+        self.ready(name);
+    }
+
+    #[track_caller]
+    pub fn ready(&self, name: &str) {
+        self.kubectl(&format!("wait nginxlb/{name} --for condition=Ready --timeout 120s"));
+    }
+
+    #[track_caller]
+    pub fn rolled_out(&self, deployment: &str) {
+        self.kubectl(&format!("rollout status deployment/{deployment} --timeout 120s"));
+    }
+
+    #[track_caller]
+    pub fn get(&self, object: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {object} -o json"))).unwrap()
+    }
+
+    pub fn exists(&self, object: &str) -> bool {
+        !self.kubectl(&format!("get {object} --ignore-not-found -o name")).is_empty()
+    }
+
+    /// Those with the label that are not on their way out.
+    pub fn pods(&self, label: &str) -> Vec<Value> {
+        let mut pods = self.get(&format!("pods -l {label}"))["items"].as_array().unwrap().clone();
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        pods
+    }
+
+    /// Waits until a condition has this reason, and gives its message.
+    #[track_caller]
+    pub fn await_reason(&self, name: &str, condition: &str, reason: &str) -> String {
+        let mut found = Value::Null;
+        eventually(&format!("{condition} of {name} has the reason {reason}"), || {
+            let resource = self.get(&format!("nginxlb/{name}"));
+            let mut all = resource["status"]["conditions"].as_array().into_iter().flatten();
+            found = all.find(|own| own["type"] == condition).cloned().unwrap_or_default();
+            found["reason"] == reason
+                && found["observedGeneration"] == resource["metadata"]["generation"]
+        });
+        found["message"].as_str().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn await_event(&self, reason: &str) {
+        eventually(&format!("there is the Event {reason}"), || {
+            self.exists(&format!(
+                "events --field-selector reason={reason},involvedObject.kind=NginxLB"
+            ))
+        });
+    }
+
+    /// Once the node has a rule for it.
+    #[track_caller]
+    pub fn node_port(&self, service: &str) -> SocketAddr {
+        let port = &self.get(&format!("service/{service}"))["spec"]["ports"][0];
+        let address =
+            SocketAddr::new(node_ip(), port["nodePort"].as_u64().unwrap().try_into().unwrap());
+        let probe = || {
+            let client = udp_client(address);
+            client.send(&dns::query(1, "probe", 1));
+            client.receive_within(Duration::from_millis(300)).is_some()
+        };
+        eventually("the node port is open", || {
+            if port["protocol"] == "TCP" { is_open(address) } else { probe() }
+        });
+        address
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let attempt = |arguments, input: &str| {
+            self.kubectl_with(arguments, input).unwrap_or_else(|error| error)
+        };
+        if std::thread::panicking() {
+            for arguments in [
+                "get nginxlbs,pods,services -o wide",
+                "get events",
+                "logs -l app.kubernetes.io/name=evenkeel-controller --tail 40",
+            ] {
+                println!("{}", attempt(arguments, ""));
+            }
+        }
+        attempt("delete deployments,pods,services --all --wait=false", "");
+        attempt(&format!("delete {CRD} --ignore-not-found"), "");
+        for manifests in &self.installed {
+            attempt("delete --ignore-not-found --wait=false -f -", manifests);
+        }
+        attempt(&format!("delete namespace {} --wait=false", self.namespace), "");
+        let crds = ["routes.route.openshift.io"].map(|name| format!("crd/{name}")).join(" ");
+        attempt(&format!("wait --for delete {crds}"), "");
+    }
+}
+
+/// Gives stdout, or else stderr.
+pub fn run(program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
+    let mut child = Command::new(program)
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let finished = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if finished.status.success() {
+        Ok(text(finished.stdout))
+    } else {
+        Err(format!("{arguments:?}: {}", text(finished.stderr)))
+    }
+}
+
+/// Like `until`, at the pace of a cluster.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}
+
+pub fn resource(name: &str, spec: &str) -> String {
+    format!(
+        "---\n{{apiVersion: fcloudy.com/v1alpha1, kind: NginxLB, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"
+    )
+}
+
+/// A spec with one HTTP entry on a node port.
+pub fn web(upstream: SocketAddr) -> String {
+    format!(
+        "loadbalancers: [{{protocol: HTTP, port: 80, serviceType: NodePort, upstreams: ['{upstream}']}}]"
+    )
+}
+
+pub fn schemaless(group: &str, version: &str, kind: &str) -> String {
+    let plural = kind.to_lowercase() + "s";
+    format!(
+        "{{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {{name: {plural}.{group}}},
+          spec: {{group: {group}, names: {{kind: {kind}, plural: {plural}}}, scope: Namespaced, versions: [{{name: {version}, served: true, storage: true,
+          subresources: {{status: {{}}}}, schema: {{openAPIV3Schema: {{type: object, x-kubernetes-preserve-unknown-fields: true}}}}}}]}}}}"
+    )
+    .replacen('{', "---\n{", 1)
+}
+
+pub fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("{name} is not set; see tests/cluster/main.rs"))
+}
+
+/// Its name and its tag.
+pub fn image() -> (String, String) {
+    setting("EVENKEEL_IMAGE")
+        .rsplit_once(':')
+        .map(|(name, tag)| (name.to_owned(), tag.to_owned()))
+        .unwrap()
+}
+
+pub fn node_ip() -> IpAddr {
+    setting("NODE_IP").parse().unwrap()
+}
+
+/// A free one that pods can reach.
+pub fn outside() -> SocketAddr {
+    SocketAddr::new(node_ip(), free_port())
+}
+
+pub fn named_upstream(name: &'static str) -> HttpUpstream {
+    HttpUpstream::scripted_at(outside(), move |_| response(200, name))
+}
+
+pub fn udp_client(target: SocketAddr) -> UdpClient {
+    UdpClient::between(node_ip(), target)
+}
+
+pub fn pod_address(pod: &Value, port: u16) -> SocketAddr {
+    SocketAddr::new(pod["status"]["podIP"].as_str().unwrap().parse().unwrap(), port)
+}
+
+pub fn is_open(address: SocketAddr) -> bool {
+    std::net::TcpStream::connect_timeout(&address, Duration::from_secs(1)).is_ok()
+}
+
+/// Each round is a new connection, which the node gives to any pod that it takes for ready.
+pub fn load_on(front: SocketAddr) -> Load {
+    Load::start(move || {
+        assert_eq!(ask(front, "GET /", "Connection: close\r\n").status(), 200);
+        let_pass(5);
+    })
+}

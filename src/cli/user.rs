@@ -17,15 +17,29 @@ use crate::{
 
 /// Gives a warning to log, if there is one. A thread that is to reopen a log has to be started afterwards.
 pub fn switch(source: &Source, config: &Config) -> Result<Option<&'static str>, Report> {
-    let Some(name) = &config.user else { return Ok(None) };
+    let Some(name) = &config.user else {
+        let is_unlike_nginx = source.lowered().is_some() && Uid::effective().is_root();
+        return Ok(is_unlike_nginx.then_some("there is no `user`, so workers are root, and can serve any file that a `root` leads to"));
+    };
     if !Uid::effective().is_root() {
         return Ok(Some("`user` has no effect, as the process was not started as root"));
     }
-    let problem = |error| KeyPath::of("user").problem(format!("cannot become this user: {error}"));
-    change_to(name.as_str()).map(|()| None).map_err(|error| source.report(vec![problem(error)]))
+    change_to(name.as_str()).map(|()| None).map_err(|error| report(source, &error))
 }
 
-fn change_to(name: &str) -> io::Result<()> {
+/// Fails where [`switch`] would for want of the user.
+pub fn check(source: &Source, config: &Config) -> Result<(), Report> {
+    let name = config.user.as_ref().filter(|_| Uid::effective().is_root());
+    name.map_or(Ok(()), |name| {
+        look_up(name.as_str()).map(drop).map_err(|error| report(source, &error))
+    })
+}
+
+fn report(source: &Source, error: &io::Error) -> Report {
+    source.report(vec![KeyPath::of("user").problem(format!("cannot become this user: {error}"))])
+}
+
+fn look_up(name: &str) -> io::Result<(CString, Uid, Gid)> {
     let (name, group) =
         name.split_once(':').map_or((name, None), |(name, group)| (name, Some(group)));
     let missing = |what| {
@@ -46,13 +60,18 @@ fn change_to(name: &str) -> io::Result<()> {
             .ok_or_else(|| missing("group"))?,
         None => user.as_ref().map_or(Gid::from_raw(uid.as_raw()), |user| user.gid),
     };
-    if uid.is_root() && group.is_none() {
+    Ok((CString::new(name)?, uid, gid))
+}
+
+fn change_to(name: &str) -> io::Result<()> {
+    let (name, uid, gid) = look_up(name)?;
+    if uid.is_root() && gid == Gid::effective() {
         return Ok(());
     }
     let kept = capabilities(None)?.permitted
         & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::DAC_OVERRIDE);
     set_keep_capabilities(true)?;
-    unistd::initgroups(&CString::new(name)?, gid)?;
+    unistd::initgroups(&name, gid)?;
     unistd::setgid(gid)?;
     unistd::setuid(uid)?;
     Ok(set_capabilities(

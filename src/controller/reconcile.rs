@@ -174,11 +174,8 @@ impl Memory {
             object.kind == Kind::Route && !family.contains_key(&(Kind::Route, object.name.clone()))
         });
         for ((kind, name), seen) in family {
-            if seen.owner_uid == estate.owner_uid
-                && !seen.is_ending
-                && !is_wanted(*kind, name)
-                && !(*kind == Kind::Ingress && lacks_route)
-            {
+            let stays = is_wanted(*kind, name) || (*kind == Kind::Ingress && lacks_route);
+            if seen.owner_uid == estate.owner_uid && !seen.is_ending && !stays {
                 estate.delete(*kind, name, &seen.uid).await?;
             }
         }

@@ -32,12 +32,8 @@ pub fn claim(kind: Kind, managers: &Value) -> Option<Value> {
     let (ours, mut others): (Vec<_>, Vec<_>) = items(managers).cloned().partition(is_ours);
     let mut ours = ours.into_iter().next().unwrap_or_else(|| json!({ "manager": MANAGER, "operation": "Apply", "apiVersion": kind.api_version(), "fieldsType": "FieldsV1" }));
     let mut has_moved = false;
-    for (entry, pointer) in others
-        .iter_mut()
-        .flat_map(|entry| entry.get_mut("fieldsV1"))
-        .map(|fields| (fields, claimed))
-    {
-        for (parent, key) in pointer.iter().filter_map(|pointer| pointer.rsplit_once('/')) {
+    for entry in others.iter_mut().filter_map(|entry| entry.get_mut("fieldsV1")) {
+        for (parent, key) in claimed.iter().filter_map(|pointer| pointer.rsplit_once('/')) {
             let Some(fields) =
                 entry.pointer_mut(parent).and_then(|parent| parent.as_object_mut()?.remove(key))
             else {

@@ -97,6 +97,9 @@ impl Lowering {
         if [also, "unix:"].contains(&rule.arg(0)) {
             return Vec::new();
         }
+        if rule.name == "set_real_ip_from" && rule.arg(0) == "localhost" {
+            return ["127.0.0.1", "::1"].into_iter().filter_map(subnets).flatten().collect();
+        }
         self.require(
             subnets(rule.arg(0)).filter(|_| !rule.arg(0).contains('-')),
             rule,

@@ -41,6 +41,7 @@ impl Lowering {
         keys.set("from", self.template(map, map.arg(0), setting), origin);
         let has_flag =
             |flag| map.inside().iter().any(|entry| entry.name == flag && entry.args.is_empty());
+        let has_hostnames = has_flag("hostnames");
         let (mut values, mut hosts, mut patterns) =
             (Entries::new(), Entries::new(), Entries::new());
         for entry in map.inside() {
@@ -65,7 +66,7 @@ impl Lowering {
                 keys.set_if("default", value, entry.origin);
             } else if let Some(regex) = Case::split(&entry.name) {
                 patterns.push((self.regex(entry, setting.side, regex), value));
-            } else if has_flag("hostnames")
+            } else if has_hostnames
                 && !key.starts_with('~')
                 && names.iter().all(|name| HostPattern::try_from(name.clone()).is_ok())
             {

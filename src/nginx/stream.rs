@@ -160,7 +160,7 @@ impl Lowering {
             (Pass { directive, module: "proxy", dialling: &dialling, setting }, Keys::default());
         if text.contains('$') {
             let (known, key) = (
-                self.names.borrow().possibilities(Side::Stream, text, 0),
+                self.names.borrow().possibilities(setting, text, 0),
                 self.template(directive, text, setting),
             );
             keys = self.varying_pools(pass, &[&scheme], known, (&key, &key));

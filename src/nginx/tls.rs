@@ -15,9 +15,14 @@ impl Lowering {
         if !port.flags.ssl {
             return None;
         }
-        let default = port.default_server();
+        let mut servers = [port.default_server()]
+            .into_iter()
+            .chain(port.members.iter().map(|member| member.server))
+            .filter(|server| !server.is_on("ssl_reject_handshake"))
+            .peekable();
+        let default = servers.peek().copied().unwrap_or(port.default_server());
         let mut pairs = Vec::new();
-        for server in [default].into_iter().chain(port.members.iter().map(|member| member.server)) {
+        for server in servers {
             let (certificates, keys) =
                 (server.all("ssl_certificate"), server.all("ssl_certificate_key"));
             for (index, certificate) in certificates.iter().enumerate() {
@@ -74,7 +79,10 @@ impl Lowering {
         if let (Some(_), Some(more)) =
             (server.get("ssl_client_certificate"), server.get("ssl_trusted_certificate"))
         {
-            self.refuse(more, "cannot add to `ssl_client_certificate`; put the authorities of clients into that one file");
+            self.note(
+                more,
+                "has no effect: only the authorities in `ssl_client_certificate` vouch for clients",
+            );
         }
         vec![
             (

@@ -84,8 +84,10 @@ impl Names {
     fn define(&mut self, side: Side, name: &str, values: Option<Vec<String>>) {
         let name = name.trim_start_matches('$').to_ascii_lowercase();
         if let Some(own) = self.own.get_mut(&(side, name.clone())) {
-            own.values =
-                own.values.take().zip(values).map(|(before, more)| [before, more].concat());
+            own.values = own.values.take().zip(values).map(|(mut all, more)| {
+                all.extend(more);
+                all
+            });
         } else if !["args", "query_string"].contains(&name.as_str()) {
             let own = Own { name: self.fresh(&name), values };
             self.own.insert((side, name), own);
@@ -118,7 +120,12 @@ impl Names {
     }
 
     /// Every text that `template` can come out as, if the config spells them all out and they are few.
-    pub fn possibilities(&self, side: Side, template: &str, depth: usize) -> Option<Vec<String>> {
+    pub fn possibilities(
+        &self,
+        setting: Setting<'_>,
+        template: &str,
+        depth: usize,
+    ) -> Option<Vec<String>> {
         pieces(template).into_iter().try_fold(vec![String::new()], |starts, piece| {
             let ends = match piece {
                 Piece::Text(text) => vec![text.to_owned()],
@@ -126,15 +133,14 @@ impl Names {
                     vec!["http".to_owned(), "https".to_owned()]
                 }
                 Piece::Variable(name) => {
-                    let values = self
-                        .own
-                        .get(&(side, name))?
-                        .values
-                        .as_ref()
+                    let everywhere =
+                        self.own.get(&(setting.side, name.clone()))?.values.as_ref()?;
+                    let near = set_around(setting.scope, &name);
+                    let values = Some(near.as_ref().unwrap_or(everywhere))
                         .filter(|values| depth < 3 && values.len() <= MAX_POSSIBILITIES)?;
                     let mut all = values
                         .iter()
-                        .map(|value| self.possibilities(side, value, depth + 1))
+                        .map(|value| self.possibilities(setting, value, depth + 1))
                         .collect::<Option<Vec<_>>>()?
                         .concat();
                     all.sort_unstable();
@@ -162,6 +168,22 @@ impl Names {
             .take(MAX_POSSIBILITIES)
             .collect()
     }
+}
+
+/// The values that the nearest block which always sets `name` can give it. Those of other servers cannot get here.
+fn set_around(scope: &Scope<'_>, name: &str) -> Option<Vec<String>> {
+    let sets = |directive: &Directive| {
+        directive.name == "set"
+            && directive.arg(0).trim_start_matches('$').eq_ignore_ascii_case(name)
+    };
+    let mut values = Vec::new();
+    let block = scope
+        .outwards()
+        .find(|scope| scope.block.name != "if" && scope.own("set").iter().any(|set| sets(set)))?
+        .block;
+    block
+        .walk(&mut |directive| values.extend(sets(directive).then(|| directive.arg(1).to_owned())));
+    Some(values)
 }
 
 /// A variable's name is in lower case, and empty if nothing that can be one follows the `$`.
@@ -262,7 +284,7 @@ impl Lowering {
             ),
             ("proxy_host", _) => setting.proxy.map(|(host, _)| host.to_owned()).or_else(missing),
             ("proxy_port", _) => setting.proxy.map(|(_, port)| port.to_owned()).or_else(missing),
-            ("upstream_cache_status" | "gzip_ratio" | "http3", _) => missing(),
+            ("upstream_cache_status" | "gzip_ratio" | "http3" | "ssl_early_data", _) => missing(),
             ("document_root" | "realpath_root", _) => self.document_root(setting),
             ("request_filename", _) => self.request_filename(setting),
             _ => find(HTTP).or(find(BOTH)).or_else(|| field(name, setting.scope)),
@@ -348,7 +370,7 @@ const HTTP: &[(&str, &str)] = &[
     ("scheme", "$scheme"), ("request_method", "$method"), ("server_protocol", "$version"), ("host", "$host"), ("server_name", "$site"),
     ("uri", "$path"), ("document_uri", "$path"), ("args", "$query"), ("query_string", "$query"), ("is_args", "$query_mark"),
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
-    ("request_body", "$request_body"),
+    ("request_body", "$request_body"), ("date_gmt", "$time_http"),
     ("content_length", "$header_content_length"), ("content_type", "$header_content_type"),
     ("proxy_add_x_forwarded_for", "$forwarded_for"), ("connection_requests", "$connection_requests"),
     ("request_length", "$request_size"), ("bytes_sent", "$response_size"), ("body_bytes_sent", "$bytes_sent"),
@@ -379,7 +401,7 @@ const OPENSSL_NAMES: [(&str, &str); 6] = [
 /// nginx's names for all the built-in variables that are known, for the manual.
 #[cfg(test)]
 pub fn known() -> Vec<&'static str> {
-    let derived = "ssl_session_reused ssl_client_verify ssl_cipher protocol https http2 proxy_host proxy_port upstream_cache_status gzip_ratio http3 \
+    let derived = "ssl_session_reused ssl_client_verify ssl_cipher protocol https http2 proxy_host proxy_port upstream_cache_status gzip_ratio http3 ssl_early_data \
         document_root realpath_root request_filename http_* cookie_* arg_* sent_http_* upstream_http_* upstream_cookie_*";
     let mut names: Vec<_> = [BOTH, HTTP, STREAM]
         .concat()

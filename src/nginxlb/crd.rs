@@ -106,10 +106,9 @@ fn schema<T: JsonSchema>() -> Value {
         .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
     let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
     make_structural(&mut schema);
-    schema["properties"]
-        .as_object_mut()
-        .and_then(|fields| fields.get_mut("size"))
-        .map(|size| size["default"] = 1.into());
+    if let Some(size) = schema.pointer_mut("/properties/size") {
+        size["default"] = 1.into();
+    }
     schema
 }
 

@@ -8,7 +8,7 @@ use super::{
     spec::{Balance, Check, Entry, Protocol, ServiceType},
     upstream,
 };
-use crate::config::{self, Ports, Variable};
+use crate::config::{self, Ports};
 
 /// Where the config is to run.
 #[derive(Clone, Copy)]
@@ -104,9 +104,7 @@ fn listener(entry: &Entry, place: Place) -> Result<Table, String> {
         Protocol::Tcp | Protocol::Dns | Protocol::Ntp => {}
     }
     if let Some(host) = &entry.upstream_host {
-        let is_text = config::Template::parse(host)
-            .is_ok_and(|template| template.variables().next() == None::<&Variable>);
-        if !is_text || host.parse::<http::uri::Authority>().is_err() {
+        if host.contains('$') || host.parse::<http::uri::Authority>().is_err() {
             return Err("upstreamHost: expected a host, with or without a port".to_owned());
         }
         let (host, from) = (host.as_str(), format!("http://{host}/"));

@@ -71,6 +71,11 @@ impl Ledger {
 }
 
 impl Pass {
+    /// What has counted the request does not count its sub-request too.
+    pub fn for_subrequest(&self) -> Self {
+        Self { counted: self.counted.clone(), permits: Vec::new() }
+    }
+
     /// Gives the time that the visit has to wait. One that is refused uses up none of the rates.
     pub fn apply(
         &mut self,

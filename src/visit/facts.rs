@@ -61,6 +61,7 @@ impl Visit {
             Fact::Duration => show(into, Seconds(self.began.elapsed())),
             Fact::Time => show(into, now("%Y-%m-%dT%H:%M:%S%:z")),
             Fact::TimeClf => show(into, now("%d/%b/%Y:%H:%M:%S %z")),
+            Fact::TimeHttp => show(into, httpdate::HttpDate::from(SystemTime::now())),
             Fact::TimeUnix => show(into, Seconds(SystemTime::UNIX_EPOCH.elapsed().ok()?)),
             Fact::Pool => show(into, self.pool.as_ref()?),
             Fact::Upstream => self.write_each(into, |attempt| {

@@ -74,7 +74,10 @@ fn value_of<'a>(name: &str, mut pairs: impl Iterator<Item = &'a [u8]>) -> Option
 
 /// The user and the password (RFC 7617).
 pub fn basic_credentials(headers: &HeaderMap) -> Option<(Vec<u8>, Vec<u8>)> {
-    let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    // Of two lines, an upstream might believe the one that was not checked.
+    let mut lines = headers.get_all(AUTHORIZATION).into_iter();
+    let (scheme, encoded) =
+        lines.next().filter(|_| lines.next().is_none())?.to_str().ok()?.split_once(' ')?;
     let mut user = BASE64_STANDARD
         .decode(encoded.trim())
         .ok()

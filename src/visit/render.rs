@@ -15,6 +15,8 @@ pub enum Escape {
     Hex,
     Json,
     Html,
+    /// In a cookie's attribute, where a semicolon would begin another.
+    Attribute,
 }
 
 impl Visit {
@@ -136,6 +138,7 @@ impl Escape {
                 }
                 (Self::Json, ..0x20) => write!(into, "\\u{byte:04X}"),
                 (Self::Html, b'"' | b'\'' | b'&' | b'<' | b'>') => write!(into, "&#{byte};"),
+                (Self::Attribute, b';' | ..=b' ' | 0x7f..) => write!(into, "%{byte:02X}"),
                 _ => into.write_all(&[byte]),
             };
         }

@@ -93,7 +93,8 @@ impl Request {
                 *first == b':' && !host.is_empty() && digits.iter().all(u8::is_ascii_digit)
             }
         };
-        (is_port && host.len() <= LONGEST_NAME && !host.ends_with(b"..")).then_some(host)
+        let has_empty_label = host.starts_with(b".") || host.windows(2).any(|pair| pair == b"..");
+        (is_port && host.len() <= LONGEST_NAME && !has_empty_label).then_some(host)
     }
 }
 
@@ -123,6 +124,9 @@ mod tests {
             "a/b",
             "%61",
             "a..",
+            ".a",
+            ".",
+            "a..b",
             "[::1",
             "[::1]x",
             "[a/]",

@@ -190,6 +190,7 @@ fn guards_hold_in_nested_routes_behind_an_alias_and_against_a_password() {
         paths.map(|path| ask(front, &format!("GET {path}"), &basic("a:b")).status()),
         [404, 403, 404, 404, 403]
     );
+    assert_eq!(ask(front, "GET /waived", &(basic("a:b") + &basic("root:"))).status(), 401);
     assert_eq!(["/waived", "/waived?open=1"].map(|path| get(front, path).status()), [401, 204]);
 }
 

@@ -144,10 +144,7 @@ fn the_documented_metrics_are_the_real_ones() {
 #[test]
 fn the_shipped_schema_is_the_generated_one_and_explains_every_listener_key() {
     let printed = Process::run(evenkeel().arg("schema")).output();
-    assert!(
-        printed == page("config/evenkeel.schema.json"),
-        "run `evenkeel schema > config/evenkeel.schema.json`"
-    );
+    assert!(printed == page("config/evenkeel.schema.json"), "run `config/generate`");
     let schema: serde_json::Value = serde_json::from_str(&printed).unwrap();
     for (key, property) in schema["definitions"]["Listener"]["properties"].as_object().unwrap() {
         assert!(

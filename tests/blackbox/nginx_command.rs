@@ -175,6 +175,16 @@ fn templates_get_the_variables_that_are_defined_and_pass_the_filter() {
         ("APP_AT", &stream.to_string()),
         ("host", "wrong"),
     ]);
+    let mut test = home.nginx(&["-t"]);
+    assert!(
+        !Process::run(
+            test.env("NGINX_ENVSUBST_OUTPUT_DIR", home.path("conf.d"))
+                .env("NGINX_ENVSUBST_STREAM_OUTPUT_DIR", home.path("stream.d"))
+        )
+        .status
+        .success()
+    );
+    assert!(!home.path("conf.d/a.conf").exists());
     let _process = home.serve(&mut command);
     assert_eq!([ask(home.front, "GET /", "Host: a\r\n").text(), greeting(stream)], ["hi a", "hi"]);
 }

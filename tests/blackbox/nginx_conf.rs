@@ -248,3 +248,34 @@ fn the_examples_of_the_manual_can_be_imported() {
         command("import", &[("a.conf", example.as_bytes())]).output();
     }
 }
+
+#[test]
+fn a_handshake_is_rejected_by_its_own_name_whatever_the_host() {
+    let (authority, front) = (tls::Authority::new(), free_address());
+    let launch = authority.launch();
+    authority.issue("a.test z.test").write(launch.directory.path(), "tls");
+    let config = format!("server {{ listen {front} ssl; ssl_reject_handshake on; }}
+        server {{ listen {front} ssl; server_name a.test test; ssl_certificate tls.crt; ssl_certificate_key tls.key; return 204; }}");
+    let _balancer = start(launch, &config);
+    let is_served = |name| {
+        authority
+            .client()
+            .connect(front, name)
+            .and_then(|mut stream| tls::get(&mut stream, "/"))
+            .is_ok()
+    };
+    assert_eq!(["a.test", "z.test"].map(is_served), [true, false]);
+}
+
+#[test]
+fn a_variable_leads_only_to_the_upstreams_that_its_own_server_sets() {
+    let server = |number| {
+        format!(
+            "upstream u{number} {{ server a:1; }} server {{ server_name s{number}; location / {{ set $to u{number}; proxy_pass http://$to; }} }}\n"
+        )
+    };
+    let imported =
+        command("import", &[("a.conf", (0..3).map(server).collect::<String>().as_bytes())])
+            .output();
+    assert_eq!(imported.matches("\"http://u1\"").count(), 1, "{imported}");
+}

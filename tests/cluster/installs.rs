@@ -61,13 +61,13 @@ fn helm_installs_with_a_balancer_rolls_back_upgrades_the_crd_and_leaves_traffic_
         .helm(&format!("show crds {ROOT}/charts/evenkeel"), "")
         .unwrap()
         .replace("              nodeSelector:\n", field);
-    rig.kubectl_with("apply --server-side --force-conflicts -f -", &crd).unwrap();
+    rig.kubectl_with("apply --server-side --force-conflicts --field-manager helm -f -", &crd)
+        .unwrap();
     eventually("the new field is stored", || {
         rig.kubectl(r#"patch nginxlb/lb --type merge -p {"spec":{"newField":"x"}}"#);
         rig.get("nginxlb/lb")["spec"]["newField"] == "x"
     });
     rig.ready("lb");
-    rig.await_event("UnknownField");
 
     rig.kubectl("create rolebinding editor --clusterrole edit --user editor");
     rig.kubectl("create rolebinding viewer --clusterrole view --user viewer");
@@ -108,7 +108,7 @@ fn helm_can_keep_to_one_namespace_and_follow_the_earlier_operators_crd() {
         (Release(rig.namespace.clone()), rig.get("nginxlb/old")["metadata"]["uid"].take());
 
     rig.kubectl_with(
-        "apply --server-side --force-conflicts -f -",
+        "apply --server-side --force-conflicts --field-manager helm -f -",
         &release.helm(&format!("show crds {ROOT}/charts/evenkeel"), "").unwrap(),
     )
     .unwrap();

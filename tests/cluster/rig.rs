@@ -195,7 +195,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let attempt = |arguments, input: &str| {
+        let attempt = |arguments: &str, input: &str| {
             self.kubectl_with(arguments, input).unwrap_or_else(|error| error)
         };
         if std::thread::panicking() {
@@ -213,8 +213,7 @@ impl Drop for Rig {
             attempt("delete --ignore-not-found --wait=false -f -", manifests);
         }
         attempt(&format!("delete namespace {} --wait=false", self.namespace), "");
-        let crds = ["routes.route.openshift.io"].map(|name| format!("crd/{name}")).join(" ");
-        attempt(&format!("wait --for delete {crds}"), "");
+        attempt("wait --for delete crd/routes.route.openshift.io", "");
     }
 }
 

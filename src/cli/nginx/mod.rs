@@ -14,7 +14,7 @@ use std::{
 use clap::{Parser, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
-use self::{flags::Flags, pid_file::PidFile, templates::Overwrite};
+use self::{flags::Flags, pid_file::PidFile, templates::Trial};
 use super::{
     Error, args,
     log::{self, Log},
@@ -70,20 +70,22 @@ fn show_version(flags: &Flags) -> Result<ExitCode, Error> {
 }
 
 fn test(flags: &Flags) -> Result<ExitCode, Error> {
-    let (input, mut stderr) = (flags.input(templates::expand(Overwrite::Never)), io::stderr());
+    let _trial = Trial::expand();
+    let (input, mut stderr) = (flags.input(templates::stream_files()), io::stderr());
     let path = input.path.display();
-    let source =
-        match input.read().and_then(|source| source.load(Ports::Fixed).outcome.map(|_| source)) {
-            Ok(source) => source,
-            Err(report) => {
-                writeln!(
-                    stderr,
-                    "{}nginx: configuration file {path} test failed",
-                    complaint(&report.into())
-                )?;
-                return Ok(ExitCode::FAILURE);
-            }
-        };
+    let source = match input.read().and_then(|source| {
+        user::check(&source, &source.load(Ports::Fixed).outcome?.config).map(|()| source)
+    }) {
+        Ok(source) => source,
+        Err(report) => {
+            writeln!(
+                stderr,
+                "{}nginx: configuration file {path} test failed",
+                complaint(&report.into())
+            )?;
+            return Ok(ExitCode::FAILURE);
+        }
+    };
     if !flags.quiet {
         writeln!(
             stderr,
@@ -109,7 +111,8 @@ fn send(flags: &Flags, order: flags::Order) -> Result<ExitCode, Error> {
 fn start(flags: &Flags) -> Result<ExitCode, Error> {
     // This changes the environment, so it comes before the first thread.
     let sockets = systemd::sockets()?;
-    let input = flags.input(templates::expand(Overwrite::Always));
+    templates::expand();
+    let input = flags.input(templates::stream_files());
     let source = input.read()?;
     let (config, settings) = (source.parse(Ports::Fixed)?, settings(&source));
     if settings.is_daemon && !daemon::is_one() {
@@ -119,11 +122,14 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     let format = std::env::var("EVENKEEL_LOG_FORMAT")
         .ok()
         .and_then(|format| log::Format::from_str(&format, true).ok());
+    // For `pgrep nginx`, which would miss a daemon.
+    rustix::thread::set_name(c"nginx").map_err(io::Error::from)?;
+    let pid_file = PidFile::draft(&settings);
     let warning = user::switch(&source, &config)?;
     drop((source, config));
     let log = Log::install(level, format.unwrap_or(log::Format::Text), &target);
     warning.inspect(|warning| tracing::warn!("{warning}"));
-    let outcome = on_control_thread(serve(input, &settings, sockets, &log));
+    let outcome = on_control_thread(serve(input, pid_file, sockets, &log));
     if let (Err(error), Target::File(_)) = (&outcome, &target) {
         tracing::error!("{error}");
     }
@@ -133,7 +139,7 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
 
 async fn serve(
     input: Input,
-    settings: &ProcessSettings,
+    pid_file: PidFile,
     sockets: Inherited,
     log: &Log,
 ) -> Result<(), Error> {
@@ -144,7 +150,7 @@ async fn serve(
     let mut reopen = signals::reopen()?;
     signals::survive_upgrade()?;
     let process = Process::with_file(first, sockets).await?;
-    let _pid_file = PidFile::write(settings);
+    pid_file.publish();
     daemon::say_ready()?;
     let follow_rotation = async {
         while reopen.recv().await.is_some() {

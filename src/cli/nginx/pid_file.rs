@@ -1,7 +1,8 @@
 //! The file by which `-s` and init scripts find the process.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -10,26 +11,33 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::nginx::ProcessSettings;
 
 /// Removes the file when it is dropped.
-pub struct PidFile(PathBuf);
+pub struct PidFile {
+    path: PathBuf,
+    /// Whoever waits for the file must never find it empty.
+    draft: PathBuf,
+}
 
 impl PidFile {
+    /// To be called while the process is root: root's scripts signal whatever the file says.
+    pub fn draft(settings: &ProcessSettings) -> Self {
+        let path = path(settings).to_owned();
+        let draft = path.with_added_extension(std::process::id().to_string());
+        if path.symlink_metadata().map_or(true, |file| file.is_file()) {
+            let _ = fs::File::create_new(&draft)
+                .and_then(|mut file| writeln!(file, "{}", std::process::id()));
+        }
+        Self { path, draft }
+    }
+
     /// A read-only root must not keep the balancer from serving.
-    pub fn write(settings: &ProcessSettings) -> Option<Self> {
-        let path = path(settings);
-        // Whoever waits for the file must never find it empty.
-        let (draft, pid) = (path.with_added_extension("new"), format!("{}\n", std::process::id()));
-        let is_plain = path.symlink_metadata().map_or(true, |file| file.is_file());
-        let is_renamed =
-            is_plain && fs::write(&draft, &pid).and_then(|()| fs::rename(&draft, path)).is_ok();
-        match if is_renamed { Ok(()) } else { fs::write(path, &pid) } {
-            Ok(()) => is_plain.then(|| Self(path.to_owned())),
-            Err(error) => {
-                tracing::warn!(
-                    "cannot write {}, so `nginx -s` will not find this process: {error}",
-                    path.display()
-                );
-                None
-            }
+    pub fn publish(&self) {
+        let written = fs::rename(&self.draft, &self.path)
+            .or_else(|_| fs::write(&self.path, format!("{}\n", std::process::id())));
+        if let Err(error) = written {
+            tracing::warn!(
+                "cannot write {}, so `nginx -s` will not find this process: {error}",
+                self.path.display()
+            );
         }
     }
 
@@ -47,10 +55,12 @@ impl PidFile {
 
 impl Drop for PidFile {
     fn drop(&mut self) {
+        let _ = fs::remove_file(&self.draft);
         // A successor may have taken it over while this process drained.
-        if fs::read_to_string(&self.0).is_ok_and(|pid| pid.trim().parse() == Ok(std::process::id()))
+        if fs::read_to_string(&self.path)
+            .is_ok_and(|pid| pid.trim().parse() == Ok(std::process::id()))
         {
-            let _ = fs::remove_file(&self.0);
+            let _ = fs::remove_file(&self.path);
         }
     }
 }

@@ -10,12 +10,9 @@ use std::{
 
 use crate::config::Pattern;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Overwrite {
-    Always,
-    /// A test beside a running process must not change its files.
-    Never,
-}
+/// The files that a test has needed, which go again when this is dropped. Those that were there stay as they are,
+/// since a running process may have made them with another environment.
+pub struct Trial(Vec<PathBuf>);
 
 /// The templates of one suffix.
 struct Kind {
@@ -24,21 +21,43 @@ struct Kind {
     output: PathBuf,
 }
 
-/// Gives what [`stream_files`] does. As in the image, a failure is reported and stops nothing.
-pub fn expand(overwrite: Overwrite) -> Option<String> {
+pub fn expand() {
+    expand_if(|_| true);
+}
+
+impl Trial {
+    pub fn expand() -> Self {
+        Self(expand_if(|output| !output.exists()))
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|file| drop(fs::remove_file(file)));
+    }
+}
+
+/// Gives the files that it has made. As in the image, a failure is reported and stops nothing.
+fn expand_if(is_wanted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
+    let mut made = Vec::new();
     for Kind { templates, output } in [Kind::http(), Kind::stream()] {
-        for (template, name) in templates {
-            if let Err(error) = write(&template, &output.join(name), overwrite) {
-                let _ = writeln!(
+        for (template, file) in templates
+            .iter()
+            .map(|(template, name)| (template, output.join(name)))
+            .filter(|(_, file)| is_wanted(file))
+        {
+            match write(template, &file) {
+                Ok(()) => made.push(file),
+                Err(error) => drop(writeln!(
                     io::stderr(),
                     "nginx: [warn] cannot expand {} into {}: {error}",
                     template.display(),
                     output.display()
-                );
+                )),
             }
         }
     }
-    stream_files()
+    made
 }
 
 /// A pattern for what the stream templates become, if there are any.
@@ -81,9 +100,9 @@ impl Kind {
     }
 }
 
-fn write(template: &Path, output: &Path, overwrite: Overwrite) -> io::Result<()> {
+fn write(template: &Path, output: &Path) -> io::Result<()> {
     let (text, before) = (fill(&fs::read(template)?, &variables()?), fs::read(output));
-    if before.is_ok_and(|before| before == text || overwrite == Overwrite::Never) {
+    if before.is_ok_and(|before| before == text) {
         return Ok(());
     }
     output.parent().map_or(Ok(()), fs::create_dir_all)?;

@@ -141,14 +141,17 @@ pub const TABLE: &[Row] = &[
          reset_timedout_connection lingering_close lingering_time lingering_timeout keepalive_time keepalive_disable \
          keepalive_min_timeout server_tokens msie_padding msie_refresh log_not_found log_subrequest rewrite_log \
          uninitialized_variable_warn open_file_cache open_file_cache_valid open_file_cache_min_uses open_file_cache_errors \
-         open_log_file_cache gzip_buffers gzip_static limit_req_log_level limit_conn_log_level resolver_timeout zone status_zone \
-         preread_buffer_size proxy_protocol_timeout subrequest_output_buffer_size chunked_transfer_encoding auth_delay \
+         open_log_file_cache gzip_buffers limit_req_log_level limit_conn_log_level resolver_timeout zone status_zone \
+         preread_buffer_size proxy_protocol_timeout subrequest_output_buffer_size auth_delay \
          proxy_buffer_size proxy_buffers proxy_busy_buffers_size proxy_max_temp_file_size proxy_temp_file_write_size \
          proxy_force_ranges proxy_send_lowat grpc_buffer_size ssl_buffer_size ssl_session_cache ssl_session_timeout \
          ssl_session_tickets ssl_session_ticket_key ssl_certificate_cache", ANYWHERE, ANY, TUNING),
     Row("keepalive_timeout keepalive_requests", UPSTREAMS, ANY, TUNING),
     Row("load_module", &[Main], ONE, Ignored("has no effect, and a module's directives are refused if they are unknown")),
     Row("error_log", ANYWHERE, SOME, Ignored("has no effect below the top level, as there is one log")),
+    Row("gzip_static", HTTP, Word(&["on", "off"]), Ignored("has no effect: files that end in .gz are not looked for, so the plain one has to be there")),
+    Row("chunked_transfer_encoding", HTTP, Flag, Ignored("has no effect: HTTP/1.1 clients get chunks where the length is unknown")),
+    Row("if_modified_since", HTTP, ONE, Ignored("has no effect: a file is unmodified if the client has its very date")),
     Row("proxy_buffering", HTTP, Flag, Ignored("has no effect: responses always stream")),
     Row("proxy_send_timeout grpc_send_timeout proxy_next_upstream_timeout grpc_next_upstream_timeout", BOTH, ONE,
         Ignored("has no effect: the connect and read timeouts bound each attempt")),
@@ -167,7 +170,6 @@ pub const TABLE: &[Row] = &[
     Row("autoindex", HTTP, ONE, Only(&["off"], "directories are not listed, so give each an index file")),
     Row("disable_symlinks", HTTP, SOME, Only(&["off"], "import the file, and choose `files.symlinks`")),
     Row("merge_slashes", SERVERS, ONE, Only(&["on"], "slashes in a row always count as one, and a `proxy_pass` without a URI passes them on")),
-    Row("if_modified_since", HTTP, ONE, Only(&["exact"], REMOVE)),
     Row("mirror proxy_ignore_client_abort client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, SOME, Only(&["off"], REMOVE)),
     Row("limit_rate proxy_limit_rate proxy_download_rate proxy_upload_rate", ANYWHERE, ONE, Only(&["0"], "bandwidth is not limited, but `limit_req` and `limit_conn` work")),
     Row("http3", SERVERS, ONE, Only(&["off"], "remove HTTP/3, and clients will use HTTP/2")),

@@ -89,19 +89,7 @@ pub fn always_returns(block: &Directive) -> bool {
 }
 
 impl Lowering {
-    pub(super) fn server_node(&self, own: Keys, server: &Scope<'_>, port: &Port<'_>) -> Node {
-        let mut node = self.node(own, server, port);
-        if server.is_on("ssl_reject_handshake") && port.flags.ssl {
-            node.own.set(
-                "steps",
-                vec![table([("respond", is("close"))])],
-                server.origin_of("ssl_reject_handshake"),
-            );
-        }
-        node
-    }
-
-    fn node(&self, mut own: Keys, scope: &Scope<'_>, port: &Port<'_>) -> Node {
+    pub(super) fn node(&self, mut own: Keys, scope: &Scope<'_>, port: &Port<'_>) -> Node {
         let is_root = |location: &&Directive| {
             matches!(Match::of(location), Some(Match::Prefix { text: "/" | "", .. }))
         };

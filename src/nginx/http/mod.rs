@@ -31,6 +31,12 @@ impl Lowering {
         self.zones(Setting::new(Side::Http, &scope));
         let servers: Vec<_> =
             scope.own("server").iter().map(|server| Scope::new(server, Some(&scope))).collect();
+        let mut longest_connect = Duration::from_secs(60);
+        block.walk(&mut |directive| {
+            let timeout =
+                directive.name.ends_with("_connect_timeout").then(|| time(directive.arg(0)));
+            longest_connect = longest_connect.max(timeout.flatten().unwrap_or_default());
+        });
         for port in self.ports(Side::Http, &servers) {
             self.pools.borrow_mut().listens.push(port.listen.clone());
             let mut taken = HashSet::new();
@@ -41,7 +47,7 @@ impl Lowering {
                 .collect();
             Node {
                 origin: port.origin,
-                own: self.http_listener(&port, block),
+                own: self.http_listener(&port, longest_connect),
                 wants: Keys::default(),
                 inner: sites,
             }
@@ -49,7 +55,7 @@ impl Lowering {
         }
     }
 
-    fn http_listener(&self, port: &Port<'_>, http: &Directive) -> Keys {
+    fn http_listener(&self, port: &Port<'_>, longest_connect: Duration) -> Keys {
         let (mut keys, server) = (port.keys("http"), port.default_server());
         keys.set_if("tls", self.listener_tls(port), server.origin_of("ssl_certificate"));
         keys.set_if(
@@ -62,14 +68,7 @@ impl Lowering {
         keys.set_if("http2", (!speaks_http2).then_some(false), port.origin);
 
         // Ours caps the waits for a head and for an upstream, so it is the longest of those.
-        let mut idle = self.time(server, "client_header_timeout", 60).max(Duration::from_secs(60));
-        http.walk(&mut |directive| {
-            idle = idle.max(
-                time(directive.arg(0))
-                    .filter(|_| directive.name.ends_with("_connect_timeout"))
-                    .unwrap_or_default(),
-            )
-        });
+        let idle = self.time(server, "client_header_timeout", 60).max(longest_connect);
         keys.set("idle_timeout", period(idle), port.origin);
         for (key, name) in
             [("header_timeout", "client_header_timeout"), ("write_timeout", "send_timeout")]
@@ -116,9 +115,44 @@ impl Lowering {
         keys.set("dot_segments", "resolve", port.origin);
         keys.set("forwarding_headers", "pass", port.origin);
         let is_trace = table([("value", is("$method")), ("is", is("TRACE"))]);
-        keys.set("steps", vec![table([("if", is(is_trace)), ("respond", is(405))])], port.origin);
+        let steps = self
+            .rejection(port)
+            .into_iter()
+            .chain([table([("if", is(is_trace)), ("respond", is(405))])]);
+        keys.set("steps", steps.collect::<Vec<_>>(), port.origin);
         self.note_port_settings(port);
         keys
+    }
+
+    /// The step for `ssl_reject_handshake`, which goes by the name in the handshake and not by Host.
+    fn rejection(&self, port: &Port<'_>) -> Option<Value> {
+        let rejects = |server: &Scope<'_>| server.is_on("ssl_reject_handshake");
+        let origin = port
+            .members
+            .iter()
+            .find(|member| rejects(member.server) && port.flags.ssl)?
+            .server
+            .origin_of("ssl_reject_handshake");
+        if port.members.iter().any(|member| member.address.is_some()) {
+            self.refuse_at(origin, "`ssl_reject_handshake` needs all servers of its port to listen on the same addresses");
+        }
+        let (verdict, mut hosts) =
+            (|server| if rejects(server) { "1" } else { "0" }, toml::Table::new());
+        for member in &port.members {
+            for name in self
+                .server_names(member.server, Side::Http)
+                .into_iter()
+                .filter(|name| !name.is_empty())
+            {
+                hosts.entry(name).or_insert(verdict(member.server).into());
+            }
+        }
+        let (name, mut keys) = (self.names.borrow_mut().fresh("is_rejected"), Keys::default());
+        keys.set("from", "$tls_server_name", origin);
+        keys.set("hosts", hosts, origin);
+        keys.set("default", verdict(port.default_server()), origin);
+        self.define("variable", &name, origin, || keys);
+        Some(table([("if", is(format!("${name}"))), ("respond", is("close"))]))
     }
 
     /// nginx lets each location have its own of these.
@@ -179,7 +213,7 @@ impl Lowering {
         );
         own.set_if("address", address.map(|ip| ip.to_string()), origin);
         own.0.sort_by_key(|key| key.name != "host");
-        Some(self.server_node(own, server, port))
+        Some(self.node(own, server, port))
     }
 
     /// As our patterns. One that no host can have, such as `--`, is left out.

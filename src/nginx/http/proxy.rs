@@ -2,7 +2,7 @@
 
 use super::location::{Match, encoded};
 use crate::nginx::{
-    lowering::{Lowering, Side},
+    lowering::Lowering,
     output::{Keys, Value, is, table},
     pools::Dialling,
     scope::Scope,
@@ -68,7 +68,7 @@ impl Lowering {
         let may_have_scheme = |url: &str| {
             self.names
                 .borrow()
-                .possibilities(Side::Http, url, 0)
+                .possibilities(setting, url, 0)
                 .map_or(url.starts_with('$') && !url.contains(':'), |all| {
                     all.iter().any(|url| url.contains("://"))
                 })
@@ -171,7 +171,7 @@ impl Lowering {
         let scheme_end = url.find("://").map_or(0, |at| at + 3);
         let (authority, uri) = split_authority(&url[scheme_end..]);
         let head = if scheme_end == 0 { url } else { &url[..scheme_end + authority.len()] };
-        let known = self.names.borrow().possibilities(Side::Http, head, 0);
+        let known = self.names.borrow().possibilities(setting, head, 0);
         let has_path = |url: &String| {
             !split_authority(url.split_once("://").map_or(url, |(_, rest)| rest)).1.is_empty()
         };

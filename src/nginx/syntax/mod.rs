@@ -251,11 +251,20 @@ impl Text {
     }
 }
 
-/// Stands in for mime.types: a `types` block with one entry that has no name.
+/// Stands in for mime.types: a `types` block whose first entry has no name. The others are where `gzip_types` expects nginx's words.
 pub fn builtin_types(origin: Origin) -> Directive {
+    let entry = |kind: &str, extension: &str| Directive {
+        name: kind.to_owned(),
+        args: vec![extension.to_owned()],
+        ..Directive::default()
+    };
     Directive {
         name: "types".to_owned(),
-        block: Some(vec![Directive::default()]),
+        block: Some(vec![
+            Directive::default(),
+            entry("application/javascript", "js"),
+            entry("text/xml", "xml"),
+        ]),
         origin,
         ..Directive::default()
     }

@@ -95,7 +95,7 @@ fn servers_locations_and_rewrites_lead_to_the_same_place() {
 #[test]
 fn headers_guards_pages_and_files_come_out_the_same() {
     let targets = "/inherit/ /own/ /zip/ /pages/ /retry/ /dead/ /guarded/ /either/ /asked/?a /ask / /a.css /bare /bare/ /bare/x.bin /missing \
-        /alias/a.css /spa/any /spa/docs /spa/docs/";
+        /options/ /rationed/ /alias/a.css /spa/any /spa/docs /spa/docs/";
     let forms = [
         ("GET", ""),
         ("HEAD", ""),
@@ -115,7 +115,10 @@ fn headers_guards_pages_and_files_come_out_the_same() {
         ("GET", "If-None-Match: *\r\n"),
     ];
     let statuses = Rig::new(include_str!("headers.conf")).compare(&requests(targets, &forms));
-    assert_eq!(kinds(statuses), [200, 206, 301, 302, 304, 401, 403, 404, 405, 413, 500, 502, 503]);
+    assert_eq!(
+        kinds(statuses),
+        [200, 204, 206, 301, 302, 304, 401, 403, 404, 405, 413, 500, 502, 503]
+    );
 }
 
 #[test]

@@ -46,19 +46,25 @@ impl Journey<'_> {
                 }
             }
         }
-        self.add_charset(&mut head.headers);
-        self.add_expiry(&mut head);
-        self.edit(&mut head);
         let has_no_content =
             matches!(head.status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED)
                 || head.status.is_informational();
+        if has_no_content && (body.lease.is_none() || self.page.is_some()) {
+            head.headers.remove(CONTENT_LENGTH);
+            // A 304 keeps it until gzip has seen it.
+            if head.status != StatusCode::NOT_MODIFIED {
+                head.headers.remove(CONTENT_TYPE);
+            }
+        }
+        self.add_charset(&mut head.headers);
+        self.add_expiry(&mut head);
+        self.edit(&mut head);
         if let Some(gzip) =
             on(self.node.rules.gzip.as_ref()).filter(|gzip| self.compresses(gzip, &mut head))
         {
             body.gzip = Some(Gzip::new(gzip.level()));
         }
-        if has_no_content && (body.lease.is_none() || self.page.is_some()) {
-            head.headers.remove(CONTENT_LENGTH);
+        if head.status == StatusCode::NOT_MODIFIED && body.lease.is_none() {
             head.headers.remove(CONTENT_TYPE);
         }
         if has_no_content || self.request().head.method == Method::HEAD {

@@ -27,12 +27,12 @@ impl Journey<'_> {
 
     pub(super) async fn guard(&mut self) -> Result<(), Stop> {
         self.check_unspoilt()?;
-        if self.origin == Origin::Guard {
-            return Ok(());
-        }
         self.find_real_ip();
         if !self.node.limiters.is_empty() {
             Box::pin(self.limit()).await?;
+        }
+        if self.origin == Origin::Guard {
+            return Ok(());
         }
         let (node, client) = (self.node, self.visit().connection.client.ip());
         let has_auth =

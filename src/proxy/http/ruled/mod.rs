@@ -88,7 +88,7 @@ struct Journey<'a> {
 enum Origin {
     Client,
     Rule,
-    /// `auth_request`, whose request meets no guards.
+    /// `auth_request`, whose request meets no guards but limits.
     Guard,
 }
 

@@ -7,8 +7,8 @@ use http::{
 
 use super::{Journey, pages::keep_on_site};
 use crate::{
-    config::{CookieRules, Replacement, on},
-    visit::{Text, Visit},
+    config::{CookieRules, Replacement, Template, on},
+    visit::{Escape, Text, Visit},
 };
 
 impl Journey<'_> {
@@ -16,7 +16,7 @@ impl Journey<'_> {
         let (visit, rules) = (self.visit(), &self.node.rules);
         if let Some(replacements) = &rules.rewrite_location {
             if let Some(location) = headers.get_mut(LOCATION)
-                && let Some(new) = replace(replacements, location.as_bytes(), &visit)
+                && let Some(new) = replace(replacements, location.as_bytes(), &visit, Visit::url)
             {
                 *location = self.absolute(&new);
             }
@@ -25,7 +25,8 @@ impl Journey<'_> {
                     .as_bytes()
                     .windows(4)
                     .position(|word| word.eq_ignore_ascii_case(b"url="))
-                && let Some(new) = replace(replacements, &refresh.as_bytes()[at + 4..], &visit)
+                && let Some(new) =
+                    replace(replacements, &refresh.as_bytes()[at + 4..], &visit, Visit::url)
             {
                 *refresh = Visit::as_header(&[&refresh.as_bytes()[..at + 4], &new].concat());
             }
@@ -41,13 +42,18 @@ impl Journey<'_> {
 }
 
 /// By the first rule that fits.
-fn replace(rules: &[Replacement], value: &[u8], visit: &Visit) -> Option<Vec<u8>> {
+fn replace(
+    rules: &[Replacement],
+    value: &[u8],
+    visit: &Visit,
+    write: fn(&Visit, &Template) -> Vec<u8>,
+) -> Option<Vec<u8>> {
     rules.iter().find_map(|Replacement { from, regex, to }| {
         let rest = match (from, regex) {
             (Some(from), _) => value.strip_prefix(&visit.url(from)[..])?,
             (_, regex) => visit.matches(regex.as_ref()?, &Text::plain(value)).then_some(&[][..])?,
         };
-        let mut new = [&visit.url(to), rest].concat();
+        let mut new = [&write(visit, to), rest].concat();
         keep_on_site(&mut new, to);
         Some(new)
     })
@@ -62,7 +68,14 @@ fn replace_domain(rules: &[Replacement], value: &[u8], visit: &Visit) -> Option<
             .as_ref()
             .is_some_and(|regex| visit.matches(regex, &Text::plain(value.to_ascii_lowercase()))),
     };
-    rules.iter().find(fits).map(|rule| visit.url(&rule.to))
+    rules.iter().find(fits).map(|rule| attribute(visit, &rule.to))
+}
+
+/// The template itself may go on to further attributes, as in `/; Secure`. A variable cannot.
+fn attribute(visit: &Visit, template: &Template) -> Vec<u8> {
+    let mut text = Vec::new();
+    visit.render(template, Escape::Attribute, &mut text);
+    text
 }
 
 fn rewrite_cookie(rules: &CookieRules, cookie: &HeaderValue, visit: &Visit) -> HeaderValue {
@@ -92,12 +105,9 @@ fn rewrite_cookie(rules: &CookieRules, cookie: &HeaderValue, visit: &Visit) -> H
         let value = part.splitn(2, |&byte| byte == b'=').nth(1).map(<[u8]>::trim_ascii);
         let new = match &name.to_ascii_lowercase()[..] {
             b"domain" => value.and_then(|value| replace_domain(&rules.domain, value, visit)),
-            b"path" => value.and_then(|value| replace(&rules.path, value, visit)),
+            b"path" => value.and_then(|value| replace(&rules.path, value, visit, attribute)),
             _ => None,
         };
-        // A variable's semicolon would begin an attribute of the client's choosing.
-        let new =
-            new.map(|new| new.split(|&byte| byte == b';').collect::<Vec<_>>().join(&b"%3B"[..]));
         Some(new.map_or(part.to_vec(), |new| [name, new].join(&b'=')))
     });
     let all: Vec<_> = [pair.to_vec()]

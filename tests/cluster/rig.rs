@@ -310,6 +310,7 @@ pub fn is_open(address: SocketAddr) -> bool {
 pub fn load_on(front: SocketAddr) -> Load {
     Load::start(move || {
         assert_eq!(ask(front, "GET /", "Connection: close\r\n").status(), 200);
-        let_pass(5);
+        // A client port that comes round again would meet what the node remembers of its last connection.
+        let_pass(20);
     })
 }

@@ -3,8 +3,6 @@
 
 ARG BUILD_IMAGE=rust:1.95-bookworm
 ARG SHELL_IMAGE=alpine:3.22
-# The stage or the image whose /out holds the binary and the CA roots.
-ARG BINARY=build
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
@@ -24,10 +22,8 @@ RUN touch src/lib.rs src/main.rs \
  && install -D target/*/release/evenkeel /out/usr/local/bin/evenkeel \
  && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/ca-certificates.crt
 
-FROM ${BINARY} AS binary
-
 FROM ${SHELL_IMAGE} AS nginx
-COPY --from=binary /out/ /
+COPY --from=build /out/ /
 COPY docker/nginx/ /
 RUN echo 'nginx:x:101:' >> /etc/group \
  && echo 'nginx:x:101:101::/var/cache/nginx:/sbin/nologin' >> /etc/passwd \
@@ -43,7 +39,7 @@ ENTRYPOINT ["/docker-entrypoint.sh"]
 CMD ["nginx", "-g", "daemon off;"]
 
 FROM scratch
-COPY --from=binary /out/ /
+COPY --from=build /out/ /
 ENV PATH=/usr/local/bin
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/evenkeel"]

@@ -1,6 +1,6 @@
 //! Each proxy with one worker: the peers tuned for the workload, evenkeel on its defaults.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, path::Path};
 
 use crate::{
     kit::{Server, dns, evenkeel, find_tool, free_address, ntp, pool, pooled_listener, tool},
@@ -8,12 +8,23 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Contender {
     Evenkeel,
+    /// evenkeel on the very config that nginx gets.
+    NginxConf,
     Nginx,
     Haproxy,
     Dnsdist,
+}
+
+/// What a proxy is started for.
+#[derive(Clone, Copy)]
+pub struct Task<'a> {
+    pub workload: Workload,
+    pub upstream: SocketAddr,
+    /// A certificate and its key.
+    pub pem: &'a Path,
 }
 
 impl Contender {
@@ -21,61 +32,99 @@ impl Contender {
     pub fn all_for(workload: Workload) -> Vec<Self> {
         let able: &[Self] = match workload {
             Workload::Dns => &[Self::Nginx, Self::Dnsdist],
-            Workload::Ntp => &[Self::Nginx],
+            Workload::Ntp | Workload::Udp => &[Self::Nginx],
             _ => &[Self::Nginx, Self::Haproxy],
         };
         let peers = able.iter().copied().filter(|peer| find_tool(peer.name()).is_some());
-        [Self::Evenkeel].into_iter().chain(peers).collect()
+        [Self::Evenkeel]
+            .into_iter()
+            .chain((workload == Workload::Http).then_some(Self::NginxConf))
+            .chain(peers)
+            .collect()
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Evenkeel => "evenkeel",
+            Self::NginxConf => "nginx.conf",
             Self::Nginx => "nginx",
             Self::Haproxy => "haproxy",
             Self::Dnsdist => "dnsdist",
         }
     }
 
-    pub fn start(self, workload: Workload, upstream: SocketAddr) -> Server {
-        let start = match self {
-            Self::Evenkeel => start_evenkeel,
-            Self::Nginx => start_nginx,
-            Self::Haproxy => start_haproxy,
-            Self::Dnsdist => start_dnsdist,
-        };
-        start(workload, free_address(), upstream)
+    pub fn start(self, task: Task<'_>) -> Server {
+        let front = free_address();
+        match self {
+            Self::Evenkeel => start_evenkeel(front, &own_config(task, front)),
+            Self::NginxConf => start_evenkeel(
+                front,
+                &format!(
+                    "http {{ access_log off; keepalive_requests 100000000; {} }}",
+                    nginx_http(task, front)
+                ),
+            ),
+            Self::Nginx => start_nginx(task, front),
+            Self::Haproxy => start_haproxy(task, front),
+            Self::Dnsdist => start_dnsdist(task, front),
+        }
     }
 }
 
-fn start_evenkeel(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> Server {
-    let (protocol, settings) = match workload {
-        Workload::Http => ("http", ""),
-        Workload::TcpExchange | Workload::TcpConnect => ("tcp", ""),
-        Workload::Dns => ("dns", ""),
-        Workload::Ntp => ("ntp", ""),
-        // iperf3 would take a health check for a client.
-        Workload::TcpBulk => ("tcp", "health.check = 'none'"),
-    };
-    let config = format!(
-        "workers = 1\nadmin.listen = '{}'{}{}{settings}",
-        free_address(),
-        pooled_listener(protocol, front),
-        pool(&[upstream])
-    );
+pub fn start_evenkeel(front: SocketAddr, config: &str) -> Server {
     Server::spawn(
-        evenkeel().args(["run", "-c", "lb.toml"]),
+        evenkeel().args(["run", "-c", "config", "--admin", &free_address().to_string()]),
         front,
-        &[("lb.toml", config.as_bytes())],
+        &[("config", config.as_bytes())],
     )
     .ready_when(|server| server.process.stderr().contains("config applied"))
 }
 
-fn start_nginx(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> Server {
-    let stream = |tuning: &str| {
-        Server::nginx_stream(
+fn own_config(Task { workload, upstream, pem }: Task<'_>, front: SocketAddr) -> String {
+    let protocol = match workload {
+        Workload::Dns => "dns",
+        Workload::Udp => "udp",
+        Workload::Ntp => "ntp",
+        _ if workload.is_http() => "http",
+        _ => "tcp",
+    };
+    let tls =
+        if workload.has_tls() { format!("tls.cert = '{}'", pem.display()) } else { String::new() };
+    // iperf3 would take a health check for a client.
+    let checks = if workload == Workload::TcpBulk { "health.check = 'none'" } else { "" };
+    format!("workers = 1{}{tls}{}{checks}", pooled_listener(protocol, front), pool(&[upstream]))
+}
+
+fn nginx_listen(Task { workload, pem, .. }: Task<'_>, front: SocketAddr) -> String {
+    let (pem, http2) = (pem.display(), if workload == Workload::Http2 { "http2" } else { "" });
+    if workload.has_tls() {
+        format!(
+            "listen {front} backlog=4096 ssl {http2}; ssl_certificate {pem}; ssl_certificate_key {pem}; ssl_protocols TLSv1.3;"
+        )
+    } else {
+        format!("listen {front} backlog=4096;")
+    }
+}
+
+fn nginx_http(task: Task<'_>, front: SocketAddr) -> String {
+    format!(
+        "upstream app {{ server {}; keepalive 128; keepalive_requests 100000000; }}
+         server {{ {} location / {{
+             proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';
+             proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $remote_addr;
+             proxy_set_header X-Forwarded-Proto $scheme;
+         }} }}",
+        task.upstream,
+        nginx_listen(task, front)
+    )
+}
+
+fn start_nginx(task @ Task { workload, upstream, .. }: Task<'_>, front: SocketAddr) -> Server {
+    let stream = |connections, tuning: &str| {
+        Server::nginx_stream_for(
+            connections,
             front,
-            &format!("server {{ listen {front} backlog=4096; proxy_pass {upstream}; {tuning} }}"),
+            &format!("server {{ {} proxy_pass {upstream}; {tuning} }}", nginx_listen(task, front)),
         )
         .accepting()
     };
@@ -90,46 +139,46 @@ fn start_nginx(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> S
         .answering(probe)
     };
     match workload {
-        Workload::Http => Server::nginx_http(
-            front,
-            &format!(
-                "upstream app {{ server {upstream}; keepalive 128; keepalive_requests 100000000; }}
-                 server {{ listen {front} backlog=4096; location / {{
-                     proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';
-                     proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $remote_addr;
-                     proxy_set_header X-Forwarded-Proto $scheme;
-                 }} }}"
-            ),
-        ),
-        Workload::TcpExchange | Workload::TcpConnect => stream(""),
-        Workload::TcpBulk => stream("proxy_buffer_size 256k;"),
+        _ if workload.is_http() => Server::nginx_http(front, &nginx_http(task, front)),
+        Workload::TcpBulk => stream(9000, "proxy_buffer_size 256k;"),
+        Workload::IdleTcp => stream(17_500, ""),
         // Keeping a session for each client is its cheapest way, though it balances no single query.
-        Workload::Dns => datagrams("", "", &dns::query(1, "test", dns::A)),
-        Workload::Ntp => datagrams("hash $remote_addr consistent;", "proxy_responses 1; proxy_timeout 1s;", &ntp::request(1)),
+        Workload::Dns | Workload::Udp => datagrams("", "", &dns::query(1, "test", dns::A)),
+        Workload::Ntp => datagrams(
+            "hash $remote_addr consistent;",
+            "proxy_responses 1; proxy_timeout 1s;",
+            &ntp::request(1),
+        ),
+        _ => stream(9000, ""),
     }
 }
 
-fn start_haproxy(workload: Workload, front: SocketAddr, upstream: SocketAddr) -> Server {
+fn start_haproxy(Task { workload, upstream, pem }: Task<'_>, front: SocketAddr) -> Server {
     let (global, tuning) = match workload {
-        Workload::Http => (
-            "",
-            "mode http\n http-reuse always\n option forwardfor\n http-request set-header X-Forwarded-Proto http",
-        ),
-        Workload::TcpExchange | Workload::TcpConnect => ("", "mode tcp"),
-        Workload::Dns | Workload::Ntp => unreachable!("HAProxy does not pass on UDP"),
         Workload::TcpBulk => {
             ("tune.pipesize 524288", "mode tcp\n option splice-request\n option splice-response")
         }
+        _ if workload.is_http() => (
+            "maxconn 8200",
+            "mode http\n http-reuse always\n option forwardfor\n http-request set-header X-Forwarded-Proto http",
+        ),
+        _ => ("maxconn 8200", "mode tcp"),
+    };
+    let alpn = if workload == Workload::Http2 { "alpn h2" } else { "" };
+    let tls = if workload.has_tls() {
+        format!("ssl crt {} ssl-min-ver TLSv1.3 {alpn}", pem.display())
+    } else {
+        String::new()
     };
     Server::haproxy(
         front,
         &format!(
-            "global\n {global}\nlisten bench\n bind {front}\n {tuning}\n server app {upstream}"
+            "global\n {global}\nlisten bench\n bind {front} {tls}\n {tuning}\n server app {upstream}"
         ),
     )
 }
 
-fn start_dnsdist(_: Workload, front: SocketAddr, upstream: SocketAddr) -> Server {
+fn start_dnsdist(Task { upstream, .. }: Task<'_>, front: SocketAddr) -> Server {
     // Without the first line, dnsdist asks its makers' name servers about its version.
     let config = format!(
         "setSecurityPollSuffix('')

@@ -1,17 +1,23 @@
 //! Runs one workload: the proxy under test on one core, its load and upstream on another.
 
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+};
+use tempfile::NamedTempFile;
 
 use crate::{
-    contenders::Contender,
-    kit::{Crowd, Server, let_pass},
-    results::{Measurement, Sample},
-    workloads::Workload,
+    contenders::{Contender, Task},
+    kit::{Server, tls::Authority},
+    load::Load,
+    results::Measurement,
+    workloads::{Upstream, Workload},
 };
 
 pub struct Rig {
     proxy_core: usize,
     load_core: usize,
+    pem: NamedTempFile,
 }
 
 impl Rig {
@@ -21,55 +27,66 @@ impl Rig {
         let [load_core, .., proxy_core] = cores[..] else {
             panic!("the benchmark needs two cores")
         };
-        Self { proxy_core, load_core }
+        let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let (pem, pair) = (NamedTempFile::new().unwrap(), Authority::new().issue("localhost"));
+        std::fs::write(&pem, pair.cert + &pair.key).unwrap();
+        run_on(load_core);
+        Self { proxy_core, load_core, pem }
     }
 
     pub fn measure(&self, workload: Workload, rounds: usize) -> Measurement {
-        let contenders = Contender::all_for(workload);
-        run_on(self.load_core);
-        let upstream = workload.upstream();
-        run_on(self.proxy_core);
-        let proxies: Vec<_> = contenders
-            .iter()
-            .map(|contender| contender.start(workload, upstream.address))
-            .collect();
-        run_on(self.load_core);
-
-        let mut crowd = Crowd::new();
+        let (contenders, upstream) = (Contender::all_for(workload), workload.upstream());
+        let mut proxies = self.start(workload, &upstream);
+        let mut load = Load::new(workload, &proxies);
         let mut measurement = Measurement { workload, contenders, rounds: Vec::new(), voided: 0 };
-        // Round 0 warms up.
-        for round in 0..=rounds {
+        // Round 0 warms up. Memory needs neither that nor many rounds.
+        let (first_round, rounds) =
+            if workload.is_of_memory() { (1, rounds.min(3)) } else { (0, rounds) };
+        for round in first_round..=rounds {
             eprint!("\r{}: round {round} of {rounds}", workload.name());
             // Each round starts with another contender, so that none always follows the same one.
             let first = round % proxies.len();
-            let order = proxies.iter().cycle().skip(first).take(proxies.len());
-            match order
-                .map(|proxy| sample(proxy, || workload.load(proxy.address, &upstream, &mut crowd)))
+            match proxies
+                .iter()
+                .cycle()
+                .skip(first)
+                .take(proxies.len())
+                .map(|proxy| load.cost(proxy))
                 .collect::<Result<Vec<_>, _>>()
             {
                 _ if round == 0 => {}
-                Ok(mut samples) => {
-                    samples.rotate_right(first);
-                    measurement.rounds.push(samples);
+                Ok(mut costs) => {
+                    costs.rotate_right(first);
+                    measurement.rounds.push(costs);
                 }
                 Err(error) => {
                     eprintln!(" is void: {error}");
                     measurement.voided += 1;
                 }
             }
+            if workload.is_of_memory() {
+                proxies = self.start(workload, &upstream);
+            }
         }
         eprintln!();
         measurement
     }
-}
 
-fn sample(proxy: &Server, load: impl FnOnce() -> Result<f64, String>) -> Result<Sample, String> {
-    let before = proxy.process.cpu_time();
-    let units = load();
-    // Closing the load's connections is part of its cost, and no part of the next one's.
-    let_pass(50);
-    let cpu = proxy.process.cpu_time().saturating_sub(before);
-    units.map(|units| Sample { units, cpu_microseconds: cpu.as_secs_f64() * 1e6 })
+    /// In the order of [`Contender::all_for`].
+    pub fn start(&self, workload: Workload, upstream: &Upstream) -> Vec<Server> {
+        let task = Task { workload, upstream: upstream.address, pem: self.pem.path() };
+        self.on_proxy_core(|| {
+            Contender::all_for(workload).iter().map(|contender| contender.start(task)).collect()
+        })
+    }
+
+    pub fn on_proxy_core<T>(&self, start: impl FnOnce() -> T) -> T {
+        run_on(self.proxy_core);
+        let started = start();
+        run_on(self.load_core);
+        started
+    }
 }
 
 /// Pins this thread, and so every process that it starts from now on.

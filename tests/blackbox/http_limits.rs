@@ -198,3 +198,24 @@ fn a_shutdown_tells_an_http2_client_to_go_away_and_finishes_its_streams() {
     });
     assert!(balancer.process.finish().status.success());
 }
+
+#[test]
+fn a_client_that_has_gone_quiet_costs_no_buffers_and_is_served_again_in_any_pieces() {
+    let upstream = HttpUpstream::named("a");
+    let (balancer, front) = crate::http::in_front_of(upstream.address, "");
+    let visit = |_| {
+        let mut client = HttpClient::connect(front);
+        assert_eq!(client.get("/").text(), "a");
+        client
+    };
+    let _warm: Vec<_> = (0..50).map(visit).collect();
+    let (before, mut clients) =
+        (balancer.process.resident_kib(), (0..400).map(visit).collect::<Vec<_>>());
+    let each = balancer.process.resident_kib().saturating_sub(before) / 400;
+    assert!(each < 4, "{each} KiB");
+
+    let mut client = clients.remove(0);
+    assert_eq!(client.request("GET / HTTP/1.1\r\nHost: a\r\n\r\n\r\nGET / HT").text(), "a");
+    let_pass(150);
+    assert_eq!(client.request("TP/1.1\r\nHost: a\r\n\r\n").text(), "a");
+}

@@ -123,8 +123,13 @@ impl Process {
     }
 
     pub fn resident_kib(&self) -> u64 {
+        self.memory_kib("RssAnon:")
+    }
+
+    /// By its label in the process's status.
+    pub fn memory_kib(&self, label: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
+        let line = status.lines().find(|line| line.starts_with(label)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 

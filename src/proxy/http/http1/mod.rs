@@ -1,5 +1,6 @@
 //! An HTTP/1 client's connection: hyper's server, and the one timer that watches over it.
 
+mod park;
 mod respell;
 mod socket;
 
@@ -20,7 +21,10 @@ use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 
-use self::socket::{Signs, Socket};
+use self::{
+    park::Rest,
+    socket::{Signs, Socket},
+};
 use super::{
     body::{Inflow, ResponseBody, UploadState},
     call::{Call, Phase, Tunnel},
@@ -36,7 +40,18 @@ use crate::{
 pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
     let (mut guarded, call) = (Guarded(Some(channel)), Rc::new(Call::default()));
     let Some(channel) = &mut guarded.0 else { return };
-    let ending = converse(channel, &client, &call).await;
+    let mut rest = Rest::new();
+    // Each stage is boxed, so that a parked connection carries room for none.
+    let ending = loop {
+        match Box::pin(converse(channel, &client, &call, &mut rest)).await {
+            Ending::Resting if rest.park(channel, &client).await => {}
+            ending => break ending,
+        }
+    };
+    Box::pin(end(guarded, ending, &client, &call, exit)).await;
+}
+
+async fn end(mut guarded: Guarded, ending: Ending, client: &Client, call: &Call, exit: &Exit) {
     call.late_upload.take();
     let Some(mut channel) = guarded.0.take_if(|_| !matches!(ending, Ending::CutShort)) else {
         return;
@@ -53,7 +68,7 @@ pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
         .await;
     }
     if matches!(ending, Ending::SlowHead) {
-        tally::unparsed(&client, StatusCode::REQUEST_TIMEOUT);
+        tally::unparsed(client, StatusCode::REQUEST_TIMEOUT);
         let _ = tokio::time::timeout(CLOSING_GRACE, channel.write_all(TOO_SLOW)).await;
     }
     let cx = &mut Context::from_waker(Waker::noop());
@@ -77,12 +92,19 @@ impl Drop for Guarded {
 }
 
 enum Ending {
+    /// Between two requests, with nothing in hyper's buffers.
+    Resting,
     Closed,
     SlowHead,
     CutShort,
 }
 
-async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> Ending {
+async fn converse(
+    channel: &mut Channel,
+    client: &Client,
+    call: &Rc<Call>,
+    rest: &mut Rest,
+) -> Ending {
     let signs = Signs::default();
     let service = service_fn(|request| {
         call.enter(Phase::Forwarding);
@@ -101,7 +123,7 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
         (connection, config.idle_timeout())
     };
 
-    let mut last_progress = Instant::now();
+    let mut last_progress = rest.since;
     let mut told_to_close = false;
     let sleep = pin!(tokio::time::sleep(idle_timeout));
     let mut alarm = Alarm::new(sleep);
@@ -152,16 +174,28 @@ async fn converse(channel: &mut Channel, client: &Client, call: &Rc<Call>) -> En
                 (Phase::Idle, _, Some(began)) => {
                     (idle.min(began + config.header_timeout()), Ending::SlowHead)
                 }
+                (Phase::Idle, ..)
+                    if signs.is_drained.get() && call.upload_state() == UploadState::Done =>
+                {
+                    if rest.warmth.is_zero() {
+                        return Poll::Ready(Ending::Resting);
+                    }
+                    (idle.min(last_progress + rest.warmth), Ending::Resting)
+                }
                 (Phase::Idle, ..) => (idle, Ending::Closed),
             };
         return alarm.poll(cx, deadline).map(|()| ending);
     };
     let ending = client.listener.drive(poll).await;
 
+    rest.since = last_progress;
+
     let unparsed = connection.into_parts().read_buf;
     // Some clients send an empty line after a body, which begins no request.
-    if matches!(ending, Ending::SlowHead) && unparsed.trim_ascii().is_empty() {
-        return Ending::Closed;
+    match (&ending, unparsed.trim_ascii()) {
+        (Ending::SlowHead, []) => return Ending::Closed,
+        (Ending::Resting, []) => return ending,
+        _ => rest.has_bytes = true,
     }
     channel.unread(&unparsed);
     ending

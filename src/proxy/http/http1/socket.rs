@@ -30,6 +30,8 @@ pub struct Signs {
     pub is_blocked: Cell<bool>,
     /// Whether the client's input ended only after a response had begun.
     pub ended_late: Cell<bool>,
+    /// Whether the last read found nothing, so that no layer below holds bytes.
+    pub is_drained: Cell<bool>,
     /// For the head that is written next.
     pub spellings: Cell<Option<Vec<Arc<str>>>>,
 }
@@ -69,7 +71,9 @@ impl AsyncRead for Socket<'_> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = ready!(Pin::new(&mut *self.channel).poll_read(cx, buffer));
+        let read = Pin::new(&mut *self.channel).poll_read(cx, buffer);
+        self.signs.is_drained.set(read.is_pending());
+        let read = ready!(read);
         // An upload can outlast its response.
         if self.call.phase() != Phase::Idle || self.call.upload_state().is_under_way() {
             self.call.progressed.set(true);

@@ -1,0 +1,160 @@
+//! One round of a workload against one proxy.
+
+use std::{fs, net::SocketAddr, time::Duration};
+
+use socket2::SockRef;
+use tempfile::TempDir;
+
+use crate::{
+    kit::{
+        Crowd, HttpClient, Process, Script, Server, dnsperf_queries, iperf3_bytes, let_pass, tool,
+        wrk_requests,
+    },
+    workloads::Workload,
+};
+
+pub struct Load {
+    workload: Workload,
+    crowd: Crowd,
+    files: TempDir,
+    /// Requests a second, for `latency`.
+    pace: f64,
+}
+
+impl Load {
+    pub fn new(workload: Workload, proxies: &[Server]) -> Self {
+        let rates = proxies
+            .iter()
+            .filter(|_| workload == Workload::Latency)
+            .map(|proxy| wrk("http", proxy.address, &[]).unwrap());
+        Self {
+            workload,
+            crowd: Crowd::new(),
+            files: tempfile::tempdir().unwrap(),
+            pace: rates.fold(f64::INFINITY, f64::min) / 2.0,
+        }
+    }
+
+    /// The cost in the workload's unit, or why the round does not count.
+    pub fn cost(&mut self, proxy: &Server) -> Result<f64, String> {
+        match self.workload {
+            Workload::Latency => self.latency(proxy.address),
+            workload if workload.is_of_memory() => Ok(memory(proxy)),
+            _ => {
+                let (before, units) = (proxy.process.cpu_time(), self.work(proxy.address)?);
+                // Closing the load's connections is part of its cost, and no part of the next one's.
+                let_pass(50);
+                Ok(proxy.process.cpu_time().saturating_sub(before).as_secs_f64() * 1e6 / units)
+            }
+        }
+    }
+
+    /// Loads `target` for about a second, and gives the units of work done.
+    fn work(&mut self, target: SocketAddr) -> Result<f64, String> {
+        let (ip, port) = (target.ip(), target.port());
+        match self.workload {
+            Workload::Https => wrk("https", target, &[]),
+            Workload::Http2 => {
+                h2load(&format!("-c8 -m8 -D1 --tls13-ciphers={CIPHER} https://{target}/"))
+            }
+            Workload::TcpConnect => wrk("http", target, &["-H", "Connection: close"]),
+            Workload::TlsConnect => {
+                let report = run(
+                    "openssl",
+                    &format!("s_time -new -time 1 -www / -ciphersuites {CIPHER} -connect {target}"),
+                );
+                let count = report
+                    .split(" connections in")
+                    .next()
+                    .and_then(|before| before.rsplit('\n').next()?.parse().ok());
+                count.filter(|&count| count > 0.0 && !report.contains("bytes read 0")).ok_or(report)
+            }
+            Workload::Dns | Workload::Udp => {
+                let queries = self.files.path().join("queries");
+                fs::write(&queries, "www.example.test A\nwho.test TXT\n").unwrap();
+                Ok(dnsperf_queries(&run(
+                    "dnsperf",
+                    &format!("-s {ip} -p {port} -c 32 -q 100 -l 1 -d {}", queries.display()),
+                ))? as f64)
+            }
+            Workload::Ntp => self
+                .crowd
+                .run(target, Script::NTP, 1_000_000, Duration::from_secs(1))
+                .map(f64::from),
+            Workload::TcpBulk => Ok(iperf3_bytes(&run(
+                "iperf3",
+                &format!("--json --time 1 --client {ip} --port {port}"),
+            ))? as f64
+                / f64::from(1 << 20)),
+            _ => wrk("http", target, &[]),
+        }
+    }
+
+    fn latency(&self, target: SocketAddr) -> Result<f64, String> {
+        let log = self.files.path().join("times");
+        fs::write(&log, "").unwrap();
+        h2load(&format!(
+            "--h1 -c64 -D1 --warm-up-time=200ms --rps={:.0} --log-file={} http://{target}/",
+            self.pace / 64.0,
+            log.display()
+        ))?;
+        let mut times: Vec<u32> = fs::read_to_string(log)
+            .unwrap()
+            .lines()
+            .filter_map(|line| line.rsplit('\t').next()?.parse().ok())
+            .collect();
+        times.sort_unstable();
+        times
+            .get(times.len() * 99 / 100)
+            .map(|&time| f64::from(time))
+            .ok_or("h2load has logged no request".to_owned())
+    }
+}
+
+/// All that is resident, the program's own code too.
+fn memory(proxy: &Server) -> f64 {
+    let client = |_| {
+        let mut client = HttpClient::connect(proxy.address);
+        assert_eq!(client.get("/").status(), 200);
+        // A reset leaves no port in TIME_WAIT.
+        SockRef::from(client.0.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
+        client.0.into_inner()
+    };
+    let clients: Vec<_> = (0..8000).map(client).collect();
+    let_pass(1500);
+    assert!(
+        proxy.process.descriptors().len() > clients.len(),
+        "the proxy has closed idle connections"
+    );
+    proxy.process.memory_kib("VmRSS:") as f64 / 1024.0
+}
+
+pub fn wrk(scheme: &str, target: SocketAddr, arguments: &[&str]) -> Result<f64, String> {
+    let report = Process::run(
+        tool("wrk")
+            .args(["-t1", "-c64", "-d1s"])
+            .args(arguments)
+            .arg(format!("{scheme}://{target}/")),
+    );
+    Ok(wrk_requests(&report.stdout)? as f64)
+}
+
+fn h2load(arguments: &str) -> Result<f64, String> {
+    let report = run("h2load", arguments);
+    let count = report
+        .split(" succeeded, 0 failed, 0 errored")
+        .next()
+        .and_then(|before| before.rsplit(' ').next()?.parse().ok());
+    count
+        .filter(|&count| {
+            count > 0.0 && (arguments.contains("--h1") || report.contains("protocol: h2"))
+        })
+        .ok_or(report)
+}
+
+fn run(program: &str, arguments: &str) -> String {
+    Process::run(tool(program).args(arguments.split(' '))).stdout
+}
+
+/// wrk cannot be told one, and this is its first choice.
+const CIPHER: &str = "TLS_AES_256_GCM_SHA384";

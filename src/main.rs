@@ -1,5 +1,8 @@
 //! The `evenkeel` command.
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     evenkeel::__main()
 }

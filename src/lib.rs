@@ -82,4 +82,5 @@ pub mod unstable {
     pub use crate::sys::{
         BATCH, Inbox, LocalIp, Outgoing, ReturnPath, report_local_ip, send_batch,
     };
+    pub use crate::wire::http1::compare_http_paths;
 }

@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
-use super::stream::Stream;
+use super::{scratch, stream::Stream};
 use crate::{
     observe::{PerWorker, Traffic},
     visit::{Tls, Visit},
@@ -94,6 +94,16 @@ impl Channel {
     pub fn unread(&mut self, bytes: &[u8]) {
         let all = [bytes, self.unread.as_deref().map_or(&[], |rest| rest)].concat();
         self.unread = (!all.is_empty()).then(|| Box::new(all.into()));
+    }
+
+    /// What one read brings, which is nothing at the end of input.
+    pub fn poll_bytes(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        scratch::with(|scratch| {
+            let mut buffer = ReadBuf::new(scratch);
+            Pin::new(self)
+                .poll_read(cx, &mut buffer)
+                .map_ok(|()| Bytes::copy_from_slice(buffer.filled()))
+        })
     }
 
     /// Says that nothing more will come, and reads what still does. Closing on unread input sends a

@@ -10,6 +10,7 @@ pub mod inherited;
 pub mod listen;
 mod pipe;
 pub mod relay;
+mod scratch;
 pub mod stream;
 pub mod tls;
 pub mod unix;

@@ -5,7 +5,6 @@
 //! large, bytes between plain sockets go through a pipe and never reach user space.
 
 use std::{
-    cell::RefCell,
     io,
     os::fd::{AsFd, BorrowedFd},
     pin::{Pin, pin},
@@ -20,7 +19,7 @@ use rustix::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{channel::Channel, pipe::Pipe, stream::Stream};
+use super::{channel::Channel, pipe::Pipe, scratch, stream::Stream};
 use crate::{
     sys::Readiness,
     visit::{Cut, Detail},
@@ -205,7 +204,7 @@ impl Direction {
         let to = to.as_fd();
         let spliced = if self.bulk { self.splice(from.as_fd(), to, &mut readable) } else { None };
         Poll::Ready(spliced.unwrap_or_else(|| {
-            SCRATCH.with_borrow_mut(|scratch| {
+            scratch::with(|scratch| {
                 let (length, behind) = read(from, scratch, &mut readable);
                 self.write(to, &scratch[..length], behind)
             })
@@ -234,7 +233,7 @@ impl Direction {
         if ready!(to.as_mut().poll_flush(cx)).is_err() {
             return Poll::Ready(State::WriteFailed);
         }
-        SCRATCH.with_borrow_mut(|scratch| {
+        scratch::with(|scratch| {
             let mut buffer = ReadBuf::new(scratch);
             match ready!(Pin::new(from).poll_read(cx, &mut buffer)) {
                 Ok(()) if buffer.filled().is_empty() => {
@@ -363,13 +362,6 @@ fn after_write(result: io::Result<()>) -> State {
 fn is_fatal(error: &io::Error) -> bool {
     error.kind() != io::ErrorKind::WouldBlock
 }
-
-thread_local! {
-    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; SCRATCH_SIZE].into());
-}
-
-/// Also the most that a stalled direction holds in memory.
-const SCRATCH_SIZE: usize = 64 << 10;
 
 /// Below this, two copies cost less than the pipe's bookkeeping and the extra call.
 const BULK: usize = 16 << 10;

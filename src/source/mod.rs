@@ -56,7 +56,10 @@ enum Content {
     /// With the files that it includes.
     Nginx(Result<Lowered, Report>, Contents),
     /// The TOML that resources have become, and what they are warned of.
-    #[cfg_attr(not(feature = "controller"), allow(dead_code, reason = "only that feature reads resources"))]
+    #[cfg_attr(
+        not(feature = "controller"),
+        allow(dead_code, reason = "only that feature reads resources")
+    )]
     Rendered(String, Vec<String>),
 }
 

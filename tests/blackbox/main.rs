@@ -29,6 +29,7 @@ mod http;
 mod http2;
 mod http_failures;
 mod http_limits;
+mod http_paths;
 mod library;
 mod manifests;
 mod manual;

@@ -2,13 +2,23 @@
 
 use std::{
     cell::{Cell, RefCell},
+    pin::Pin,
     rc::Rc,
     sync::Arc,
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
+use tokio::time::Sleep;
+
 use super::body::{Upload, UploadState};
-use crate::{net::channel::Channel, rules::Permit, runtime::Task, upstream::Lease, visit::Visit};
+use crate::{
+    net::channel::Channel,
+    rules::Permit,
+    runtime::{Alarm, Task},
+    upstream::Lease,
+    visit::Visit,
+};
 
 #[derive(Default)]
 pub struct Call {
@@ -23,6 +33,7 @@ pub struct Call {
     /// Set when something moves, and cleared by the one who keeps the time.
     pub progressed: Cell<bool>,
     phase: Cell<Phase>,
+    sleep: RefCell<Option<Pin<Box<Sleep>>>>,
 }
 
 pub struct Tunnel {
@@ -75,6 +86,14 @@ impl Call {
         self.progressed.set(true);
     }
 
+    /// Ready once `deadline` has passed. There is one timer, for whoever keeps the time in this phase.
+    pub fn poll_deadline(&self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        let mut sleep = self.sleep.borrow_mut();
+        let sleep =
+            sleep.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline.into())));
+        Alarm::new(sleep.as_mut()).poll(cx, deadline)
+    }
+
     /// Does nothing on a listener without rules or a log.
     pub fn note(&self, change: impl FnOnce(&mut Visit)) {
         if let Some(record) = &*self.record.borrow() {
@@ -84,6 +103,10 @@ impl Call {
 
     pub fn read_timeout(&self) -> Option<Duration> {
         self.record.borrow().as_ref()?.read_timeout.get()
+    }
+
+    pub fn take_spellings(&self) -> Vec<Arc<str>> {
+        self.record.borrow().as_ref().map(|record| record.spellings.take()).unwrap_or_default()
     }
 
     pub fn hangs_up(&self) -> bool {

@@ -4,6 +4,7 @@
 //! only if it is idempotent and its body is still at hand.
 
 use std::{
+    borrow::Cow,
     future::poll_fn,
     pin::pin,
     task::Poll,
@@ -11,7 +12,7 @@ use std::{
 };
 
 use http::{
-    HeaderValue, Request, Response, StatusCode,
+    HeaderValue, Response, StatusCode,
     header::{CONNECTION, HOST, UPGRADE},
     request,
 };
@@ -28,7 +29,6 @@ use crate::{
     config::{HttpVersion, Retry},
     net::dial::DialError,
     proxy::{Listener, plan::Node},
-    runtime::Alarm,
     upstream::{Depth, Failover, Fault, Lease, Member, Pick, Pool},
     visit::head_size,
 };
@@ -118,7 +118,7 @@ impl<'p> Forward<'_, 'p> {
             fingerprint: member.fingerprint,
             port: self.pool.port_for(self.client.port),
             version: self.version(),
-            preserve_case: config.preserves_header_case(),
+            case: headers::case(config),
         };
         self.call.note(|visit| {
             visit.begin_attempt(self.pool.name(), Some(member.upstream.address.clone()))
@@ -175,37 +175,21 @@ impl<'p> Forward<'_, 'p> {
 
     /// Waits for the head of the response, for as long as the upload moves and the timeout after.
     async fn send(&self, link: &mut Link, member: &Member) -> Result<Response<Inflow>, Failure> {
-        let mut request = Request::from_parts(self.head.clone(), self.recording.play());
-        // HTTP/1.1 lets a Host be empty, but not missing. HTTP/2 allows neither.
-        let is_hostless = request
-            .headers()
-            .get(HOST)
-            .is_none_or(|host| host.is_empty() && matches!(link, Link::Http2(_)));
-        if is_hostless {
-            request.headers_mut().insert(HOST, headers::displayed(member.authority()));
-        }
-        if self.pool.config.keep_alive == Some(false)
-            && !matches!(link, Link::Http2(_))
-            && !request.headers().contains_key(UPGRADE)
-        {
-            request.headers_mut().append(CONNECTION, HeaderValue::from_static("close"));
-        }
+        let head = self.head_for(link, member);
         self.call.note(|visit| {
-            let words = request.method().as_str().len()
-                + request.uri().path_and_query().map_or(0, |target| target.as_str().len());
+            let words = head.method.as_str().len()
+                + head.uri.path_and_query().map_or(0, |target| target.as_str().len());
             visit.note_attempt(|attempt, time| {
-                (attempt.connected, attempt.sent) =
-                    (Some(time), head_size(words, request.headers()))
+                (attempt.connected, attempt.sent) = (Some(time), head_size(words, &head.headers))
             });
         });
         let started = Instant::now();
-        let mut sent = pin!(link.send(request));
-        let sleep = pin!(tokio::time::sleep_until((started + self.patience()).into()));
-        let mut alarm = Alarm::new(sleep);
+        let mut sent = pin!(link.send(&head, self.recording.play()));
         let in_time = poll_fn(|cx| match sent.as_mut().poll(cx) {
             Poll::Ready(sent) => Poll::Ready(sent.map_err(Failure::Broken)),
-            Poll::Pending => alarm
-                .poll(cx, self.call.last_progress(started) + self.patience())
+            Poll::Pending => self
+                .call
+                .poll_deadline(cx, self.call.last_progress(started) + self.patience())
                 .map(|()| Err(Failure::TimedOut)),
         });
         let result = in_time.await;
@@ -223,6 +207,21 @@ impl<'p> Forward<'_, 'p> {
             }
             (_, failure) => failure,
         })
+    }
+
+    fn head_for(&self, link: &Link, member: &Member) -> Cow<'_, request::Parts> {
+        let (mut head, is_http2) = (Cow::Borrowed(self.head), matches!(link, Link::Http2(_)));
+        // HTTP/1.1 lets a Host be empty, but not missing. HTTP/2 allows neither.
+        if head.headers.get(HOST).is_none_or(|host| host.is_empty() && is_http2) {
+            head.to_mut().headers.insert(HOST, headers::displayed(member.authority()));
+        }
+        if self.pool.config.keep_alive == Some(false)
+            && !is_http2
+            && !head.headers.contains_key(UPGRADE)
+        {
+            head.to_mut().headers.append(CONNECTION, HeaderValue::from_static("close"));
+        }
+        head
     }
 
     fn judge(&self, mut answer: Answer<'p>) -> Outcome<'p> {

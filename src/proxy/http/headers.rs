@@ -10,7 +10,10 @@ use http::{
 };
 
 use super::failure::Failure;
-use crate::config::{self, ForwardingHeaders, Rules};
+use crate::{
+    config::{self, ForwardingHeaders, Rules},
+    wire::http1::Case,
+};
 
 /// A client's address, written out once for all its requests, and how it is connected.
 pub struct Origin {
@@ -142,6 +145,10 @@ pub fn prepare_request_trailers(trailers: &mut HeaderMap) {
     strip(trailers, Order::Any, |name| {
         is_forwarding(name) || name == HOST || name == CONTENT_LENGTH
     });
+}
+
+pub fn case(config: &config::Listener) -> Case {
+    if config.preserves_header_case() { Case::Kept } else { Case::Lower }
 }
 
 /// A header value from an address, whose text is always valid in one.
@@ -280,8 +287,6 @@ pub fn tokens<'a>(
         .map(<[u8]>::trim_ascii)
         .filter(|token| !token.is_empty())
 }
-
-pub const MAX_RESPONSE_HEAD: u32 = 64 << 10;
 
 static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");

@@ -6,7 +6,7 @@ use std::{
     pin::pin,
     rc::Rc,
     task::{Context, Poll, Waker, ready},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -28,6 +28,7 @@ use crate::{
     observe::warn_rarely,
     proxy::door::{self, CLOSING_GRACE},
     runtime::Alarm,
+    wire::http1,
 };
 
 pub async fn serve(mut channel: Channel, client: Rc<Client>) {
@@ -136,9 +137,7 @@ impl Stream {
             return reply.send_reset(Reason::CANCEL);
         }
         let (mut head, body) = response.into_parts();
-        head.headers
-            .entry(DATE)
-            .or_insert_with(|| headers::displayed(httpdate::HttpDate::from(SystemTime::now())));
+        head.headers.entry(DATE).or_insert_with(http1::date);
         let is_whole = body.is_end_stream();
         let Ok(stream) = reply.send_response(Response::from_parts(head, ()), is_whole) else {
             return;
@@ -187,8 +186,6 @@ impl Stream {
     /// Says whether all of the response was sent. If not, the stream is reset.
     async fn respond(&self, mut outflow: Outflow<ResponseBody>) -> bool {
         let mut last_progress = Instant::now();
-        let sleep = pin!(tokio::time::sleep(self.client.listener.get().config.idle_timeout()));
-        let mut alarm = Alarm::new(sleep);
         poll_fn(|cx| {
             if let Poll::Ready(is_whole) = outflow.poll(cx) {
                 return Poll::Ready(is_whole);
@@ -202,7 +199,7 @@ impl Stream {
             } else {
                 self.call.read_timeout().unwrap_or(config.idle_timeout())
             };
-            ready!(alarm.poll(cx, self.call.last_progress(last_progress) + patience));
+            ready!(self.call.poll_deadline(cx, self.call.last_progress(last_progress) + patience));
             outflow.reset(Reason::CANCEL);
             Poll::Ready(false)
         })

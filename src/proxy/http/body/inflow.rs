@@ -13,7 +13,7 @@ use super::{FilePart, Funnel, Polled};
 use crate::net::with_cause;
 
 pub enum Inflow {
-    /// Our own words.
+    /// All at hand: our own words, or a body that came with its head.
     Text(Option<Bytes>),
     Http1(Incoming),
     Http2(Funnel),
@@ -26,10 +26,20 @@ pub enum StreamError {
     Http1(hyper::Error),
     #[error("{0}")]
     Http2(h2::Error),
+    #[error("connection error: {0}")]
+    Connection(std::io::Error),
+    #[error("connection closed before message completed")]
+    Closed,
     #[error("the body is over `max_body_size`")]
     TooLarge,
     #[error("cannot read a file: {0}")]
     File(std::io::Error),
+}
+
+impl Inflow {
+    pub fn whole(bytes: Bytes) -> Self {
+        Self::Text((!bytes.is_empty()).then_some(bytes))
+    }
 }
 
 impl Body for Inflow {

@@ -265,6 +265,13 @@ struct Reader {
 }
 
 impl RequestBody {
+    /// Its length, if reading it to its end waits for nobody.
+    pub fn length_at_hand(&self) -> Option<u64> {
+        let Some(reader) = &self.0 else { return Some(0) };
+        let tape = reader.tape.borrow();
+        tape.length.filter(|_| matches!(tape.source, Inflow::Text(_)))
+    }
+
     /// Asks the client for nothing until the flag is set, or a moment has passed: not every server
     /// says `100 Continue`. `None` if the client has been asked already.
     pub fn hold(&mut self) -> Option<Arc<AtomicBool>> {

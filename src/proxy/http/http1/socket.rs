@@ -1,4 +1,4 @@
-//! The client's socket as hyper sees it. It notes what moves, and finds out when the client has left.
+//! The client's socket while a request is under way. It notes what moves, and finds out when the client has left.
 //!
 //! A client that has closed its connection looks just like one that has only stopped sending and
 //! still waits for its response. So it is sent the first byte of that response early, which is
@@ -41,7 +41,7 @@ pub struct Socket<'a> {
     call: &'a Call,
     signs: &'a Signs,
     has_ended: bool,
-    /// Whether the first byte that hyper writes next has been sent already.
+    /// Whether the first byte that is written next has been sent already.
     is_ahead: bool,
 }
 
@@ -50,7 +50,8 @@ impl<'a> Socket<'a> {
         Self { channel, call, signs, has_ended: false, is_ahead: false }
     }
 
-    fn poll_client(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// Fails if the client has left.
+    pub fn poll_client(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let phase = self.call.phase();
         match self.channel.stream().poll_peer(cx) {
             Peer::Present => return Poll::Ready(Ok(())),

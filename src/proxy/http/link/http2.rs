@@ -11,7 +11,7 @@ use std::{
 
 use bytes::Bytes;
 use h2::{Ping, Reason, client::SendRequest};
-use http::{Request, Response};
+use http::{Request, Response, request};
 use http_body::Body;
 use tokio::sync::{Mutex, oneshot};
 
@@ -22,6 +22,7 @@ use crate::{
         body::{Funnel, Inflow, Outflow, RequestBody, SEND_BUFFER, STREAM_WINDOW, StreamError},
         headers,
     },
+    wire::http1::LONGEST_RESPONSE_HEAD,
 };
 
 /// The connections to one destination. There is a second only when the first has all its streams.
@@ -93,7 +94,7 @@ impl Connection {
         let is_secure = channel.is_secure();
         let (sender, mut connection) = h2::client::Builder::new()
             .enable_push(false)
-            .max_header_list_size(headers::MAX_RESPONSE_HEAD)
+            .max_header_list_size(u32::try_from(LONGEST_RESPONSE_HEAD).unwrap_or(u32::MAX))
             .initial_window_size(STREAM_WINDOW)
             // Room for every stream, so that a client which reads slowly holds up no other.
             .initial_connection_window_size(1 << 30)
@@ -152,10 +153,10 @@ impl Stream {
 
     pub async fn send(
         &mut self,
-        request: Request<RequestBody>,
+        mut head: request::Parts,
+        body: RequestBody,
     ) -> Result<Response<Inflow>, SendError> {
         let failed = |fate, error| SendError { fate, cause: StreamError::Http2(error) };
-        let (mut head, body) = request.into_parts();
         headers::lift_to_http2(&mut head, self.connection.is_secure);
         let sent = self
             .connection

@@ -17,6 +17,7 @@ use crate::{
     config::HttpVersion,
     net::{channel::Channel, dial::DialError},
     upstream::{Member, Upstream},
+    wire::http1::Case,
 };
 
 /// All that makes one connection as good as another.
@@ -26,7 +27,7 @@ pub struct Destination {
     /// In place of the upstream's own.
     pub port: Option<u16>,
     pub version: HttpVersion,
-    pub preserve_case: bool,
+    pub case: Case,
 }
 
 #[derive(Default)]
@@ -72,9 +73,9 @@ impl KeepAlive {
         if let Some(shared) = shared {
             return shared.take_or_open(dial).await.map(Link::Http2);
         }
-        let connection =
-            http1::Connection::new(dial.await?, destination, Rc::downgrade(self)).await;
-        connection.map(Link::Http1).map_err(|error| DialError::Other(std::io::Error::other(error)))
+        Ok(Link::Http1(
+            http1::Connection::new(dial.await?, destination, Rc::downgrade(self)).into(),
+        ))
     }
 
     /// Closes `connection` if there is no room, or its upstream has gone.

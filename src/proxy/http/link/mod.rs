@@ -6,7 +6,8 @@ mod keep_alive;
 
 use std::{future::poll_fn, task::Context};
 
-use http::{Request, Response};
+use http::{Response, request};
+pub use http1::CaseKeptByHyper;
 pub use keep_alive::{Destination, KeepAlive};
 
 use super::body::{Inflow, RequestBody, StreamError};
@@ -40,11 +41,12 @@ impl Link {
     /// Takes a request in the form of HTTP/1.1, and drives it until the head of the response is in.
     pub async fn send(
         &mut self,
-        request: Request<RequestBody>,
+        head: &request::Parts,
+        body: RequestBody,
     ) -> Result<Response<Inflow>, SendError> {
         match self {
-            Self::Http1(connection) => connection.send(request).await,
-            Self::Http2(stream) => stream.send(request).await,
+            Self::Http1(connection) => connection.send(head, body).await,
+            Self::Http2(stream) => Box::pin(stream.send(head.clone(), body)).await,
         }
     }
 

@@ -96,9 +96,16 @@ impl Resource {
         json!({ names::SELECTOR: names::label(&self.name) })
     }
 
-    pub(super) fn labels(&self) -> Value {
-        let (label, (key, value)) = (names::label(&self.name), names::MANAGED_BY);
-        json!({ names::SELECTOR: label, "app": label, key: value })
+    /// Without `app`, by which an application's own Service would take the pods for its own.
+    pub(super) fn pod_labels(&self) -> Value {
+        let (key, value) = names::MANAGED_BY;
+        json!({ names::SELECTOR: names::label(&self.name), key: value })
+    }
+
+    fn labels(&self) -> Value {
+        let mut labels = self.pod_labels();
+        labels["app"] = names::label(&self.name).into();
+        labels
     }
 }
 

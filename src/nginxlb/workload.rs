@@ -65,7 +65,7 @@ pub fn deployment(resource: &Resource, surroundings: &Surroundings, admin_port: 
         "replicas": spec.size,
         "selector": { "matchLabels": resource.selector() },
         "strategy": { "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": 0, "maxSurge": "25%" } },
-        "template": { "metadata": { "labels": resource.labels(), "annotations": { names::OWNER: resource.name } }, "spec": pod },
+        "template": { "metadata": { "labels": resource.pod_labels(), "annotations": { names::OWNER: resource.name } }, "spec": pod },
     } })
 }
 

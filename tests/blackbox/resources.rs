@@ -118,6 +118,15 @@ fn only_a_secret_or_the_admin_port_changes_the_pods() {
 }
 
 #[test]
+fn the_pods_have_no_label_that_an_applications_service_would_select() {
+    let entries = json!([{ "protocol": "TCP", "port": 5432, "upstreams": ["a:1"] }]);
+    assert_eq!(
+        objects(&resource("postgres", &entries))[1]["spec"]["template"]["metadata"]["labels"],
+        json!({ "nginxlb": "postgres", "app.kubernetes.io/managed-by": "evenkeel" })
+    );
+}
+
+#[test]
 fn a_list_of_resources_is_served_with_the_headers_and_the_log_that_nginx_had() {
     let (web, tcp, ports) =
         (HttpUpstream::mirror(), TcpUpstream::named("a"), [free_address(), free_address()]);

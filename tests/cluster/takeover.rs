@@ -18,7 +18,7 @@ fn legacy_objects(name: &str, uid: &Value, node_port: u16) -> String {
         (format!("labels: {{nginxlb: {name}, app: {name}}}"), setting("EVENKEEL_NGINX_IMAGE"));
     let mount = "{name: nginx-config, mountPath: /etc/nginx/nginx.conf, subPath: nginx.conf, readOnly: true}";
     let deployment = format!(
-        "apiVersion: apps/v1, kind: Deployment, {}, spec: {{replicas: 2, selector: {{matchLabels: {{nginxlb: {name}}}}}, template: {{metadata: {{{labels}}},
+        "apiVersion: apps/v1, kind: Deployment, {}, spec: {{replicas: 2, selector: {{matchLabels: {{nginxlb: {name}}}}}, template: {{metadata: {{labels: {{nginxlb: {name}}}}},
          spec: {{containers: [{{name: nginx, image: '{image}', volumeMounts: [{mount}]}}], volumes: [{{name: nginx-config, configMap: {{name: nginx}}}}]}}}}}}",
         metadata(name, &format!(", {labels}"))
     );

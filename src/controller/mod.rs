@@ -7,6 +7,7 @@ mod admin;
 mod apply;
 mod cache;
 mod cluster;
+mod handover;
 mod leader;
 mod pods;
 mod publish;

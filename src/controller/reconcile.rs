@@ -12,6 +12,7 @@ use super::{
     apply::{Estate, Ledger},
     cache::{Cache, Family},
     cluster::{self, Cluster},
+    handover,
     pods::{self, Asked},
     publish::{Publisher, Written},
     seen::{Detail, Rollout},
@@ -40,6 +41,7 @@ struct Memory {
     ledger: Ledger,
     written: Written,
     swept: HashSet<Kind>,
+    are_old_pods_gone: bool,
     is_shared_config_gone: bool,
     nudged: Option<Instant>,
     /// The generation that is not settled, and since when.
@@ -108,14 +110,19 @@ impl Reconciler {
         );
         let (resource, exposure) = (Resource::new(&cluster::json(object)), self.cache.exposure());
         let warnings = resource.as_ref().map(Resource::warnings).unwrap_or_default();
-        let plan = resource
+        let mut plan = resource
             .and_then(|resource| {
                 resource.plan(&Surroundings { exposure, ..self.surroundings.clone() })
             })
             .map_err(Trouble::from);
 
         let (mut troubles, mut chores) = (Vec::from_iter(plan.as_ref().err().cloned()), Ok(()));
-        if let Ok(plan) = &plan {
+        if let Ok(plan) = &mut plan {
+            memory.are_old_pods_gone =
+                memory.are_old_pods_gone || !estate.has_old_pods(&owner.1).await?;
+            if !memory.are_old_pods_gone {
+                handover::adapt(plan, &family);
+            }
             // First, since a node port may be moving to another Service.
             chores = memory.prune(estate, plan, &family, exposure).await;
             troubles = memory.apply(estate, plan, &mut family).await;

@@ -65,7 +65,7 @@ fn shared_config(owner: &Value, [tcp, udp, http]: [SocketAddr; 3]) -> String {
 }
 
 #[test]
-fn two_resources_of_one_namespace_are_taken_over_in_place() {
+fn two_resources_of_one_namespace_are_taken_over_in_place_and_no_request_is_lost() {
     let mut rig = Rig::empty();
     let (tcp, udp) = (
         TcpUpstream::named_at(outside(), "tcp"),
@@ -130,6 +130,7 @@ fn two_resources_of_one_namespace_are_taken_over_in_place() {
     let before: String =
         identities(&rig).split_inclusive(';').filter(|service| !service.contains("-99-")).collect();
 
+    let load = load_on(front);
     rig.install(&controller);
     for (name, _) in resources {
         rig.await_reason(name, "Ready", "Serving");
@@ -148,6 +149,12 @@ fn two_resources_of_one_namespace_are_taken_over_in_place() {
     eventually("the old pods have ended", || {
         rig.get("pods -l nginxlb")["items"].as_array().unwrap().len() == 4
     });
+    load.finish();
+    assert_eq!(
+        rig.get("service/one-80-nginx-service")["spec"]["selector"],
+        serde_json::json!({ "nginxlb": "one" })
+    );
+    assert!(rig.get("deployment/one")["spec"]["minReadySeconds"].is_null());
     assert_eq!(
         [seen(), greeting(stream), udp_client(datagrams).ask()],
         [r#"Some("client") Some("router")"#, "tcp", "udp"]

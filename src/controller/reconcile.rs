@@ -150,7 +150,7 @@ impl Reconciler {
             healthy_upstreams: counts.map(|(_, healthy)| healthy),
             conditions: [ready, health]
                 .into_iter()
-                .chain(plan.ok().and_then(|plan| verdict::exposure(&plan, &troubles)))
+                .chain(plan.ok().and_then(|plan| verdict::exposure(&plan, &family, &troubles)))
                 .collect(),
         };
         self.publisher.publish(object, status, &warnings, &mut memory.written).await?;
@@ -209,6 +209,13 @@ impl Memory {
         let mut troubles = Vec::new();
         for object in &plan.objects {
             let key = (object.kind, object.name.clone());
+            // A Service of that name may be another's, which must not be opened to the world.
+            if let Some(service) = &object.leads_to
+                && !family.contains_key(&(Kind::Service, service.clone()))
+            {
+                troubles.push(Trouble::leads_nowhere(object, service));
+                continue;
+            }
             match self.ledger.ensure(estate, object, family.get(&key)).await {
                 Ok(seen) => drop(family.insert(key, seen)),
                 // Pods must not mount another's config, and no Service may lead to a port that they do not serve.

@@ -27,6 +27,8 @@ pub enum Detail {
     None,
     Rollout(Rollout),
     Pod(Pod),
+    /// Why no router serves a Route.
+    Rejection(String),
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -79,6 +81,7 @@ impl Seen {
             detail: match kind {
                 Kind::Deployment => Detail::Rollout(Rollout::new(object)),
                 Kind::Pod => Detail::Pod(Pod::new(object)),
+                Kind::Route => rejection(object).map_or(Detail::None, Detail::Rejection),
                 _ => Detail::None,
             },
         }
@@ -173,6 +176,20 @@ impl Pod {
             nudge: text(&pod["metadata"]["annotations"][NUDGE]),
         }
     }
+}
+
+/// `None` if any router has admitted it, or none has spoken of its present host.
+fn rejection(route: &Value) -> Option<String> {
+    let verdicts = || {
+        items(&route["status"]["ingress"])
+            .filter(|router| router["host"] == route["spec"]["host"])
+            .flat_map(|router| items(&router["conditions"]))
+            .filter(|condition| condition["type"] == "Admitted")
+    };
+    let refusal = verdicts().find(|verdict| verdict["status"] == "False")?;
+    verdicts()
+        .all(|verdict| verdict["status"] != "True")
+        .then(|| format!("{} ({})", text(&refusal["message"]), text(&refusal["reason"])))
 }
 
 pub fn hash(value: &impl serde::Serialize) -> u64 {

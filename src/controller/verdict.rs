@@ -2,7 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{cluster, pods::Asked, seen::Rollout};
+use super::{
+    cache::Family,
+    cluster,
+    pods::Asked,
+    seen::{Detail, Rollout},
+};
 use crate::nginxlb::{
     Invalid, Kind, Object, Plan,
     status::{Condition, Truth},
@@ -25,7 +30,12 @@ impl Trouble {
         Self { kind: Some(*kind), reason: "NameTaken", message }
     }
 
-    pub fn refusal(Object { kind, name, manifest }: &Object, error: &kube::Error) -> Self {
+    pub fn leads_nowhere(Object { kind, name, .. }: &Object, service: &str) -> Self {
+        let message = format!("the {kind} {name} waits for the Service {service}");
+        Self { kind: Some(*kind), reason: "Waiting", message }
+    }
+
+    pub fn refusal(Object { kind, name, manifest, .. }: &Object, error: &kube::Error) -> Self {
         let words = cluster::words(error);
         let mut ports = super::seen::items(&manifest["spec"]["ports"])
             .filter_map(|port| port["nodePort"].as_u64());
@@ -52,8 +62,8 @@ impl From<Invalid> for Trouble {
     }
 }
 
-/// Reasons for which Ready does not hold that need nobody's help.
-pub const PASSING: [&str; 2] = ["RollingOut", "ConfigPending"];
+/// Reasons that need nobody's help, or only follow from another.
+pub const PASSING: [&str; 3] = ["RollingOut", "ConfigPending", "Waiting"];
 
 pub const READY: &str = "Ready";
 
@@ -144,24 +154,35 @@ pub fn health(pods: &[Asked]) -> (Condition, Option<(u32, u32)>) {
 }
 
 /// `None` without a hostname.
-pub fn exposure(plan: &Plan, troubles: &[Trouble]) -> Option<Condition> {
-    let kind = plan
-        .objects
-        .iter()
-        .map(|object| object.kind)
-        .find(|kind| matches!(kind, Kind::Route | Kind::Ingress))?;
-    Some(match troubles.iter().find(|trouble| trouble.kind == Some(kind)) {
-        Some(trouble) => condition("Exposed", Truth::False, trouble.reason, &trouble.message),
-        None if kind == Kind::Route => {
-            condition("Exposed", Truth::True, "Route", "each hostname has a Route")
+pub fn exposure(plan: &Plan, family: &Family, troubles: &[Trouble]) -> Option<Condition> {
+    let condition =
+        |truth, reason, message: &str| Some(condition("Exposed", truth, reason, message));
+    let wanted = || plan.objects.iter().filter(|object| object.leads_to.is_some());
+    let kind = wanted().next()?.kind;
+    if let Some(trouble) = troubles.iter().find(|trouble| trouble.kind == Some(kind)) {
+        return condition(Truth::False, trouble.reason, &trouble.message);
+    }
+    for Object { name, .. } in wanted() {
+        match family.get(&(kind, name.clone())).map(|seen| &seen.detail) {
+            None => {
+                let message = format!("the {kind} {name} waits for the other objects");
+                return condition(Truth::False, "Waiting", &message);
+            }
+            Some(Detail::Rejection(cause)) => {
+                let message = format!("no router takes the Route {name}: {cause}");
+                return condition(Truth::False, "RouteRejected", &message);
+            }
+            Some(_) => {}
         }
-        None => condition(
-            "Exposed",
-            Truth::True,
-            "Ingress",
-            "the cluster has no Route API, so each hostname has an Ingress",
-        ),
-    })
+    }
+    if kind == Kind::Route {
+        return condition(Truth::True, "Route", "each hostname has a Route");
+    }
+    condition(
+        Truth::True,
+        "Ingress",
+        "the cluster has no Route API, so each hostname has an Ingress",
+    )
 }
 
 fn condition(name: &str, status: Truth, reason: &str, message: &str) -> Condition {

@@ -39,6 +39,8 @@ pub struct Object {
     pub kind: Kind,
     pub name: String,
     pub manifest: Value,
+    /// For a Route or an Ingress: the name of its Service.
+    pub leads_to: Option<String>,
 }
 
 impl Resource {
@@ -89,7 +91,7 @@ impl Resource {
         let annotations = manifest["metadata"]["annotations"].take();
         manifest["metadata"] = json!({ "name": name, "namespace": self.namespace, "labels": self.labels(), "annotations": annotations, "ownerReferences": owner });
         drop_nulls(&mut manifest);
-        Object { kind, name, manifest }
+        Object { kind, name, manifest, leads_to: None }
     }
 
     pub(super) fn selector(&self) -> Value {

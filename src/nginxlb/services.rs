@@ -57,7 +57,7 @@ pub fn exposure(resource: &Resource, entry: &Entry, exposure: Exposure) -> Optio
     let (host, port, port_name) =
         (entry.host()?, entry.port.get(), port_name(entry, Transport::Tcp));
     let service = names::service(&resource.name, port);
-    Some(match exposure {
+    let object = match exposure {
         Exposure::Route => {
             let tls = entry.tls.as_ref().map(|_| json!({ "termination": "passthrough" }));
             let spec = json!({ "host": host, "port": { "targetPort": port_name }, "to": { "kind": "Service", "name": service }, "tls": tls });
@@ -80,7 +80,8 @@ pub fn exposure(resource: &Resource, entry: &Entry, exposure: Exposure) -> Optio
                 json!({ "spec": spec }),
             )
         }
-    })
+    };
+    Some(Object { leads_to: Some(service), ..object })
 }
 
 /// The earlier operator's. A node port that was allocated stays with its name.

@@ -167,3 +167,33 @@ fn a_hostname_has_an_ingress_until_there_are_routes() {
         [true, false, false, false, false]
     );
 }
+
+#[test]
+fn a_hostname_is_not_said_to_be_exposed_without_its_own_service_or_against_the_routers_word() {
+    let mut rig = Rig::with_controller();
+    rig.install_crd("routes.crd.yaml", "route.openshift.io/v1", "Route");
+    let site = spec(&["protocol: HTTP, port: 80, hostname: a.example"]);
+    rig.kubectl("create configmap first-evenkeel");
+    rig.kubectl("create service clusterip second-80-nginx-service --tcp 80");
+    for name in ["first", "second"] {
+        rig.apply(&resource(name, &site));
+        rig.await_reason(name, "Ready", "NameTaken");
+        rig.await_reason(name, "Exposed", "Waiting");
+    }
+    assert!(!rig.exists("routes,ingresses"));
+
+    rig.kubectl("delete service/second-80-nginx-service");
+    rig.await_reason("second", "Exposed", "Route");
+    let say = |admitted: &str| {
+        let condition = serde_json::json!({ "type": "Admitted", "status": admitted, "reason": "HostAlreadyClaimed", "message": "taken" });
+        let status = serde_json::json!({ "status": { "ingress": [{ "host": "a.example", "conditions": [condition] }] } });
+        rig.kubectl(&format!(
+            "patch route/second-80-nginx-route --subresource status --type merge -p {status}"
+        ));
+    };
+    say("False");
+    assert!(rig.await_reason("second", "Exposed", "RouteRejected").contains("HostAlreadyClaimed"));
+    rig.await_event("RouteRejected");
+    say("True");
+    rig.await_reason("second", "Exposed", "Route");
+}

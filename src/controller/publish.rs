@@ -1,5 +1,7 @@
 //! Writes a resource's status and its Events, when there is news.
 
+use std::collections::HashMap;
+
 use kube::{
     Resource as _, ResourceExt,
     api::{DynamicObject, Patch},
@@ -22,7 +24,6 @@ use crate::{
 
 pub struct Publisher {
     cluster: Cluster,
-    recorder: Recorder,
 }
 
 /// The status that was last written, and the versions of the resource that do not show it yet.
@@ -30,14 +31,13 @@ pub struct Publisher {
 pub struct Written {
     status: Status,
     outdated: Vec<String>,
+    /// By message. A recorder counts an Event as a repeat of any with its reason, and keeps the first one's words.
+    recorders: HashMap<String, Recorder>,
 }
 
 impl Publisher {
     pub fn new(cluster: Cluster) -> Self {
-        Self {
-            recorder: Recorder::new(cluster.client.clone(), "fcloudy.com/evenkeel".into()),
-            cluster,
-        }
+        Self { cluster }
     }
 
     pub async fn publish(
@@ -97,10 +97,16 @@ impl Publisher {
         let mut outdated = std::mem::take(&mut written.outdated);
         outdated.drain(..outdated.len().saturating_sub(8));
         outdated.extend([Some(version), stored.resource_version()].into_iter().flatten());
-        *written = Written { status, outdated };
+        (written.status, written.outdated) = (status, outdated);
 
         for (kind, reason, note) in events {
             tracing::info!(namespace, name, reason, "{note}");
+            if written.recorders.len() >= RECORDERS {
+                written.recorders.clear();
+            }
+            let recorder = written.recorders.entry(note.clone()).or_insert_with(|| {
+                Recorder::new(self.cluster.client.clone(), "fcloudy.com/evenkeel".into())
+            });
             let event = Event {
                 type_: kind,
                 reason,
@@ -110,7 +116,7 @@ impl Publisher {
             };
             if let Err(error) = self
                 .cluster
-                .write(self.recorder.publish(&event, &object.object_ref(&cluster::resource_type())))
+                .write(recorder.publish(&event, &object.object_ref(&cluster::resource_type())))
                 .await
             {
                 warn_rarely!("cannot write an Event: {}", cluster::words(&error));
@@ -119,3 +125,6 @@ impl Publisher {
         Ok(())
     }
 }
+
+/// Messages of one resource whose repeats are counted. Beyond them, a repeat is an Event of its own.
+const RECORDERS: usize = 8;

@@ -107,3 +107,16 @@ fn a_taken_name_a_taken_node_port_and_a_missing_image_show_in_status_and_events(
         rig.await_event(reason);
     }
 }
+
+#[test]
+fn two_events_with_one_reason_each_keep_their_words() {
+    let rig = Rig::with_controller();
+    let entries = [1, 2].map(|port| {
+        format!("{{protocol: TCP, port: {port}, hostname: a, upstreams: ['192.0.2.1:1']}}")
+    });
+    rig.serve("lb", &format!("size: 0, loadbalancers: [{}]", entries.join(", ")));
+    eventually("both entries are named", || {
+        let events = rig.kubectl("get events --field-selector reason=HostnameUnused");
+        events.contains("TCP 1:") && events.contains("TCP 2:")
+    });
+}

@@ -137,6 +137,13 @@ fn helm_can_keep_to_one_namespace_and_follow_the_earlier_operators_crd() {
 }
 
 #[test]
+fn helm_takes_a_number_for_an_images_tag() {
+    let chart = format!("{ROOT}/charts/evenkeel");
+    let objects = run("helm", &["template", &chart, "-f", "-"], "image: {tag: 20260101}").unwrap();
+    assert_eq!(objects.matches("evenkeel:20260101\"").count(), 2, "{objects}");
+}
+
+#[test]
 fn the_bundles_objects_are_accepted_and_its_deployment_runs_on_its_permissions() {
     let (mut rig, upstream) = (Rig::empty(), named_upstream("a"));
     for (version, kind) in [

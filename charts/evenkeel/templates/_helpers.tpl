@@ -8,7 +8,9 @@
 {{- end }}
 
 {{- define "evenkeel.image" -}}
-{{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- /* Helm reads a number in a values file as a float, and would print 20260101 with an exponent. */ -}}
+{{ printf "%s:%v" .Values.image.repository (ternary (int64 $tag) $tag (kindIs "float64" $tag)) }}
 {{- end }}
 
 {{- define "evenkeel.selector" -}}

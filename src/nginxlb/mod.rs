@@ -54,6 +54,9 @@ struct Metadata {
 impl Resource {
     /// A field that is unknown is only warned of: the schema may be newer than this release, or there may have been none.
     pub fn new(object: &Value) -> Result<Self, Invalid> {
+        if !object["metadata"]["name"].is_string() {
+            return Err(Invalid::one("metadata.name: expected a name".to_owned()));
+        }
         let Metadata { name, namespace, uid } = Metadata::deserialize(&object["metadata"])
             .map_err(|error| Invalid::one(format!("metadata: {error}")))?;
         let mut unknown_fields = Vec::new();

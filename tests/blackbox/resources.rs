@@ -94,6 +94,15 @@ fn text_from_a_resource_stays_text_or_is_refused_at_its_field() {
 }
 
 #[test]
+fn a_resource_without_a_name_is_told_so() {
+    let mut nameless = resource("lb", &json!([]));
+    for metadata in [Value::Null, json!({ "name": null })] {
+        nameless["metadata"] = metadata;
+        assert!(render(&nameless, &[]).stderr.contains("metadata.name: expected a name"));
+    }
+}
+
+#[test]
 fn only_a_secret_or_the_admin_port_changes_the_pods() {
     let pods = |entry: Value| {
         objects(&resource("lb", &json!([entry]))).remove(1)["spec"]["template"].take()

@@ -32,7 +32,7 @@
 //!
 //! - `cli` (default) builds the `evenkeel` binary. A program that embeds the balancer can turn it off.
 //! - `controller` (default) adds `NginxLB` resources and their Kubernetes controller to the binary.
-//! - `unstable` opens internals to this project's benchmarks. They may change in any release.
+//! - `unstable` opens internals to this project's benchmarks and fuzzers. They may change in any release.
 
 #![cfg_attr(
     not(feature = "cli"),
@@ -54,6 +54,8 @@ mod nginx;
 mod nginxlb;
 mod observe;
 mod probe;
+#[cfg(feature = "unstable")]
+mod properties;
 mod proxy;
 mod rules;
 mod runtime;
@@ -79,6 +81,10 @@ pub use server::status::{
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod unstable {
+    pub mod properties {
+        pub use crate::properties::*;
+    }
+
     pub use crate::sys::{
         BATCH, Inbox, LocalIp, Outgoing, ReturnPath, report_local_ip, send_batch,
     };

@@ -13,7 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["upstream", "rules", "source"],
     &["proxy", "probe"],
     &["server", "controller"],
-    &["cli", "api"],
+    &["cli", "api", "properties"],
     &["lib", "main"],
 ];
 

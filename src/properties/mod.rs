@@ -1,0 +1,18 @@
+//! What holds of each parser for any input. Each function panics where that is broken.
+//!
+//! The fuzzers in `tests/fuzz/` and the seeded tests in `tests/parsers.rs` both call these.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    clippy::missing_panics_doc,
+    reason = "a panic is how they report"
+)]
+
+mod configs;
+mod texts;
+mod wire;
+
+pub use configs::{nginx, toml};
+pub use texts::{htpasswd, path, template};
+pub use wire::{client_hello, dns, ntp, proxy_protocol};

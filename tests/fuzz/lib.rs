@@ -1,0 +1,45 @@
+//! What the fuzz targets share: each writes its own seeds, and varies words as well as bytes.
+
+#![allow(clippy::missing_panics_doc, reason = "that is how tests fail")]
+
+mod inputs;
+
+use std::{fs, path::Path, sync::OnceLock};
+
+/// Makes the target `$name`, which gives each input to `$property`.
+#[macro_export]
+macro_rules! target {
+    ($name:ident, $property:path) => {
+        libfuzzer_sys::fuzz_target!(init: $crate::sow(stringify!($name)), |bytes: &[u8]| {
+            $property(bytes);
+        });
+        libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], size: usize, most: usize, seed: u32| {
+            $crate::mutate(buffer, size, most, seed)
+        });
+    };
+}
+
+static SEEDS: OnceLock<Vec<Vec<u8>>> = OnceLock::new();
+
+/// Puts the seeds where `cargo fuzz` keeps the corpus, before libFuzzer reads that.
+pub fn sow(name: &str) {
+    let own = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let corpus = own.join("corpus").join(name);
+    fs::create_dir_all(&corpus).unwrap();
+    let seeds = SEEDS.get_or_init(|| inputs::seeds(&own.join("../.."), name));
+    for (number, seed) in seeds.iter().enumerate() {
+        fs::write(corpus.join(format!("seed-{number}")), seed).unwrap();
+    }
+}
+
+/// Changes the first `size` bytes of `buffer`, and gives their new number, which is at most `most`.
+pub fn mutate(buffer: &mut [u8], size: usize, most: usize, seed: u32) -> usize {
+    let mut rng = fastrand::Rng::with_seed(seed.into());
+    if rng.bool() {
+        return libfuzzer_sys::fuzzer_mutate(buffer, size, most);
+    }
+    let changed = inputs::reword(&buffer[..size], SEEDS.get().unwrap(), &mut rng);
+    let size = changed.len().min(most);
+    buffer[..size].copy_from_slice(&changed[..size]);
+    size
+}

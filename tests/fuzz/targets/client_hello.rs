@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(client_hello, evenkeel::unstable::properties::client_hello);

@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(path, evenkeel::unstable::properties::path);

@@ -1,0 +1,78 @@
+//! The fuzzers' properties, held against a fixed series of changes to their seeds.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "that is how tests fail")]
+
+#[path = "fuzz/inputs/mod.rs"]
+mod inputs;
+
+use std::{panic, path::Path};
+
+use evenkeel::unstable::properties;
+use fastrand::Rng;
+
+#[test]
+fn an_nginx_conf_becomes_well_formed_toml_or_a_report() {
+    holds("nginx", properties::nginx, 1500);
+}
+
+#[test]
+fn a_toml_file_is_valid_or_each_problem_has_its_place() {
+    holds("toml", properties::toml, 1500);
+}
+
+#[test]
+fn a_template_reads_the_same_when_written_out_again() {
+    holds("template", properties::template, 5000);
+}
+
+#[test]
+fn a_decoded_path_has_no_way_up_and_decodes_to_itself() {
+    holds("path", properties::path, 5000);
+}
+
+#[test]
+fn no_password_file_takes_a_password_that_is_not_in_it() {
+    holds("htpasswd", properties::htpasswd, 100);
+}
+
+#[test]
+fn a_dns_question_is_read_as_hickory_reads_it() {
+    holds("dns", properties::dns, 5000);
+}
+
+#[test]
+fn no_ntp_packet_is_both_a_request_and_a_reply() {
+    holds("ntp", properties::ntp, 5000);
+}
+
+#[test]
+fn a_proxy_header_survives_any_cut_and_being_passed_on() {
+    holds("proxy_protocol", properties::proxy_protocol, 5000);
+}
+
+#[test]
+fn a_tls_hello_is_read_as_rustls_reads_it() {
+    holds("client_hello", properties::client_hello, 5000);
+}
+
+/// For each seed as it is, and for so many `variations`.
+fn holds(name: &str, property: fn(&[u8]), variations: usize) {
+    let seeds = inputs::seeds(Path::new(env!("CARGO_MANIFEST_DIR")), name);
+    let mut rng = Rng::with_seed(1);
+    let varied = (0..variations).map(|_| {
+        let mut input = rng.choice(&seeds).unwrap().clone();
+        for _ in 0..rng.u8(1..3) {
+            if input.is_empty() || rng.bool() {
+                input = inputs::reword(&input, &seeds, &mut rng);
+            } else {
+                let at = rng.usize(..input.len());
+                input[at] ^= 1 << rng.u8(..8);
+            }
+        }
+        input
+    });
+    for input in seeds.iter().cloned().chain(varied) {
+        let outcome = panic::catch_unwind(|| property(&input));
+        assert!(outcome.is_ok(), "for the input {}", input.escape_ascii());
+    }
+}

@@ -40,6 +40,11 @@ impl TryFrom<String> for UpstreamAddress {
         if text.contains("://") {
             return Err(r#"expected a host and port with no scheme, such as "app:8080""#);
         }
+        if !text.is_ascii() {
+            return Err(
+                "expected a host and port in ASCII; write other names in their `xn--` form",
+            );
+        }
         let (host, digits) = text.rsplit_once(':').ok_or(EXPECTED)?;
         let port = port(digits)?;
         socket_address(text)

@@ -12,6 +12,7 @@ use super::{
     syntax::{Directive, Origin, Remark},
     variables::Names,
 };
+use crate::config::lookalike_hint;
 
 pub struct Lowering {
     /// Where includes, certificates and passwords are.
@@ -49,7 +50,10 @@ impl Lowering {
 
     /// The message follows the directive's name.
     pub fn refuse(&self, directive: &Directive, message: impl AsRef<str>) {
-        self.faults.borrow_mut().insert(remark(directive, message.as_ref()));
+        // An argument with spaces is prose, which may have any character.
+        let words = directive.args.iter().filter(|word| !word.contains(' '));
+        let hint = lookalike_hint(&words.fold(directive.name.clone(), |all, word| all + word));
+        self.faults.borrow_mut().insert(remark(directive, &[message.as_ref(), hint].concat()));
     }
 
     pub fn refuse_at(&self, origin: Origin, message: impl Into<String>) {

@@ -19,6 +19,8 @@ mod scope;
 mod stream;
 mod syntax;
 mod target;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod values;
 mod variables;

@@ -53,11 +53,11 @@ impl<'a> Scope<'a> {
     }
 
     pub fn is_on(&self, name: &str) -> bool {
-        self.word(name).is_some_and(|word| word.eq_ignore_ascii_case("on"))
+        self.word(name) == Some("on")
     }
 
     pub fn is_off(&self, name: &str) -> bool {
-        self.word(name).is_some_and(|word| word.eq_ignore_ascii_case("off"))
+        self.word(name) == Some("off")
     }
 
     /// The line to blame for a setting: its directive, or else this block.

@@ -56,7 +56,7 @@ impl Lowering {
                 .filter_map(|(key, value)| Some((key.to_owned(), value?))),
         );
         if let Some(protocols) = default.get("ssl_protocols") {
-            match ["TLSv1.2", "TLSv1.3"].map(|version| protocols.has_word(version)) {
+            match ["tlsv1.2", "tlsv1.3"].map(|version| protocols.has_word(version)) {
                 [false, false] => self.refuse(protocols, "has neither TLSv1.2 nor TLSv1.3, the only versions that evenkeel speaks"),
                 [false, true] => drop(tls.insert("min_version".to_owned(), "1.3".into())),
                 [true, true] if protocols.args.len() == 2 => {}

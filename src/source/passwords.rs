@@ -46,11 +46,11 @@ impl Passwords {
         if bytes.contains(&0) {
             return Err(BadPasswords::Encoding);
         }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
         let mut users = HashMap::new();
-        for (line, number) in bytes.split(|&byte| byte == line_end).map(<[u8]>::trim_ascii).zip(1..)
-        {
+        for (line, number) in bytes.split(|&byte| byte == line_end).zip(1..) {
+            // Files that have been joined have one of these at the start of each.
+            let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
             if matches!(line, [] | [b'#', ..]) {
                 continue;
             }
@@ -145,3 +145,24 @@ const REMEMBERED: usize = 1024;
 
 /// SHA-crypt takes time by the square of a password's length.
 const LONGEST: usize = 512;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_user_counts_however_the_file_was_saved_or_joined() {
+        let plain = "ann:{PLAIN}a\n# note\nzoé:{PLAIN}café\n";
+        for (from, to) in [
+            ("\n", "\r\n"),
+            ("\n", "\r"),
+            ("\n", " \t\n\n"),
+            ("ann", "\u{feff}ann"),
+            ("zo", "\u{feff}zo"),
+        ] {
+            let passwords = Passwords::parse(plain.replace(from, to).as_bytes()).unwrap();
+            assert!(passwords.verify(b"ann", b"a"), "{to:?}");
+            assert!(passwords.verify("zoé".as_bytes(), "café".as_bytes()), "{to:?}");
+        }
+    }
+}

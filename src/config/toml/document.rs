@@ -8,9 +8,10 @@ use toml::{
 };
 
 use super::decode::{Blame, DecodeError};
-use crate::config::{KeyPath, Problem, problem::Step, report::Finding};
+use crate::config::{KeyPath, Problem, lookalike_hint, problem::Step, report::Finding};
 
 pub struct Document<'t> {
+    text: &'t str,
     root: Node<'t>,
     /// The spans of tables and lists that have lost a part. A complaint about one of these, such
     /// as a missing key, only echoes the error that removed the part.
@@ -24,11 +25,11 @@ type Node<'t> = Spanned<DeValue<'t>>;
 impl<'t> Document<'t> {
     pub fn parse(text: &'t str) -> Result<Self, Finding> {
         let table = DeTable::parse(text).map_err(|error| {
-            let hint = error.span().and_then(|span| pasted_character(text, span.start));
+            let hint = error.span().and_then(|span| syntax_hint(text, span.start));
             Finding { span: error.span(), message: error.message().to_owned() + hint.unwrap_or("") }
         })?;
         let root = Spanned::new(ROOT_SPAN, DeValue::Table(table.into_inner()));
-        Ok(Self { root, damaged: HashSet::new(), stray_pools: Vec::new() })
+        Ok(Self { text, root, damaged: HashSet::new(), stray_pools: Vec::new() })
     }
 
     pub fn root(&self) -> &DeValue<'t> {
@@ -44,7 +45,11 @@ impl<'t> Document<'t> {
     pub fn place(&self, Problem { path, message }: Problem) -> Option<Finding> {
         let span = self.span(&path);
         let echo = self.damaged.contains(span.as_ref().unwrap_or(&ROOT_SPAN));
-        (!echo).then_some(Finding { span, message })
+        let written = span.clone().and_then(|span| self.text.get(span));
+        let written = written.filter(|written| !written.starts_with(['[', '{']));
+        // The message may name what was meant, which can be the one with the odd character.
+        let hint = lookalike_hint(&[written.unwrap_or_default(), &message].concat());
+        (!echo).then(|| Finding { span, message: message + hint })
     }
 
     /// Removes the value that could not be decoded, and says why, unless that is an echo.
@@ -90,17 +95,17 @@ impl<'t> Document<'t> {
     }
 }
 
-/// Text copied from a web page or a word processor has characters that look right and are not.
-fn pasted_character(text: &str, at: usize) -> Option<&'static str> {
-    let line_start = text.get(..at)?.rfind('\n').map_or(0, |newline| newline + 1);
-    text[line_start..].lines().next()?.chars().find_map(|character| match character {
-        '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{3000}' | '\u{feff}' => {
-            Some("; this line has a no-break or invisible space, so type it anew")
+/// The likely cause of a syntax error at the byte `at`, where the parser's own words do not give it.
+fn syntax_hint(text: &str, at: usize) -> Option<&'static str> {
+    let (before, after) = text.split_at_checked(at)?;
+    let line = text[before.rfind('\n').map_or(0, |newline| newline + 1)..].lines().next()?;
+    Some(match lookalike_hint(line) {
+        _ if line.contains('\r') => "; save the file with LF or CRLF line ends",
+        _ if line.starts_with("```") => "; remove this line of Markdown",
+        "" if after.starts_with(|first: char| first.is_alphabetic() && !first.is_ascii()) => {
+            "; put a name with other letters in quotes"
         }
-        '\u{2018}'..='\u{201f}' => {
-            Some("; this line has curly quotes where TOML needs straight ones")
-        }
-        _ => None,
+        hint => hint,
     })
 }
 

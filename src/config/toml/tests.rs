@@ -155,6 +155,15 @@ fn characters_that_only_look_right_are_named() {
     for (right, wrong, cause) in [
         ("listen =", "listen\u{a0}=", "no-break"),
         ("'tcp'", "\u{201c}tcp\u{201d}", "curly quotes"),
+        ("a:1", "a:1\u{200b}", "invisible space"),
+        ("tcp", "\u{ff54}cp", "full-width"),
+        (":80", ":80\u{2013}81", "has a dash"),
+        ("']\n", "']\n\x1a", "control character"),
+        ("\n", "\r", "LF or CRLF"),
+        ("[[listener]]", "```toml\n[[listener]]", "Markdown"),
+        ("[[listener]]", "[pool.café]\n[[listener]]", "in quotes"),
+        ("a:1", "é.test:1", "`xn--`"),
+        ("upstreams", "pool = 'café'\n[pool.'cafe\u{301}']\nupstreams", "an accent"),
     ] {
         let found = problems(&LISTENER.replace(right, wrong));
         assert!(found[0].contains(cause), "{found:?}");

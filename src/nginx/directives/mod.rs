@@ -103,6 +103,13 @@ fn is_kept(lowering: &Lowering, directive: &mut Directive, context: Context) -> 
         );
         return false;
     };
+    // nginx reads keywords in any case. From here on they have one.
+    if matches!(support, Support::Only(..))
+        || row.is_some_and(|row| matches!(row.2, Form::Flag | Form::Word(_)))
+        || KEYWORD_LISTS.contains(&name)
+    {
+        directive.args.iter_mut().for_each(|word| word.make_ascii_lowercase());
+    }
     let fault =
         row.filter(|_| !matches!(support, Support::No(_))).and_then(|row| row.2.fault(directive));
     match (fault, support) {
@@ -144,7 +151,7 @@ fn unknown(name: &str) -> String {
 
 impl Form {
     fn fault(&self, directive: &Directive) -> Option<String> {
-        let is_one_of = |words: &[&str]| matches!(&directive.args[..], [word] if words.iter().any(|known| known.eq_ignore_ascii_case(word)));
+        let is_one_of = |words: &[&str]| matches!(&directive.args[..], [word] if words.contains(&word.as_str()));
         let (counts, has_block) = match self {
             Self::Line(counts) => (counts.clone(), false),
             Self::Block(counts) | Self::Entries(counts) => (counts.clone(), true),
@@ -189,6 +196,10 @@ impl Context {
         })
     }
 }
+
+/// The directives that take several keywords.
+const KEYWORD_LISTS: [&str; 4] =
+    ["proxy_next_upstream", "grpc_next_upstream", "gzip_proxied", "ssl_protocols"];
 
 #[cfg(test)]
 mod tests {

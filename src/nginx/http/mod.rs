@@ -233,9 +233,13 @@ impl Lowering {
                         domain.to_ascii_lowercase(),
                         format!("*.{}", domain.to_ascii_lowercase()),
                     ]),
-                    _ => names.extend(
-                        HostPattern::try_from(name.clone()).ok().map(|pattern| pattern.to_string()),
-                    ),
+                    _ => match HostPattern::try_from(name.clone()) {
+                        Ok(pattern) => names.push(pattern.to_string()),
+                        Err(_) if name.contains(char::is_alphanumeric) => {
+                            self.note(directive, NO_HOST)
+                        }
+                        Err(_) => {}
+                    },
                 }
                 if name.contains('$') && !name.starts_with('~') {
                     self.refuse(directive, "takes no variable but `$hostname`");
@@ -245,3 +249,6 @@ impl Lowering {
         if server.own("server_name").is_empty() { vec![String::new()] } else { names }
     }
 }
+
+const NO_HOST: &str = "has a name that no host can have, which is left out; \
+    part names by spaces, give no port, and write other letters than ASCII in their `xn--` form";

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use self::lexer::{Lexer, Token};
 use super::{Files, Options};
-use crate::config::Cause;
+use crate::config::{Cause, lookalike_hint};
 
 #[derive(Clone, Default)]
 pub struct Directive {
@@ -151,6 +151,7 @@ impl Parser<'_> {
                     pending = Some(Directive { name, origin, ..Directive::default() })
                 }
                 (Token::Word(word), Some(mut directive)) => {
+                    self.note_pasted(origin);
                     directive.args.push(word);
                     pending = Some(directive);
                 }
@@ -171,7 +172,9 @@ impl Parser<'_> {
                     all.push(Directive { block: Some(block), ..directive });
                 }
                 (Token::Close | Token::End, Some(directive)) => {
-                    return Err(fault(directive.origin, "this directive has no `;` at its end"));
+                    let hint = lookalike_hint(&directive.name);
+                    let message = format!("this directive has no `;` at its end{hint}");
+                    return Err(fault(directive.origin, &message));
                 }
                 (Token::Close, None) if opener.is_some() => return Ok(all),
                 (Token::End, None) => {
@@ -184,6 +187,15 @@ impl Parser<'_> {
                     return Err(fault(origin, "expected the name of a directive before this"));
                 }
             }
+        }
+    }
+
+    /// Outside quotes, such a character is nearly always meant as the one that it looks like.
+    fn note_pasted(&mut self, origin: Origin) {
+        let word = &self.parsed.texts[origin.file].content[origin.start..origin.end];
+        if !word.starts_with(['"', '\'']) && word.contains(['\u{a0}', '\u{2018}', '\u{201c}']) {
+            let message = format!("a word is taken as it stands{}", lookalike_hint(word));
+            self.parsed.notes.push(Remark { origin, message });
         }
     }
 

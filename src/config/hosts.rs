@@ -70,7 +70,9 @@ pub struct HostTable<T> {
     exact: HashMap<Box<[u8]>, T>,
     below: HashMap<Box<[u8]>, T>,
     leading: HashMap<Box<[u8]>, T>,
+    /// In the order in which they are tried.
     regexes: Vec<(Pattern, T)>,
+    places: HashMap<Pattern, usize>,
 }
 
 impl<T> Default for HostTable<T> {
@@ -80,6 +82,7 @@ impl<T> Default for HostTable<T> {
             below: HashMap::default(),
             leading: HashMap::default(),
             regexes: Vec::new(),
+            places: HashMap::default(),
         }
     }
 }
@@ -92,13 +95,10 @@ impl<T> HostTable<T> {
             HostPattern::Below(name) => (&mut self.below, name),
             HostPattern::Leading(name) => (&mut self.leading, name),
             HostPattern::Regex(regex) => {
-                let place =
-                    self.regexes.iter().position(|(other, _)| other == regex).unwrap_or_else(
-                        || {
-                            self.regexes.push((regex.clone(), make()));
-                            self.regexes.len() - 1
-                        },
-                    );
+                let place = *self.places.entry(regex.clone()).or_insert_with(|| {
+                    self.regexes.push((regex.clone(), make()));
+                    self.regexes.len() - 1
+                });
                 return &mut self.regexes[place].1;
             }
         };

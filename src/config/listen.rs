@@ -2,13 +2,13 @@
 
 use std::{
     fmt,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
 use serde::Deserialize;
 
 use super::{
-    UnixPath, UpstreamAddress,
+    UnixPath,
     address::{port, socket_address},
 };
 
@@ -17,7 +17,7 @@ use super::{
 #[serde(try_from = "String")]
 pub struct Listen {
     pub first: ListenAddress,
-    last_port: u16,
+    pub(super) last_port: u16,
 }
 
 impl Listen {
@@ -28,18 +28,6 @@ impl Listen {
     /// The same ports on another address.
     pub fn at(&self, first: ListenAddress) -> Self {
         Self { first, last_port: self.last_port }
-    }
-
-    /// Whether dialling `upstream` reaches this listener, on any host.
-    pub fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
-        let port = match upstream {
-            UpstreamAddress::Ip(address) => address.port(),
-            UpstreamAddress::Host(_, port) => *port,
-            UpstreamAddress::Srv(_) | UpstreamAddress::Unix(_) => 0,
-        };
-        self.first
-            .with_port(port.clamp(self.first.port(), self.last_port))
-            .surely_receives(upstream)
     }
 
     /// As `/status` and generated names give it: with `[::]` for every address.
@@ -128,24 +116,21 @@ impl ListenAddress {
         address
     }
 
-    fn surely_receives(&self, upstream: &UpstreamAddress) -> bool {
-        let dialled = match *upstream {
-            // The kernel takes the unspecified address to mean loopback.
-            UpstreamAddress::Ip(SocketAddr::V4(address)) if address.ip().is_unspecified() => {
-                (Ipv4Addr::LOCALHOST, address.port()).into()
+    /// The addresses that get all the traffic of this one, beginning with itself.
+    pub fn covering(self) -> impl Iterator<Item = Self> {
+        let wider = match self {
+            Self::At(address) => {
+                let any: IpAddr = if address.is_ipv4() {
+                    Ipv4Addr::UNSPECIFIED.into()
+                } else {
+                    Ipv6Addr::UNSPECIFIED.into()
+                };
+                let wildcard = Self::At((any, address.port()).into());
+                [(wildcard != self).then_some(wildcard), Some(Self::Everywhere(address.port()))]
             }
-            UpstreamAddress::Ip(address) if address.ip().is_unspecified() => {
-                (Ipv6Addr::LOCALHOST, address.port()).into()
-            }
-            UpstreamAddress::Ip(address) => address,
-            UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
-                (Ipv4Addr::LOCALHOST, port).into()
-            }
-            UpstreamAddress::Unix(ref path) => return *self == Self::Unix(path.clone()),
-            UpstreamAddress::Host(..) | UpstreamAddress::Srv(_) => return false,
+            Self::Everywhere(_) | Self::Unix(_) => [None, None],
         };
-        *self == Self::At(dialled)
-            || (dialled.ip().is_loopback() && self.covers(&Self::At(dialled)))
+        std::iter::once(self).chain(wider.into_iter().flatten())
     }
 
     /// Whether all traffic for `other` is also traffic for this address.
@@ -220,6 +205,12 @@ impl SocketKey {
     /// Whether all traffic for `other` is also traffic for this socket.
     pub fn covers(&self, other: &Self) -> bool {
         self.transport == other.transport && self.address.covers(&other.address)
+    }
+
+    /// The sockets that cover this one, beginning with itself.
+    pub fn covering(&self) -> impl Iterator<Item = Self> + use<> {
+        let transport = self.transport;
+        self.address.clone().covering().map(move |address| Self { transport, address })
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {

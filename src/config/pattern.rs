@@ -1,6 +1,9 @@
 //! Regular expressions. They run in linear time, or under a step limit if they need backtracking.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+};
 
 use fancy_regex::{BytesMode, Captures, Regex, RegexBuilder};
 use schemars::JsonSchema;
@@ -62,6 +65,9 @@ impl TryFrom<String> for Pattern {
         if text.len() > MAX_LENGTH {
             return Err(format!("expected a regex of at most {MAX_LENGTH} bytes"));
         }
+        if let Some(known) = in_use().get(&text).and_then(Weak::upgrade) {
+            return Ok(Self(known));
+        }
         let regex = compile(&text, STEPS[0].1).map_err(|error| {
             let cause = error.to_string();
             format!("this is no valid regex: {}", cause.lines().last().unwrap_or_default())
@@ -72,8 +78,23 @@ impl TryFrom<String> for Pattern {
         let names = names
             .collect::<Result<_, _>>()
             .map_err(|error| format!("in a named group: {error}"))?;
-        Ok(Self(Arc::new(Compiled { regex, stricter: Default::default(), names })))
+        let compiled = Arc::new(Compiled { regex, stricter: Default::default(), names });
+        in_use().insert(text, Arc::downgrade(&compiled));
+        Ok(Self(compiled))
     }
+}
+
+impl Drop for Compiled {
+    fn drop(&mut self) {
+        in_use().remove(self.regex.as_str());
+    }
+}
+
+/// All that are compiled, by their text. Compiling is most of the work on a config that has regexes, and the same
+/// ones stand in many sites, and in the config before it.
+fn in_use() -> MutexGuard<'static, HashMap<String, Weak<Compiled>>> {
+    static IN_USE: LazyLock<Mutex<HashMap<String, Weak<Compiled>>>> = LazyLock::new(Mutex::default);
+    IN_USE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl PartialEq for Pattern {
@@ -110,3 +131,17 @@ const MAX_LENGTH: usize = 16 << 10;
 
 /// Of the compiled form.
 const MAX_SIZE: usize = 4 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_regex_is_compiled_once_while_it_is_in_use_and_then_forgotten() {
+        let text = "^only in this test$";
+        let [first, second] = [(); 2].map(|()| Pattern::try_from(text.to_owned()).unwrap());
+        assert!(Arc::ptr_eq(&first.0, &second.0));
+        drop((first, second));
+        assert!(!in_use().contains_key(text));
+    }
+}

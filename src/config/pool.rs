@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    Balance, HashOn, Health, Listen, Name, NameServer, Networks, Passive, Protocol, Retry,
+    Balance, HashOn, Health, Listens, Name, NameServer, Networks, Passive, Protocol, Retry,
     SourceAddress, Sticky, TcpKeepalive, Template, TlsChoice, UpstreamAddress, UpstreamTls,
     forms::{OneOrMany, TextOrTable},
     units::{Bounded, Period},
@@ -47,19 +47,13 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Whether dialling its `upstream` for a client of `front` surely reaches `front` again.
-    pub fn leads_to(&self, front: &Listen, upstream: &UpstreamAddress) -> bool {
-        let port = front.first.port();
-        !self.may_loop
-            && front.surely_receives(&match upstream {
-                UpstreamAddress::Ip(address) if self.same_port => {
-                    UpstreamAddress::Ip((address.ip(), port).into())
-                }
-                UpstreamAddress::Host(name, _) if self.same_port => {
-                    UpstreamAddress::Host(name.clone(), port)
-                }
-                _ => upstream.clone(),
-            })
+    /// Whether dialling its `upstream` for a client of `fronts` surely reaches one of those again.
+    pub fn leads_to(&self, fronts: &Listens, upstream: &UpstreamAddress) -> bool {
+        match (self.may_loop, self.same_port) {
+            (true, _) => false,
+            (_, true) => fronts.surely_receive_at_own_port(upstream),
+            (_, false) => fronts.surely_receive(upstream),
+        }
     }
 
     /// Each with its key.

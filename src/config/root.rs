@@ -14,7 +14,7 @@ use super::{
     Block, Fact, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol, Resolver,
     SocketKey, Transport, Variable, VariableName,
     forms::OneOrMany,
-    rules::{Mention, Mentions},
+    rules::Mention,
     units::{Bounded, Delay},
     variable::Definition,
 };
@@ -86,8 +86,7 @@ impl Config {
 
     /// The built-in variables that `listener` uses, also by way of pools, limits and other variables.
     pub fn facts_for(&self, listener: &Listener) -> HashSet<Fact> {
-        let (mut pending, mut facts, mut seen) =
-            (listener.mentions(), HashSet::new(), HashSet::new());
+        let (mut pending, mut facts, mut own) = (listener.mentions(), HashSet::new(), Vec::new());
         while let Some(mention) = pending.pop() {
             match mention {
                 Mention::Pool(name) => pending.extend(
@@ -107,17 +106,19 @@ impl Config {
                     for variable in template.variables() {
                         match variable {
                             Variable::Fact(fact) => drop(facts.insert(*fact)),
-                            Variable::Own(name) if seen.insert(name) => pending.extend(
-                                self.variables
-                                    .get(name)
-                                    .into_iter()
-                                    .flat_map(|own| own.0.mentions()),
-                            ),
+                            Variable::Own(name) => own.push(name),
                             _ => {}
                         }
                     }
                 }
                 _ => {}
+            }
+        }
+        let mut seen = HashSet::new();
+        while let Some(name) = own.pop() {
+            if let Some(definition) = self.variables.get(name).filter(|_| seen.insert(name)) {
+                facts.extend(&definition.facts);
+                own.extend(&definition.variables);
             }
         }
         facts

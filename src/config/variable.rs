@@ -1,21 +1,41 @@
 //! `[variable.NAME]`: a value of the user's own, which may be looked up by another.
 
+use std::collections::HashSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::{
-    HostPattern, Pattern, Template,
+    Fact, HostPattern, Pattern, Template, Variable, VariableName,
     address::Network,
     forms::{Brief, Pairs, Short, templated},
+    rules::{Mention, Mentions},
 };
 
 #[derive(Clone, Debug, PartialEq, JsonSchema)]
-#[schemars(inline)]
-pub struct Definition(pub Short<Map>);
+#[schemars(with = "Short<Map>", inline)]
+pub struct Definition {
+    pub map: Map,
+    /// The facts and the user's own variables in it, each once. Many listeners may ask, of a long map.
+    pub(super) facts: HashSet<Fact>,
+    pub(super) variables: HashSet<VariableName>,
+}
 
 impl<'de> Deserialize<'de> for Definition {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        templated(deserializer).map(Self)
+        let Short::<Map>(map) = templated(deserializer)?;
+        let (mut facts, mut variables) = (HashSet::new(), HashSet::new());
+        for mention in map.mentions() {
+            let Mention::Template(template) = mention else { continue };
+            for variable in template.variables() {
+                match variable {
+                    Variable::Fact(fact) => drop(facts.insert(*fact)),
+                    Variable::Own(name) => drop(variables.insert(name.clone())),
+                    Variable::Field(..) | Variable::Capture(_) => {}
+                }
+            }
+        }
+        Ok(Self { map, facts, variables })
     }
 }
 

@@ -1,5 +1,7 @@
 //! `allow`, `deny`, `set_real_ip_from` and the limits, which `http` and `stream` have in common.
 
+use std::collections::BTreeSet;
+
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     lowering::{Lowering, Side},
     maps::subnets,
     output::{Keys, Value, is, table},
-    scope::Scope,
+    scope::{ACCESS, Scope},
     syntax::Directive,
     variables::Setting,
 };
@@ -15,15 +17,15 @@ use super::{
 /// What a list of rules, in which the first that fits counts, says of each address.
 #[derive(Default)]
 pub struct Verdicts {
-    pub allowed: Vec<IpNet>,
-    pub denied: Vec<IpNet>,
+    pub allowed: BTreeSet<IpNet>,
+    pub denied: BTreeSet<IpNet>,
     /// For all that is in neither, if a rule says.
     pub is_rest_allowed: Option<bool>,
 }
 
 impl Verdicts {
-    pub fn all_but_denied(&self) -> Vec<IpNet> {
-        let mut rest = Vec::new();
+    pub fn all_but_denied(&self) -> BTreeSet<IpNet> {
+        let mut rest = BTreeSet::new();
         for family in [IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())] {
             subtract(family, &self.denied, &mut rest);
         }
@@ -44,7 +46,7 @@ pub fn everyone() -> Value {
     vec!["0.0.0.0/0", "::/0"].into()
 }
 
-pub fn networks(list: &[IpNet]) -> Value {
+pub fn networks<'a>(list: impl IntoIterator<Item = &'a IpNet>) -> Value {
     let show = |network: IpNet| {
         if network.prefix_len() == network.max_prefix_len() {
             network.addr().to_string()
@@ -52,15 +54,17 @@ pub fn networks(list: &[IpNet]) -> Value {
             network.to_string()
         }
     };
-    IpNet::aggregate(&list.to_vec()).into_iter().map(show).collect::<Vec<_>>().into()
+    IpNet::aggregate(&list.into_iter().copied().collect())
+        .into_iter()
+        .map(show)
+        .collect::<Vec<_>>()
+        .into()
 }
 
 impl Lowering {
     pub fn verdicts(&self, scope: &Scope<'_>, port: &Port<'_>) -> Verdicts {
         let mut verdicts = Verdicts::default();
-        let rules =
-            scope.nearest(&["allow", "deny"]).into_iter().flat_map(|scope| scope.block.inside());
-        for rule in rules.filter(|rule| rule.name == "allow" || rule.name == "deny") {
+        for rule in scope.all(ACCESS) {
             let (allows, given) = (rule.name == "allow", self.networks_of(rule, "all"));
             if verdicts.is_rest_allowed.is_some() {
                 continue;
@@ -187,13 +191,35 @@ impl Lowering {
 }
 
 /// Adds to `into` what is left of `network` without `holes`.
-fn subtract(network: IpNet, holes: &[IpNet], into: &mut Vec<IpNet>) {
-    if holes.iter().any(|hole| hole.contains(&network)) {
+fn subtract(network: IpNet, holes: &BTreeSet<IpNet>, into: &mut BTreeSet<IpNet>) {
+    let mut wider = std::iter::successors(Some(network), IpNet::supernet);
+    if wider.any(|wider| holes.contains(&wider)) {
         return;
     }
-    let inside: Vec<_> = holes.iter().copied().filter(|hole| network.contains(hole)).collect();
+    // Networks are in the order of their first addresses, so those inside one follow it at once.
+    let has_hole = holes.range(network..).next().is_some_and(|hole| network.contains(hole));
     match network.subnets(network.prefix_len() + 1) {
-        Ok(halves) if !inside.is_empty() => halves.for_each(|half| subtract(half, &inside, into)),
-        _ => into.push(network),
+        Ok(halves) if has_hole => halves.for_each(|half| subtract(half, holes, into)),
+        _ => drop(into.insert(network)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn just_the_addresses_in_no_hole_are_left() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let address = |last: u8| std::net::IpAddr::from([10, 0, 0, last]);
+        let mut any = || IpNet::new(address(rng.u8(..)), rng.u8(24..=32)).unwrap().trunc();
+        for _ in 0..300 {
+            let (network, holes, mut left) = (any(), [any(), any(), any()].into(), BTreeSet::new());
+            subtract(network, &holes, &mut left);
+            for ip in (0..=255).map(address) {
+                let is_in = |set: &BTreeSet<IpNet>| set.iter().any(|own| own.contains(&ip));
+                assert_eq!(is_in(&left), network.contains(&ip) && !is_in(&holes));
+            }
+        }
     }
 }

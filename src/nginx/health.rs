@@ -42,8 +42,7 @@ impl Lowering {
                 ("uri", ..) if kind == "http" => keys.set("path", value, origin),
                 ("grpc_service", ..) if kind == "grpc" => keys.set("service", value, origin),
                 ("match", ..) => {
-                    let blocks = setting.scope.outwards().last().map(|top| top.own("match")).unwrap_or_default();
-                    let block = self.require(blocks.iter().find(|block| block.arg(0) == value), check, "a `match` block of that name");
+                    let block = self.require(setting.scope.top().labelled("match", value), check, "a `match` block of that name");
                     block.into_iter().flat_map(|block| block.inside()).for_each(|test| self.test(test, &mut keys));
                 }
                 ("udp" | "type" | "jitter" | "keepalive_time" | "persistent", ..) => {}

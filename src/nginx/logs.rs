@@ -42,9 +42,7 @@ impl Lowering {
             }
         }
         let name = log.args.get(1).map_or("combined", String::as_str);
-        let formats =
-            setting.scope.outwards().last().map(|top| top.own("log_format")).unwrap_or_default();
-        let (template, escape) = match formats.iter().find(|format| format.arg(0) == name) {
+        let (template, escape) = match setting.scope.top().labelled("log_format", name) {
             Some(format) => {
                 let escape = format.arg(1).strip_prefix("escape=");
                 // Each string is read by itself, so a name ends where its string does.
@@ -63,14 +61,10 @@ impl Lowering {
                 (self.template(log, COMBINED, setting), None)
             }
             // The official image's nginx.conf defines this one for its fragments.
-            None if name == "main"
-                && setting.scope.outwards().last().is_some_and(|top| top.origin().line == 0) =>
-            {
-                (
-                    self.template(log, &format!("{COMBINED} \"$http_x_forwarded_for\""), setting),
-                    None,
-                )
-            }
+            None if name == "main" && setting.scope.top().origin().line == 0 => (
+                self.template(log, &format!("{COMBINED} \"$http_x_forwarded_for\""), setting),
+                None,
+            ),
             None => {
                 self.refuse(log, "names no format that a `log_format` defines");
                 (String::new(), None)

@@ -12,7 +12,7 @@ use super::{
     syntax::{Directive, Origin, Remark},
     variables::Names,
 };
-use crate::config::lookalike_hint;
+use crate::config::{Pattern, lookalike_hint};
 
 pub struct Lowering {
     /// Where includes, certificates and passwords are.
@@ -24,6 +24,7 @@ pub struct Lowering {
     notes: RefCell<BTreeSet<Remark>>,
     pub names: RefCell<Names>,
     pub pools: RefCell<Pools>,
+    pub regexes: RefCell<Vec<Pattern>>,
     /// `[variable.NAME]` and `[limit.NAME]`.
     tables: RefCell<(BTreeSet<String>, Document)>,
 }
@@ -44,6 +45,7 @@ impl Lowering {
             notes: RefCell::new(notes.into_iter().collect()),
             names: RefCell::default(),
             pools: RefCell::default(),
+            regexes: RefCell::default(),
             tables: RefCell::default(),
         }
     }

@@ -89,15 +89,13 @@ fn error_log(lowering: &Lowering, scope: &Scope<'_>) -> Option<(PathBuf, String)
 
 /// A file of conf.d gets the block that would have included it, with what the official image has there.
 fn complete(root: Vec<Directive>) -> Vec<Directive> {
-    let (mut main, fragment): (Vec<_>, Vec<_>) = root
-        .iter()
-        .cloned()
-        .partition(|directive| directives::is_only_for(&directive.name, Context::Main));
-    if main.iter().any(|directive| directive.block.is_some())
-        || fragment.iter().all(|directive| directive.name != "server")
+    let is_main = |directive: &Directive| directives::is_only_for(&directive.name, Context::Main);
+    if root.iter().any(|directive| is_main(directive) && directive.block.is_some())
+        || root.iter().all(|directive| directive.name != "server")
     {
         return root;
     }
+    let (mut main, fragment): (Vec<_>, Vec<_>) = root.into_iter().partition(is_main);
     let (mut http, mut stream) = (0, 0);
     for directive in &fragment {
         for inner in directive.inside().iter().filter(|_| directive.name == "server") {
@@ -128,7 +126,7 @@ fn complete(root: Vec<Directive>) -> Vec<Directive> {
     main.insert(0, plain("worker_processes", "auto"));
     main.push(Directive {
         name: name.to_owned(),
-        block: Some([defaults, fragment].concat()),
+        block: Some(defaults.into_iter().chain(fragment).collect()),
         ..Directive::default()
     });
     main

@@ -22,6 +22,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod unique;
 mod values;
 mod variables;
 
@@ -38,7 +39,7 @@ use self::{
     lowering::Lowering,
     syntax::{Origin, Remark},
 };
-use crate::config::{Cause, Report};
+use crate::config::{Cause, Pattern, Report};
 
 /// What nginx takes from its command line.
 #[derive(Clone, Default)]
@@ -68,6 +69,8 @@ pub struct Lowered {
     notes: Vec<Remark>,
     /// What each line of the TOML has come from.
     origins: Vec<Option<Origin>>,
+    /// Kept, so that reading the TOML does not compile them again.
+    _regexes: Vec<Pattern>,
 }
 
 /// Something that is accepted, though it does not work quite as in nginx, or does nothing.
@@ -105,12 +108,13 @@ pub fn lower(
         parsed.notes,
     );
     let (document, process) = main_block::lower(&lowering, parsed.root);
+    let regexes = lowering.regexes.take();
     let (faults, notes) = lowering.into_remarks();
     if !faults.is_empty() {
         return Err(report(&parsed.texts, faults));
     }
     let (toml, origins) = document.print();
-    Ok(Lowered { toml, process, texts: parsed.texts, notes, origins })
+    Ok(Lowered { toml, process, texts: parsed.texts, notes, origins, _regexes: regexes })
 }
 
 impl Lowered {

@@ -11,17 +11,18 @@ use super::{
     output::{Document, Keys, Value, is, quoted, table},
     scope::Scope,
     syntax::{Directive, Origin},
+    unique::Unique,
     values::{period, time},
     variables::Setting,
 };
-use crate::config::{Listen, NameServer, UpstreamAddress};
+use crate::config::{Listen, Listens, NameServer, UpstreamAddress};
 
 #[derive(Default)]
 pub struct Pools {
     all: Vec<Pool>,
     /// By what is dialled and how.
     places: HashMap<(Base, String), usize>,
-    names: HashSet<String>,
+    names: Unique,
     pub checks: HashMap<Base, (Value, Origin)>,
     /// Where the config listens, so that a pool may lead back there, as it may in nginx.
     pub listens: Vec<Listen>,
@@ -57,7 +58,7 @@ pub struct Dialling {
 
 impl Pools {
     pub fn into_document(self) -> Document {
-        let mut document = Document::default();
+        let (mut document, listens) = (Document::default(), Listens::from_iter(&self.listens));
         for Pool { name, base, origin, mut keys } in self.all {
             let entries = keys.get("upstreams").and_then(Value::as_array).into_iter().flatten();
             let mut addresses = entries.filter_map(|entry| {
@@ -67,9 +68,7 @@ impl Pools {
                 .ok()
             });
             let may_loop = keys.get("address").is_some()
-                || addresses.any(|address| {
-                    self.listens.iter().any(|listen| listen.surely_receives(&address))
-                });
+                || addresses.any(|address| listens.surely_receive(&address));
             if keys.get("address").is_none() {
                 let (check, origin) = self
                     .checks
@@ -148,12 +147,7 @@ impl Lowering {
             .filter(|letter| !letter.is_control() && !letter.is_whitespace())
             .take(120)
             .collect();
-        let name = (1..)
-            .map(|number| if number == 1 { wish.clone() } else { format!("{wish}-{number}") })
-            .take(pools.names.len() + 2)
-            .find(|name| !name.is_empty() && !pools.names.contains(name))
-            .unwrap_or_default();
-        pools.names.insert(name.clone());
+        let name = pools.names.name(wish, '-');
         pools.places.insert(identity, pools.all.len());
         pools.all.push(Pool { name: name.clone(), base, origin: pass.origin, keys });
         name
@@ -184,8 +178,7 @@ impl Lowering {
 
     /// A server with `resolve` is looked up by `resolver`. We have one resolver for all upstreams, and the first has it.
     fn follow_resolver(&self, upstream: &Scope<'_>, user: &Scope<'_>) {
-        let resolver =
-            upstream.get("resolver").or(user.outwards().last().and_then(|top| top.get("resolver")));
+        let resolver = upstream.get("resolver").or(user.top().get("resolver"));
         let Some(resolver) = resolver
             .filter(|_| upstream.own("server").iter().any(|server| server.has_word("resolve")))
         else {

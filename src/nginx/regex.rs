@@ -25,8 +25,11 @@ impl Lowering {
     pub fn regex(&self, directive: &Directive, side: Side, (case, pcre): (Case, &str)) -> String {
         let regex = translate(pcre, |name| self.names.borrow().own(side, name).unwrap_or_default());
         let regex = if case == Case::Ignored { format!("(?i){regex}") } else { regex };
-        if let Err(error) = Pattern::try_from(regex.clone()) {
-            self.refuse(directive, format!("has a regex that cannot be used: {error}"));
+        match Pattern::try_from(regex.clone()) {
+            Ok(compiled) => self.regexes.borrow_mut().push(compiled),
+            Err(error) => {
+                self.refuse(directive, format!("has a regex that cannot be used: {error}"))
+            }
         }
         regex
     }

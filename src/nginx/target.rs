@@ -88,8 +88,7 @@ impl Lowering {
         (key, authority): (&str, &str),
     ) -> Keys {
         let (setting, origin) = (pass.setting, pass.directive.origin);
-        let top =
-            setting.scope.outwards().last().map(|top| top.own("upstream")).unwrap_or_default();
+        let top = setting.scope.top().own("upstream");
         let mut is_open = known.is_none();
         let candidates = known.unwrap_or_else(|| {
             let names = top
@@ -167,9 +166,7 @@ fn destination<'a>(
     scheme: &Scheme,
     authority: &str,
 ) -> Option<Destination<'a>> {
-    let upstreams = setting.scope.outwards().last()?.own("upstream");
-    let upstream =
-        upstreams.iter().find(|upstream| upstream.arg(0).eq_ignore_ascii_case(authority));
+    let upstream = setting.scope.top().labelled("upstream", &authority.to_ascii_lowercase());
     let authority =
         if authority.starts_with("unix:") { authority.trim_end_matches(':') } else { authority };
     upstream

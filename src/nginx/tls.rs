@@ -1,5 +1,7 @@
 //! `ssl_*` towards clients, and `proxy_ssl_*` and `grpc_ssl_*` towards upstreams.
 
+use std::collections::HashSet;
+
 use super::{
     listen::Port,
     lowering::Lowering,
@@ -21,7 +23,7 @@ impl Lowering {
             .filter(|server| !server.is_on("ssl_reject_handshake"))
             .peekable();
         let default = servers.peek().copied().unwrap_or(port.default_server());
-        let mut pairs = Vec::new();
+        let (mut pairs, mut seen) = (Vec::new(), HashSet::new());
         for server in servers {
             let (certificates, keys) =
                 (server.all("ssl_certificate"), server.all("ssl_certificate_key"));
@@ -35,7 +37,7 @@ impl Lowering {
                     ("cert", self.pem_file(certificate)),
                     ("key", key.and_then(|key| self.pem_file(key))),
                 ]);
-                pairs.extend((!pairs.contains(&pair)).then_some(pair));
+                pairs.extend(seen.insert(pair.to_string()).then_some(pair));
             }
             if self.client_rules(server) != self.client_rules(default) {
                 let message = "the servers on this port differ in `ssl_verify_client`, its CA or its depth; give those that verify clients a port of their own";

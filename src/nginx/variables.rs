@@ -1,6 +1,6 @@
 //! From nginx's variables to ours.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use super::{
     lowering::{Lowering, Side},
@@ -8,6 +8,7 @@ use super::{
     regex,
     scope::Scope,
     syntax::{Directive, Origin},
+    unique::Unique,
 };
 use crate::config::VariableName;
 
@@ -15,7 +16,7 @@ use crate::config::VariableName;
 #[derive(Default)]
 pub struct Names {
     own: HashMap<(Side, String), Own>,
-    taken: HashSet<String>,
+    taken: Unique,
 }
 
 struct Own {
@@ -103,14 +104,7 @@ impl Names {
             .collect();
         let wish =
             if VariableName::try_from(wish.clone()).is_ok() { wish } else { format!("my_{wish}") };
-        let mut name = wish.clone();
-        for number in 2.. {
-            if self.taken.insert(name.clone()) {
-                break;
-            }
-            name = format!("{wish}_{number}");
-        }
-        name
+        self.taken.name(wish, '_')
     }
 
     pub fn own(&self, side: Side, name: &str) -> Option<String> {
@@ -136,10 +130,12 @@ impl Names {
                     let everywhere =
                         self.own.get(&(setting.side, name.clone()))?.values.as_ref()?;
                     let near = set_around(setting.scope, &name);
-                    let values = Some(near.as_ref().unwrap_or(everywhere))
+                    let values = Some(near.unwrap_or(everywhere))
                         .filter(|values| depth < 3 && values.len() <= MAX_POSSIBILITIES)?;
                     let mut all = values
                         .iter()
+                        .collect::<BTreeSet<_>>()
+                        .into_iter()
                         .map(|value| self.possibilities(setting, value, depth + 1))
                         .collect::<Option<Vec<_>>>()?
                         .concat();
@@ -162,28 +158,21 @@ impl Names {
         let own = pieces(template).into_iter().filter_map(|piece| {
             if let Piece::Variable(name) = piece { self.own.get(&(side, name)) } else { None }
         });
-        own.filter_map(|own| own.values.clone())
+        own.filter_map(|own| own.values.as_ref())
             .flatten()
             .filter(|value| !value.contains('$'))
             .take(MAX_POSSIBILITIES)
+            .cloned()
             .collect()
     }
 }
 
 /// The values that the nearest block which always sets `name` can give it. Those of other servers cannot get here.
-fn set_around(scope: &Scope<'_>, name: &str) -> Option<Vec<String>> {
-    let sets = |directive: &Directive| {
-        directive.name == "set"
-            && directive.arg(0).trim_start_matches('$').eq_ignore_ascii_case(name)
-    };
-    let mut values = Vec::new();
-    let block = scope
+fn set_around<'a>(scope: &'a Scope<'_>, name: &str) -> Option<&'a [String]> {
+    scope
         .outwards()
-        .find(|scope| scope.block.name != "if" && scope.own("set").iter().any(|set| sets(set)))?
-        .block;
-    block
-        .walk(&mut |directive| values.extend(sets(directive).then(|| directive.arg(1).to_owned())));
-    Some(values)
+        .filter(|scope| scope.block.name != "if")
+        .find_map(|scope| scope.assignments(name))
 }
 
 /// A variable's name is in lower case, and empty if nothing that can be one follows the `$`.

@@ -29,7 +29,7 @@ pub struct Snapshot {
     pub expiries: BTreeMap<String, i64>,
     ledgers: HashMap<Name, Arc<Ledger>>,
     by_name: HashMap<Name, Arc<Listener>>,
-    by_port: HashMap<u16, Vec<(SocketKey, Arc<Listener>)>>,
+    by_socket: HashMap<SocketKey, Arc<Listener>>,
 }
 
 /// What the process has to work with.
@@ -114,7 +114,7 @@ impl Snapshot {
                     Arc::new(Pool::new(
                         &name,
                         (&config::Pool::default(), None),
-                        &[],
+                        &config::Listens::default(),
                         None,
                         surroundings,
                     ))
@@ -141,13 +141,7 @@ impl Snapshot {
                 sockets_per_worker: (flows.of(&name, config) / limits.workers).max(1),
             });
             snapshot.by_name.insert(name, listener.clone());
-            for socket in config.sockets() {
-                snapshot
-                    .by_port
-                    .entry(socket.address.port())
-                    .or_default()
-                    .push((socket, listener.clone()));
-            }
+            snapshot.by_socket.extend(config.sockets().map(|socket| (socket, listener.clone())));
             snapshot.listeners.push(listener);
         }
         snapshot
@@ -174,7 +168,7 @@ impl Snapshot {
                 .get(name)
                 .filter(|old| old.config.upstreams.is_some() && !pools.contains_key(&old.name));
             let previous = self.pools.get(name).or(inherited.map(|old| &old.pool)).map(Arc::as_ref);
-            let fronts = fronts.remove(name).unwrap_or_default();
+            let fronts = fronts.remove(name).into_iter().flatten().collect();
             let pool = Pool::new(name, (pool, *protocol), &fronts, previous, surroundings);
             next.insert(name.clone(), Arc::new(pool));
         }
@@ -201,8 +195,7 @@ impl Snapshot {
 
     /// The listener that all traffic on `socket` is for.
     pub fn behind(&self, socket: &SocketKey) -> Option<&Arc<Listener>> {
-        let on_port = self.by_port.get(&socket.address.port())?;
-        on_port.iter().find(|(own, _)| own.covers(socket)).map(|(_, listener)| listener)
+        socket.covering().find_map(|own| self.by_socket.get(&own))
     }
 
     pub fn log_changes_since(&self, previous: &Self) {

@@ -14,7 +14,7 @@ use super::{
     discovery::{Found, Lookups},
     pool::usable,
 };
-use crate::config::{Endpoint, Listen, Protocol, UpstreamAddress};
+use crate::config::{Endpoint, Listens, Protocol, UpstreamAddress};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum BadAddress {
@@ -30,7 +30,7 @@ pub enum BadAddress {
 
 pub(super) struct Given {
     lookups: Lookups,
-    fronts: Vec<Listen>,
+    fronts: Listens,
     workers: NonZeroUsize,
     known: Arc<Mutex<Known>>,
 }
@@ -41,16 +41,15 @@ type Known = LruCache<UpstreamAddress, (Result<Arc<Pool>, BadAddress>, Instant)>
 impl Given {
     pub(super) fn new(
         pool: &Pool,
-        fronts: &[&Listen],
+        fronts: &Listens,
         previous: Option<&Pool>,
         surroundings: Surroundings<'_>,
     ) -> Self {
-        let fronts: Vec<_> = fronts.iter().copied().cloned().collect();
         let alike = previous
             .filter(|previous| previous.config == pool.config && previous.dialler == pool.dialler);
         let kept = alike
             .and_then(|previous| previous.given.as_ref())
-            .filter(|given| given.fronts == fronts);
+            .filter(|given| given.fronts == *fronts);
         Self {
             lookups: surroundings.resolver.lookups(),
             workers: surroundings.workers,
@@ -58,7 +57,7 @@ impl Given {
                 || Arc::new(Mutex::new(LruCache::new(MAX_KNOWN))),
                 |given| given.known.clone(),
             ),
-            fronts,
+            fronts: fronts.clone(),
         }
     }
 
@@ -136,11 +135,7 @@ impl Pool {
         let allowed = found
             .into_iter()
             .filter(|found| found.address.ip().is_some_and(|to| self.config.allows(to)));
-        let usable = usable(
-            allowed.take(MAX_ADDRESSES).collect(),
-            &self.config,
-            &given.fronts.iter().collect::<Vec<_>>(),
-        );
+        let usable = usable(allowed.take(MAX_ADDRESSES).collect(), &self.config, &given.fronts);
         let pool = |found| {
             Arc::new(self.with_members(
                 &address.clone().into(),

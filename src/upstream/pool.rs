@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     config::{
-        self, Balance, Bounded, Check, Endpoint, Listen, Name, Protocol, Retry, UpstreamAddress,
+        self, Balance, Bounded, Check, Endpoint, Listens, Name, Protocol, Retry, UpstreamAddress,
     },
     net::{
         dial::{self, DialError},
@@ -70,7 +70,7 @@ impl Pool {
     pub fn new(
         name: &Name,
         (config, protocol): (&config::Pool, Option<Protocol>),
-        fronts: &[&Listen],
+        fronts: &Listens,
         previous: Option<&Self>,
         surroundings: Surroundings<'_>,
     ) -> Self {
@@ -341,7 +341,7 @@ impl Pool {
 pub(super) fn usable(
     mut found: Vec<Found>,
     config: &config::Pool,
-    fronts: &[&Listen],
+    fronts: &Listens,
 ) -> Result<Vec<Found>, String> {
     let mut keep = |is_good: &dyn Fn(SocketAddr) -> bool, otherwise: &str| {
         found.retain(|found| found.address.ip().is_none_or(is_good));
@@ -354,9 +354,7 @@ pub(super) fn usable(
         "the name has no address of the same IP version as `source_address`",
     )?;
     keep(
-        &|address| {
-            !fronts.iter().any(|front| config.leads_to(front, &UpstreamAddress::Ip(address)))
-        },
+        &|address| !config.leads_to(fronts, &UpstreamAddress::Ip(address)),
         "the name leads back to the listener itself",
     )?;
     Ok(found)

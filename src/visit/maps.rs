@@ -26,7 +26,7 @@ impl Maps {
             config
                 .variables
                 .iter()
-                .map(|(name, definition)| (name.clone(), Map::new(&definition.0)))
+                .map(|(name, definition)| (name.clone(), Map::new(&definition.map)))
                 .collect(),
         )
     }

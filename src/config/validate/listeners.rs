@@ -1,14 +1,14 @@
 //! The rules for listeners, alone and among each other.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Validator;
 use crate::config::{
-    Admin, ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Name, Protocol,
-    SocketKey, Spread, Transport, problem::alternatives,
+    Admin, ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Listens, Name,
+    Protocol, SocketKey, Spread, Transport, Upstream, problem::alternatives,
 };
 
-impl Validator<'_> {
+impl<'a> Validator<'a> {
     pub(super) fn listeners(&mut self) {
         if self.config.listeners.is_empty() {
             self.refuse(
@@ -16,7 +16,7 @@ impl Validator<'_> {
                 "there is no listener; expected a `[[listener]]` table",
             );
         }
-        let mut names = HashMap::new();
+        let (mut names, suspects) = (HashMap::new(), self.upstreams_that_we_serve());
         for (index, (name, listener)) in self.config.named_listeners().enumerate() {
             let path = KeyPath::of("listener").index(index);
             // Two generated names are equal only where the addresses are, which has its own message.
@@ -37,7 +37,7 @@ impl Validator<'_> {
                 self.listener_tls(&path.key("tls"), tls, listener.protocol);
             }
             self.blocks(&path, listener);
-            self.no_loop(&path, listener);
+            self.no_loop(&path, listener, &suspects);
         }
     }
 
@@ -50,15 +50,21 @@ impl Validator<'_> {
         let listeners = self.config.listeners.iter().enumerate().map(|(index, listener)| {
             (KeyPath::of("listener").index(index), listener.sockets().collect())
         });
-        let mut by_port = HashMap::<u16, Vec<SocketKey>>::new();
+        // The second has one of the first under each socket that would cover it.
+        let (mut taken, mut covered) = (HashSet::new(), HashMap::<SocketKey, SocketKey>::new());
         for (path, sockets) in admin.into_iter().chain(listeners) {
             let clash = sockets
                 .into_iter()
                 .filter(|socket| !socket.address.is_any_port())
                 .find_map(|socket| {
-                    let taken = by_port.entry(socket.address.port()).or_default();
-                    let clash = taken.iter().find(|other| other.overlaps(&socket)).cloned();
-                    taken.extend(clash.is_none().then_some(socket));
+                    let wider = socket.covering().find(|wider| taken.contains(wider));
+                    let clash = wider.or_else(|| covered.get(&socket).cloned());
+                    if clash.is_none() {
+                        for wider in socket.covering().skip(1) {
+                            covered.entry(wider).or_insert_with(|| socket.clone());
+                        }
+                        taken.insert(socket);
+                    }
                     clash
                 });
             if let Some(other) = clash {
@@ -113,19 +119,37 @@ impl Validator<'_> {
         }
     }
 
+    /// Those of each pool that lead to any of our listeners. Most pools have none, so few are left to compare.
+    fn upstreams_that_we_serve(&self) -> HashMap<&'a Name, Vec<&'a Upstream>> {
+        let all: Listens = self.config.listeners.iter().map(|listener| &listener.listen).collect();
+        let pools = self.config.pools.iter().map(|(name, pool)| {
+            let own =
+                pool.upstreams.iter().filter(|upstream| pool.leads_to(&all, &upstream.address));
+            (name, own.collect())
+        });
+        pools.collect()
+    }
+
     /// The first health check would go round such a loop until no descriptor is left.
-    fn no_loop(&mut self, path: &KeyPath, listener: &Listener) {
+    fn no_loop(
+        &mut self,
+        path: &KeyPath,
+        listener: &Listener,
+        suspects: &HashMap<&Name, Vec<&Upstream>>,
+    ) {
         let mut names: Vec<_> = listener.named_pools().collect();
         names.sort_unstable();
         names.dedup();
-        let pools = names.into_iter().filter_map(|name| self.config.pools.get(name));
-        let listen = &listener.listen;
-        let named = pools.flat_map(|pool| {
-            pool.upstreams.iter().filter(|upstream| pool.leads_to(listen, &upstream.address))
+        let pools = names
+            .into_iter()
+            .filter_map(|name| self.config.pools.get(name).zip(suspects.get(name)));
+        let front = &Listens::from_iter([&listener.listen]);
+        let named = pools.flat_map(|(pool, suspects)| {
+            suspects.iter().copied().filter(|upstream| pool.leads_to(front, &upstream.address))
         });
         let unnamed = listener.upstreams.iter().flatten();
         if let Some(own) =
-            named.chain(unnamed.filter(|upstream| listen.surely_receives(&upstream.address))).next()
+            named.chain(unnamed.filter(|upstream| front.surely_receive(&upstream.address))).next()
         {
             let message = format!(
                 "the upstream {} is this listener itself; give one of them another port",

@@ -21,8 +21,14 @@ impl Validator<'_> {
         for listener in &self.config.listeners {
             for pool in listener.named_pools() {
                 let users = users.entry(pool).or_default();
-                users.protocols.push(listener.protocol);
-                users.transports.extend(listener.transports());
+                if !users.protocols.contains(&listener.protocol) {
+                    users.protocols.push(listener.protocol);
+                }
+                for transport in listener.transports() {
+                    if !users.transports.contains(transport) {
+                        users.transports.push(*transport);
+                    }
+                }
             }
         }
         for (name, pool) in &self.config.pools {

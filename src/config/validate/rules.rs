@@ -7,6 +7,7 @@ use crate::config::{
     Block, Condition, Goto, Holder, KeyPath, LimitUse, Listener, Name, Protocol, Redirect, Respond,
     Retry, Route, Rules, Step, Then, on,
     problem::{alternatives, nearest},
+    report::MAX_ENTRIES,
     rules::{Group, HeaderMatch, Mention},
 };
 
@@ -15,6 +16,8 @@ impl Validator<'_> {
         self.sites(path, listener);
         // Those of the listener, and those of the site that the block is in.
         let (outer, mut inner) = (named(&listener.routes), HashSet::new());
+        let in_any_site: HashSet<_> =
+            listener.sites.iter().flat_map(|site| named(&site.routes)).collect();
         for block in listener.blocks(path) {
             match block.holder {
                 Holder::Listener => self.routes(&block.path, &listener.routes, listener),
@@ -27,10 +30,8 @@ impl Validator<'_> {
             }
             let is_in_site = block.path.0.get(path.0.len()) == KeyPath::of("site").0.first();
             let has_route = |name: &Name| {
-                let in_any_site =
-                    || listener.sites.iter().any(|site| named(&site.routes).contains(name));
                 outer.contains(name)
-                    || if is_in_site { inner.contains(name) } else { in_any_site() }
+                    || if is_in_site { &inner } else { &in_any_site }.contains(name)
             };
             self.block(&block, listener);
             self.mentions(&block, listener.protocol, has_route);
@@ -342,6 +343,10 @@ impl Validator<'_> {
     fn limit_use(&mut self, path: KeyPath, used: &LimitUse) {
         let name = &used.name;
         let Some(limit) = self.config.limits.get(name) else {
+            // Each message searches every limit, so a flood of them would take quadratic time.
+            if self.problems.len() > MAX_ENTRIES {
+                return;
+            }
             let hint = nearest(name.as_str(), self.config.limits.keys().map(Name::as_str))
                 .map_or("expected the NAME of a `[limit.NAME]` table".to_owned(), |other| {
                     format!("did you mean `{other}`?")

@@ -13,7 +13,7 @@ use crate::config::{
 impl Config {
     /// By `[variable]`, by a step, or by a named group.
     pub(super) fn defined_variables(&self) -> HashSet<&VariableName> {
-        let in_maps = self.variables.values().flat_map(|map| map.0.mentions());
+        let in_maps = self.variables.values().flat_map(|own| own.map.mentions());
         let mentions = self.listeners.iter().flat_map(Listener::mentions).chain(in_maps);
         let defined = mentions.filter_map(|mention| {
             if let Mention::Defines(name) = mention { Some(name) } else { None }
@@ -26,7 +26,7 @@ impl<'a> Validator<'a> {
     pub(super) fn variables(&mut self) {
         let mut depths = HashMap::new();
         for (name, definition) in &self.config.variables {
-            let (path, map) = (KeyPath::of("variable").key(name.as_str()), &definition.0);
+            let (path, map) = (KeyPath::of("variable").key(name.as_str()), &definition.map);
             for mention in map.mentions() {
                 if let Mention::Template(template) = mention {
                     self.template(&path, template, &[]);
@@ -91,18 +91,13 @@ impl<'a> Validator<'a> {
         room: usize,
         known: &mut HashMap<&'a VariableName, usize>,
     ) -> Option<usize> {
-        let Some(map) = self.config.variables.get(name) else { return Some(0) };
+        let Some(definition) = self.config.variables.get(name) else { return Some(0) };
         if let Some(&depth) = known.get(name) {
             return (depth <= room).then_some(depth);
         }
         let (room, mut deepest) = (room.checked_sub(1)?, 0);
-        for mention in map.0.mentions() {
-            let Mention::Template(template) = mention else { continue };
-            for variable in template.variables() {
-                if let Variable::Own(other) = variable {
-                    deepest = deepest.max(self.depth(other, room, known)?);
-                }
-            }
+        for other in &definition.variables {
+            deepest = deepest.max(self.depth(other, room, known)?);
         }
         known.insert(name, deepest + 1);
         Some(deepest + 1)

@@ -157,11 +157,12 @@ impl Lowering {
 
     /// nginx lets each location have its own of these.
     fn note_port_settings(&self, port: &Port<'_>) {
+        let default = port.default_server();
         for member in &port.members {
             member.server.block.walk(&mut |directive| {
                 let name = directive.name.as_str();
                 if ["keepalive_timeout", "keepalive_requests", "send_timeout"].contains(&name)
-                    && port.default_server().word(name) != Some(directive.arg(0))
+                    && default.word(name) != Some(directive.arg(0))
                 {
                     self.note(
                         directive,

@@ -1,14 +1,14 @@
 //! The action of one block, and all the settings that are in force in it.
 
-use super::{location::Match, proxy};
+use super::proxy;
 use crate::{
     config::Expiry,
     nginx::{
-        access::{everyone, networks},
+        access::{Verdicts, everyone, networks},
         listen::Port,
         lowering::{Lowering, Side},
         output::{Keys, Value, is, table},
-        scope::Scope,
+        scope::{ACCESS, Scope},
         syntax::Directive,
         values::{bytes, period},
         variables::{Setting, plain},
@@ -90,8 +90,12 @@ impl Lowering {
         wants.set("real_ip", real_ip.unwrap_or(false.into()), scope.origin_of("set_real_ip_from"));
         wants.set("limits", self.limits(setting), scope.origin_of("limit_req"));
 
-        let (mut password, mut inquiry, verdicts) =
-            (self.basic_auth(setting), self.auth_request(setting), self.verdicts(scope, port));
+        let (mut password, mut inquiry) = (self.basic_auth(setting), self.auth_request(setting));
+        // A list may be long, and then nearly all blocks just inherit it.
+        let has_own_lists = scope.block.name == "server"
+            || scope.word("satisfy") == Some("any")
+            || [ACCESS, "satisfy"].iter().any(|name| !scope.own(name).is_empty());
+        let verdicts = if has_own_lists { self.verdicts(scope, port) } else { Verdicts::default() };
         let mut is_any =
             scope.word("satisfy") == Some("any") && (password.is_some() || inquiry.is_some());
         if is_any && verdicts.is_rest_allowed == Some(true) && verdicts.denied.is_empty() {
@@ -106,8 +110,9 @@ impl Lowering {
         // Written like the default, it would be left out, and then let nobody past the password.
         let allow =
             if is_any && allow == everyone() { vec!["::/0", "0.0.0.0/0"].into() } else { allow };
-        wants.set("allow", allow, scope.origin_of("allow"));
-        wants.set("deny", deny, scope.origin_of("deny"));
+        for (name, list) in [("allow", allow), ("deny", deny)] {
+            wants.set_if(name, has_own_lists.then_some(list), scope.origin_of(name));
+        }
         wants.set(
             "basic_auth",
             password.unwrap_or(false.into()),
@@ -258,10 +263,7 @@ impl Lowering {
             self.refuse(directive, "takes no variable in the name of a location");
         }
         let server = setting.scope.outwards().find(|scope| scope.block.name == "server")?;
-        let exists = server
-            .own("location")
-            .iter()
-            .any(|location| matches!(Match::of(location), Some(Match::Named(own)) if own == name));
+        let exists = server.labelled("location", to).is_some();
         if !exists {
             self.note(directive, "names a location that a server which uses it does not have");
         }

@@ -33,8 +33,10 @@ impl Node {
             inner.hoist(depth + 1);
         }
         for (place, key) in self.inner.iter().flat_map(|inner| &inner.wants.0).enumerate() {
-            // On a listener, these would hold for every site, whatever it says.
-            let is_pinned = depth == 0 && ["allow", "deny", "real_ip"].contains(&key.name);
+            // On a listener, these would hold for every site, whatever it says. A route without the two lists
+            // needs the ones that it inherits.
+            let is_pinned =
+                ["allow", "deny"].contains(&key.name) || (depth == 0 && key.name == "real_ip");
             if self.wants.get(key.name).is_none() && !is_pinned {
                 counts.entry((key.name, key.value.to_string())).or_insert((0, place, key)).0 += 1;
             }

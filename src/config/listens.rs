@@ -1,0 +1,90 @@
+//! Questions about many listening addresses at once, answered without a look at each.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
+
+use super::{Listen, ListenAddress, UpstreamAddress};
+
+/// A set of [`Listen`]s.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listens {
+    /// By the address at port 0: the first and last ports of ranges that are sorted and apart.
+    ranges: HashMap<ListenAddress, Vec<(u16, u16)>>,
+}
+
+impl Listens {
+    /// Whether dialling `upstream` reaches one of them, on any host.
+    pub fn surely_receive(&self, upstream: &UpstreamAddress) -> bool {
+        receivers(upstream).any(|address| {
+            let ranges = self.ranges.get(&address.with_port(0)).map_or(&[][..], Vec::as_slice);
+            let place = ranges.partition_point(|&(_, last)| last < address.port());
+            ranges.get(place).is_some_and(|&(first, _)| first <= address.port())
+        })
+    }
+
+    /// The same, if it is dialled at a port of theirs in place of its own.
+    pub fn surely_receive_at_own_port(&self, upstream: &UpstreamAddress) -> bool {
+        receivers(upstream).any(|address| self.ranges.contains_key(&address.with_port(0)))
+    }
+}
+
+impl<'a> FromIterator<&'a Listen> for Listens {
+    fn from_iter<I: IntoIterator<Item = &'a Listen>>(listens: I) -> Self {
+        let mut all = HashMap::<_, Vec<_>>::new();
+        for listen in listens {
+            let range = (listen.first.port(), listen.last_port);
+            all.entry(listen.first.with_port(0)).or_default().push(range);
+        }
+        for ranges in all.values_mut() {
+            ranges.sort_unstable();
+            ranges.dedup_by(|(first, last), (_, end)| {
+                let overlaps = first <= end;
+                if overlaps {
+                    *end = (*end).max(*last);
+                }
+                overlaps
+            });
+        }
+        Self { ranges: all }
+    }
+}
+
+/// The addresses at which a listener would get what is sent to `upstream`.
+fn receivers(upstream: &UpstreamAddress) -> impl Iterator<Item = ListenAddress> {
+    let at = |ip: IpAddr, port| Some(ListenAddress::At((ip, port).into()));
+    let dialled = match *upstream {
+        // The kernel takes the unspecified address to mean loopback.
+        UpstreamAddress::Ip(address) if address.ip().is_unspecified() => at(
+            if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() },
+            address.port(),
+        ),
+        UpstreamAddress::Ip(address) => Some(ListenAddress::At(address)),
+        UpstreamAddress::Host(ref name, port) if name.as_str() == "localhost" => {
+            at(Ipv4Addr::LOCALHOST.into(), port)
+        }
+        UpstreamAddress::Unix(ref path) => Some(ListenAddress::Unix(path.clone())),
+        UpstreamAddress::Host(..) | UpstreamAddress::Srv(_) => None,
+    };
+    // Any other address may be another host's, which a wildcard does not get.
+    let is_loopback = dialled.as_ref().is_some_and(|at| at.socket_address().ip().is_loopback());
+    dialled.into_iter().flat_map(ListenAddress::covering).take(if is_loopback { 3 } else { 1 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_found_in_any_of_many_ranges_that_overlap() {
+        let listens = [":20-30", ":10-40", ":35-50", ":60", "192.0.2.1:70", "unix:/a"]
+            .map(|text| Listen::try_from(text.to_owned()).unwrap());
+        let listens: Listens = listens.iter().collect();
+        let receive = |text: &str| listens.surely_receive(&text.to_owned().try_into().unwrap());
+        let ports = (1..80).filter(|port| receive(&format!("localhost:{port}")));
+        assert!(ports.eq((10..=50).chain([60])));
+        let others = ["192.0.2.1:70", "192.0.2.1:60", "unix:/a", "unix:/b"];
+        assert_eq!(others.map(receive), [true, false, true, false]);
+    }
+}

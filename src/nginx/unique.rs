@@ -1,0 +1,23 @@
+//! Names for things that each need their own.
+
+use std::collections::{HashMap, HashSet};
+
+#[derive(Default)]
+pub struct Unique {
+    taken: HashSet<String>,
+    /// The last number that was tried with each wish.
+    numbers: HashMap<String, usize>,
+}
+
+impl Unique {
+    /// `wish`, or else that with `joint` and the lowest number that makes it new.
+    pub fn name(&mut self, wish: String, joint: char) -> String {
+        let mut name = wish.clone();
+        while name.is_empty() || !self.taken.insert(name.clone()) {
+            let number = self.numbers.entry(wish.clone()).or_insert(1);
+            *number += 1;
+            name = format!("{wish}{joint}{number}");
+        }
+        name
+    }
+}

@@ -4,6 +4,7 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use rustls::{
     RootCertStore, ServerConfig,
+    pki_types::UnixTime,
     server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier},
     sign::CertifiedKey,
     version::{TLS12, TLS13},
@@ -59,7 +60,7 @@ impl Terminator {
 
     /// The caller bounds the time that this takes.
     pub async fn accept(&self, stream: Stream) -> io::Result<Channel> {
-        self.0.accept(stream).await.map(Channel::secure)
+        resumption::at(UnixTime::now(), self.0.accept(stream)).await.map(Channel::secure)
     }
 }
 

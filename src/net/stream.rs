@@ -28,7 +28,8 @@ pub struct Stream {
     /// Whether the last write found no room.
     blocked: bool,
     hears_out: bool,
-    /// The kernel reports a reset once. If a write has taken that report, the read is owed it.
+    /// The kernel reports a reset or a timeout once, and then only an end of input. If a write has
+    /// taken that report, the read is owed it.
     owes_reset: bool,
 }
 
@@ -142,15 +143,12 @@ impl Stream {
 
     fn forgive(&mut self, written: io::Result<usize>, offered: usize) -> io::Result<usize> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
-        match written {
-            Err(error)
-                if self.hears_out && matches!(error.kind(), BrokenPipe | ConnectionReset) =>
-            {
-                self.owes_reset |= error.kind() == ConnectionReset;
-                Ok(offered)
-            }
-            written => written,
-        }
+        written.or_else(|error| {
+            // A broken pipe follows a proper end of input, or a failure that has been reported.
+            self.owes_reset |= error.kind() != BrokenPipe;
+            let is_hang_up = matches!(error.kind(), BrokenPipe | ConnectionReset);
+            if self.hears_out && is_hang_up { Ok(offered) } else { Err(error) }
+        })
     }
 
     /// Calls `write`, which makes one system call, until that does not say EAGAIN.

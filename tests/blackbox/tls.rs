@@ -280,3 +280,25 @@ fn check_says_what_is_wrong_with_a_pem_file_and_takes_the_untidy_ones() {
         assert!(!finished.stderr.contains(&key[40..60]));
     }
 }
+
+#[test]
+fn a_reset_that_a_write_finds_first_is_not_vouched_for_as_an_end() {
+    let (authority, front) = (Authority::new(), free_address());
+    let (hand_over, streams) = std::sync::mpsc::channel();
+    let upstream =
+        TcpUpstream::scripted(move |stream| hand_over.send(stream).map_err(io::Error::other));
+    let config = pooled_listener("tcp", front) + KEYS + &pool(&[upstream.address]);
+    let balancer = authority.launch().start(&(config + "health.check = 'none'"));
+    let mut client = authority.client().connect(front, "localhost").unwrap();
+    client.write_all(b"unread").unwrap();
+    let mut server = streams.recv_timeout(PATIENCE).unwrap();
+    server.peek(&mut [0]).unwrap();
+    balancer.process.while_frozen(|| {
+        client.write_all(b"more").unwrap();
+        server.write_all(b"half").unwrap();
+        drop(server);
+    });
+    let mut heard = Vec::new();
+    let end = client.read_to_end(&mut heard).map_err(|error| error.kind());
+    assert_eq!((&heard[..], end), (&b"half"[..], Err(io::ErrorKind::ConnectionReset)));
+}

@@ -1,7 +1,8 @@
 use std::{
     collections::HashSet,
     io::{Read, Write},
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket},
+    sync::mpsc,
     time::Duration,
 };
 
@@ -386,6 +387,50 @@ fn over_tcp_a_transfer_cannot_hide_among_queries_and_nonsense_ends_the_connectio
     replies.sort_unstable();
     assert_eq!(replies, [(1, 0), (2, REFUSED), (3, 0)]);
     assert_eq!((balancer.drops("zone_operation"), balancer.drops("malformed")), (1, 1));
+}
+
+/// The test plays the upstream, on the second of the streams.
+fn over_tcp() -> (Balancer, TcpStream, TcpStream) {
+    let (hand_over, streams) = mpsc::channel();
+    let upstream =
+        TcpUpstream::scripted(move |stream| hand_over.send(stream).map_err(std::io::Error::other));
+    let (balancer, client) = unchecked(&[upstream.address], "idle_timeout = '1h'");
+    let client = connect(client.target);
+    (balancer, client, streams.recv_timeout(PATIENCE).unwrap())
+}
+
+#[test]
+fn after_nonsense_the_upstream_hears_of_no_end_until_it_has_answered() {
+    let (balancer, mut client, mut server) = over_tcp();
+    let asked = query(1, "x.test", A);
+    client.write_all(&[framed(&asked), framed(&[1, 2, 3])].concat()).unwrap();
+    assert_eq!(read_frame(&server).unwrap(), asked);
+    until("the nonsense is counted", || balancer.drops("malformed") == 1);
+    server.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    assert!(server.read(&mut [0]).is_err(), "the end came before the answer");
+
+    server.write_all(&framed(&answer(&asked, "a"))).unwrap();
+    assert_eq!(read_frame(&client).unwrap(), answer(&asked, "a"));
+    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(server.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_slow_tcp_client_gets_its_answers_even_if_more_of_its_bytes_stay_unread() {
+    let (balancer, mut client, mut server) = over_tcp();
+    let asked = framed(&query(1, "x.test", A));
+    client.write_all(&[asked.repeat(5), framed(&[1, 2, 3])].concat()).unwrap();
+    until("the nonsense is counted", || balancer.drops("malformed") == 1);
+    client.write_all(&asked).unwrap();
+    // More than the client's window, so that some is still ours when we close.
+    let long = [answer(&asked[2..], "a"), noise(60_000)].concat();
+    for _ in 0..5 {
+        read_frame(&server).unwrap();
+        server.write_all(&framed(&long)).unwrap();
+    }
+    drop(server);
+    until("it is closed", || balancer.metric("evenkeel_listener_open_connections") == 0);
+    assert_eq!(std::iter::from_fn(|| read_frame(&client).ok()).count(), 5);
 }
 
 #[test]

@@ -43,23 +43,25 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>) {
     let mut alarm = Alarm::new(sleep);
     let poll = |cx: &mut Context<'_>| {
         let listener = live.get();
-        if session.poll(cx, &listener).is_ready() {
-            return Poll::Ready(());
+        if let Poll::Ready(ended) = session.poll(cx, &listener) {
+            return Poll::Ready(ended);
         }
         if std::mem::take(&mut session.progressed) {
             last_progress = Instant::now();
         }
         let winding_down = live.closing_since().is_some() && session.is_at_rest();
-        alarm.poll(
-            cx,
-            last_progress
-                + if winding_down { CLOSING_GRACE } else { listener.config.idle_timeout() },
-        )
+        let patience = if winding_down { CLOSING_GRACE } else { listener.config.idle_timeout() };
+        alarm.poll(cx, last_progress + patience).map(|()| Err(io::ErrorKind::TimedOut.into()))
     };
-    live.drive(poll).await;
-    // TLS says goodbye if it can do so at once.
-    let _ = Pin::new(&mut session.client.channel)
-        .poll_shutdown(&mut Context::from_waker(Waker::noop()));
+    let ended = live.drive(poll).await;
+    let mut client = session.client.channel;
+    if ended.is_ok() {
+        // It may have sent more than was read, and not have taken its last answers yet.
+        Box::pin(client.linger(CLOSING_GRACE)).await;
+    } else {
+        // TLS says goodbye if it can do so at once.
+        let _ = Pin::new(&mut client).poll_shutdown(&mut Context::from_waker(Waker::noop()));
+    }
 }
 
 struct Session {
@@ -84,7 +86,7 @@ impl Session {
                 .inspect_err(|_| self.client.stop_reading())
                 .unwrap_or(false);
             self.progressed |= sent | self.client.poll_flush(cx)?;
-            if self.client.input == Input::Ended
+            if self.is_end_due()
                 && self.upstream.is_flushed()
                 && Pin::new(&mut self.upstream.channel).poll_shutdown(cx).is_ready()
             {
@@ -136,6 +138,12 @@ impl Session {
         }
     }
 
+    /// A server gives up its open queries at an end of input, so one of our making waits for their answers.
+    fn is_end_due(&self) -> bool {
+        self.client.input == Input::Ended
+            || (self.client.input == Input::Stopped && self.unanswered == 0)
+    }
+
     fn is_at_rest(&self) -> bool {
         self.unanswered == 0 && self.client.is_flushed()
     }
@@ -153,6 +161,8 @@ struct Side {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Input {
     Open,
+    /// By us.
+    Stopped,
     Ended,
     EndPassedOn,
 }
@@ -212,7 +222,7 @@ impl Side {
     fn stop_reading(&mut self) {
         self.incoming.clear();
         if self.input == Input::Open {
-            self.input = Input::Ended;
+            self.input = Input::Stopped;
         }
     }
 }

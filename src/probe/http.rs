@@ -87,6 +87,9 @@ impl Probe {
         let channel = self.connect(Some(HttpVersion::Http2)).await?;
         let (mut sender, connection) = h2::client::Builder::new()
             .enable_push(false)
+            // Nothing opens the windows later, so they have room for all that is read.
+            .initial_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW)
             .max_header_list_size(64 << 10)
             .handshake(channel)
             .await
@@ -111,6 +114,9 @@ impl Probe {
 }
 
 const USER_AGENT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
+
+#[expect(clippy::cast_possible_truncation, reason = "a small constant")]
+const WINDOW: u32 = 2 * MAX_REPLY as u32;
 
 /// Short beside any sensible timeout: an endless body is no reason to fail.
 const BODY_WAIT: Duration = Duration::from_millis(20);

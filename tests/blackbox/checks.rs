@@ -51,6 +51,18 @@ fn an_http_check_sends_its_host_and_wants_its_status_and_text() {
     }
 }
 
+#[test]
+fn an_http2_check_is_not_held_up_by_a_body_longer_than_its_window() {
+    let upstream = http2::Upstream::scripted(|_, mut reply| async move {
+        http2::answer(&mut reply, vec![b'x'; 100_000])
+    });
+    let keys = "protocol = 'http2'\nhealth.check = 'http'\nhealth.expect = 'is well'\n";
+    assert_eq!(
+        verdict(Launch::new(), upstream.address, keys, &|| 0).unwrap(),
+        "http check failed: the body does not contain what `expect` says"
+    );
+}
+
 /// Counts the times that `script` runs to its end.
 fn counted<S>(
     script: impl Fn(S) -> std::io::Result<()>,

@@ -146,8 +146,22 @@ pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> Delivery {
 
 /// Whether ICMP has said that an earlier datagram reached nobody.
 pub fn is_refusal(error: &io::Error) -> bool {
+    use libc::{EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, ENOPROTOOPT};
+    // All that Linux makes of "destination unreachable". EACCES is a firewall's reject in IPv6.
     matches!(
         error.raw_os_error(),
-        Some(libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH)
+        Some(ECONNREFUSED | EHOSTUNREACH | ENETUNREACH | EHOSTDOWN | ENONET | ENOPROTOOPT | EACCES)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_firewall_that_rejects_is_a_refusal_and_our_own_troubles_are_not() {
+        let is = |code| is_refusal(&io::Error::from_raw_os_error(code));
+        assert_eq!([libc::EHOSTUNREACH, libc::EACCES, libc::ENOPROTOOPT].map(is), [true; 3]);
+        assert_eq!([libc::EMSGSIZE, libc::ENOBUFS, libc::EAGAIN, libc::EPERM].map(is), [false; 4]);
+    }
 }

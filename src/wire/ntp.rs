@@ -40,7 +40,7 @@ pub enum Standing<'a> {
         stratum: u8,
     },
     Unsynchronised,
-    /// A kiss-o'-death, such as RATE. The code is four capital letters or digits.
+    /// A kiss-o'-death that asks something of the client: RATE, DENY or RSTR (section 7.4).
     Kiss(&'a str),
 }
 
@@ -84,16 +84,21 @@ impl<'a> Packet<'a> {
 
     pub fn standing(self) -> Standing<'a> {
         let (leap, stratum, reference) = (self.0[0] >> 6, self.0[1], &self.0[12..16]);
-        let is_code =
-            reference.iter().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit());
         match (stratum, str::from_utf8(reference)) {
-            // ntpd uses these two codes to say that it has no time yet.
-            (0, Ok(code)) if is_code && !matches!(code, "INIT" | "STEP") => Standing::Kiss(code),
-            (1..=15, _) if leap != ALARM && self.transmit().0 != 0 => {
+            // Other codes, such as INIT, only say why the server has no time to give.
+            (0, Ok(code @ ("RATE" | "DENY" | "RSTR"))) => Standing::Kiss(code),
+            (1..=15, _) if leap != ALARM && self.transmit().0 != 0 && !self.is_adrift() => {
                 Standing::Synchronised { stratum }
             }
             _ => Standing::Unsynchronised,
         }
+    }
+
+    /// A server that has lost its sources may keep its stratum, and only own up to a growing error.
+    fn is_adrift(self) -> bool {
+        let short = |at: usize| u32::from_be_bytes(std::array::from_fn(|byte| self.0[at + byte]));
+        let (root_delay, root_dispersion) = (short(4), short(8));
+        (root_delay / 2).saturating_add(root_dispersion) >= MAX_DISTANCE
     }
 
     fn timestamp(self, at: usize) -> Timestamp {
@@ -117,6 +122,9 @@ const SERVER: u8 = 4;
 /// The leap indicator of a clock that is not synchronised.
 const ALARM: u8 = 3;
 
+/// The RFC's MAXDISP, 16 seconds, at which a client discards a reply. The low half is the fraction.
+const MAX_DISTANCE: u32 = 16 << 16;
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -138,6 +146,37 @@ mod tests {
             (bytes[0], bytes[1]) = (leap << 6 | 4 << 3 | SERVER, stratum);
             bytes[12..16].copy_from_slice(reference);
             assert_eq!(Packet::reply(&bytes).unwrap().standing(), expected);
+        }
+    }
+
+    fn synchronised() -> [u8; HEADER] {
+        let mut bytes = request(Timestamp(1));
+        (bytes[0], bytes[1]) = (4 << 3 | SERVER, 2);
+        bytes
+    }
+
+    #[test]
+    fn only_the_codes_that_turn_a_client_away_are_kisses() {
+        for (code, is_kiss) in
+            [("RATE", true), ("DENY", true), ("RSTR", true), ("XFAC", false), ("NTSN", false)]
+        {
+            let mut bytes = synchronised();
+            bytes[1] = 0;
+            bytes[12..16].copy_from_slice(code.as_bytes());
+            let expected = if is_kiss { Standing::Kiss(code) } else { Standing::Unsynchronised };
+            assert_eq!(Packet::reply(&bytes).unwrap().standing(), expected);
+        }
+    }
+
+    #[test]
+    fn a_server_that_may_be_sixteen_seconds_off_is_unsynchronised() {
+        for (delay, dispersion, has_time) in
+            [(0, 15, true), (30, 0, true), (0, 16, false), (2, 15, false), (255, 255, false)]
+        {
+            let mut bytes = synchronised();
+            (bytes[5], bytes[9]) = (delay, dispersion);
+            let standing = Packet::reply(&bytes).unwrap().standing();
+            assert_eq!(standing != Standing::Unsynchronised, has_time, "{delay} {dispersion}");
         }
     }
 

@@ -22,7 +22,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::{PATIENCE, TcpUpstream, connect, tls};
+use super::{PATIENCE, TcpUpstream, connect, free_address, tls};
 
 /// Runs a test's asynchronous part, which has a deadline like every wait.
 #[track_caller]
@@ -195,9 +195,20 @@ impl Upstream {
     where
         F: Future<Output = Result<(), h2::Error>> + Send + 'static,
     {
+        Self::at(free_address(), settings, script)
+    }
+
+    pub fn at<F>(
+        address: SocketAddr,
+        settings: Settings,
+        script: impl Fn(Request<RecvStream>, SendResponse<Bytes>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), h2::Error>> + Send + 'static,
+    {
         let (connections, goodbyes) = (Arc::new(AtomicUsize::new(0)), watch::Sender::new(()));
         let (count, told) = (connections.clone(), goodbyes.clone());
-        let server = TcpUpstream::scripted(move |stream| {
+        let server = TcpUpstream::scripted_at(address, move |stream| {
             runtime().block_on(async {
                 let mut told = told.subscribe();
                 let stream: Box<dyn Duplex> = match settings.tls.clone() {

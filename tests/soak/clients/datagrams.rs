@@ -1,0 +1,82 @@
+//! Clients over UDP. A reply that comes twice, or is another's, is taken for the next one's and fails.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use super::Client;
+use crate::{kit::*, order::Order};
+
+/// No query is lost, whatever happens to an upstream.
+pub fn dns(client: &mut Client<'_>) {
+    let socket = UdpClient::between(client.ip.into(), client.world.fronts.dns);
+    for _ in 0..client.rounds() {
+        let mut queries = Vec::from([(); 4].map(|()| query(client)));
+        queries.iter().for_each(|query| socket.send(query));
+        while !queries.is_empty() {
+            let reply = socket.receive();
+            let place = queries.iter().position(|query| reply == dns::answer(query, "soak"));
+            queries.swap_remove(place.expect("an answer to no query of this client's"));
+            client.count_whole(2 * reply.len());
+        }
+        if !client.goes_on() {
+            return;
+        }
+    }
+}
+
+/// IDs are few, so that those of different queries often clash.
+pub fn query(client: &mut Client<'_>) -> Vec<u8> {
+    dns::query(client.random.u16(..4), &format!("{:x}.test", client.random.u64(..)), dns::A)
+}
+
+pub fn ntp(client: &mut Client<'_>) {
+    // Some clients have the same timestamp, and are told apart by what follows the header.
+    let request = |client: &mut Client<'_>| {
+        let transmit = if client.random.bool() { 0 } else { client.random.u64(..) };
+        [ntp::request(transmit), client.random.u128(..).to_be_bytes().into()].concat()
+    };
+    session(client, client.world.fronts.ntp, request, |request, reply| {
+        reply[24..32] == request[40..48] && reply[48..] == request[48..]
+    });
+}
+
+pub fn udp(client: &mut Client<'_>) {
+    let request = |client: &mut Client<'_>| {
+        let order = Order::random(&mut client.random);
+        Order { up: 8 + order.up % 60_000, ..order }.request().to_vec()
+    };
+    session(client, client.world.fronts.udp, request, |request, reply| request == reply);
+}
+
+/// These are never sent again, so one that goes to an upstream as it dies is lost.
+fn session(
+    client: &mut Client<'_>,
+    front: SocketAddr,
+    request: fn(&mut Client<'_>) -> Vec<u8>,
+    is_reply: fn(&[u8], &[u8]) -> bool,
+) {
+    let socket = UdpClient::between(client.ip.into(), front);
+    for _ in 0..client.rounds() {
+        let (request, since, sent) = (request(client), client.since_now(), Instant::now());
+        socket.send(&request);
+        let reply = loop {
+            match socket.receive_within(Duration::from_millis(500)) {
+                Some((reply, _)) => break reply,
+                None if !since.has_died(None) && sent.elapsed() < PATIENCE => {}
+                None => {
+                    client.count_loss(since, None, "a datagram");
+                    // The reply may only be late, and must not find the port with the next socket.
+                    client.given_up.truncate(8);
+                    return client.given_up.push_front(socket);
+                }
+            }
+        };
+        assert!(is_reply(&request, &reply), "a reply to no datagram of this client's");
+        client.count_whole(request.len() + reply.len());
+        if !client.goes_on() {
+            return;
+        }
+    }
+}

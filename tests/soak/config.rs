@@ -1,0 +1,165 @@
+//! The configs and certificates that the balancer is moved between, good and bad.
+
+use std::{fmt, fs, net::SocketAddr};
+
+use fastrand::Rng;
+
+use crate::{farm, kit::*, upstream::Service};
+
+#[derive(Clone, Copy)]
+pub struct Fronts {
+    pub tcp: SocketAddr,
+    pub secure_tcp: SocketAddr,
+    pub http: SocketAddr,
+    pub https: SocketAddr,
+    pub dns: SocketAddr,
+    pub ntp: SocketAddr,
+    pub udp: SocketAddr,
+    /// It comes and goes.
+    spare: SocketAddr,
+}
+
+impl Fronts {
+    pub fn new() -> Self {
+        let [tcp, secure_tcp, http, https, dns, ntp, udp, spare] = [(); 8].map(|()| free_address());
+        Self { tcp, secure_tcp, http, https, dns, ntp, udp, spare }
+    }
+}
+
+/// Without `random`, it is always the same.
+pub fn text(fronts: &Fronts, ports: &[u16; farm::SIZE], mut random: Option<&mut Rng>) -> String {
+    let mut choose = |choices: &[&'static str]| {
+        choices[random.as_mut().map_or(0, |random| random.usize(..choices.len()))]
+    };
+    let mut tables = Vec::new();
+    for (service, (name, check)) in Service::ALL.into_iter().zip(POOLS) {
+        let mut upstreams = ports.map(|port| {
+            format!(
+                "{{ address = '{}', weight = {} }},",
+                service.at(port),
+                choose(&["1", "2", "3"])
+            )
+        });
+        upstreams[farm::SIZE - 1] = upstreams[farm::SIZE - 1].replace(
+            "weight",
+            choose(&["weight", "drain = true, weight", "backup = true, weight"]),
+        );
+        let count = farm::SIZE - usize::from(choose(&["all", "all", "fewer"]) == "fewer");
+        tables.push(format!(
+            "[pool.{name}]\nupstreams = [{}]\nbalance = '{}'\n{}\n\
+             passive = {{ eject_for = '200ms', max_eject_for = '200ms' }}\n\
+             health = {{ {check}, interval = '200ms', timeout = '2s', fall = 1, rise = 1 }}",
+            upstreams[..count].concat(),
+            choose(&["round-robin", "least-conn", "random-two", "least-latency", "client-ip"]),
+            if name == "http2" { "protocol = 'http2'" } else { "" },
+        ));
+    }
+    let web = "route = [{ path = '/http2', pool = 'http2' }]\n";
+    let listeners = [
+        ("tcp", fronts.tcp, "tcp", String::new()),
+        ("tcp", fronts.secure_tcp, "tcp", tls::KEYS.to_owned()),
+        ("http", fronts.http, "http1", web.to_owned()),
+        ("http", fronts.https, "http1", web.to_owned() + tls::KEYS),
+        ("dns", fronts.dns, "dns", format!("response_timeout = '{DATAGRAM_PATIENCE}s'")),
+        ("ntp", fronts.ntp, "ntp", format!("response_timeout = '{DATAGRAM_PATIENCE}s'")),
+        ("udp", fronts.udp, "udp", format!("idle_timeout = '{DATAGRAM_PATIENCE}s'")),
+        ("dns", fronts.spare, "dns", String::new()),
+    ];
+    let count = listeners.len() - usize::from(choose(&["fewer", "all"]) == "fewer");
+    for (protocol, address, pool, keys) in &listeners[..count] {
+        // With a log, traffic takes the path of rules.
+        let log = choose(&["'off'", "{ format = 'json', path = '/dev/null' }"]);
+        tables.push(format!(
+            "[[listener]]\nprotocol = '{protocol}'\nlisten = '{address}'\npool = '{pool}'\naccess_log = {log}\n{keys}"
+        ));
+    }
+    tables.join("\n") + "\n"
+}
+
+pub struct Swapper<'a> {
+    balancer: &'a Balancer,
+    authority: &'a tls::Authority,
+    fronts: Fronts,
+    ports: [u16; farm::SIZE],
+    random: Rng,
+    rounds: u32,
+}
+
+impl<'a> Swapper<'a> {
+    pub fn new(
+        balancer: &'a Balancer,
+        authority: &'a tls::Authority,
+        fronts: Fronts,
+        ports: [u16; farm::SIZE],
+        random: Rng,
+    ) -> Self {
+        Self { balancer, authority, fronts, ports, random, rounds: 0 }
+    }
+
+    /// A bad config, two good ones, and a new certificate.
+    pub fn step(&mut self) {
+        self.rounds += 1;
+        let (balancer, good) = (self.balancer, self.next_config());
+        let bad = match self.rounds % 4 {
+            0 => good + "[[listener",
+            1 => good.replace("pool = 'tcp'", "pool = 'missing'"),
+            2 => good.replace("tls.key'", "missing.key'"),
+            // This fails only once the sockets before it have been bound.
+            _ => {
+                good + &listener(
+                    "tcp",
+                    Service::Tcp.at(self.ports[farm::SIZE - 1]),
+                    &[self.fronts.spare],
+                )
+            }
+        };
+        balancer.rejection_of(|| balancer.replace_file(balancer.preamble.clone() + &bad));
+        for _ in 0..2 {
+            let_pass(self.random.u64(..200));
+            balancer.reload(&self.next_config());
+        }
+        self.renew_certificate();
+    }
+
+    fn next_config(&mut self) -> String {
+        // Unchanged content would be no reload.
+        let comment = format!("# {}\n", self.random.u64(..));
+        comment + &text(&self.fronts, &self.ports, Some(&mut self.random))
+    }
+
+    /// The key comes first, and does not match until the certificate has followed.
+    fn renew_certificate(&self) {
+        let (balancer, directory) = (self.balancer, self.balancer.directory.path());
+        let (pair, generation) = (self.authority.issue("localhost"), balancer.generation());
+        pair.write(directory, "new");
+        let put = |kind: &str| {
+            let [from, to] = ["new", "tls"].map(|stem| directory.join(stem).with_extension(kind));
+            fs::rename(from, to).unwrap();
+        };
+        balancer.rejection_of(|| put("key"));
+        put("crt");
+        balancer.await_generation(generation + 1);
+        let stream = self.authority.client().connect(self.fronts.https, "localhost").unwrap();
+        assert_eq!(stream.conn.peer_certificates().unwrap(), pair.chain());
+    }
+}
+
+impl fmt::Display for Swapper<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rounds = self.rounds;
+        write!(f, "{} good configs, {rounds} bad ones and {rounds} certificates", 2 * rounds)
+    }
+}
+
+/// In the order of [`Service::ALL`].
+const POOLS: [(&str, &str); 6] = [
+    ("tcp", "check = 'tcp', expect = { hex = '0a' }"),
+    ("http1", "check = 'http', path = '/healthz'"),
+    ("http2", "check = 'http', path = '/healthz'"),
+    ("dns", "check = 'dns'"),
+    ("ntp", "check = 'ntp', max_offset = '1m'"),
+    ("udp", "check = 'udp', send = 'ping', expect = 'ping'"),
+];
+
+/// In seconds. A freeze lasts little more than a check's timeout, so what it holds back still arrives.
+const DATAGRAM_PATIENCE: u32 = 10;

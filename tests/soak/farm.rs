@@ -1,0 +1,159 @@
+//! The upstreams' processes, and what is done to them. One at a time is in trouble, and the last never.
+
+use std::{
+    collections::HashSet,
+    env, fs,
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+};
+
+use fastrand::Rng;
+use rustix::process::Signal;
+use tempfile::NamedTempFile;
+
+use crate::{
+    kit::*,
+    upstream::{ROLE, Service},
+};
+
+pub const SIZE: usize = 4;
+
+pub struct Farm {
+    ports: [u16; SIZE],
+    processes: Vec<Process>,
+    journal: NamedTempFile,
+    deaths: Arc<Deaths>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Kill,
+    Slow,
+    /// So that much is under way when it dies.
+    FreezeAndKill,
+    Freeze,
+}
+
+impl Fault {
+    pub const ALL: [Self; 4] = [Self::Kill, Self::Slow, Self::FreezeAndKill, Self::Freeze];
+}
+
+/// A count for each upstream, which is odd from just before a kill until the balancer knows of it.
+#[derive(Default)]
+pub struct Deaths([AtomicU64; SIZE]);
+
+/// The counts when some work began. Only a death since then can excuse its loss.
+#[derive(Clone, Copy)]
+pub struct Since<'a>(&'a Deaths, [u64; SIZE]);
+
+impl Deaths {
+    pub fn since_now(&self) -> Since<'_> {
+        Since(self, self.0.each_ref().map(|count| count.load(SeqCst)))
+    }
+}
+
+impl Since<'_> {
+    /// `None` if the work never learnt which upstream it had.
+    pub fn has_died(self, upstream: Option<usize>) -> bool {
+        let has_died =
+            |place: usize| self.1[place] % 2 == 1 || self.0.0[place].load(SeqCst) != self.1[place];
+        upstream.map_or_else(|| (0..SIZE).any(has_died), has_died)
+    }
+}
+
+impl Farm {
+    pub fn start() -> Self {
+        let mut farm = Self {
+            ports: [(); SIZE].map(|()| free_ports(Service::ALL.len().try_into().unwrap())),
+            processes: Vec::new(),
+            journal: NamedTempFile::new().unwrap(),
+            deaths: Arc::default(),
+        };
+        farm.restart_all();
+        farm
+    }
+
+    /// The first of each upstream's ports.
+    pub fn ports(&self) -> [u16; SIZE] {
+        self.ports
+    }
+
+    pub fn deaths(&self) -> Arc<Deaths> {
+        self.deaths.clone()
+    }
+
+    pub fn restart_all(&mut self) {
+        self.processes.clear();
+        self.processes = (0..SIZE).map(|place| self.spawn(place)).collect();
+    }
+
+    /// Returns when all is well again.
+    pub fn inflict(&mut self, fault: Fault, random: &mut Rng, balancer: &Balancer) {
+        let place = random.usize(..SIZE - 1);
+        let process = &self.processes[place];
+        match fault {
+            Fault::Kill => self.kill(place, balancer),
+            Fault::FreezeAndKill => {
+                process.signal(Signal::STOP);
+                let_pass(random.u64(50..400));
+                self.kill(place, balancer);
+            }
+            Fault::Freeze => process.while_frozen(|| self.await_checks_fail(place, balancer)),
+            Fault::Slow => {
+                for _ in 0..10 {
+                    process.while_frozen(|| let_pass(random.u64(20..150)));
+                    let_pass(10);
+                }
+            }
+        }
+        until("every upstream is up", || {
+            balancer.metric(r#"evenkeel_pool_upstreams{state="down"}"#) == 0
+        });
+        self.assert_no_upstream_has_complained();
+    }
+
+    pub fn assert_no_post_was_repeated(&self) {
+        self.assert_no_upstream_has_complained();
+        let (journal, mut seen) = (fs::read_to_string(&self.journal).unwrap(), HashSet::new());
+        for id in journal.lines() {
+            assert!(seen.insert(id), "the POST {id} has reached an upstream twice");
+        }
+        assert!(!seen.is_empty());
+    }
+
+    fn assert_no_upstream_has_complained(&self) {
+        for process in &self.processes {
+            assert_eq!(process.stderr(), "", "an upstream has got what no client has sent");
+        }
+    }
+
+    fn kill(&mut self, place: usize, balancer: &Balancer) {
+        self.deaths.0[place].fetch_add(1, SeqCst);
+        self.processes[place].signal(Signal::KILL);
+        self.processes[place].finish();
+        self.assert_no_upstream_has_complained();
+        self.await_checks_fail(place, balancer);
+        self.deaths.0[place].fetch_add(1, SeqCst);
+        let_pass(200);
+        self.processes[place] = self.spawn(place);
+    }
+
+    fn await_checks_fail(&self, place: usize, balancer: &Balancer) {
+        for address in Service::ALL.map(|service| service.at(self.ports[place])) {
+            until(&format!("the checks of {address} fail"), || {
+                let_pass(20);
+                balancer.upstream(address)["reason"].to_string().contains("check failed")
+            });
+        }
+    }
+
+    fn spawn(&self, place: usize) -> Process {
+        let role = format!("{place} {} {}", self.ports[place], self.journal.path().display());
+        let process = Process::spawn(Command::new(env::current_exe().unwrap()).env(ROLE, role));
+        until("an upstream has started", || process.stdout().contains("ready"));
+        process
+    }
+}

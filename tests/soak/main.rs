@@ -1,0 +1,131 @@
+//! Every kind of traffic at once, each byte of it checked, while configs and certificates swap and
+//! upstreams are killed, frozen and slowed: `cargo test --test soak`.
+//!
+//! | Variable | Default | |
+//! | --- | --- | --- |
+//! | `SOAK_TIME` | `20s` | How long the traffic lasts. |
+//! | `SOAK_BINARY` | that of this build | The balancer to run. |
+//! | `SOAK_SEED` | random | Decides what is sent and what goes wrong, but not when. |
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "that is how tests fail"
+)]
+
+#[path = "../kit/mod.rs"]
+mod kit;
+
+mod clients;
+mod config;
+mod farm;
+mod order;
+mod upstream;
+mod usage;
+
+use std::{
+    env,
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+
+use self::{
+    clients::{Clients, World},
+    config::{Fronts, Swapper},
+    farm::Farm,
+    kit::{Balancer, Launch, let_pass, tls::Authority},
+    usage::Usage,
+};
+
+fn main() {
+    if let Ok(role) = env::var(upstream::ROLE) {
+        upstream::serve(&role);
+    }
+    let time = env::var("SOAK_TIME")
+        .map_or(SHORT, |time| time.parse::<humantime::Duration>().unwrap().into());
+    let seed =
+        env::var("SOAK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
+    println!("soaking for {} with SOAK_SEED={seed}", humantime::format_duration(time));
+    let mut random = Rng::with_seed(seed);
+
+    let (mut farm, fronts, authority) = (Farm::start(), Fronts::new(), Authority::new());
+    let launch = env::var_os("SOAK_BINARY")
+        .map_or_else(Launch::new, |binary| Launch::by(Command::new(binary)));
+    authority.issue("localhost").write(launch.directory.path(), "tls");
+    let first = config::text(&fronts, &farm.ports(), None);
+    let balancer = launch.start(&first);
+    let idle = Usage::least(&balancer);
+
+    let world = World { fronts, tls: authority.client(), deaths: farm.deaths() };
+    let clients = Clients::start(world, &mut random);
+    let mut swapper = Swapper::new(&balancer, &authority, fronts, farm.ports(), random.fork());
+    let is_over = AtomicBool::new(false);
+    let (faults, warm) = std::thread::scope(|scope| {
+        let swapping = scope.spawn(|| {
+            while !is_over.load(SeqCst) {
+                swapper.step();
+            }
+        });
+        let _end = SetOnDrop(&is_over);
+        let is_well = || !swapping.is_finished();
+        afflict(&mut farm, &balancer, &clients, time, &mut random, is_well)
+    });
+    clients.finish();
+    println!("{faults} faults of upstreams; {swapper}");
+
+    farm.assert_no_post_was_repeated();
+    balancer.reload(&first);
+    if time < OUTLASTS_IDLE_CONNECTIONS {
+        farm.restart_all();
+    }
+    idle.await_return(&balancer, warm);
+    assert_eq!(balancer.metric("evenkeel_process_panics_total"), 0);
+}
+
+/// One fault after another, each kind at least once, and every client is served between any two.
+/// Gives their number, and the most memory in use during the first quarter, in KiB.
+fn afflict(
+    farm: &mut Farm,
+    balancer: &Balancer,
+    clients: &Clients,
+    time: Duration,
+    random: &mut Rng,
+    is_well: impl Fn() -> bool,
+) -> (usize, u64) {
+    let (began, mut faults, mut warm) = (Instant::now(), 0, 0);
+    let mut next_report = Duration::ZERO;
+    while began.elapsed() < time || faults < farm::Fault::ALL.len() {
+        farm.inflict(farm::Fault::ALL[faults % farm::Fault::ALL.len()], random, balancer);
+        faults += 1;
+        let_pass(random.u64(100..600));
+        clients.await_progress();
+        assert!(is_well(), "a swap has failed");
+        if began.elapsed() < time / 4 || faults <= farm::Fault::ALL.len() {
+            warm = warm.max(balancer.process.resident_kib());
+        }
+        if began.elapsed() >= next_report {
+            next_report += (time / 20).max(Duration::from_secs(5));
+            println!("{:5} s: {}", began.elapsed().as_secs(), Usage::of(balancer));
+        }
+    }
+    (faults, warm)
+}
+
+/// So that the other thread ends when this one fails.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+const SHORT: Duration = Duration::from_secs(20);
+
+/// A soak this long waits out the minute for which connections to upstreams are kept. A shorter one
+/// has the upstreams close them.
+const OUTLASTS_IDLE_CONNECTIONS: Duration = Duration::from_secs(120);

@@ -1,0 +1,72 @@
+//! What a client asks for. The ID decides every byte in both directions, so each end can check all
+//! that it gets, and no exchange can pass for another.
+
+use std::{fmt, str::FromStr, sync::LazyLock};
+
+use fastrand::Rng;
+
+use crate::kit::noise;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    pub id: u64,
+    /// The lengths of the two bodies.
+    pub up: usize,
+    pub down: usize,
+}
+
+impl Order {
+    /// Most are small. Some fill a window or a buffer, and are spliced.
+    pub fn random(random: &mut Rng) -> Self {
+        let mut length = || match random.u8(..100) {
+            0..20 => 0,
+            20..85 => random.usize(1..2000),
+            85..98 => random.usize(2000..100_000),
+            _ => random.usize(100_000..LONGEST),
+        };
+        let (up, down) = (length(), length());
+        Self { id: random.u64(..), up, down }
+    }
+
+    pub fn request(self) -> &'static [u8] {
+        part(self.id & u64::from(u32::MAX), self.up)
+    }
+
+    pub fn response(self) -> &'static [u8] {
+        part(self.id >> 32, self.down)
+    }
+
+    /// Whether `received` is all of the response. Any wrong byte fails the soak.
+    #[track_caller]
+    pub fn is_answered_by(self, received: &[u8]) -> bool {
+        assert!(self.response().starts_with(received), "wrong bytes in the response to {self}");
+        received.len() == self.down
+    }
+}
+
+fn part(key: u64, length: usize) -> &'static [u8] {
+    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| noise(STARTS + LONGEST));
+    &NOISE[usize::try_from(key).unwrap() % STARTS..][..length]
+}
+
+impl fmt::Display for Order {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}", self.id, self.up, self.down)
+    }
+}
+
+impl FromStr for Order {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let ((id, lengths), number) = (text.split_once('-')?, |text: &str| text.parse().ok());
+            let (up, down) = lengths.split_once('-')?;
+            Some(Self { id: id.parse().ok()?, up: number(up)?, down: number(down)? })
+        };
+        parse().ok_or_else(|| format!("{text:?} is no order"))
+    }
+}
+
+const LONGEST: usize = 1 << 20;
+const STARTS: usize = 4 << 20;

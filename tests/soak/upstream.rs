@@ -1,0 +1,164 @@
+//! An upstream of every protocol, in a process of its own, so that it can be killed and frozen.
+//!
+//! It checks all that it gets. What is wrong goes to stderr, and the ID of each POST into a journal.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpStream},
+    sync::OnceLock,
+};
+
+use bytes::Bytes;
+use h2::{RecvStream, server::SendResponse};
+use http::{Request, Response};
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::{kit::*, order::Order};
+
+/// Has the soak's own binary be an upstream. Its value is a name, a first port and a journal's path.
+pub const ROLE: &str = "SOAK_UPSTREAM";
+
+/// Each has a port of its own, in this order.
+#[derive(Clone, Copy)]
+pub enum Service {
+    Tcp,
+    Http1,
+    Http2,
+    Dns,
+    Ntp,
+    Udp,
+}
+
+impl Service {
+    pub const ALL: [Self; 6] =
+        [Self::Tcp, Self::Http1, Self::Http2, Self::Dns, Self::Ntp, Self::Udp];
+
+    pub fn at(self, first_port: u16) -> SocketAddr {
+        ([127, 0, 0, 1], first_port + self as u16).into()
+    }
+}
+
+static IDENTITY: OnceLock<(String, File)> = OnceLock::new();
+
+pub fn serve(role: &str) -> ! {
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    let [name, port, journal] = role.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+        panic!("{role}")
+    };
+    let (port, journal) = (port.parse().unwrap(), File::options().append(true).open(journal));
+    IDENTITY.set((name.to_owned(), journal.unwrap())).unwrap();
+
+    let _servers = (
+        TcpUpstream::scripted_at(Service::Tcp.at(port), |stream| {
+            converse(&mut BufReader::new(&stream))
+        }),
+        TcpUpstream::scripted_at(Service::Http1.at(port), |stream| http1(&stream)),
+        http2::Upstream::at(Service::Http2.at(port), http2::Settings::default(), http2),
+        TcpUpstream::scripted_at(Service::Dns.at(port), |mut stream| {
+            loop {
+                let query = dns::read_frame(&stream)?;
+                stream.write_all(&dns::framed(&dns::answer(&query, "soak")))?;
+            }
+        }),
+        UdpUpstream::scripted_at(Service::Dns.at(port), |query| {
+            query.reply(&dns::answer(&query.payload, "soak"))
+        }),
+        UdpUpstream::scripted_at(Service::Ntp.at(port), |poll| {
+            poll.reply(&ntp::Clock::good("soak").reply(&poll.payload))
+        }),
+        UdpUpstream::scripted_at(Service::Udp.at(port), |datagram| {
+            datagram.reply(&datagram.payload)
+        }),
+    );
+    println!("ready");
+    loop {
+        std::thread::park();
+    }
+}
+
+fn name() -> &'static str {
+    &IDENTITY.get().unwrap().0
+}
+
+fn note(line: &str) {
+    (&IDENTITY.get().unwrap().1).write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+fn check(order: Order, body: &[u8]) {
+    assert!(body == order.request(), "wrong bytes in the request {order}");
+}
+
+/// Says its name, and then takes orders, each a line and a body. After the client's end, it says goodbye.
+fn converse(reader: &mut BufReader<&TcpStream>) -> io::Result<()> {
+    let mut stream = *reader.get_ref();
+    stream.write_all(format!("{}\n", name()).as_bytes())?;
+    loop {
+        let mut line = String::new();
+        reader.read_line(&mut line)?;
+        let Some(line) = line.strip_suffix('\n') else { return stream.write_all(b"goodbye") };
+        let order: Order = line.parse().unwrap();
+        let mut body = vec![0; order.up];
+        reader.read_exact(&mut body)?;
+        check(order, &body);
+        stream.write_all(&[format!("{order}\n").as_bytes(), order.response()].concat())?;
+    }
+}
+
+fn accept(method: &str, target: &str, body: &[u8]) -> Order {
+    let order: Order = target.rsplit('/').next().unwrap().parse().unwrap();
+    check(order, body);
+    if method == "POST" {
+        note(&order.id.to_string());
+    }
+    order
+}
+
+fn http1(mut stream: &TcpStream) -> io::Result<()> {
+    let mut reader = BufReader::new(stream);
+    loop {
+        let request = Message::read(&mut reader)?;
+        if request.second_word() == "/healthz" {
+            return stream.write_all(&response(200, ""));
+        }
+        if request.header("upgrade").is_some() {
+            stream.write_all(
+                b"HTTP/1.1 101 Go on\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
+            )?;
+            return converse(&mut reader);
+        }
+        let method = request.first_line.split(' ').next().unwrap();
+        let order = accept(method, request.second_word(), &request.body);
+        let client = request.header("x-forwarded-for").unwrap();
+        let head =
+            format!("HTTP/1.1 200 OK\r\nx-receipt: {order} {client}\r\nx-upstream: {}\r\n", name());
+        stream.write_all(&with_body(&head, order.response(), order.id % 3 == 0))?;
+    }
+}
+
+/// Ends `head` with the header that frames `body`.
+pub fn with_body(head: &str, body: &[u8], in_chunks: bool) -> Vec<u8> {
+    if !in_chunks || body.is_empty() {
+        return [format!("{head}content-length: {}\r\n\r\n", body.len()).as_bytes(), body].concat();
+    }
+    let mut message = format!("{head}transfer-encoding: chunked\r\n\r\n").into_bytes();
+    for chunk in body.chunks(1 + body.len() / 3).chain([&[][..]]) {
+        message.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+    }
+    message
+}
+
+async fn http2(
+    request: Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) -> Result<(), h2::Error> {
+    let http2::Whole { head, body, .. } = http2::Whole::read(request.into_parts()).await?;
+    if head.uri.path() == "/healthz" {
+        return http2::answer(&mut reply, "");
+    }
+    let order = accept(head.method.as_str(), head.uri.path(), &body);
+    let receipt = format!("{order} {}", head.headers["x-forwarded-for"].to_str().unwrap());
+    let response = Response::builder().header("x-receipt", receipt).header("x-upstream", name());
+    let mut stream = reply.send_response(response.body(()).unwrap(), order.down == 0)?;
+    if order.down == 0 { Ok(()) } else { stream.send_data(order.response().into(), true) }
+}

@@ -1,0 +1,57 @@
+//! A balancer with one worker, so that a fault and a good client are sure to meet.
+
+use std::net::SocketAddr;
+
+use crate::kit::*;
+
+pub struct Bystander {
+    pub balancer: Balancer,
+    /// An http listener in front of a good upstream.
+    pub front: SocketAddr,
+    pub upstream: HttpUpstream,
+    idle: (u64, u64),
+}
+
+impl Bystander {
+    /// `config` goes on with keys of that listener, and then with tables of its own.
+    pub fn new(config: &str) -> Self {
+        Self::by(Launch::new(), config)
+    }
+
+    pub fn by(launch: Launch, config: &str) -> Self {
+        let (upstream, front) = (HttpUpstream::named("good"), free_address());
+        let config = listener("http", front, &[upstream.address]) + config;
+        let balancer = Launch { workers: 1, ..launch }.start(&config);
+        assert_eq!(get(front, "/").text(), "good");
+        let idle = (balancer.metric(TASKS), balancer.process.resident_kib());
+        Self { balancer, front, upstream, idle }
+    }
+
+    /// On an old connection and on new ones.
+    pub fn load(&self) -> Load {
+        let (front, mut client) = (self.front, HttpClient::connect(self.front));
+        Load::start(move || {
+            assert_eq!([client.get("/").text(), get(front, "/").text()], ["good"; 2]);
+        })
+    }
+
+    #[track_caller]
+    pub fn assert_growth_below(&self, mib: u64) {
+        let growth = self.balancer.process.resident_kib().saturating_sub(self.idle.1);
+        println!("memory has grown by {growth} KiB");
+        assert!(growth < mib << 10, "memory has grown by {growth} KiB");
+    }
+
+    /// Once all clients have left, nothing of them stays.
+    #[track_caller]
+    pub fn await_rest(&self) {
+        until("no connection, request or task is left", || {
+            self.balancer.metric("evenkeel_listener_open_connections") == 0
+                && self.balancer.metric("evenkeel_upstream_active") == 0
+                // A health check, and a sweep of idle connections, may be under way.
+                && self.balancer.metric(TASKS) <= self.idle.0 + 2
+        });
+    }
+}
+
+const TASKS: &str = "evenkeel_tasks";

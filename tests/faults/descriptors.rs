@@ -1,0 +1,83 @@
+//! More clients than there are descriptors for.
+
+use std::{io::Write, net::TcpStream, time::Duration};
+
+use crate::kit::*;
+
+const CHECKS: &str = r#"evenkeel_upstream_checks_total{result="passed"}"#;
+
+#[test]
+fn a_crowd_waits_its_turn_and_none_of_it_is_dropped() {
+    let (upstream, front) = (TcpUpstream::named("a"), free_address());
+    let balancer =
+        Launch::with_descriptors(128).start(&listener("tcp", front, &[upstream.address]));
+    let mut crowd = Vec::new();
+    balancer.process.while_frozen(|| crowd.extend((0..300).map(|_| connect(front))));
+    balancer.await_log("open files");
+
+    // Each worker has a queue of its own, so the turns come in no known order.
+    until("all have been served", || {
+        crowd.retain(|client: &TcpStream| {
+            client.set_nonblocking(true).unwrap();
+            let is_waiting = client.peek(&mut [0]).is_err();
+            client.set_nonblocking(false).unwrap();
+            assert!(is_waiting || read_line(client) == "a", "a client was dropped");
+            is_waiting
+        });
+        crowd.is_empty()
+    });
+    assert_eq!(balancer.drops("local_limit"), 0);
+}
+
+#[test]
+fn silent_clients_that_take_all_room_stop_no_request_check_probe_or_reload() {
+    let ([a, b], front) = (["a", "b"].map(HttpUpstream::named), free_address());
+    let config = |upstream: &HttpUpstream| {
+        pool(&[upstream.address])
+            + "health = { interval = '50ms', timeout = '20s' }"
+            + &pooled_listener("http", front)
+    };
+    let balancer = Launch::with_descriptors(128).start(&config(&a));
+    let mut early = HttpClient::connect(front);
+    assert_eq!(early.get("/").text(), "a");
+
+    let crowd: Vec<_> = (0..300).map(|_| connect(front)).collect();
+    balancer.await_log("open files");
+    assert_eq!(get(balancer.admin, "/healthz").status(), 200);
+    let checks = balancer.metric(CHECKS);
+    until("checks go on", || balancer.metric(CHECKS) > checks + 2);
+    balancer.reload(&config(&b));
+    assert_eq!(early.get("/").text(), "b");
+
+    drop(crowd);
+    assert_eq!(get(front, "/").text(), "b");
+    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+}
+
+#[test]
+fn with_no_descriptor_left_at_all_it_neither_spins_nor_fills_the_log_and_then_recovers() {
+    let (upstream, front) = (TcpUpstream::named("a"), free_address());
+    let balancer =
+        Launch::with_descriptors(128).start(&listener("tcp", front, &[upstream.address]));
+    let mut early = connect(front);
+    read_line(&early);
+
+    // The admin listener may use the reserve.
+    let crowd: Vec<_> = (0..600).map(|n| connect([front, balancer.admin][n % 2])).collect();
+    balancer.await_log("cannot accept a connection: Too many open files");
+    let before = balancer.process.cpu_time();
+    let_pass(2000);
+    let spent = balancer.process.cpu_time().saturating_sub(before);
+    assert!(spent < Duration::from_millis(300), "it spins: {spent:?}");
+    early.write_all(b"still here\n").unwrap();
+    assert_eq!(read_line(&early), "still here");
+
+    drop(crowd);
+    until("the crowd has gone", || {
+        balancer.metric("evenkeel_listener_connections_total") == 301
+            && balancer.metric("evenkeel_listener_open_connections") == 1
+    });
+    assert_eq!(greeting(front), "a");
+    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+    assert!(balancer.times_logged("WARN") < 30);
+}

@@ -55,6 +55,19 @@ fn only_sys_may_allow_unsafe_code() {
     assert_eq!(allowing, ["sys"]);
 }
 
+/// A panic in any other task would not be counted. The controller and the demo have no such count.
+#[test]
+fn only_the_runtime_starts_the_tasks_of_a_server() {
+    let exempt = ["runtime", "controller", "cli::demo"];
+    let starting: Vec<_> = sources()
+        .into_iter()
+        .filter(|(module, _)| !exempt.iter().any(|exempt| module.starts_with(exempt)))
+        .filter(|(_, code)| code.contains("spawn_local") || code.contains("spawn_blocking"))
+        .map(|(module, _)| module)
+        .collect();
+    assert_eq!(starting, [""; 0]);
+}
+
 fn faults(module: &str, code: &str) -> Vec<String> {
     let own: Vec<_> = module.split("::").collect();
     let layer = |name: &str| {

@@ -77,3 +77,10 @@ groups:
           severity: info
         annotations:
           summary: "{{ $labels.instance }} cannot write all of its {{ $labels.log }} log."
+
+      - alert: EvenkeelPanicked
+        expr: increase(evenkeel_process_panics_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has met a bug of its own. Its log says where."

@@ -12,7 +12,7 @@ use tracing_subscriber::{
     filter::Targets, fmt::writer::BoxMakeWriter, layer::SubscriberExt, util::SubscriberInitExt,
 };
 
-use super::Error;
+use super::{Error, panic::log_panics};
 use crate::{
     config::Style,
     observe::{LOST_DIAGNOSTICS, Sink, Target},
@@ -67,6 +67,7 @@ impl Log {
                 .with(ours)
                 .init(),
         }
+        lines.iter().for_each(|lines| log_panics(lines.0.flusher()));
         if let (Some(error), Target::File(path)) = (failure, target) {
             tracing::warn!("logging to stderr, as {} cannot be opened: {error}", path.display());
         }

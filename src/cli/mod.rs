@@ -8,6 +8,7 @@ mod drain;
 mod kubernetes;
 mod log;
 mod nginx;
+mod panic;
 mod reload;
 mod run;
 mod signals;
@@ -18,6 +19,7 @@ mod user;
 
 use std::{
     io::{self, Write},
+    panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     process::ExitCode,
 };
@@ -85,6 +87,8 @@ enum Error {
     Controller(#[from] crate::controller::Error),
     #[error("a worker has died")]
     WorkerDied,
+    #[error("the control thread has died")]
+    ControlDied,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -135,7 +139,9 @@ fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
 /// The main thread is the control thread.
 fn on_control_thread(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
     let runtime = crate::runtime::local_runtime()?;
-    let outcome = runtime.block_on(command);
+    // A panic is caught, so that the log is still written out.
+    let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(command)))
+        .unwrap_or(Err(Error::ControlDied));
     // A read of a config that hangs must not hold up the exit.
     runtime.shutdown_background();
     outcome

@@ -5,7 +5,7 @@ use tokio::{signal::unix::Signal, sync::mpsc};
 use super::{Error, signals};
 use crate::{
     config::{Ports, Report},
-    runtime::Task,
+    runtime::{self, LONG_PAUSE, Task, persist},
     server::Server,
     source::{Bundle, Input, Loaded, Source, Watcher},
 };
@@ -45,7 +45,7 @@ enum Cause {
 
 impl Reloader {
     pub fn start(input: Input, follow: Follow) -> Result<First, Error> {
-        let hang_up = signals::hang_up()?;
+        let mut hang_up = signals::hang_up()?;
         // A pipe can be read only once.
         let mut watcher =
             (follow == Follow::Changes && input.path.is_file()).then(|| Watcher::new(&input.path));
@@ -55,7 +55,9 @@ impl Reloader {
             watcher.also(&loaded.files);
         }
         let (sender, readings) = mpsc::channel(1);
-        let reader = Task::spawn(read_on_cue(input, watcher, hang_up, sender));
+        let reader = Task::spawn(persist(LONG_PAUSE, async move || {
+            read_on_cue(&input, watcher.as_mut(), &mut hang_up, &sender).await
+        }));
         let reloader = Self { readings, _reader: reader, running: loaded.digest, rejected: None };
         Ok(First { reloader, source, bundle: loaded.outcome? })
     }
@@ -100,21 +102,21 @@ impl Reloader {
 }
 
 async fn read_on_cue(
-    input: Input,
-    mut watcher: Option<Watcher>,
-    mut hang_up: Signal,
-    readings: mpsc::Sender<Reading>,
+    input: &Input,
+    mut watcher: Option<&mut Watcher>,
+    hang_up: &mut Signal,
+    readings: &mpsc::Sender<Reading>,
 ) {
     // A large file takes a while, and health checks must not wait for it.
     let read = async |cause| {
         let (input, file) = (input.clone(), input.path.display().to_string());
-        let content = tokio::task::spawn_blocking(move || {
+        let content = runtime::off_thread(move || {
             let source = input.read()?;
             let loaded = source.load(Ports::Fixed);
             Ok((source, loaded))
         });
         let panicked =
-            |_| Err(Report::whole_file(&file, "evenkeel failed while reading it; this is a bug"));
+            || Err(Report::whole_file(&file, "evenkeel failed while reading it; this is a bug"));
         Reading { cause, content: content.await.unwrap_or_else(panicked) }
     };
     loop {

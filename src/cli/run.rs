@@ -71,20 +71,21 @@ impl Process {
         systemd::say_ready();
         let asked = loop {
             tokio::select! {
-            asked = stop.next() => break asked,
-                           _ = reopen.recv() => server.reopen_logs(),
-                           need = server.need() => match need {
-                               Need::Refresh => server.refresh().await,
-                               Need::Exit => {
-                                   server.stop(Pace::Hurried); return Err(Error::WorkerDied);
-                               }
-                           },
-                           Some(reading) = async { reloader.as_mut()?.next().await } => {
-                               if let Some(reloader) = &mut reloader {
-                                   reloader.apply(reading, &mut server).await;
-                               }
-                           }
-                       }
+                asked = stop.next() => break asked,
+                _ = reopen.recv() => server.reopen_logs(),
+                need = server.need() => match need {
+                    Need::Refresh => server.refresh().await,
+                    Need::Exit => {
+                        server.stop(Pace::Hurried);
+                        return Err(Error::WorkerDied);
+                    }
+                },
+                Some(reading) = async { reloader.as_mut()?.next().await } => {
+                    if let Some(reloader) = &mut reloader {
+                        reloader.apply(reading, &mut server).await;
+                    }
+                }
+            }
         };
         systemd::say_stopping();
         if manner == Manner::Nginx && asked == Pace::Hurried {

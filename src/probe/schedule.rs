@@ -17,7 +17,7 @@ use super::{Probe, ProbeError, ntp, unhealthy};
 use crate::{
     config::{Check, Name},
     observe::warn_rarely,
-    runtime::Task,
+    runtime::{LONG_PAUSE, Task, persist},
     upstream::{Clock, Pool, Thresholds, Upstream, Verdict},
 };
 
@@ -70,7 +70,11 @@ impl Probes {
                         probe: probe.clone(),
                         members: members.clone(),
                     };
-                    (probe, Task::spawn(carer.run(self.sockets.clone())))
+                    let sockets = self.sockets.clone();
+                    (
+                        probe,
+                        Task::spawn(persist(LONG_PAUSE, async move || carer.run(&sockets).await)),
+                    )
                 });
                 (Arc::as_ptr(&member.upstream), entry)
             });
@@ -86,7 +90,7 @@ struct Carer {
 }
 
 impl Carer {
-    async fn run(self, sockets: Rc<Semaphore>) {
+    async fn run(&self, sockets: &Semaphore) {
         let Probe { check, settings, .. } = &self.probe;
         if *check != Check::Ntp {
             self.upstream.set_clock(Clock::default());

@@ -4,6 +4,13 @@ use std::{cell::Cell, io, sync::Arc};
 
 use tokio::sync::Semaphore;
 
+use super::panic::contain;
+
+/// `None` if `work` panics. The caller bounds how many of these run at once.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    tokio::task::spawn_blocking(|| contain(work)).await.ok()?
+}
+
 /// Each kind has its own threads and its own queue, so that neither starves the other.
 #[derive(Clone, Copy)]
 pub enum Chore {
@@ -37,7 +44,7 @@ impl Chore {
         }
         let thread = threads.acquire_owned().await;
         drop(waiting);
-        tokio::task::spawn_blocking(move || (work(), thread).0).await.map_err(|_| Busy)
+        off_thread(move || (work(), thread).0).await.ok_or(Busy)
     }
 
     fn with_crew<R>(self, read: impl FnOnce(&Crew) -> R) -> R {

@@ -3,11 +3,13 @@
 mod alarm;
 mod blocking;
 mod live;
+mod panic;
 mod task;
 mod thread;
 
 pub use alarm::Alarm;
-pub use blocking::Chore;
+pub use blocking::{Chore, off_thread};
 pub use live::Live;
-pub use task::{Task, TaskGroup};
+pub use panic::{LONG_PAUSE, SHORT_PAUSE, panics, persist};
+pub use task::{Task, TaskGroup, spawn};
 pub use thread::{Thread, local_runtime};

@@ -1,15 +1,22 @@
-//! Tasks with an owner.
+//! Tasks. All are started here, so that a panic in any of them is counted.
 
 use std::{cell::Cell, rc::Rc};
 
 use tokio::{sync::Notify, task::JoinHandle};
 
+use super::panic::Contained;
+
+/// A task on this thread that ends by itself.
+pub fn spawn(future: impl Future<Output = ()> + 'static) {
+    tokio::task::spawn_local(Contained { future });
+}
+
 /// A task on this thread that ends when its handle is dropped.
-pub struct Task(JoinHandle<()>);
+pub struct Task(JoinHandle<Option<()>>);
 
 impl Task {
     pub fn spawn(future: impl Future<Output = ()> + 'static) -> Self {
-        Self(tokio::task::spawn_local(future))
+        Self(tokio::task::spawn_local(Contained { future }))
     }
 
     /// Ends the task, and waits until all that it owned is dropped.
@@ -47,14 +54,18 @@ impl TaskGroup {
     ) {
         self.running.set(self.running.get() + 1);
         let member = Member(self.clone());
-        tokio::task::spawn_local(async move {
+        spawn(async move {
             run().await;
             drop((guard, member));
         });
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.running.get() == 0
+    }
+
     pub async fn until_empty(&self) {
-        while self.running.get() > 0 {
+        while !self.is_empty() {
             self.emptied.notified().await;
         }
     }

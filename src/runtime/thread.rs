@@ -2,7 +2,7 @@
 
 use std::{io, sync::mpsc, thread::JoinHandle};
 
-use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime};
+use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime, RuntimeMetrics};
 
 pub struct Thread {
     handle: Handle,
@@ -31,6 +31,10 @@ impl Thread {
     pub fn register<T>(&self, make: impl FnOnce() -> T) -> T {
         let _entered = self.handle.enter();
         make()
+    }
+
+    pub fn metrics(&self) -> RuntimeMetrics {
+        self.handle.metrics()
     }
 
     pub fn join(self) {

@@ -27,9 +27,9 @@ impl Acceptor {
         }
     }
 
-    pub async fn run(self, queue: Rc<AcceptQueue>, live: Rc<LiveListener>) {
+    pub async fn run(&self, queue: &AcceptQueue, live: &Rc<LiveListener>) {
         loop {
-            self.start(next(&queue).await, &live);
+            self.start(next(queue).await, live);
         }
     }
 

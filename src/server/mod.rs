@@ -35,6 +35,7 @@ use crate::{
     config::{self, Config, ListenAddress, Problem, Shutdown},
     net::{inherited::Inherited, tls::Credentials},
     probe::Probes,
+    runtime::Thread,
     source::Bundle,
     upstream::{Resolver, Surroundings, Wanted},
 };
@@ -104,6 +105,10 @@ impl Server {
             probes: Probes::default(),
             state,
         };
+        server.state.event_loops.get_or_init(|| {
+            let control = tokio::runtime::Handle::current().metrics();
+            server.workers.threads().map(Thread::metrics).chain([control]).collect()
+        });
         if let Err(problem) = server.apply(bundle).await {
             server.stop(Pace::Hurried);
             return Err(StartError::Config(problem));

@@ -2,13 +2,14 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::SystemTime,
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
+use tokio::runtime::RuntimeMetrics;
 
 use super::{
     metrics,
@@ -28,6 +29,8 @@ pub struct State {
     pub(super) lost_lines: Arc<Counter>,
     pub(super) rejections: AtomicU64,
     pub(super) started: SystemTime,
+    /// Of the control thread and the workers.
+    pub(super) event_loops: OnceLock<Vec<RuntimeMetrics>>,
     config: Mutex<ConfigStatus>,
     draining: AtomicBool,
 }
@@ -40,6 +43,7 @@ impl Default for State {
             lost_lines: Arc::default(),
             rejections: AtomicU64::new(0),
             started: SystemTime::now(),
+            event_loops: OnceLock::new(),
             config: Mutex::default(),
             draining: AtomicBool::new(false),
         }

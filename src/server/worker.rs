@@ -19,7 +19,7 @@ use crate::{
     net::accept::AcceptQueue,
     observe,
     proxy::{Listener, LiveListener, udp},
-    runtime::{Live, Task, Thread},
+    runtime::{Live, SHORT_PAUSE, Task, Thread, persist},
 };
 
 pub enum Command {
@@ -124,6 +124,7 @@ struct Post {
     task: Task,
 }
 
+#[derive(Clone)]
 enum Socket {
     Tcp(Rc<AcceptQueue>),
     Udp(Rc<udp::Sockets>),
@@ -200,12 +201,11 @@ impl Worker {
 
     fn post(&self, socket: Socket, listener: &Arc<Listener>) -> Post {
         let live = Live::new(listener.clone());
-        let task = match &socket {
-            Socket::Tcp(socket) => {
-                Task::spawn(self.acceptor.clone().run(socket.clone(), live.clone()))
-            }
-            Socket::Udp(sockets) => Task::spawn(udp::serve(sockets.clone(), live.clone())),
-        };
+        let (served, by, acceptor) = (socket.clone(), live.clone(), self.acceptor.clone());
+        let task = Task::spawn(persist(SHORT_PAUSE, async move || match &served {
+            Socket::Tcp(queue) => acceptor.run(queue, &by).await,
+            Socket::Udp(sockets) => udp::serve(sockets.clone(), by.clone()).await,
+        }));
         Post { socket, live, task }
     }
 

@@ -119,7 +119,14 @@ impl Launch {
             assert!(process.is_running(), "the balancer has exited");
             process.stderr().contains("admin is listening")
         });
-        Balancer { process, admin: self.admin, path, preamble, directory: self.directory }
+        Balancer {
+            process,
+            admin: self.admin,
+            path,
+            preamble,
+            directory: self.directory,
+            may_panic: false,
+        }
     }
 }
 
@@ -129,6 +136,7 @@ pub struct Balancer {
     pub path: PathBuf,
     pub preamble: String,
     pub directory: TempDir,
+    may_panic: bool,
 }
 
 impl Balancer {
@@ -168,6 +176,11 @@ impl Balancer {
         let mut command = evenkeel();
         command.args(arguments).env("EVENKEEL_CONFIG", &self.path);
         command
+    }
+
+    /// Otherwise, any panic in its log fails the test.
+    pub fn expect_panics(&mut self) {
+        self.may_panic = true;
     }
 
     pub fn hang_up(&self) {
@@ -246,7 +259,7 @@ impl Drop for Balancer {
     fn drop(&mut self) {
         // A panic in a task ends only that task, so no other assertion need notice it.
         assert!(
-            std::thread::panicking() || self.times_logged("panicked") == 0,
+            std::thread::panicking() || self.may_panic || self.times_logged("panicked") == 0,
             "{}",
             self.process.stderr()
         );

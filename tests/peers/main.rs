@@ -23,5 +23,6 @@ mod ntp;
 mod packaging;
 mod proxy_protocol;
 mod restarts;
+mod threads;
 mod tls;
 mod traffic;

@@ -92,7 +92,9 @@ fn prometheus_raises_the_alerts_that_apply_and_has_data_for_every_panel() {
             .map(|rule| format!("{} {}", rule["name"].as_str().unwrap(), rule["health"]))
             .collect::<Vec<_>>()
     };
-    until("every alert but one is raised", || quiet() == [r#"EvenkeelDescriptorsRunningOut "ok""#]);
+    until("every alert but two is raised", || {
+        quiet() == [r#"EvenkeelDescriptorsRunningOut "ok""#, r#"EvenkeelPanicked "ok""#]
+    });
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();

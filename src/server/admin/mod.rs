@@ -23,7 +23,7 @@ use crate::{
         stream::Stream,
         unix::SocketFile,
     },
-    runtime::Task,
+    runtime::{self, SHORT_PAUSE, Task, persist},
 };
 
 #[derive(Default)]
@@ -54,7 +54,9 @@ impl Admin {
         self.tasks.push(Task::spawn(routes.clone().keep_history()));
         for (queue, address) in self.queues.drain(..).zip(&self.addresses) {
             let trust = if is_private(address) { Trust::ByFileMode } else { Trust::ByToken };
-            self.tasks.push(Task::spawn(accept_all(queue, trust, routes.clone())));
+            let routes = routes.clone();
+            let accept = async move || accept_all(&queue, trust, &routes).await;
+            self.tasks.push(Task::spawn(persist(SHORT_PAUSE, accept)));
             tracing::info!(listen = %address, "admin is listening");
         }
     }
@@ -91,12 +93,12 @@ fn is_private(address: &ListenAddress) -> bool {
     path.as_path().metadata().is_ok_and(|file| file.mode() & 0o002 == 0)
 }
 
-async fn accept_all(queue: AcceptQueue, trust: Trust, routes: Rc<Routes>) {
+async fn accept_all(queue: &AcceptQueue, trust: Trust, routes: &Rc<Routes>) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
-        let Ok(stream) = Stream::new(accept::next(&queue).await.socket) else { continue };
+        let Ok(stream) = Stream::new(accept::next(queue).await.socket) else { continue };
         let routes = routes.clone();
-        tokio::task::spawn_local(async move {
+        runtime::spawn(async move {
             let service = service_fn(|request| async {
                 Ok::<_, Infallible>(routes.respond(request, trust).await)
             });

@@ -12,7 +12,7 @@ use super::{
     history::{self, History},
     page,
 };
-use crate::server::State;
+use crate::{runtime, server::State};
 
 pub struct Routes {
     state: Arc<State>,
@@ -77,7 +77,7 @@ impl Routes {
         job: fn(&Arc<State>, &mut History) -> T,
     ) -> Option<T> {
         let (state, mut history) = (self.state.clone(), self.history.clone().lock_owned().await);
-        tokio::task::spawn_blocking(move || job(&state, &mut history)).await.ok()
+        runtime::off_thread(move || job(&state, &mut history)).await
     }
 
     fn change(&self, request: &Request<Incoming>, trust: Trust, order: Order) -> Response<String> {

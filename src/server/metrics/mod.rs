@@ -72,6 +72,8 @@ fn add_server(families: &mut Families, state: &State) {
         &[],
         state.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs(),
     );
+    let event_loops = state.event_loops.get().into_iter().flatten();
+    families.add(metric::TASKS, &[], event_loops.map(|each| each.num_alive_tasks() as u64).sum());
     families.add(metric::LOST_LINES, &[("log", "access")], state.lost_lines.get());
     families.add(metric::LOST_LINES, &[("log", "diagnostic")], LOST_DIAGNOSTICS.get());
     families.add(metric::GENERATION, &[], config.generation);

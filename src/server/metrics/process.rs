@@ -1,4 +1,4 @@
-//! What the kernel says of this process.
+//! The figures of the whole process, most of them from the kernel.
 
 use std::{fs, time::Duration};
 
@@ -14,6 +14,7 @@ use super::{catalogue as metric, families::Families};
 pub fn add(families: &mut Families) {
     let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     families.add_float(metric::CPU, &[], cpu.as_secs_f64());
+    families.add(metric::PANICS, &[], crate::runtime::panics());
     let pages = fs::read_to_string("/proc/self/statm")
         .ok()
         .and_then(|text| text.split(' ').nth(1)?.parse::<u64>().ok());

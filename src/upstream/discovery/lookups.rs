@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     config::{Endpoint, HostName, NameServer},
-    runtime::Task,
+    runtime::{SHORT_PAUSE, Task, persist},
 };
 
 #[derive(Clone)]
@@ -27,24 +27,11 @@ impl Lookups {
     /// They have a limit of their own, so that clients cannot keep the names of the config waiting.
     pub(super) fn start(shared: Rc<Shared>) -> (Self, Task) {
         let (sender, mut questions) = mpsc::channel::<Question>(MAX_WAITING);
-        let questions = stream::poll_fn(move |cx| questions.poll_recv(cx));
-        let task = Task::spawn(questions.for_each_concurrent(
-            CONCURRENT_LOOKUPS,
-            move |(name, servers, reply)| {
-                let setup = servers.map_or_else(
-                    || shared.system.borrow_mut().current(),
-                    |servers| Rc::new(Setup::only(servers)),
-                );
-                async move {
-                    if !reply.is_closed() {
-                        let _ = reply.send(
-                            lookup::find(&setup, &Wanted::Host(name), &mut Home::default(), &[])
-                                .await,
-                        );
-                    }
-                }
-            },
-        ));
+        let task = Task::spawn(persist(SHORT_PAUSE, async move || {
+            stream::poll_fn(|cx| questions.poll_recv(cx))
+                .for_each_concurrent(CONCURRENT_LOOKUPS, |question| answer(question, &shared))
+                .await;
+        }));
         (Self(sender), task)
     }
 
@@ -68,6 +55,17 @@ impl Lookups {
         let now = Instant::now();
         Ok((found.collect(), until.clamp(now + SHORTEST_TTL, now + LONGEST_TTL)))
     }
+}
+
+async fn answer((name, servers, reply): Question, shared: &Shared) {
+    if reply.is_closed() {
+        return;
+    }
+    let setup = servers.map_or_else(
+        || shared.system.borrow_mut().current(),
+        |servers| Rc::new(Setup::only(servers)),
+    );
+    let _ = reply.send(lookup::find(&setup, &Wanted::Host(name), &mut Home::default(), &[]).await);
 }
 
 const MAX_WAITING: usize = 1024;

@@ -23,7 +23,7 @@ use self::{
 };
 use crate::{
     config::{self, Endpoint, HostName, UpstreamAddress},
-    runtime::Task,
+    runtime::{LONG_PAUSE, Task, persist},
 };
 
 #[derive(Default)]
@@ -99,7 +99,9 @@ impl Resolver {
             self.names.entry(name.clone()).or_insert_with(|| {
                 let answer = Rc::new(RefCell::new(Answer::Awaited));
                 awaited.push(answer.clone());
-                (answer.clone(), Task::spawn(refresh(name.clone(), answer, self.shared.clone())))
+                let (name, latest, shared) = (name.clone(), answer.clone(), self.shared.clone());
+                let follow = async move || refresh(&name, &latest, &shared).await;
+                (answer, Task::spawn(persist(LONG_PAUSE, follow)))
             });
         }
         let all_answered = async {
@@ -161,7 +163,7 @@ impl Resolver {
     }
 }
 
-async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>) {
+async fn refresh(wanted: &Wanted, answer: &RefCell<Answer>, shared: &Shared) {
     let (mut said, mut home) = (None, Home::default());
     loop {
         let look = async {
@@ -172,7 +174,7 @@ async fn refresh(wanted: Wanted, answer: Rc<RefCell<Answer>>, shared: Rc<Shared>
                 Vec::new()
             };
             let setup = shared.system.borrow_mut().current();
-            let outcome = lookup::find(&setup, &wanted, &mut home, &old).await;
+            let outcome = lookup::find(&setup, wanted, &mut home, &old).await;
             drop(permit);
 
             let pause = outcome

@@ -1,0 +1,59 @@
+//! A panic ends only the work that it happens in, and is counted.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    pin::Pin,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use pin_project_lite::pin_project;
+
+/// How many have been survived, in the whole process.
+pub fn panics() -> u64 {
+    PANICS.load(Relaxed)
+}
+
+/// For work that many clients depend on, such as a listener or a health check. After a panic and
+/// `pause`, it begins anew.
+pub async fn persist(pause: Duration, mut work: impl AsyncFnMut()) {
+    while (Contained { future: work() }).await.is_none() {
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// `None` if `work` panics. The panic hook has then reported that.
+pub(super) fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    // What tasks share is kept right by guards, which unwinding drops.
+    let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+    if outcome.is_none() {
+        PANICS.fetch_add(1, Relaxed);
+    }
+    outcome
+}
+
+pin_project! {
+    /// Gives `None` if `future` panics. Written out, since an `async fn` would hold it twice.
+    pub(super) struct Contained<F> {
+        #[pin]
+        pub future: F,
+    }
+}
+
+impl<F: Future> Future for Contained<F> {
+    type Output = Option<F::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        contain(|| self.project().future.poll(cx))
+            .map_or(Poll::Ready(None), |polled| polled.map(Some))
+    }
+}
+
+/// For [`persist`], where clients wait meanwhile. It only keeps a panic that repeats from taking the thread.
+pub const SHORT_PAUSE: Duration = Duration::from_millis(10);
+
+/// For [`persist`], where beginning anew asks something of an upstream or a name server.
+pub const LONG_PAUSE: Duration = Duration::from_secs(1);
+
+static PANICS: AtomicU64 = AtomicU64::new(0);

@@ -4,6 +4,7 @@ use std::{
     future::poll_fn,
     io,
     net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
     task::{Poll, ready},
 };
 
@@ -54,5 +55,11 @@ impl AcceptQueue {
             acceptfrom_with(&self.0, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
         let peer = peer.and_then(|peer| peer.try_into().ok()).unwrap_or(UnixPath::AS_IP);
         Ok(Accepted { socket: socket.into(), peer })
+    }
+}
+
+impl AsFd for AcceptQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{io, rc::Rc, sync::Arc, time::Duration};
 
+use super::reserve::{Reserve, Room};
 use crate::{
     config::Protocol,
     net::accept::{AcceptQueue, Accepted},
@@ -28,8 +29,25 @@ impl Acceptor {
     }
 
     pub async fn run(&self, queue: &AcceptQueue, live: &Rc<LiveListener>) {
+        let mut reserve = Reserve::new();
         loop {
-            self.start(next(queue).await, live);
+            let accepted = next(queue).await;
+            let room = reserve.room_after(&accepted.socket);
+            self.start(accepted, live);
+            if room == Room::Tight {
+                self.await_room(queue, &mut reserve).await;
+            }
+        }
+    }
+
+    /// Clients wait in the kernel's queue meanwhile.
+    async fn await_room(&self, queue: &AcceptQueue, reserve: &mut Reserve) {
+        // The newest client dials its upstream first.
+        tokio::task::yield_now().await;
+        // If all descriptors are in other use, one client at a time is still served.
+        while !self.connections.is_empty() && reserve.is_reached(queue) {
+            warn_rarely!("new clients have to wait, since the limit on open files is near");
+            tokio::time::sleep(BACK_OFF).await;
         }
     }
 

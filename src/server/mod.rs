@@ -10,6 +10,7 @@ mod logs;
 mod metrics;
 mod snapshot;
 mod sockets;
+mod reserve;
 mod state;
 pub mod status;
 mod worker;

@@ -3,44 +3,44 @@
 //!
 //! The kernel gives out the lowest number that is free, so a new descriptor tells how many are in use.
 
-use std::{
-    cell::Cell,
-    os::fd::{AsFd, AsRawFd},
-};
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::{Resource, getrlimit};
 
-/// The number at which it begins.
-#[derive(Clone)]
-pub struct Reserve(Cell<u64>);
+pub struct Reserve {
+    /// The number at which it begins.
+    start: u64,
+    /// Once high numbers have been in use, a low one no longer proves that many are free.
+    was_near: bool,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Room {
     Ample,
-    /// If every client that is in had yet to dial its upstream, that would reach the reserve.
+    /// If every client that is in had yet to dial its upstream, that might reach the reserve.
     Tight,
-    None,
 }
 
 impl Reserve {
     pub fn new() -> Self {
-        Self(Cell::new(start()))
+        Self { start: start(), was_near: false }
     }
 
     /// By a descriptor that has just been opened. This makes no system call.
-    pub fn room_after(&self, newest: impl AsFd) -> Room {
-        match u64::from(newest.as_fd().as_raw_fd().cast_unsigned()) + 1 {
-            next if next >= self.0.get() => Room::None,
-            next if next >= self.0.get() / 2 => Room::Tight,
-            _ => Room::Ample,
-        }
+    pub fn room_after(&mut self, newest: impl AsFd) -> Room {
+        self.was_near |= number(newest) >= self.start / 2;
+        if self.was_near { Room::Tight } else { Room::Ample }
     }
 
     /// Asks the kernel, by copying `any` descriptor. The limit may have been raised meanwhile.
-    pub fn is_reached(&self, any: impl AsFd) -> bool {
-        self.0.set(start());
-        any.as_fd().try_clone_to_owned().map_or(true, |copy| self.room_after(copy) == Room::None)
+    pub fn is_reached(&mut self, any: impl AsFd) -> bool {
+        self.start = start();
+        any.as_fd().try_clone_to_owned().map_or(true, |copy| number(copy) >= self.start)
     }
+}
+
+fn number(descriptor: impl AsFd) -> u64 {
+    descriptor.as_fd().as_raw_fd().cast_unsigned().into()
 }
 
 fn start() -> u64 {

@@ -63,9 +63,8 @@ fn flood(answers: Answers, opening: &[u8], round: impl Fn(u32) -> Vec<u8>) -> Ou
     outcome
 }
 
-/// A connection that is being closed is still read from for a moment, so this keeps on until it is gone.
 fn flood_until_closed(opening: &[u8], round: impl Fn(u32) -> Vec<u8>) {
-    flood(Answers::Read, opening, round);
+    assert_eq!(flood(Answers::Read, opening, round), Outcome::Closed);
 }
 
 #[test]

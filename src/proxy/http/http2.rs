@@ -87,7 +87,7 @@ async fn converse(mut connection: server::Connection<&mut Channel, Bytes>, clien
         }
         while let Poll::Ready(accepted) = connection.poll_accept(cx) {
             let Some(Ok((request, reply))) = accepted else { return Poll::Ready(()) };
-            tokio::task::spawn_local(Stream::open(client, &streams).serve(request, reply));
+            crate::runtime::spawn(Stream::open(client, &streams).serve(request, reply));
         }
 
         let is_busy = streams.open.get() > 0;

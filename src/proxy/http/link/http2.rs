@@ -110,7 +110,7 @@ impl Connection {
             }
         }
         let (wanted, unwanted) = oneshot::channel();
-        tokio::task::spawn_local(async move {
+        crate::runtime::spawn(async move {
             // Errors reach the streams. Without any, the connection says goodbye by itself.
             let farewell = async {
                 let _ = unwanted.await;

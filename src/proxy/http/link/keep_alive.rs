@@ -94,7 +94,7 @@ impl KeepAlive {
         change: impl FnOnce(&mut Berth) -> R,
     ) -> R {
         if !self.sweeping.replace(true) {
-            tokio::task::spawn_local(Self::sweep_until_empty(Rc::downgrade(self)));
+            crate::runtime::spawn(Self::sweep_until_empty(Rc::downgrade(self)));
         }
         change(self.berths.borrow_mut().entry(destination).or_default())
     }

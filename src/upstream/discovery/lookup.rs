@@ -58,11 +58,15 @@ pub async fn find(setup: &Setup, wanted: &Wanted, home: &mut Home, old: &[Record
         Wanted::Host(name) => host(setup, name, &setup.candidates(name), home, old).await?,
         Wanted::Srv(name) => service(setup, name, home, old).await?,
     };
-    // Sorted, so that a server which rotates its answer causes no change.
+    trim(&mut records);
+    Ok((records, until))
+}
+
+/// Sorted, so that a server which rotates its answer causes no change.
+fn trim(records: &mut Vec<Record>) {
     records.sort_unstable();
     records.dedup();
     records.truncate(MAX_RECORDS);
-    Ok((records, until))
 }
 
 async fn service(setup: &Setup, name: &HostName, home: &mut Home, old: &[Record]) -> Outcome {
@@ -76,6 +80,10 @@ async fn service(setup: &Setup, name: &HostName, home: &mut Home, old: &[Record]
     let (mut records, mut until, mut miss) = (Vec::new(), answer.valid_until(), Miss::Gone);
     while let Some((found, outcome)) = targets.next().await {
         records.extend(found);
+        // Every port of an answer may lead to all of its addresses.
+        if records.len() > 2 * MAX_RECORDS {
+            trim(&mut records);
+        }
         until = until.min(outcome.unwrap_or_else(|why| {
             miss = why;
             Instant::now() + RETRY

@@ -48,6 +48,8 @@ mod cli;
 mod config;
 #[cfg(feature = "controller")]
 mod controller;
+#[cfg(feature = "unstable")]
+mod measures;
 mod net;
 mod nginx;
 #[cfg(feature = "controller")]
@@ -81,6 +83,10 @@ pub use server::status::{
 #[cfg(feature = "unstable")]
 #[doc(hidden)]
 pub mod unstable {
+    pub mod measures {
+        pub use crate::measures::*;
+    }
+
     pub mod properties {
         pub use crate::properties::*;
     }
@@ -88,5 +94,4 @@ pub mod unstable {
     pub use crate::sys::{
         BATCH, Inbox, LocalIp, Outgoing, ReturnPath, report_local_ip, send_batch,
     };
-    pub use crate::wire::http1::compare_http_paths;
 }

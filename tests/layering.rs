@@ -13,7 +13,7 @@ const LAYERS: &[&[&str]] = &[
     &["upstream", "rules", "source"],
     &["proxy", "probe"],
     &["server", "controller"],
-    &["cli", "api", "properties"],
+    &["cli", "api", "measures", "properties"],
     &["lib", "main"],
 ];
 

@@ -6,11 +6,11 @@
 mod admission;
 mod client;
 mod dns;
-mod flow_table;
+pub mod flow_table;
 mod flows;
 mod lanes;
 mod ntp;
-mod pending;
+pub mod pending;
 mod turn;
 
 use std::{

@@ -1,0 +1,126 @@
+//! The inner loops that `benches/parts.rs` times. Each function sets one up, and gives a single turn of it.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::missing_panics_doc,
+    reason = "a broken rig should stop loudly"
+)]
+
+use std::{
+    hint::black_box,
+    net::{Ipv4Addr, SocketAddr},
+    num::NonZeroUsize,
+    time::Instant,
+};
+
+use crate::{
+    config::{self, Config, Listens, Ports},
+    net::{datagram::Token, tls::Credentials},
+    proxy::udp::{
+        flow_table::FlowTable,
+        pending::{Claim, Pending},
+    },
+    rules::{Question, Routed, Routes},
+    upstream::{Depth, Pool, Resolver, Surroundings},
+};
+
+/// Picks one of `size` upstreams for a new client.
+pub fn pick(balance: &str, size: u32) -> impl FnMut() + use<> {
+    let upstreams: Vec<_> = (0..size).map(|number| address(number).to_string()).collect();
+    let config =
+        http(&format!("pool = 'p'\n[pool.p]\nbalance = '{balance}'\nupstreams = {upstreams:?}"));
+    let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
+    let surroundings = Surroundings {
+        resolver: &Resolver::default(),
+        credentials: &Credentials::default(),
+        workers: NonZeroUsize::MIN,
+    };
+    let pool = Pool::new(&name, (&pool, protocol), &Listens::default(), None, surroundings);
+    let mut clients = (0..65_536).cycle().map(address);
+    move || {
+        let slot = pool.slot(clients.next().unwrap(), |_| None);
+        black_box(pool.pick_address(slot, Depth::Any, &[]).unwrap());
+    }
+}
+
+/// Finds a route by host and path, among `size` of them on ten hosts.
+pub fn route(size: u32) -> impl FnMut() + use<> {
+    struct Leaf;
+
+    impl Routed for Leaf {
+        fn inner(&self) -> Option<&Routes<Self>> {
+            None
+        }
+    }
+
+    let places: Vec<_> =
+        (0..size).map(|n| (format!("h{}.test", n % 10), format!("/api/{n}"))).collect();
+    let table = |(host, path): &(String, String)| {
+        format!("[[listener.route]]\nhost = '{host}'\npath = '{path}'\nrespond = 204\n")
+    };
+    let config = http(&places.iter().map(table).collect::<String>());
+    let routes = Routes::new(config.listeners[0].routes.iter().map(|route| (route, Leaf)));
+    let asked: Vec<_> = places.into_iter().map(|(host, path)| (host, path + "/item/7")).collect();
+    let mut turns = (0..asked.len()).cycle();
+    move || {
+        let (host, path) = &asked[turns.next().unwrap()];
+        let question =
+            Question { host: host.as_bytes(), path: path.as_bytes(), ..Question::default() };
+        black_box(routes.find(question).unwrap());
+    }
+}
+
+/// Finds a client's flow among `size`, and marks it as used.
+pub fn known_flow(size: u32) -> impl FnMut() + use<> {
+    let (mut table, now) = flows(size);
+    let mut clients = (0..size).cycle().map(address);
+    move || {
+        let (token, ()) = table.find(&clients.next().unwrap()).unwrap();
+        black_box(table.touch(token, now));
+    }
+}
+
+/// Gives a new client the place of the oldest of `size` flows.
+pub fn new_flow(size: u32) -> impl FnMut() + use<> {
+    let (mut table, now) = flows(size);
+    let mut clients = (0..2 * size).cycle().skip(table.len()).map(address);
+    move || {
+        table.remove_oldest().unwrap();
+        black_box(table.insert(clients.next().unwrap(), (), now));
+    }
+}
+
+/// Notes one query, and matches the reply to the oldest of `size` that wait.
+pub fn query(size: u32) -> impl FnMut() + use<> {
+    let (mut table, now) = (Pending::<()>::new(), Instant::now());
+    let claim = |key: u64| Claim { lane: Token(0), key };
+    let ask = move |table: &mut Pending<()>, key| {
+        let id = table.insert((), 40, now);
+        table.claim(id, claim(key));
+    };
+    let (mut oldest, size) = (0, u64::from(size));
+    (0..size).for_each(|key| ask(&mut table, key));
+    move || {
+        ask(&mut table, oldest + size);
+        table.remove(table.claimant(claim(oldest)).unwrap()).unwrap();
+        oldest += 1;
+    }
+}
+
+fn flows(size: u32) -> (FlowTable<SocketAddr, ()>, Instant) {
+    let (mut table, now) = (FlowTable::new(), Instant::now());
+    for number in 0..size {
+        table.insert(address(number), (), now);
+    }
+    (table, now)
+}
+
+fn http(keys: &str) -> Config {
+    let text = format!("[[listener]]\nprotocol = 'http'\nlisten = '127.0.0.1:1'\n{keys}");
+    config::toml::parse("measure", &text, Ports::Fixed, &|_| None).unwrap()
+}
+
+/// Nothing is ever sent to one.
+fn address(number: u32) -> SocketAddr {
+    (Ipv4Addr::from_bits(0x7f01_0000 + number), 9).into()
+}

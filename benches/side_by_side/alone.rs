@@ -17,8 +17,9 @@ use crate::{
 
 pub fn at_rest(rig: &Rig) -> String {
     let (upstream, front) = (Server::web("x"), free_address());
-    let proxy =
-        rig.on_proxy_core(|| start_evenkeel(front, &listener("http", front, &[upstream.address])));
+    let proxy = rig.on_proxy_core(|| {
+        start_evenkeel(&rig.binary, front, &listener("http", front, &[upstream.address]))
+    });
     let before = proxy.process.cpu_time();
     let_pass(10_000);
     let share = proxy.process.cpu_time().saturating_sub(before).as_secs_f64() / 10.0;
@@ -43,7 +44,7 @@ pub fn large_reload(rig: &Rig) -> String {
             + &listener("http", front, &[upstream.address])
             + &more.collect::<String>()
     };
-    let proxy = rig.on_proxy_core(|| start_evenkeel(front, &config(0)));
+    let proxy = rig.on_proxy_core(|| start_evenkeel(&rig.binary, front, &config(0)));
     let (mut client, longest) = (HttpClient::connect(front), Arc::new(Mutex::new(Duration::ZERO)));
     let noted = longest.clone();
     let load = Load::start(move || {

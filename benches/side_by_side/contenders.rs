@@ -1,9 +1,9 @@
 //! Each proxy with one worker: the peers tuned for the workload, evenkeel on its defaults.
 
-use std::{net::SocketAddr, path::Path};
+use std::{net::SocketAddr, path::Path, process::Command};
 
 use crate::{
-    kit::{Server, dns, evenkeel, find_tool, free_address, ntp, pool, pooled_listener, tool},
+    kit::{Server, dns, find_tool, free_address, ntp, pool, pooled_listener, tool},
     workloads::Workload,
 };
 
@@ -13,6 +13,7 @@ pub enum Contender {
     Evenkeel,
     /// evenkeel on the very config that nginx gets.
     NginxConf,
+    OtherBuild,
     Nginx,
     Haproxy,
     Dnsdist,
@@ -25,6 +26,7 @@ pub struct Task<'a> {
     pub upstream: SocketAddr,
     /// A certificate and its key.
     pub pem: &'a Path,
+    pub binary: &'a Path,
 }
 
 impl Contender {
@@ -47,6 +49,7 @@ impl Contender {
         match self {
             Self::Evenkeel => "evenkeel",
             Self::NginxConf => "nginx.conf",
+            Self::OtherBuild => "other build",
             Self::Nginx => "nginx",
             Self::Haproxy => "haproxy",
             Self::Dnsdist => "dnsdist",
@@ -56,8 +59,11 @@ impl Contender {
     pub fn start(self, task: Task<'_>) -> Server {
         let front = free_address();
         match self {
-            Self::Evenkeel => start_evenkeel(front, &own_config(task, front)),
+            Self::Evenkeel | Self::OtherBuild => {
+                start_evenkeel(task.binary, front, &own_config(task, front))
+            }
             Self::NginxConf => start_evenkeel(
+                task.binary,
                 front,
                 &format!(
                     "http {{ access_log off; keepalive_requests 100000000; {} }}",
@@ -71,16 +77,16 @@ impl Contender {
     }
 }
 
-pub fn start_evenkeel(front: SocketAddr, config: &str) -> Server {
+pub fn start_evenkeel(binary: &Path, front: SocketAddr, config: &str) -> Server {
     Server::spawn(
-        evenkeel().args(["run", "-c", "config", "--admin", &free_address().to_string()]),
+        Command::new(binary).args(["run", "-c", "config", "--admin", &free_address().to_string()]),
         front,
         &[("config", config.as_bytes())],
     )
     .ready_when(|server| server.process.stderr().contains("config applied"))
 }
 
-fn own_config(Task { workload, upstream, pem }: Task<'_>, front: SocketAddr) -> String {
+fn own_config(Task { workload, upstream, pem, .. }: Task<'_>, front: SocketAddr) -> String {
     let protocol = match workload {
         Workload::Dns => "dns",
         Workload::Udp => "udp",
@@ -153,7 +159,7 @@ fn start_nginx(task @ Task { workload, upstream, .. }: Task<'_>, front: SocketAd
     }
 }
 
-fn start_haproxy(Task { workload, upstream, pem }: Task<'_>, front: SocketAddr) -> Server {
+fn start_haproxy(Task { workload, upstream, pem, .. }: Task<'_>, front: SocketAddr) -> Server {
     let (global, tuning) = match workload {
         Workload::TcpBulk => {
             ("tune.pipesize 524288", "mode tcp\n option splice-request\n option splice-response")

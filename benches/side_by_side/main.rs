@@ -18,11 +18,14 @@ mod results;
 mod rig;
 mod workloads;
 
-use std::{path::Path, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use clap::Parser;
 
-use self::{contenders::Contender, rig::Rig, workloads::Workload};
+use self::{rig::Rig, workloads::Workload};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --")]
@@ -35,6 +38,12 @@ struct Args {
     /// Measure nothing, and leave the proxies running for a load tool of your own, until Enter
     #[arg(long, requires = "workloads")]
     serve: bool,
+    /// The evenkeel to measure, such as the one in the image
+    #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_evenkeel"), hide_default_value = true)]
+    binary: PathBuf,
+    /// Another build of evenkeel to measure beside it
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -47,7 +56,7 @@ fn main() -> ExitCode {
     } else {
         args.workloads.as_slice()
     };
-    let rig = Rig::new();
+    let rig = Rig::new(args.binary, args.against);
     if args.serve {
         serve(&rig, workloads);
         return ExitCode::SUCCESS;
@@ -74,7 +83,7 @@ fn serve(rig: &Rig, workloads: &[Workload]) {
     let start = |&workload: &Workload| {
         let upstream = workload.upstream();
         let proxies = rig.start(workload, &upstream);
-        for (contender, proxy) in Contender::all_for(workload).into_iter().zip(&proxies) {
+        for (contender, proxy) in rig.contenders(workload).into_iter().zip(&proxies) {
             println!(
                 "{:<14}{:<12}{}  pid {}",
                 workload.name(),

@@ -23,11 +23,9 @@ impl Measurement {
     }
 
     fn best_peer(&self) -> Option<(Contender, [f64; 3])> {
-        let peers = self
-            .contenders
-            .iter()
-            .enumerate()
-            .filter(|(_, peer)| !matches!(peer, Contender::Evenkeel | Contender::NginxConf));
+        let peers = self.contenders.iter().enumerate().filter(|(_, peer)| {
+            matches!(peer, Contender::Nginx | Contender::Haproxy | Contender::Dnsdist)
+        });
         peers
             .map(|(index, &peer)| (peer, self.ratios(index)))
             .min_by(|a, b| a.1[1].total_cmp(&b.1[1]))

@@ -1,5 +1,7 @@
 //! Runs one workload: the proxy under test on one core, its load and upstream on another.
 
+use std::path::PathBuf;
+
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -18,10 +20,12 @@ pub struct Rig {
     proxy_core: usize,
     load_core: usize,
     pem: NamedTempFile,
+    pub binary: PathBuf,
+    other_build: Option<PathBuf>,
 }
 
 impl Rig {
-    pub fn new() -> Self {
+    pub fn new(binary: PathBuf, other_build: Option<PathBuf>) -> Self {
         let allowed = sched_getaffinity(None).unwrap();
         let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
         let [load_core, .., proxy_core] = cores[..] else {
@@ -32,11 +36,24 @@ impl Rig {
         let (pem, pair) = (NamedTempFile::new().unwrap(), Authority::new().issue("localhost"));
         std::fs::write(&pem, pair.cert + &pair.key).unwrap();
         run_on(load_core);
-        Self { proxy_core, load_core, pem }
+        // The proxies run in directories of their own.
+        let whole = |path: PathBuf| path.canonicalize().expect("there is no such binary");
+        Self {
+            proxy_core,
+            load_core,
+            pem,
+            binary: whole(binary),
+            other_build: other_build.map(whole),
+        }
+    }
+
+    pub fn contenders(&self, workload: Workload) -> Vec<Contender> {
+        let other = self.other_build.as_ref().map(|_| Contender::OtherBuild);
+        Contender::all_for(workload).into_iter().chain(other).collect()
     }
 
     pub fn measure(&self, workload: Workload, rounds: usize) -> Measurement {
-        let (contenders, upstream) = (Contender::all_for(workload), workload.upstream());
+        let (contenders, upstream) = (self.contenders(workload), workload.upstream());
         let mut proxies = self.start(workload, &upstream);
         let mut load = Load::new(workload, &proxies);
         let mut measurement = Measurement { workload, contenders, rounds: Vec::new(), voided: 0 };
@@ -73,12 +90,14 @@ impl Rig {
         measurement
     }
 
-    /// In the order of [`Contender::all_for`].
+    /// In the order of [`Self::contenders`].
     pub fn start(&self, workload: Workload, upstream: &Upstream) -> Vec<Server> {
-        let task = Task { workload, upstream: upstream.address, pem: self.pem.path() };
-        self.on_proxy_core(|| {
-            Contender::all_for(workload).iter().map(|contender| contender.start(task)).collect()
-        })
+        let start = |contender: Contender| {
+            let other = self.other_build.as_ref().filter(|_| contender == Contender::OtherBuild);
+            let (binary, pem) = (other.unwrap_or(&self.binary), self.pem.path());
+            contender.start(Task { workload, upstream: upstream.address, pem, binary })
+        };
+        self.on_proxy_core(|| self.contenders(workload).into_iter().map(start).collect())
     }
 
     pub fn on_proxy_core<T>(&self, start: impl FnOnce() -> T) -> T {

@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use tokio::time::Sleep;
+use tokio::{task::coop::unconstrained, time::Sleep};
 
 /// A deadline that moves later costs nothing: the timer stays where it is, and is corrected when it
 /// fires. So a busy connection never touches the timer wheel.
@@ -24,7 +24,8 @@ impl<'a> Alarm<'a> {
             self.0.as_mut().reset(deadline);
         }
         loop {
-            ready!(self.0.as_mut().poll(cx));
+            // A peer that never pauses uses up the task's turn, and must not keep the timer from it.
+            ready!(Pin::new(&mut unconstrained(self.0.as_mut())).poll(cx));
             if deadline <= self.0.deadline() {
                 return Poll::Ready(());
             }

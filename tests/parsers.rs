@@ -41,6 +41,11 @@ fn a_dns_question_is_read_as_hickory_reads_it() {
 }
 
 #[test]
+fn a_plain_http_exchange_is_passed_on_as_hyper_would() {
+    holds("http", properties::http, 3000);
+}
+
+#[test]
 fn no_ntp_packet_is_both_a_request_and_a_reply() {
     holds("ntp", properties::ntp, 5000);
 }

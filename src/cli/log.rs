@@ -67,7 +67,9 @@ impl Log {
                 .with(ours)
                 .init(),
         }
-        lines.iter().for_each(|lines| log_panics(lines.0.flusher()));
+        if let Some(lines) = &lines {
+            log_panics(lines.0.flusher());
+        }
         if let (Some(error), Target::File(path)) = (failure, target) {
             tracing::warn!("logging to stderr, as {} cannot be opened: {error}", path.display());
         }

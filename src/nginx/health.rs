@@ -43,7 +43,7 @@ impl Lowering {
                 ("grpc_service", ..) if kind == "grpc" => keys.set("service", value, origin),
                 ("match", ..) => {
                     let block = self.require(setting.scope.top().labelled("match", value), check, "a `match` block of that name");
-                    block.into_iter().flat_map(|block| block.inside()).for_each(|test| self.test(test, &mut keys));
+                    block.into_iter().flat_map(Directive::inside).for_each(|test| self.test(test, &mut keys));
                 }
                 ("udp" | "type" | "jitter" | "keepalive_time" | "persistent", ..) => {}
                 ("mandatory", ..) => self.note(check, "has `mandatory`, but a new upstream takes traffic until its first check, which runs at once, has failed"),

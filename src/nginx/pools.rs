@@ -147,7 +147,7 @@ impl Lowering {
             .filter(|letter| !letter.is_control() && !letter.is_whitespace())
             .take(120)
             .collect();
-        let name = pools.names.name(wish, '-');
+        let name = pools.names.name(&wish, '-');
         pools.places.insert(identity, pools.all.len());
         pools.all.push(Pool { name: name.clone(), base, origin: pass.origin, keys });
         name

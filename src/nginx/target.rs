@@ -170,6 +170,6 @@ fn destination<'a>(
     let authority =
         if authority.starts_with("unix:") { authority.trim_end_matches(':') } else { authority };
     upstream
-        .map(|upstream| Destination::Upstream(upstream))
+        .map(Destination::Upstream)
         .or_else(|| address(authority, scheme.port).map(Destination::Address))
 }

@@ -11,10 +11,10 @@ pub struct Unique {
 
 impl Unique {
     /// `wish`, or else that with `joint` and the lowest number that makes it new.
-    pub fn name(&mut self, wish: String, joint: char) -> String {
-        let mut name = wish.clone();
+    pub fn name(&mut self, wish: &str, joint: char) -> String {
+        let mut name = wish.to_owned();
         while name.is_empty() || !self.taken.insert(name.clone()) {
-            let number = self.numbers.entry(wish.clone()).or_insert(1);
+            let number = self.numbers.entry(wish.to_owned()).or_insert(1);
             *number += 1;
             name = format!("{wish}{joint}{number}");
         }

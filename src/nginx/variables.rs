@@ -104,7 +104,7 @@ impl Names {
             .collect();
         let wish =
             if VariableName::try_from(wish.clone()).is_ok() { wish } else { format!("my_{wish}") };
-        self.taken.name(wish, '_')
+        self.taken.name(&wish, '_')
     }
 
     pub fn own(&self, side: Side, name: &str) -> Option<String> {

@@ -15,4 +15,4 @@ mod wire;
 
 pub use configs::{nginx, toml};
 pub use texts::{htpasswd, path, template};
-pub use wire::{client_hello, dns, ntp, proxy_protocol};
+pub use wire::{client_hello, dns, http, ntp, proxy_protocol};

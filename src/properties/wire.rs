@@ -5,6 +5,7 @@ use std::fmt::Debug;
 use crate::wire::{
     Parsed, client_hello as hello,
     dns::{self, Message},
+    http1,
     ntp::{self, Packet, Standing},
     proxy_protocol::{self as proxy, Carrier, Ends, Header},
 };
@@ -37,6 +38,11 @@ pub fn dns(bytes: &[u8]) {
     dns::set_id(&mut refusal, !query.id());
     let read = Message::parse(&refusal).unwrap();
     assert!(read.answers(query) && read.is_whole() && read.id() == !query.id());
+}
+
+/// What is taken for plain is passed on just as hyper would. A zero parts the request from its response.
+pub fn http(bytes: &[u8]) {
+    let _were_both_plain = http1::compare_http_paths(bytes);
 }
 
 /// No packet is both a request and a reply, and a kiss code is safe to log.

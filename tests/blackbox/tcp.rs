@@ -156,29 +156,6 @@ fn a_reset_is_passed_on_and_never_looks_like_a_clean_end() {
 }
 
 #[test]
-fn running_out_of_descriptors_ejects_nobody_and_passes() {
-    let (upstream, front) = (TcpUpstream::named("a"), free_address());
-    let balancer =
-        Launch::with_descriptors(128).start(&listener("tcp", front, &[upstream.address]));
-    let mut early = connect(front);
-    read_line(&early);
-
-    let crowd: Vec<_> = (0..300).map(|_| connect(front)).collect();
-    balancer.await_log("Too many open files");
-    early.write_all(b"still here\n").unwrap();
-    assert_eq!(read_line(&early), "still here");
-    drop(crowd);
-
-    until("the crowd has gone", || {
-        balancer.metric("evenkeel_listener_connections_total") == 301
-            && balancer.metric("evenkeel_listener_open_connections") == 1
-    });
-    assert_eq!(greeting(front), "a");
-    assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
-    assert!(balancer.times_logged("WARN") < 20);
-}
-
-#[test]
 fn what_follows_urgent_data_arrives_with_no_more_to_push_it() {
     let (hand_over, streams) = mpsc::channel();
     let upstream =

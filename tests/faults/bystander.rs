@@ -8,7 +8,7 @@ pub struct Bystander {
     pub balancer: Balancer,
     /// An http listener in front of a good upstream.
     pub front: SocketAddr,
-    pub upstream: HttpUpstream,
+    _upstream: HttpUpstream,
     idle: (u64, u64),
 }
 
@@ -24,7 +24,7 @@ impl Bystander {
         let balancer = Launch { workers: 1, ..launch }.start(&config);
         assert_eq!(get(front, "/").text(), "good");
         let idle = (balancer.metric(TASKS), balancer.process.resident_kib());
-        Self { balancer, front, upstream, idle }
+        Self { balancer, front, _upstream: upstream, idle }
     }
 
     /// On an old connection and on new ones.
@@ -38,7 +38,6 @@ impl Bystander {
     #[track_caller]
     pub fn assert_growth_below(&self, mib: u64) {
         let growth = self.balancer.process.resident_kib().saturating_sub(self.idle.1);
-        println!("memory has grown by {growth} KiB");
         assert!(growth < mib << 10, "memory has grown by {growth} KiB");
     }
 

@@ -11,32 +11,29 @@ use crate::{bystander::Bystander, frames::*, kit::*};
 #[derive(Clone, Copy, PartialEq)]
 enum Answers {
     Read,
+    /// And the balancer has to end the connection.
+    ReadToTheEnd,
     Ignored,
-}
-
-#[derive(Debug, PartialEq)]
-enum Outcome {
-    Closed,
-    /// The balancer has taken all, or has stopped reading.
-    Borne,
 }
 
 /// Sends `opening`, and then `round` for one new stream after another, at an upstream that answers
 /// nothing. A good client is served all the while, and memory stays flat.
-fn flood(answers: Answers, opening: &[u8], round: impl Fn(u32) -> Vec<u8>) -> Outcome {
+fn flood(answers: Answers, opening: &[u8], round: impl Fn(u32) -> Vec<u8>) {
     let silent = TcpUpstream::scripted(|stream| io::copy(&mut &stream, &mut io::sink()).map(drop));
     let front = free_address();
     let rig = Bystander::new(&listener("http", front, &[silent.address]));
     let (load, mut stream) = (rig.load(), connect(front));
-    if answers == Answers::Read {
+    let reader = (answers != Answers::Ignored).then(|| {
         let mut stream = stream.try_clone().unwrap();
-        std::thread::spawn(move || io::copy(&mut stream, &mut io::sink()));
-    } else {
+        stream.set_read_timeout(None).unwrap();
+        std::thread::spawn(move || io::copy(&mut stream, &mut io::sink()))
+    });
+    if reader.is_none() {
         stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
     }
     stream.write_all(&[PREFACE, &frame(SETTINGS, ACK, 0, &[]), opening].concat()).unwrap();
 
-    let (mut ids, mut outcome) = ((3..).step_by(2), Outcome::Borne);
+    let mut ids = (3..).step_by(2);
     for _ in 0..BURSTS {
         let mut burst = Vec::new();
         while burst.len() < BURST {
@@ -45,12 +42,12 @@ fn flood(answers: Answers, opening: &[u8], round: impl Fn(u32) -> Vec<u8>) -> Ou
         let written = stream.write_all(&burst);
         load.await_more(1);
         rig.assert_growth_below(16);
-        match written {
-            Ok(()) => continue,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(_) => outcome = Outcome::Closed,
+        if written.is_err() {
+            break;
         }
-        break;
+    }
+    if let Some(reader) = reader.filter(|_| answers == Answers::ReadToTheEnd) {
+        until("the connection is ended", || reader.is_finished());
     }
     let selector = format!(r#"evenkeel_upstream_picks_total{{upstream="{}"}}"#, silent.address);
     assert!(rig.balancer.metric(&selector) < 2000, "the flood has reached the upstream");
@@ -60,11 +57,10 @@ fn flood(answers: Answers, opening: &[u8], round: impl Fn(u32) -> Vec<u8>) -> Ou
     drop(stream);
     load.finish();
     rig.await_rest();
-    outcome
 }
 
 fn flood_until_closed(opening: &[u8], round: impl Fn(u32) -> Vec<u8>) {
-    assert_eq!(flood(Answers::Read, opening, round), Outcome::Closed);
+    flood(Answers::ReadToTheEnd, opening, round);
 }
 
 #[test]

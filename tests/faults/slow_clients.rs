@@ -1,9 +1,6 @@
 //! Clients that say or take as little as they can.
 
-use std::{
-    io::Write,
-    net::{SocketAddr, TcpStream},
-};
+use std::{io::Write, net::SocketAddr};
 
 use socket2::SockRef;
 
@@ -37,7 +34,9 @@ fn five_thousand_slow_clients_hold_up_no_good_one_and_leave_nothing_behind() {
         load.await_more(2);
     }
     for _ in 0..3 {
-        crowd.iter().for_each(|mut stream: &TcpStream| stream.write_all(b"a").unwrap());
+        for mut stream in &crowd {
+            stream.write_all(b"a").unwrap();
+        }
         load.await_more(5);
     }
     until("all are in", || rig.balancer.metric("evenkeel_listener_open_connections") > 5000);

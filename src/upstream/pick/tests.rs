@@ -37,7 +37,7 @@ fn pool_of(
         credentials: &Credentials::default(),
         workers: NonZeroUsize::MIN,
     };
-    Pool::new(&name, (&pool, protocol), &[], previous, surroundings)
+    Pool::new(&name, (&pool, protocol), &crate::config::Listens::default(), previous, surroundings)
 }
 
 /// On ports 1, 2 and so on.

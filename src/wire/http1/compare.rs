@@ -15,7 +15,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response, header::TRAILER};
+use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client, server, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -28,6 +28,7 @@ use super::{
 };
 
 /// `bytes` are a request, a zero, and its response. Panics where the two ways differ, and says whether both were plain.
+#[must_use]
 pub fn compare_http_paths(bytes: &[u8]) -> bool {
     let mut parts = bytes.splitn(2, |&byte| byte == 0);
     let (request, response) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
@@ -67,12 +68,9 @@ fn compare(request: &[u8], response: &[u8], case: Case) -> bool {
     true
 }
 
-/// Leaves out what is about one hop, and what hyper merely joins into one line.
+/// Leaves out what is about one hop.
 fn pass_on(head: &mut http::response::Parts) {
     head.headers.remove(http::header::CONNECTION);
-    if let Some(first) = head.headers.get(TRAILER).cloned() {
-        head.headers.insert(TRAILER, first);
-    }
 }
 
 /// Without the time of day, which moves on.
@@ -123,7 +121,7 @@ fn through_hyper(request: &[u8], response: &[u8], case: Case) -> Outcome {
         .header_read_timeout(None)
         .preserve_header_case(case == Case::Kept)
         .title_case_headers(case == Case::Kept)
-        .serve_connection(TokioIo::new(&client), service_fn(|request| forward(request)));
+        .serve_connection(TokioIo::new(&client), service_fn(&forward));
     let client_then = if settle(&mut served).is_pending() { Then::GoOn } else { Then::Close };
     drop(served);
     Outcome { client_then, upstream_then: upstream_then.into_inner(), client, upstream }

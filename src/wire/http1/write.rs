@@ -78,11 +78,11 @@ pub fn response(head: &response::Parts, size: Size, asked: Asked<'_>) -> (Vec<u8
     }
 
     let mut speller = Speller::new(asked.case, &head.extensions);
-    let mut line = |name: &HeaderName, value: &[u8]| {
-        speller.write(name, &mut text);
-        end_line(value, &mut text);
+    let mut line = |name: &HeaderName, value: &[u8], text: &mut Vec<u8>| {
+        speller.write(name, text);
+        end_line(value, text);
     };
-    let (mut stated, mut said, mut has_date) = (None, Then::GoOn, false);
+    let (mut stated, mut said, mut has_date, mut last) = (None, Then::GoOn, false, None);
     for (name, value) in &head.headers {
         match *name {
             CONTENT_LENGTH if stated.is_some() || (size == Size::Nothing && !is_head) => continue,
@@ -96,21 +96,27 @@ pub fn response(head: &response::Parts, size: Size, asked: Asked<'_>) -> (Vec<u8
             DATE => has_date = true,
             _ => {}
         }
-        line(name, value.as_bytes());
+        // hyper puts all the values of these two on one line.
+        if last.replace(name) == Some(name) && matches!(*name, CONNECTION | TRAILER) {
+            text.splice(text.len() - 2.., [b", ", value.as_bytes(), b"\r\n"].concat());
+        } else {
+            line(name, value.as_bytes(), &mut text);
+        }
     }
+    let mut line = |name, value: &[u8]| line(&name, value, &mut text);
     if asked.then == Then::Close && said == Then::GoOn && !is_switch {
-        line(&CONNECTION, b"close");
+        line(CONNECTION, b"close");
     }
     match (stated, size) {
-        (None, Size::Unknown) if has_body => line(&TRANSFER_ENCODING, b"chunked"),
-        (None, Size::Nothing | Size::Exact(0)) if has_body => line(&CONTENT_LENGTH, b"0"),
+        (None, Size::Unknown) if has_body => line(TRANSFER_ENCODING, b"chunked"),
+        (None, Size::Nothing | Size::Exact(0)) if has_body => line(CONTENT_LENGTH, b"0"),
         (None, Size::Exact(length @ 1..)) if has_content => {
-            line(&CONTENT_LENGTH, length.to_string().as_bytes())
+            line(CONTENT_LENGTH, length.to_string().as_bytes())
         }
         _ => {}
     }
     if !has_date {
-        line(&DATE, date().as_bytes());
+        line(DATE, date().as_bytes());
     }
     text.extend_from_slice(b"\r\n");
 

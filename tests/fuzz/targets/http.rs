@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(http, evenkeel::unstable::properties::http);

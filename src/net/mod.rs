@@ -4,6 +4,7 @@ pub mod accept;
 pub mod buffers;
 mod census;
 pub mod channel;
+pub mod cork;
 pub mod datagram;
 pub mod dial;
 pub mod inherited;

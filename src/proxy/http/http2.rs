@@ -3,7 +3,7 @@
 use std::{
     cell::Cell,
     future::poll_fn,
-    pin::pin,
+    pin::{Pin, pin},
     rc::Rc,
     task::{Context, Poll, Waker, ready},
     time::{Duration, Instant},
@@ -16,6 +16,7 @@ use h2::{
 };
 use http::{Request, Response, StatusCode, header::DATE};
 use http_body::Body;
+use tokio::io::AsyncWrite;
 
 use super::{
     body::{Funnel, Inflow, Outflow, ResponseBody, SEND_BUFFER, STREAM_WINDOW, UploadState},
@@ -24,14 +25,15 @@ use super::{
     exchange, headers,
 };
 use crate::{
-    net::channel::Channel,
+    net::{channel::Channel, cork::Cork},
     observe::warn_rarely,
     proxy::door::{self, CLOSING_GRACE},
-    runtime::Alarm,
+    runtime::{self, Alarm},
     wire::http1,
 };
 
 pub async fn serve(mut channel: Channel, client: Rc<Client>) {
+    let cork = Cork::new(&mut channel);
     let (handshake, deadline) = {
         let config = &client.listener.get().config;
         let handshake = server::Builder::new()
@@ -42,7 +44,7 @@ pub async fn serve(mut channel: Channel, client: Rc<Client>) {
             .initial_connection_window_size(STREAM_WINDOW * config.max_streams())
             .max_pending_accept_reset_streams(config.max_streams().max(20) as usize)
             .max_send_buffer_size(SEND_BUFFER)
-            .handshake(&mut channel);
+            .handshake(&cork);
         (
             async { handshake.await.map_err(std::io::Error::other) },
             Instant::now() + config.header_timeout(),
@@ -51,7 +53,7 @@ pub async fn serve(mut channel: Channel, client: Rc<Client>) {
     let Ok(connection) = door::in_time(&client.listener, deadline.into(), handshake).await else {
         return;
     };
-    converse(connection, &client).await;
+    converse(connection, &cork, &client).await;
     channel.linger(LINGER).await;
 }
 
@@ -65,7 +67,11 @@ struct Streams {
     cancelled: Cell<(u32, Instant)>,
 }
 
-async fn converse(mut connection: server::Connection<&mut Channel, Bytes>, client: &Rc<Client>) {
+async fn converse<'a, 'c>(
+    mut connection: server::Connection<&'a Cork<&'c mut Channel>, Bytes>,
+    mut cork: &'a Cork<&'c mut Channel>,
+    client: &Rc<Client>,
+) {
     let (now, waker) = (Instant::now(), poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
     let streams = Rc::new(Streams {
         open: Cell::new(0),
@@ -85,10 +91,15 @@ async fn converse(mut connection: server::Connection<&mut Channel, Bytes>, clien
             streams.cancelled.set((0, Instant::now()));
             connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
         }
-        while let Poll::Ready(accepted) = connection.poll_accept(cx) {
+        while let Poll::Ready(accepted) = cork.hold(|| connection.poll_accept(cx)) {
             let Some(Ok((request, reply))) = accepted else { return Poll::Ready(()) };
-            crate::runtime::spawn(Stream::open(client, &streams).serve(request, reply));
+            // Boxed, so that it is not copied at each step of its way to the scheduler.
+            runtime::spawn(Box::pin(Stream::open(client, &streams).serve(request, reply)));
         }
+        let is_flushed = match Pin::new(&mut cork).poll_flush(cx) {
+            Poll::Ready(Err(_)) => return Poll::Ready(()),
+            flushed => flushed.is_ready(),
+        };
 
         let is_busy = streams.open.get() > 0;
         let is_last = client.listener.closing_since().is_some()
@@ -102,7 +113,9 @@ async fn converse(mut connection: server::Connection<&mut Channel, Bytes>, clien
             let deadline = match goodbye {
                 None => quiet_since + client.patience(config),
                 // The end of a response has yet to be written.
-                Some(_) if connection.has_streams() => quiet_since + config.write_timeout(),
+                Some(_) if connection.has_streams() || !is_flushed => {
+                    quiet_since + config.write_timeout()
+                }
                 Some(since) => since.max(quiet_since) + CLOSING_GRACE,
             };
             ready!(alarm.poll(cx, deadline));
@@ -128,7 +141,9 @@ impl Stream {
     }
 
     async fn serve(self, request: Request<RecvStream>, mut reply: SendResponse<Bytes>) {
-        let request = request.map(Funnel::new);
+        let mut request = request.map(Funnel::new);
+        // For `Host` and the forwarding headers. If this fails, so will adding them.
+        let _ = request.headers_mut().try_reserve(3);
         let upload = request.body().clone();
         let Some(response) = self.forward(request, &mut reply).await else {
             return self.count_cancellation();

@@ -1,0 +1,133 @@
+//! Joins many small writes into one. h2 writes and flushes each response by itself, which would cost a
+//! system call, a packet and a TLS record for each.
+
+use std::{
+    cell::{Cell, RefCell},
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// A reference to it reads and writes, so that its owner keeps the say over when bytes leave.
+pub struct Cork<T> {
+    inner: RefCell<T>,
+    held: RefCell<Vec<u8>>,
+    is_in: Cell<bool>,
+}
+
+impl<T: AsyncWrite + Unpin> Cork<T> {
+    pub fn new(inner: T) -> Self {
+        Self { inner: inner.into(), held: RefCell::default(), is_in: Cell::new(false) }
+    }
+
+    /// Small writes in `work` are held back, flushed or not. The caller has to flush afterwards.
+    pub fn hold<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.is_in.set(true);
+        let outcome = work();
+        self.is_in.set(false);
+        outcome
+    }
+
+    fn poll_release(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let (mut inner, mut held) = (self.inner.borrow_mut(), self.held.borrow_mut());
+        while !held.is_empty() {
+            match ready!(Pin::new(&mut *inner).poll_write(cx, &held))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                length if length < held.len() => drop(held.drain(..length)),
+                // An idle connection keeps no buffer.
+                _ => *held = Vec::new(),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for &Cork<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.inner.borrow_mut()).poll_read(cx, buffer)
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for &Cork<T> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let is_held = self.is_in.get() && length <= ROOM / 2;
+        if !is_held || self.held.borrow().len() + length > ROOM {
+            ready!(self.poll_release(cx))?;
+        }
+        if !is_held {
+            return Pin::new(&mut *self.inner.borrow_mut()).poll_write_vectored(cx, parts);
+        }
+        let mut held = self.held.borrow_mut();
+        let room = ROOM - held.len();
+        held.reserve_exact(room);
+        for part in parts {
+            held.extend_from_slice(part);
+        }
+        Poll::Ready(Ok(length))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.is_in.get() {
+            return Poll::Ready(Ok(()));
+        }
+        ready!(self.poll_release(cx))?;
+        Pin::new(&mut *self.inner.borrow_mut()).poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_release(cx))?;
+        Pin::new(&mut *self.inner.borrow_mut()).poll_shutdown(cx)
+    }
+}
+
+/// One TLS record.
+const ROOM: usize = 16 << 10;
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn held_bytes_leave_in_order_at_a_flush_or_when_there_is_no_room() {
+        let (cork, cx) = (Cork::new(Vec::new()), &mut Context::from_waker(Waker::noop()));
+        let mut all = Vec::new();
+        let mut write = |byte: u8, length: usize| {
+            all.extend(vec![byte; length]);
+            let written = Pin::new(&mut &cork).poll_write(cx, &vec![byte; length]);
+            assert!(matches!(written, Poll::Ready(Ok(taken)) if taken == length));
+            assert!(Pin::new(&mut &cork).poll_flush(cx).is_ready());
+            cork.inner.borrow().len()
+        };
+        let gone = cork
+            .hold(|| [write(1, 8000), write(2, 8000), write(3, 500), write(4, 9000), write(5, 1)]);
+        assert_eq!(gone, [0, 0, 16_000, 25_500, 25_500]);
+        assert_eq!(write(6, 1), 25_502);
+        assert!(*cork.inner.borrow() == all);
+        assert_eq!(cork.held.borrow().capacity(), 0);
+    }
+}

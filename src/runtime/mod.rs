@@ -11,5 +11,5 @@ pub use alarm::Alarm;
 pub use blocking::{Chore, off_thread};
 pub use live::Live;
 pub use panic::{LONG_PAUSE, SHORT_PAUSE, panics, persist};
-pub use task::{Task, TaskGroup, spawn};
+pub use task::{Task, TaskGroup, give_way, spawn};
 pub use thread::{Thread, local_runtime};

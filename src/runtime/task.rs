@@ -1,6 +1,6 @@
 //! Tasks. All are started here, so that a panic in any of them is counted.
 
-use std::{cell::Cell, rc::Rc};
+use std::{cell::Cell, future::poll_fn, rc::Rc, task::Poll};
 
 use tokio::{sync::Notify, task::JoinHandle};
 
@@ -80,4 +80,19 @@ impl Drop for Member {
             self.0.emptied.notify_waiters();
         }
     }
+}
+
+/// Lets the tasks that are ready go first. Unlike tokio's `yield_now`, this makes no system call.
+///
+/// A write runs through so much of the kernel that it leaves the caches cold. If each task gives way
+/// before its write, a busy worker does all its parsing in a row, and then all its writing.
+pub fn give_way() -> impl Future<Output = ()> {
+    let mut has_given = false;
+    poll_fn(move |cx| {
+        if std::mem::replace(&mut has_given, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
 }

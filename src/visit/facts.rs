@@ -34,7 +34,7 @@ impl Visit {
         let question =
             if let Detail::Query(question, _) = &self.detail { question.as_ref() } else { None };
         match fact {
-            Fact::ClientIp => show(into, ip(client)),
+            Fact::ClientIp => show_ip(into, ip(client)),
             Fact::ClientIpBytes => match ip(client) {
                 IpAddr::V4(ip) => into.write_all(&ip.octets()).ok(),
                 IpAddr::V6(ip) => into.write_all(&ip.octets()).ok(),
@@ -226,6 +226,17 @@ fn show(into: &mut Vec<u8>, value: impl Display) -> Option<()> {
     write!(into, "{value}").ok()
 }
 
+/// Nearly every config has this for each request, and `Display` takes ten times as long.
+fn show_ip(into: &mut Vec<u8>, ip: IpAddr) -> Option<()> {
+    let IpAddr::V4(ip) = ip else { return show(into, ip) };
+    into.reserve("255.255.255.255.".len());
+    for octet in ip.octets() {
+        let digits = [b'0' + octet / 100, b'0' + octet / 10 % 10, b'0' + octet % 10, b'.'];
+        into.extend_from_slice(&digits[usize::from(octet < 100) + usize::from(octet < 10)..]);
+    }
+    into.pop().map(drop)
+}
+
 /// With three decimals.
 struct Seconds(Duration);
 
@@ -240,3 +251,17 @@ static ZONE: LazyLock<TimeZone> = LazyLock::new(|| TimeZone::try_system().unwrap
 
 static HOSTNAME: LazyLock<String> =
     LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().to_lowercase());
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_shown_as_display_would() {
+        for ip in (0..=255).map(|octet| IpAddr::from([octet, 0, 100, octet])) {
+            let mut text = b"at ".to_vec();
+            show_ip(&mut text, ip).unwrap();
+            assert_eq!(text, format!("at {ip}").as_bytes());
+        }
+    }
+}

@@ -19,7 +19,7 @@ const RESPONSE_LINES: &str = "ETag: \"a\"|set-cookie: a=b|Set-COOKIE: c=d|Conten
 const RULES: &str = "
     request_headers.set.X-Asked = '$method $path'
     response_headers.add.X-ADDED = '$status'
-    route = [{ path = '/own', respond.body = 'mine' }, { path = '/zip', gzip.min_size = 1, buffer_body = true }]";
+    route = [{ path = '/own', respond.body = 'mine' }, { path = '/zip', gzip.min_size = '1B', buffer_body = true }]";
 
 #[test]
 fn neither_client_nor_upstream_can_tell_which_way_an_exchange_has_taken() {

@@ -11,7 +11,8 @@ use crate::{bystander::Bystander, frames::*, kit::*};
 
 fn in_front_of(protocol: &str, upstream: SocketAddr, pool_keys: &str) -> (Bystander, SocketAddr) {
     let front = free_address();
-    let timeout = if protocol == "http" { "response_timeout = '2s'" } else { "" };
+    let timeout =
+        if protocol == "http" { "response_timeout = '2s'\nidle_timeout = '2s'" } else { "" };
     let config = format!(
         "{}{timeout}{}health.check = 'none'\n{pool_keys}",
         pooled_listener(protocol, front),

@@ -4,10 +4,15 @@ use std::net::IpAddr;
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, Version,
-    header::{CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING, UPGRADE},
+    header::{
+        CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION,
+        TE, TRANSFER_ENCODING, UPGRADE,
+    },
     request, response,
     uri::{self, Authority, Scheme},
 };
+
+use smallvec::SmallVec;
 
 use super::failure::Failure;
 use crate::{
@@ -26,6 +31,14 @@ impl Origin {
     pub fn new(ip: IpAddr, is_secure: bool) -> Self {
         let ip = ip.to_canonical();
         Self { ip, is_secure, text: displayed(ip) }
+    }
+
+    fn scheme(&self) -> HeaderValue {
+        if self.is_secure {
+            const { HeaderValue::from_static("https") }
+        } else {
+            const { HeaderValue::from_static("http") }
+        }
     }
 }
 
@@ -89,7 +102,9 @@ pub fn prepare_request(
         headers.insert(CONNECTION, HeaderValue::from_static("te"));
     }
     if !passes {
-        add_forwarding(headers, origin);
+        let chain = trusted.then(|| chain(headers, origin)).flatten();
+        headers.insert(&X_FORWARDED_FOR, chain.unwrap_or_else(|| origin.text.clone()));
+        headers.entry(&X_FORWARDED_PROTO).or_insert(origin.scheme());
     }
 }
 
@@ -166,8 +181,12 @@ pub fn length(headers: &HeaderMap) -> Option<u64> {
 
 /// Makes one length of several that are equal. `None` if they differ, or one is no number.
 fn settle_length(headers: &mut HeaderMap) -> Option<()> {
-    let lines = headers.get_all(CONTENT_LENGTH).into_iter();
     let is_number = |item: &[u8]| !item.is_empty() && item.iter().all(u8::is_ascii_digit);
+    let mut lines = headers.get_all(CONTENT_LENGTH).into_iter();
+    if lines.next().is_none_or(|first| is_number(first.as_bytes()) && lines.next().is_none()) {
+        return Some(());
+    }
+    let lines = headers.get_all(CONTENT_LENGTH).into_iter();
     lines
         .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
         .all(|item| is_number(item.trim_ascii()))
@@ -194,23 +213,43 @@ fn is_chunked(headers: &HeaderMap) -> Option<bool> {
 
 /// Removes the headers that are about one hop (RFC 9110, section 7.6.1), and any that are `unwanted`.
 fn strip(headers: &mut HeaderMap, order: Order, unwanted: impl Fn(&HeaderName) -> bool) {
-    // The two usual tokens name no header that is not removed anyway.
-    let named: Vec<_> = tokens(headers, &CONNECTION)
-        .filter(|token| {
-            !token.eq_ignore_ascii_case(b"keep-alive") && !token.eq_ignore_ascii_case(b"close")
-        })
-        .filter_map(|token| HeaderName::from_bytes(token).ok())
-        .filter(|name| name != HOST && name != CONTENT_LENGTH)
-        .collect();
-    let doomed: Vec<_> =
-        headers.keys().filter(|name| is_hop_by_hop(name) || unwanted(name)).cloned().collect();
-    if let Order::Kept = order {
-        let kept =
-            headers.iter().filter(|(name, _)| !named.contains(name) && !doomed.contains(name));
-        *headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
-    } else {
-        for name in named.iter().chain(&doomed) {
-            headers.remove(name);
+    let mut doomed = SmallVec::<[HeaderName; 4]>::new();
+    for (name, value) in &*headers {
+        if is_hop_by_hop(name) || unwanted(name) {
+            doomed.push(name.clone());
+        }
+        // The two usual values name no header that is not removed anyway.
+        let is = |usual: &[u8]| value.as_bytes().eq_ignore_ascii_case(usual);
+        if matches!(*name, CONNECTION) && !is(b"keep-alive") && !is(b"close") {
+            let named = items(value).filter(|token| !token.eq_ignore_ascii_case(b"close"));
+            let named = named.filter_map(|token| HeaderName::from_bytes(token).ok());
+            doomed.extend(named.filter(|name| name != HOST && name != CONTENT_LENGTH));
+        }
+    }
+    match order {
+        Order::Kept if !doomed.is_empty() => remove_if(headers, |name| doomed.contains(name)),
+        _ => doomed.iter().for_each(|name| drop(headers.remove(name))),
+    }
+}
+
+/// The rest keep their order.
+pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
+    let Some((place, first)) = headers.keys().enumerate().find(|(_, name)| is_unwanted(name))
+    else {
+        return;
+    };
+    if place + 1 == headers.keys_len() {
+        return drop(headers.remove(first.clone()));
+    }
+    let (all, mut name) =
+        (std::mem::replace(headers, HeaderMap::with_capacity(headers.keys_len() + 2)), None);
+    for (next, value) in all {
+        // Only the first of a name's values comes with it.
+        if let Some(next) = next {
+            name = (!is_unwanted(&next)).then_some(next);
+        }
+        if let Some(name) = &name {
+            headers.append(name, value);
         }
     }
 }
@@ -229,11 +268,10 @@ impl Order {
 }
 
 fn is_hop_by_hop(name: &HeaderName) -> bool {
-    [CONNECTION, TE, TRANSFER_ENCODING, UPGRADE].contains(name)
-        || matches!(
-            name.as_str(),
-            "keep-alive" | "proxy-connection" | "proxy-authenticate" | "proxy-authorization"
-        )
+    matches!(
+        *name,
+        CONNECTION | TE | TRANSFER_ENCODING | UPGRADE | PROXY_AUTHENTICATE | PROXY_AUTHORIZATION
+    ) || matches!(name.as_str(), "keep-alive" | "proxy-connection")
 }
 
 /// CGI and the frameworks modelled on it read `X_Real_IP` as `X-Real-IP`, so both spellings count.
@@ -251,19 +289,10 @@ fn is_forwarding(name: &HeaderName) -> bool {
         || (name.len() == 9 && starts_with(b"x-real-ip"))
 }
 
-/// Any forwarding headers still here are a trusted proxy's, and ours go on from them.
-fn add_forwarding(headers: &mut HeaderMap, origin: &Origin) {
+/// Goes on from the hops that a trusted proxy has listed.
+fn chain(headers: &HeaderMap, origin: &Origin) -> Option<HeaderValue> {
     let hops = headers.get_all(&X_FORWARDED_FOR).iter().map(HeaderValue::as_bytes);
-    let chain = headers
-        .contains_key(&X_FORWARDED_FOR)
-        .then(|| joined(hops.chain([origin.text.as_bytes()]), b", "));
-    headers.insert(&X_FORWARDED_FOR, chain.flatten().unwrap_or_else(|| origin.text.clone()));
-    let scheme = if origin.is_secure {
-        const { HeaderValue::from_static("https") }
-    } else {
-        const { HeaderValue::from_static("http") }
-    };
-    headers.entry(&X_FORWARDED_PROTO).or_insert(scheme);
+    joined(hops.chain([origin.text.as_bytes()]), b", ")
 }
 
 /// One value from the parts of others. `None` if all are empty.
@@ -281,11 +310,14 @@ pub fn tokens<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = &'a [u8]> + use<'a> {
-    let lines = headers.get_all(name).into_iter();
-    lines
-        .flat_map(|line| line.as_bytes().split(|&byte| byte == b','))
+    headers.get_all(name).into_iter().flat_map(items)
+}
+
+fn items(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    line.as_bytes()
+        .split(|&byte| byte == b',')
         .map(<[u8]>::trim_ascii)
-        .filter(|token| !token.is_empty())
+        .filter(|item| !item.is_empty())
 }
 
 static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");

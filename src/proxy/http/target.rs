@@ -2,7 +2,7 @@
 
 use http::{Method, StatusCode, Uri, Version, header::HOST, request};
 
-use super::{failure::Failure, headers::displayed};
+use super::failure::Failure;
 use crate::visit::Request;
 
 /// Leaves a target without a host, and one valid Host; or none, from an HTTP/1.0 client that gave none
@@ -30,7 +30,7 @@ pub fn settle(head: &mut request::Parts) -> Result<(), Failure> {
     }
     if let Some(authority) = head.uri.authority() {
         Request::without_port(authority.as_str().as_bytes()).ok_or(Failure::BAD_REQUEST)?;
-        head.headers.insert(HOST, displayed(authority));
+        head.headers.insert(HOST, authority.as_str().try_into().map_err(|_| Failure::BAD_REQUEST)?);
         head.uri = match head.uri.path_and_query() {
             Some(target) if target.as_str().starts_with(path) => Uri::from(target.clone()),
             _ => Uri::try_from(format!("/?{}", head.uri.query().unwrap_or_default()))

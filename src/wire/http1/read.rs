@@ -118,9 +118,8 @@ impl Fields {
                 }
                 _ => {}
             }
-            headers
-                .try_append(name, HeaderValue::from_maybe_shared(bytes.slice_ref(value)).ok()?)
-                .ok()?;
+            let value = HeaderValue::from_maybe_shared(bytes.slice_ref(value)).ok()?;
+            headers.try_append(name, value).ok()?;
         }
         Some(Self { headers, length, then })
     }

@@ -27,6 +27,7 @@ use crate::{
         call::{Call, Phase},
         client::Client,
     },
+    runtime::give_way,
     wire::http1::{
         Case, Then,
         write::{self, Asked, Framing, Size},
@@ -71,6 +72,9 @@ pub async fn answer(
     let body = (framing != Framing::Length(0)).then_some(body);
     let ending = if then == Then::GoOn { Ending::Resting } else { Ending::Closed };
     let mut sending = Sending { text, written: 0, data: Bytes::new(), body, framing, ending };
+    // A body that is at hand ends the exchange here, which frees the upstream's connection.
+    poll_fn(|cx| Poll::Ready(sending.gather(cx).is_ready())).await;
+    give_way().await;
     let mut watch = Watch::new(call, &signs);
     poll_fn(|cx| match sending.poll(cx, &mut socket) {
         Poll::Ready(ending) => Poll::Ready(ending.unwrap_or(Ending::Closed)),

@@ -16,6 +16,7 @@ use super::{Link, http1, http2};
 use crate::{
     config::HttpVersion,
     net::{channel::Channel, dial::DialError},
+    runtime,
     upstream::{Member, Upstream},
     wire::http1::Case,
 };
@@ -94,7 +95,7 @@ impl KeepAlive {
         change: impl FnOnce(&mut Berth) -> R,
     ) -> R {
         if !self.sweeping.replace(true) {
-            crate::runtime::spawn(Self::sweep_until_empty(Rc::downgrade(self)));
+            runtime::spawn(Self::sweep_until_empty(Rc::downgrade(self)));
         }
         change(self.berths.borrow_mut().entry(destination).or_default())
     }

@@ -7,6 +7,7 @@ use http::{
 
 use crate::{
     config::{HeaderMatch, HeaderRules, Spelling},
+    proxy::http::headers::remove_if,
     visit::Visit,
 };
 
@@ -42,17 +43,6 @@ impl Edits<'_> {
             // A map holds 32,768 names, and a head far fewer.
             let _ = headers.try_append(&spelling.name, value);
         }
-    }
-}
-
-/// The rest keep their order.
-pub fn remove_if(headers: &mut HeaderMap, is_unwanted: impl Fn(&HeaderName) -> bool) {
-    if headers.keys().any(&is_unwanted) {
-        *headers = headers
-            .iter()
-            .filter(|(name, _)| !is_unwanted(name))
-            .map(|(name, value)| (name.clone(), value.clone()))
-            .collect();
     }
 }
 

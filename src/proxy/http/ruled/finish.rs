@@ -177,7 +177,7 @@ impl Journey<'_> {
                 .as_ref()
                 .is_none_or(|condition| self.seeing(head, |visit| visit.holds(condition)));
         if is_wanted {
-            edits::remove_if(&mut head.headers, |name| {
+            headers::remove_if(&mut head.headers, |name| {
                 name == CONTENT_LENGTH || name == ACCEPT_RANGES
             });
             head.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));

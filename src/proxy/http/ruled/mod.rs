@@ -47,7 +47,7 @@ pub async fn respond(
     let settled =
         target::settle(&mut head).and_then(|()| headers::settle_framing(&mut head.headers));
     if listener.config.drop_odd_headers == Some(true) {
-        edits::remove_if(&mut head.headers, |name| {
+        headers::remove_if(&mut head.headers, |name| {
             !name.as_str().bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
         });
     }

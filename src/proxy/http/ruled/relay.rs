@@ -110,7 +110,7 @@ impl Journey<'_> {
             head.headers.remove(UPGRADE);
         }
         if !self.is_asked_for() && self.origin != Origin::Guard {
-            edits::remove_if(&mut head.headers, |name| CONDITIONS.contains(name));
+            headers::remove_if(&mut head.headers, |name| CONDITIONS.contains(name));
         }
         // A trusted proxy's own chain names the client already.
         let is_trusted = config
@@ -239,7 +239,7 @@ impl Journey<'_> {
             return Err(Stop::Bare(Failure::Refused(status), Box::new(headers)));
         }
         if let Some(hidden) = &rules.hide_headers {
-            edits::remove_if(response.headers_mut(), |name| {
+            headers::remove_if(response.headers_mut(), |name| {
                 hidden.iter().any(|hidden| hidden.name == name)
             });
         }

@@ -13,6 +13,7 @@ use crate::{
         body::{RequestBody, StreamError},
         link::{Fate, SendError},
     },
+    runtime::give_way,
     wire::http1::{
         Case, LONGEST_RESPONSE_HEAD, Spellings, Then,
         read::{self, Reply},
@@ -25,6 +26,7 @@ pub async fn write(
     mut text: Vec<u8>,
     mut body: RequestBody,
 ) -> Result<(), SendError> {
+    give_way().await;
     // Whatever comes before the request is no answer to it.
     if let Poll::Ready(stray) = poll_fn(|cx| Poll::Ready(channel.poll_bytes(cx))).await {
         return Err(SendError {

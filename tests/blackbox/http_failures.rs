@@ -268,29 +268,6 @@ fn a_client_that_closes_or_resets_its_connection_cancels_its_request() {
 }
 
 #[test]
-fn a_steady_upload_goes_on_after_its_response_has_ended() {
-    let (report, received) = std::sync::mpsc::channel();
-    let upstream = TcpUpstream::scripted(move |stream| {
-        let mut reader = BufReader::new(&stream);
-        let mut request = Message::read_head(&mut reader)?;
-        (&stream).write_all(&response(202, ""))?;
-        request.read_body(&mut reader)?;
-        report.send(request.body.len()).map_err(std::io::Error::other)
-    });
-    let (_balancer, front) = in_front_of(upstream.address, "idle_timeout = '2s'");
-    let mut client = HttpClient::connect(front);
-    assert_eq!(
-        client.request("PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: 60\r\n\r\n").status(),
-        202
-    );
-    for _ in 0..60 {
-        let_pass(50);
-        client.write(".");
-    }
-    assert_eq!(received.recv_timeout(PATIENCE), Ok(60));
-}
-
-#[test]
 fn odd_framing_from_an_upstream_is_mended_or_gives_502() {
     for (method, answer, status) in [
         ("HEAD", "HTTP/1.1 200 OK\r\nContent-Length: 2\r\nContent-Length: 2\r\n\r\n", 200),

@@ -30,6 +30,7 @@ mod http2;
 mod http_failures;
 mod http_limits;
 mod http_paths;
+mod late_uploads;
 mod library;
 mod manifests;
 mod manual;

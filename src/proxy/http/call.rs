@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    future::poll_fn,
     pin::Pin,
     rc::Rc,
     sync::Arc,
@@ -11,7 +12,10 @@ use std::{
 
 use tokio::time::Sleep;
 
-use super::body::{Upload, UploadState};
+use super::{
+    body::{Upload, UploadState},
+    client::Client,
+};
 use crate::{
     net::channel::Channel,
     rules::Permit,
@@ -115,6 +119,18 @@ impl Call {
 
     pub fn upload_state(&self) -> UploadState {
         self.upload.borrow().as_ref().map_or(UploadState::Done, |upload| upload.state.get())
+    }
+
+    /// An upload can outlast its response, for as long as it moves.
+    pub async fn finish_upload(&self, client: &Client) {
+        let Some(upload) = self.late_upload.take() else { return };
+        let (mut finished, since) = (Box::pin(upload.finished()), Instant::now());
+        let deadline = || self.last_progress(since) + client.listener.get().plan.root.body_timeout;
+        poll_fn(|cx| match finished.as_mut().poll(cx) {
+            Poll::Pending => self.poll_deadline(cx, deadline()),
+            finished @ Poll::Ready(()) => finished,
+        })
+        .await;
     }
 
     /// When the upload last moved, if that was after `since`.

@@ -162,7 +162,7 @@ impl Stream {
         } else if !self.respond(Outflow::new(body, stream)).await {
             return;
         }
-        self.finish_upload().await;
+        self.call.finish_upload(&self.client).await;
         // Dropping an upload resets its stream, and some clients then drop the response too.
         if !upload.is_end_stream() {
             let _ = Box::pin(tokio::time::timeout(LINGER, upload.discard())).await;
@@ -219,17 +219,6 @@ impl Stream {
             Poll::Ready(false)
         })
         .await
-    }
-
-    /// An upload can outlast its response, for as long as it moves.
-    async fn finish_upload(&self) {
-        let Some(upload) = self.call.late_upload.take() else { return };
-        let (mut finished, since) = (pin!(upload.finished()), Instant::now());
-        let deadline =
-            || self.call.last_progress(since) + self.client.listener.get().plan.root.body_timeout;
-        while tokio::time::timeout_at(deadline().into(), &mut finished).await.is_err()
-            && Instant::now() < deadline()
-        {}
     }
 
     fn count_cancellation(&self) {

@@ -79,7 +79,6 @@ fn rest(
 }
 
 async fn end(mut guarded: Guarded, ending: Ending, client: &Client, call: &Call, exit: &Exit) {
-    call.late_upload.take();
     let Some(mut channel) = guarded.0.take_if(|_| !matches!(ending, Ending::CutShort)) else {
         return;
     };
@@ -104,6 +103,8 @@ async fn end(mut guarded: Guarded, ending: Ending, client: &Client, call: &Call,
     if unread || channel.is_secure() {
         Box::pin(channel.linger(LINGER)).await;
     }
+    drop(channel);
+    call.finish_upload(client).await;
 }
 
 /// Without a length, only a reset tells a cut response from a whole one. So that is how a connection
@@ -132,6 +133,7 @@ async fn respond(
     call: &Rc<Call>,
     request: Request<Inflow>,
 ) -> Result<Response<ResponseBody>, HangUp> {
+    call.finish_upload(client).await;
     let version = request.version();
     let mut response = exchange::respond(client, call, request).await;
     if call.hangs_up() {

@@ -30,11 +30,11 @@ impl<'a> Watch<'a> {
     pub fn deadline(&mut self, config: &config::Listener) -> Option<Instant> {
         let pause = || self.call.read_timeout().unwrap_or(config.idle_timeout());
         let patience = match self.call.phase() {
-            Phase::Forwarding => return None,
+            // The next request may have come in while the last response is still being written.
             _ if self.signs.is_blocked.get() => config.write_timeout(),
             Phase::Responding if self.signs.ended_late.get() => pause().min(DESERTED),
             Phase::Responding => pause(),
-            Phase::Idle => return None,
+            Phase::Forwarding | Phase::Idle => return None,
         };
         Some(self.last_progress() + patience)
     }

@@ -61,7 +61,7 @@ impl Link {
     /// reads the response meanwhile. Also gives back the link, unless that task needs it.
     pub fn split_off_upload(self, is_uploading: bool) -> (Option<Self>, Option<Task>) {
         match self {
-            Self::Http1(mut connection) if is_uploading => {
+            Self::Http1(mut connection) if is_uploading || connection.has_unwritten() => {
                 let task = Task::spawn(async move {
                     poll_fn(|cx| connection.poll_settled(cx)).await;
                     connection.release();

@@ -117,6 +117,10 @@ impl General {
         self.sender.poll_ready(cx).map(drop)
     }
 
+    pub fn has_unwritten(&self) -> bool {
+        self.output.get() == Output::Unflushed
+    }
+
     pub fn is_free(&mut self) -> bool {
         self.sender.is_ready() || (self.is_open() && self.sender.is_ready())
     }

@@ -124,6 +124,11 @@ impl Connection {
         general.poll_settled(cx)
     }
 
+    /// Whether some of the request still waits in hyper's hands.
+    pub fn has_unwritten(&self) -> bool {
+        matches!(&self.state, State::Lent(general) if general.has_unwritten())
+    }
+
     pub fn into_channel(self) -> Option<Channel> {
         let State::Lent(general) = self.state else { return None };
         general.into_tunnel()

@@ -217,3 +217,14 @@ fn a_name_server_that_multiplies_its_records_takes_no_more_memory_than_those_tha
     let growth = balancer.process.memory_kib("VmHWM:") - before;
     assert!(growth < 24 << 10, "memory has grown by {growth} KiB");
 }
+
+#[test]
+fn an_http2_upstream_that_allows_no_streams_collects_no_connections() {
+    let settings = http2::Settings { max_streams: Some(0), ..http2::Settings::default() };
+    let upstream = http2::Upstream::at(free_address(), settings, |_, _| async { Ok(()) });
+    let (rig, front) = in_front_of("http", upstream.address, "protocol = 'http2'");
+    for _ in 0..10 {
+        assert_eq!(get(front, "/").status(), 502);
+    }
+    rig.await_rest();
+}

@@ -227,7 +227,13 @@ fn strip(headers: &mut HeaderMap, order: Order, unwanted: impl Fn(&HeaderName) -
         }
     }
     match order {
-        Order::Kept if !doomed.is_empty() => remove_if(headers, |name| doomed.contains(name)),
+        Order::Kept if !doomed.is_empty() => {
+            // `Connection` can name thousands.
+            doomed.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
+            remove_if(headers, |name| {
+                doomed.binary_search_by_key(&name.as_str(), HeaderName::as_str).is_ok()
+            });
+        }
         _ => doomed.iter().for_each(|name| drop(headers.remove(name))),
     }
 }

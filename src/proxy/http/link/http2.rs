@@ -22,6 +22,7 @@ use crate::{
         body::{Funnel, Inflow, Outflow, RequestBody, SEND_BUFFER, STREAM_WINDOW, StreamError},
         headers,
     },
+    runtime,
     wire::http1::LONGEST_RESPONSE_HEAD,
 };
 
@@ -66,6 +67,10 @@ impl Connections {
                 "{error}; the pool says `protocol = \"http2\"`, but does the upstream speak it?"
             ))
         })?;
+        // Otherwise each request would leave another connection behind.
+        if connection.sender.current_max_send_streams() == 0 {
+            return Err(DialError::Http2("the upstream allows no streams".to_owned()));
+        }
         self.open.borrow_mut().push(connection.clone());
         Ok(Stream::on(&connection))
     }
@@ -110,7 +115,7 @@ impl Connection {
             }
         }
         let (wanted, unwanted) = oneshot::channel();
-        crate::runtime::spawn(async move {
+        runtime::spawn(async move {
             // Errors reach the streams. Without any, the connection says goodbye by itself.
             let farewell = async {
                 let _ = unwanted.await;

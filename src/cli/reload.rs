@@ -82,6 +82,7 @@ impl Reloader {
                 match server.apply(bundle).await {
                     Ok(()) => {
                         self.running = digest;
+                        warn_of_notes(&source);
                         None
                     }
                     Err(problem) => Some((Some(digest), source.report(vec![problem]))),
@@ -98,6 +99,13 @@ impl Reloader {
             server.state().reject(report.to_string());
         }
         self.rejected = rejection;
+    }
+}
+
+/// Those of an nginx.conf are many and mostly harmless, so they are left to `check`.
+pub fn warn_of_notes(source: &Source) {
+    for note in source.notes().iter().filter(|_| source.lowered().is_none()) {
+        tracing::warn!("{note}");
     }
 }
 
@@ -124,6 +132,9 @@ async fn read_on_cue(
             _ = hang_up.recv() => read(Cause::Hup).await,
             Some(reading) = async { Some(watcher.as_mut()?.next(async || read(Cause::Change).await).await) } => reading,
         };
+        if let (Some(watcher), Cause::Hup) = (&mut watcher, reading.cause) {
+            watcher.forget();
+        }
         if let (Some(watcher), Ok((_, loaded))) = (&mut watcher, &reading.content) {
             watcher.also(&loaded.files);
         }

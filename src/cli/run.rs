@@ -26,9 +26,7 @@ pub async fn from_args(args: args::Run, sockets: io::Result<Inherited>) -> Resul
         let first = Reloader::start(args.input(), follow)?;
         user::switch(&first.source, &first.bundle.config)?
             .inspect(|warning| tracing::warn!("{warning}"));
-        for note in first.source.notes().iter().filter(|_| first.source.lowered().is_none()) {
-            tracing::warn!("{note}");
-        }
+        super::reload::warn_of_notes(&first.source);
         Process::with_file(first, sockets?).await?
     };
     process.serve(Manner::Own).await

@@ -35,6 +35,14 @@ struct Stamp {
     identity: (u64, u64),
     size: u64,
     changed: (i64, i64),
+    is_directory: bool,
+}
+
+impl Stamp {
+    /// Whether it is another file than `earlier`, and so was put in place whole.
+    fn replaces(self, earlier: Option<Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.identity != self.identity)
+    }
 }
 
 /// Shared with inotify's thread.
@@ -99,6 +107,11 @@ impl Watcher {
         self.rewatch();
     }
 
+    /// Says that the files have been read by other means, in a state that is not known here.
+    pub fn forget(&mut self) {
+        self.seen.fill(None);
+    }
+
     /// Waits for a change, and returns what `read` made of the files while they stood still.
     /// Cancelling this loses nothing.
     pub async fn next<T>(&mut self, read: impl AsyncFn() -> T) -> T {
@@ -110,19 +123,17 @@ impl Watcher {
                 continue;
             }
             self.rewatch();
+            let changes = || (0..stamps.len()).filter(|&place| stamps[place] != self.seen[place]);
             // A file that was put in place whole needs no time. One that is missing may be in the
             // middle of an editor's save, and of one that only the poll noticed we know nothing.
-            let replaced = stamps.iter().zip(&self.seen).all(|(stamp, seen)| {
-                stamp == seen
-                    || stamp.is_some_and(|stamp| {
-                        seen.is_none_or(|seen| seen.identity != stamp.identity)
-                    })
-            });
+            let replaced = changes()
+                .all(|place| stamps[place].is_some_and(|stamp| stamp.replaces(self.seen[place])));
+            let changed: Vec<_> = changes().map(|place| self.paths[place].clone()).collect();
             tokio::time::sleep(if replaced && hinted { SETTLE } else { QUIET }).await;
-            self.until_closed_and_quiet().await;
-            if self.stamps() == stamps {
+            self.until_closed_and_quiet(&changed).await;
+            if self.has_stood_still(&stamps) {
                 let content = read().await;
-                if self.stamps() == stamps {
+                if self.has_stood_still(&stamps) {
                     self.seen = stamps;
                     return content;
                 }
@@ -130,9 +141,15 @@ impl Watcher {
         }
     }
 
-    async fn until_closed_and_quiet(&mut self) {
+    /// A directory may never do so, for the sake of files that are not ours. Its change counts in the next round.
+    fn has_stood_still(&self, since: &[Option<Stamp>]) -> bool {
+        let is_directory = |stamp: &Option<Stamp>| stamp.is_some_and(|stamp| stamp.is_directory);
+        self.stamps().iter().zip(since).all(|(now, then)| now == then || is_directory(now))
+    }
+
+    async fn until_closed_and_quiet(&mut self, paths: &[PathBuf]) {
         let mut warn_at = Some(Instant::now() + LONG_WRITE);
-        while let Some(path) = self.paths.iter().find(|path| self.is_being_written(path)) {
+        while let Some(path) = paths.iter().find(|path| self.is_being_written(path)) {
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 tracing::warn!(
                     "{} is still being written; it applies once it is closed, or on HUP",
@@ -164,6 +181,7 @@ impl Watcher {
                 identity: (file.dev(), file.ino()),
                 size: file.size(),
                 changed: (file.ctime(), file.ctime_nsec()),
+                is_directory: file.is_dir(),
             })
         };
         self.paths.iter().map(stamp).collect()

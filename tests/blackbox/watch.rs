@@ -5,6 +5,7 @@ use std::{
     io::Write,
     net::SocketAddr,
     os::unix::fs::symlink,
+    path::PathBuf,
     time::{Duration, SystemTime},
 };
 
@@ -196,4 +197,68 @@ fn a_file_behind_symlinks_is_followed_through_edits_and_moves_of_its_directory()
     fs::write(elsewhere.path().join("1/lb.toml"), preamble.clone() + &stage.config(2)).unwrap();
     balancer.await_generation(3);
     assert_eq!(stage.serving(), 2);
+}
+
+/// Serves an nginx.conf that includes `conf.d/*.conf`, of which there is one. Gives that directory too.
+fn with_includes(config: &str) -> (Balancer, PathBuf) {
+    let mut launch = Launch::new();
+    let directory = launch.directory.path().join("conf.d");
+    fs::create_dir(&directory).unwrap();
+    fs::write(directory.join("a.conf"), "# nothing").unwrap();
+    fs::write(launch.path(), config).unwrap();
+    launch.command.env("EVENKEEL_ADMIN", launch.admin.to_string());
+    (launch.start_on_existing_file(), directory)
+}
+
+fn including(front: SocketAddr, version: u8) -> String {
+    format!("stream {{ include conf.d/*.conf; server {{ listen {front}; return {version}; }} }}")
+}
+
+#[test]
+fn other_files_that_come_and_go_in_an_included_directory_hold_up_no_change() {
+    let front = free_address();
+    let (balancer, directory) = with_includes(&including(front, 1));
+    fs::write(&balancer.path, including(front, 2)).unwrap();
+    until("the change applies", || {
+        fs::write(directory.join("state"), "")
+            .and(fs::remove_file(directory.join("state")))
+            .unwrap();
+        balancer.generation() == 2
+    });
+}
+
+#[test]
+fn an_unchanged_file_that_is_open_for_writing_holds_up_no_change_to_another() {
+    let front = free_address();
+    let (balancer, directory) = with_includes(&including(front, 1));
+    // After this, the included file is no longer new to the watcher.
+    balancer.replace_file(including(front, 2));
+    balancer.await_generation(2);
+    let _open = File::options().append(true).open(directory.join("a.conf")).unwrap();
+    balancer.replace_file(including(front, 3));
+    balancer.await_generation(3);
+}
+
+#[test]
+fn a_link_that_is_turned_back_just_after_a_hup_applies_again() {
+    let (stage, launch) = (Stage::new(), Launch::new());
+    let root = launch.directory.path().to_owned();
+    for version in 0..2 {
+        let directory = root.join(format!("releases/{version}"));
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join("config"), launch.preamble() + &stage.config(version)).unwrap();
+    }
+    // No directory that is watched sees this.
+    let point_at = |version: &str| {
+        symlink(version, root.join("releases/next")).unwrap();
+        fs::rename(root.join("releases/next"), root.join("releases/current")).unwrap();
+    };
+    point_at("0");
+    symlink("releases/current/config", launch.path()).unwrap();
+    let balancer = launch.start_on_existing_file();
+    point_at("1");
+    balancer.hang_up();
+    balancer.await_generation(2);
+    point_at("0");
+    until("the first serves again", || stage.serving() == 0);
 }

@@ -147,7 +147,7 @@ pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> Delivery {
 /// Whether ICMP has said that an earlier datagram reached nobody.
 pub fn is_refusal(error: &io::Error) -> bool {
     use libc::{EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ENONET, ENOPROTOOPT};
-    // All that Linux makes of "destination unreachable". EACCES is a firewall's reject in IPv6.
+    // Linux tells a socket only of the kinds that it takes for final. EACCES is a firewall's reject in IPv6.
     matches!(
         error.raw_os_error(),
         Some(ECONNREFUSED | EHOSTUNREACH | ENETUNREACH | EHOSTDOWN | ENONET | ENOPROTOOPT | EACCES)

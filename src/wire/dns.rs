@@ -26,11 +26,7 @@ impl<'a> Message<'a> {
         if bytes.len() >= HEADER && bytes[2] & RESPONSE != 0 {
             return Err(BadQuery::IsResponse);
         }
-        // A query with no question asks for a cookie, which takes a record (RFC 7873, section 5.4).
-        let asks_something = |message: &Self| {
-            !message.question.is_empty() || !message.is_standard() || message.count(3) > 0
-        };
-        Self::parse(bytes).filter(asks_something).filter(Self::is_whole).ok_or(BadQuery::Malformed)
+        Self::parse(bytes).filter(Self::is_whole).ok_or(BadQuery::Malformed)
     }
 
     /// Reads the header and the question.
@@ -118,14 +114,19 @@ impl<'a> Message<'a> {
 
     /// Whether every record that the header counts is there.
     pub fn is_whole(&self) -> bool {
-        let skip_record = |rest: &'a [u8], _| {
+        self.record_types().count() == self.record_count()
+    }
+
+    /// Of the records, as far as they are whole.
+    fn record_types(self) -> impl Iterator<Item = u16> {
+        let mut rest = self.records;
+        let next = move || {
             let (fixed, data) =
                 rest.get(name_length(rest, Pointers::Allowed)?..)?.split_first_chunk::<10>()?;
-            data.get(usize::from(u16::from_be_bytes([fixed[8], fixed[9]]))..)
+            rest = data.get(usize::from(u16::from_be_bytes([fixed[8], fixed[9]]))..)?;
+            Some(u16::from_be_bytes([fixed[0], fixed[1]]))
         };
-        (0..self.count(1) + self.count(2) + self.count(3))
-            .try_fold(self.records, skip_record)
-            .is_some()
+        std::iter::from_fn(next).take(self.record_count())
     }
 
     /// The REFUSED that answers this query. It is never longer than the query.
@@ -134,16 +135,21 @@ impl<'a> Message<'a> {
         header[..6].copy_from_slice(&self.header[..6]);
         header[2] = RESPONSE | (header[2] & (OPCODE | RECURSION_DESIRED));
         header[3] = REFUSED;
-        [&header, self.question].concat()
+        // The answer to a query with EDNS must have it too (RFC 6891, section 6.1.1).
+        let has_edns = self.record_types().any(|kind| kind == OPT);
+        header[11] = has_edns.into();
+        [&header[..], self.question, if has_edns { BARE_EDNS } else { &[] }].concat()
     }
 
     fn opcode(self) -> u8 {
         (self.header[2] & OPCODE) >> 3
     }
 
-    /// The number of entries in a section, from 0 for the questions to 3 for the additional records.
-    fn count(self, section: usize) -> u32 {
-        u16::from_be_bytes([self.header[4 + 2 * section], self.header[5 + 2 * section]]).into()
+    /// In the three sections after the question.
+    fn record_count(self) -> usize {
+        let count =
+            |at: usize| usize::from(u16::from_be_bytes([self.header[at], self.header[at + 1]]));
+        count(6) + count(8) + count(10)
     }
 }
 
@@ -202,6 +208,10 @@ const NOERROR: u8 = 0;
 const NXDOMAIN: u8 = 3;
 const REFUSED: u8 = 5;
 
+/// An OPT record without options, which offers 1,232 bytes. No record is shorter.
+const BARE_EDNS: &[u8] = &[0, 0, 41, 4, 208, 0, 0, 0, 0, 0, 0];
+
+const OPT: u16 = 41;
 const IXFR: u16 = 251;
 const AXFR: u16 = 252;
 
@@ -255,7 +265,6 @@ mod tests {
         let fault = |bytes: &[u8]| Message::query(bytes).err();
         assert_eq!(fault(&with(asking("a", 1), &[(2, RESPONSE)])), Some(BadQuery::IsResponse));
         for bytes in [
-            vec![0; HEADER],
             with([asking("a", 1), asking("a", AXFR).split_off(HEADER)].concat(), &[(5, 2)]),
             with(asking("a", 1), &[(HEADER, 0xc0)]),
             with(asking("a", 1), &[(11, 1)]),
@@ -264,6 +273,7 @@ mod tests {
             assert_eq!(fault(&bytes), Some(BadQuery::Malformed), "{bytes:?}");
         }
         assert_eq!(fault(&asking(&["a"; 127].join("."), 1)), None);
+        assert_eq!(fault(&[0; HEADER]), None);
         assert_eq!(fault(&with([&[0; HEADER], EDNS].concat(), &[(11, 1)])), None);
     }
 
@@ -275,6 +285,16 @@ mod tests {
             is(with(asking("a", 6), &[(2, UPDATE << 3)]))
                 && is(with(asking("a", 6), &[(2, NOTIFY << 3)]))
         );
+    }
+
+    #[test]
+    fn a_refusal_has_edns_just_if_its_query_has() {
+        let plain = asking("a", IXFR);
+        let extended = with([&plain, EDNS].concat(), &[(11, 1)]);
+        for (query, types) in [(plain, &[][..]), (extended, &[OPT])] {
+            let refusal = Message::query(&query).unwrap().refusal();
+            assert_eq!(Message::parse(&refusal).unwrap().record_types().collect::<Vec<_>>(), types);
+        }
     }
 
     proptest! {

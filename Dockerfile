@@ -10,7 +10,7 @@ WORKDIR /src
 ENV RUSTFLAGS="-C target-feature=+crt-static" CARGO_PROFILE_RELEASE_STRIP=symbols
 # The dependencies alone, so that a change to the source does not build them again.
 COPY Cargo.toml Cargo.lock ./
-RUN for target in src tests/peers tests/cluster benches/side_by_side; do \
+RUN for target in src tests/peers tests/cluster tests/soak benches/side_by_side benches/parts; do \
       mkdir -p $target && echo 'fn main() {}' > $target/main.rs; \
     done \
  && touch src/lib.rs \
@@ -20,7 +20,8 @@ COPY src src
 RUN touch src/lib.rs src/main.rs \
  && cargo build --locked --release --target "$(rustc --print host-tuple)" \
  && install -D target/*/release/evenkeel /out/usr/local/bin/evenkeel \
- && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/ca-certificates.crt
+ && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/ca-certificates.crt \
+ && install -d -m 1777 /out/tmp
 
 FROM ${SHELL_IMAGE} AS nginx
 COPY --from=build /out/ /

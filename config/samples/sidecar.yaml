@@ -41,5 +41,7 @@ spec:
         - name: app
           image: your-app:1.0
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          # Requests still arrive for a moment after the pod is told to stop.
+          lifecycle: {preStop: {sleep: {seconds: 5}}}
       volumes:
         - {name: config, configMap: {name: app-proxy}}

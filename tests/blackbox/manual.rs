@@ -181,3 +181,32 @@ fn every_command_has_examples_in_its_help_a_row_in_the_manual_and_completions() 
         );
     }
 }
+
+#[test]
+fn every_link_leads_to_a_file_and_to_a_heading_in_it() {
+    let anchor = |heading: &str| -> String {
+        let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        words.chars().filter(|&letter| letter.is_alphanumeric() || "-_".contains(letter)).collect()
+    };
+    let pages = files_in("docs").into_iter().filter(|path| path.extension().unwrap() == "md");
+    let mut links = 0;
+    for path in pages.chain([Path::new(env!("CARGO_MANIFEST_DIR")).join("README.md")]) {
+        let text = fs::read_to_string(&path).unwrap();
+        let targets = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for target in targets.filter(|target| !target.contains("://")) {
+            let (file, heading) = target.split_once('#').unwrap_or((target, ""));
+            let file = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let has_heading = || {
+                let text = fs::read_to_string(&file).unwrap();
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == heading)
+            };
+            assert!(
+                file.exists() && (heading.is_empty() || has_heading()),
+                "{target} in {}",
+                path.display()
+            );
+            links += 1;
+        }
+    }
+    assert!(links > 50);
+}

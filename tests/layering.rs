@@ -55,10 +55,10 @@ fn only_sys_may_allow_unsafe_code() {
     assert_eq!(allowing, ["sys"]);
 }
 
-/// A panic in any other task would not be counted. The controller and the demo have no such count.
+/// A panic in any other task would not be counted. The demo's upstreams have no such count.
 #[test]
 fn only_the_runtime_starts_the_tasks_of_a_server() {
-    let exempt = ["runtime", "controller", "cli::demo"];
+    let exempt = ["runtime", "cli::demo"];
     let starting: Vec<_> = sources()
         .into_iter()
         .filter(|(module, _)| !exempt.iter().any(|exempt| module.starts_with(exempt)))

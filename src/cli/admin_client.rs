@@ -8,15 +8,12 @@ use std::{
 
 use bytes::Bytes;
 use http::{Request, header, request};
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 
 use super::{Error, args::Target};
 use crate::{
     config::{Endpoint, ListenAddress, UpstreamAddress},
-    net::{dial, stream::Stream},
-    runtime::Task,
+    net::{dial, fetch::fetch, stream::Stream},
     source::{Input, Token},
 };
 
@@ -91,31 +88,14 @@ impl AdminClient {
     }
 
     async fn ask(&self, request: request::Builder) -> Result<Bytes, AdminError> {
-        let request = request
-            .header(header::HOST, "evenkeel")
-            .body(Empty::<Bytes>::new())
-            .map_err(|error| self.strange(error))?;
         let exchange = async {
             let stream = self
                 .connect()
                 .await
                 .map_err(|cause| AdminError::Unreachable(self.address.clone(), cause))?;
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(stream))
-                    .await
-                    .map_err(|error| self.strange(error))?;
-            let _connection = Task::spawn(async { drop(connection.await) });
-            let (head, body) = sender
-                .send_request(request)
-                .await
-                .map_err(|error| self.strange(error))?
-                .into_parts();
-            let body = Limited::new(body, MAX_ANSWER)
-                .collect()
-                .await
-                .map_err(|error| self.strange(error))?
-                .to_bytes();
-            if head.status.is_success() {
+            let (status, body) =
+                fetch(stream, request, MAX_ANSWER).await.map_err(|error| self.strange(error))?;
+            if status.is_success() {
                 return Ok(body);
             }
             let said: String = String::from_utf8_lossy(&body)
@@ -123,7 +103,7 @@ impl AdminClient {
                 .take_while(|character| !character.is_control())
                 .take(300)
                 .collect();
-            Err(AdminError::Refused(format!("{}: {said}", head.status)))
+            Err(AdminError::Refused(format!("{status}: {said}")))
         };
         tokio::time::timeout(PATIENCE, exchange)
             .await

@@ -8,7 +8,7 @@ use kube::{
 };
 use serde_json::Value;
 
-use super::admin::Metrics;
+use super::metrics::Metrics;
 use crate::nginxlb::{Kind, crd};
 
 pub const MANAGER: &str = "evenkeel";
@@ -43,7 +43,14 @@ impl Cluster {
     }
 }
 
-/// The client's own timeout is long enough for a watch.
+pub async fn connect() -> kube::Result<Client> {
+    let mut config = kube::Config::infer().await.map_err(kube::Error::InferConfig)?;
+    // kube puts no limit on the list that begins a watch. The watch itself ends within 295 s.
+    (config.read_timeout, config.reset_reader_on_write) = (Some(Duration::from_secs(310)), true);
+    config.try_into()
+}
+
+/// The client's own timeout has to be long enough for a watch.
 pub async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(Duration::from_secs(30), request)
         .await

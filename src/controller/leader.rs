@@ -2,13 +2,16 @@
 //!
 //! Only this process's own clock is read for expiry, since those of two nodes may differ.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
 
 use k8s_openapi::{
     api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp,
 };
 use kube::{Api, api::PostParams};
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout, timeout_at};
 
 use super::cluster::{self, Cluster};
 use crate::observe::warn_rarely;
@@ -36,13 +39,15 @@ impl<'a> Leadership<'a> {
         Self { cluster, leases: Api::default_namespaced(cluster.client.clone()), name, identity }
     }
 
-    pub async fn acquire(&self) {
+    /// Gives the time from which its term counts.
+    pub async fn acquire(&self) -> Instant {
         tracing::info!(lease = self.name, identity = self.identity, "waiting to lead");
         let mut unchanged = (None, Instant::now());
-        loop {
+        let since = loop {
+            let began = Instant::now();
             let attempt = async {
                 let lease = self.leases.get_opt(&self.name).await?;
-                self.cluster.metrics.set_connected();
+                self.cluster.metrics.is_connected.store(true, Relaxed);
                 let version =
                     lease.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
                 if version != unchanged.0 {
@@ -54,22 +59,25 @@ impl<'a> Leadership<'a> {
                 if is_free { self.take(lease).await.map(|()| true) } else { Ok(false) }
             };
             match cluster::in_time(attempt).await {
-                Ok(true) => break,
+                Ok(true) => break began,
                 Err(error) if cluster::code(&error) != Some(409) => {
                     warn_rarely!("cannot reach the Lease: {}", cluster::words(&error))
                 }
                 _ => {}
             }
             sleep(RETRY).await;
-        }
-        self.cluster.metrics.set_leading();
+        };
+        self.cluster.metrics.is_leading.store(true, Relaxed);
         tracing::info!("leading");
+        since
     }
 
-    /// Returns if the Lease is lost, and before another can take it for having run out.
-    pub async fn keep(&self) {
+    /// Returns if the Lease is lost, and before another can take it for having run out. Others count from a
+    /// write, so this counts from before it, and not from an answer that may be late.
+    pub async fn keep(&self, mut since: Instant) {
         let renew = async || loop {
             sleep(RETRY).await;
+            let began = Instant::now();
             let attempt = async {
                 match self.leases.get_opt(&self.name).await? {
                     Some(lease) if holder(&lease) != Some(&self.identity) => Ok(false),
@@ -77,11 +85,13 @@ impl<'a> Leadership<'a> {
                 }
             };
             match attempt.await {
-                Ok(is_ours) => break is_ours,
+                Ok(is_ours) => break is_ours.then_some(began),
                 Err(error) => warn_rarely!("cannot renew the Lease: {}", cluster::words(&error)),
             }
         };
-        while timeout(RENEWAL, renew()).await == Ok(true) {}
+        while let Ok(Some(began)) = timeout_at((since + RENEWAL).into(), renew()).await {
+            since = began;
+        }
     }
 
     /// Lets the next one lead at once.

@@ -9,6 +9,7 @@ mod cache;
 mod cluster;
 mod handover;
 mod leader;
+mod metrics;
 mod pods;
 mod publish;
 mod reconcile;
@@ -28,9 +29,11 @@ use kube::runtime::{
 use tokio::sync::mpsc;
 
 use self::{
-    admin::Metrics, cache::Cache, cluster::Cluster, leader::Leadership, reconcile::Reconciler,
+    cache::Cache, cluster::Cluster, leader::Leadership, metrics::Metrics, reconcile::Reconciler,
 };
-use crate::{config::ListenAddress, nginxlb::Surroundings, observe::warn_rarely};
+use crate::{
+    config::ListenAddress, nginxlb::Surroundings, observe::warn_rarely, runtime::contained,
+};
 
 pub struct Settings {
     pub surroundings: Surroundings,
@@ -57,14 +60,13 @@ pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<(
         .map(|address| admin::serve(address, metrics.clone()))
         .transpose()
         .map_err(Error::Admin)?;
-    let client =
-        kube::Client::try_default().await.map_err(|error| Error::NoCluster(error.into()))?;
+    let client = cluster::connect().await.map_err(|error| Error::NoCluster(error.into()))?;
     let cluster = Cluster { client, namespace: settings.namespace, metrics };
     let leadership = Leadership::new(&cluster);
     let lead = async {
-        leadership.acquire().await;
+        let since = leadership.acquire().await;
         tokio::select! {
-            () = leadership.keep() => {}
+            () = leadership.keep(since) => {}
             () = work(&cluster, settings.surroundings) => {}
         }
     };
@@ -93,7 +95,8 @@ async fn work(cluster: &Cluster, surroundings: Surroundings) {
 
     let passes = controller.run(
         async |object, reconciler: Arc<Reconciler>| {
-            Ok::<_, Infallible>(Action::requeue(reconciler.pass(&object).await))
+            let pause = contained(reconciler.pass(&object)).await;
+            Ok::<_, Infallible>(Action::requeue(pause.unwrap_or(reconcile::AT_REST)))
         },
         |_, never, _| match *never {},
         reconciler.clone(),

@@ -2,15 +2,11 @@
 
 use std::{error::Error, net::SocketAddr, time::Duration};
 
-use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::{Request, header::HOST};
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::rt::TokioIo;
+use http::{Request, StatusCode};
 use kube::api::Patch;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::net::TcpStream;
 
 use super::{
     apply::Estate,
@@ -18,7 +14,11 @@ use super::{
     cluster,
     seen::{Detail, NUDGE, Pod},
 };
-use crate::nginxlb::Kind;
+use crate::{
+    config::Endpoint,
+    net::{dial, fetch::fetch},
+    nginxlb::Kind,
+};
 
 pub struct Asked {
     pub name: String,
@@ -75,15 +75,11 @@ async fn ask((name, pod): (String, Pod)) -> Asked {
 }
 
 async fn status(admin: SocketAddr) -> Result<Answer, Box<dyn Error + Send + Sync>> {
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(TcpStream::connect(admin).await?))
-            .await?;
-    let request = Request::get("/status").header(HOST, "evenkeel").body(Empty::<Bytes>::new())?;
-    let exchange = async move {
-        let body = sender.send_request(request).await?.into_body();
-        Ok(serde_json::from_slice(&Limited::new(body, MAX_ANSWER).collect().await?.to_bytes())?)
-    };
-    tokio::join!(exchange, connection).0
+    let stream = dial::Options::default().stream(&Endpoint::Ip(admin)).await?;
+    match fetch(stream, Request::get("/status"), MAX_ANSWER).await? {
+        (StatusCode::OK, body) => Ok(serde_json::from_slice(&body)?),
+        (status, _) => Err(format!("its admin listener answers {status}").into()),
+    }
 }
 
 impl Asked {

@@ -246,7 +246,7 @@ fn rollout(family: &Family, name: &str) -> Rollout {
 }
 
 /// No watch tells of an upstream that goes down.
-const AT_REST: Duration = Duration::from_secs(10);
+pub const AT_REST: Duration = Duration::from_secs(10);
 
 /// The kubelet takes about a second.
 const BETWEEN_NUDGES: Duration = Duration::from_millis(1500);

@@ -9,7 +9,8 @@ use kube::{
     runtime::{
         WatchStreamExt,
         reflector::ObjectRef,
-        watcher::{self, Event, watcher},
+        utils::Backoff,
+        watcher::{self, DefaultBackoff, Event, watcher},
     },
 };
 use tokio::sync::{mpsc, oneshot};
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     nginxlb::{Exposure, Kind, names},
     observe::warn_rarely,
-    runtime::Task,
+    runtime::{LONG_PAUSE, Task, persist},
 };
 
 type Changes = mpsc::Sender<ObjectRef<DynamicObject>>;
@@ -48,13 +49,13 @@ pub async fn start(cluster: &Cluster, cache: &Arc<Cache>, changes: &Changes) -> 
             changes: changes.clone(),
             filling: Some(filling),
         };
-        tasks.push(Task::spawn(async move {
+        tasks.push(Task::spawn(persist(LONG_PAUSE, async move || {
             if kind == Kind::Route {
                 watch.follow_while_served().await
             } else {
                 watch.follow().await
             }
-        }));
+        })));
         let _ = filled.await;
     }
     tasks
@@ -65,7 +66,10 @@ impl Watch {
         let (kind, (key, value)) = (self.kind, names::MANAGED_BY);
         let config = watcher::Config::default().labels(&format!("{key}={value}")).page_size(PAGE);
         let (mut events, mut listed) = (
-            pin!(watcher(self.cluster.all(&cluster::type_of(kind)), config).default_backoff()),
+            pin!(
+                watcher(self.cluster.all(&cluster::type_of(kind)), config)
+                    .backoff(Patient::default())
+            ),
             HashSet::new(),
         );
         let key = |object: &DynamicObject| Key {
@@ -149,6 +153,23 @@ async fn serves_routes(cluster: &Cluster) -> Option<bool> {
             .flat_map(|group| &group.versions)
             .any(|version| version.group_version == Kind::Route.api_version()),
     )
+}
+
+/// kube takes the start of each list for a success, and so would repeat one that fails every second. This one is
+/// reset only by two quiet minutes.
+#[derive(Default)]
+struct Patient(DefaultBackoff);
+
+impl Iterator for Patient {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        self.0.next()
+    }
+}
+
+impl Backoff for Patient {
+    fn reset(&mut self) {}
 }
 
 const DISCOVERY: Duration = Duration::from_secs(5);

@@ -7,6 +7,8 @@ pub mod channel;
 pub mod cork;
 pub mod datagram;
 pub mod dial;
+#[cfg(feature = "cli")]
+pub mod fetch;
 pub mod inherited;
 pub mod listen;
 mod pipe;

@@ -7,7 +7,7 @@
 use std::{
     io,
     os::fd::{AsFd, BorrowedFd},
-    pin::{Pin, pin},
+    pin::Pin,
     task::{Context, Poll, ready},
 };
 
@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{channel::Channel, pipe::Pipe, scratch, stream::Stream};
 use crate::{
+    runtime::ask_for_another_turn,
     sys::Readiness,
     visit::{Cut, Detail},
 };
@@ -189,8 +190,7 @@ impl Direction {
                 Poll::Pending => return,
             }
         }
-        // This asks for another turn once the event loop has looked at the other sockets.
-        let _ = pin!(tokio::task::yield_now()).poll(cx);
+        ask_for_another_turn(cx);
     }
 
     fn poll_round(&mut self, cx: &mut Context<'_>, from: &Stream, to: &mut Stream) -> Poll<State> {

@@ -10,6 +10,8 @@ mod thread;
 pub use alarm::Alarm;
 pub use blocking::{Chore, off_thread};
 pub use live::Live;
+#[cfg(feature = "controller")]
+pub use panic::contained;
 pub use panic::{LONG_PAUSE, SHORT_PAUSE, panics, persist};
-pub use task::{Task, TaskGroup, give_way, spawn};
+pub use task::{Task, TaskGroup, ask_for_another_turn, give_way, spawn};
 pub use thread::{Thread, local_runtime};

@@ -18,12 +18,17 @@ pub fn panics() -> u64 {
 /// For work that many clients depend on, such as a listener or a health check. After a panic and
 /// `pause`, it begins anew.
 pub async fn persist(pause: Duration, mut work: impl AsyncFnMut()) {
-    while (Contained { future: work() }).await.is_none() {
+    while contained(work()).await.is_none() {
         tokio::time::sleep(pause).await;
     }
 }
 
-/// `None` if `work` panics. The panic hook has then reported that.
+/// `None` if `future` panics. The panic hook has then reported that.
+pub fn contained<F: Future>(future: F) -> impl Future<Output = Option<F::Output>> {
+    Contained { future }
+}
+
+/// The same for work that does not wait.
 pub(super) fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
     // What tasks share is kept right by guards, which unwinding drops.
     let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
@@ -34,10 +39,10 @@ pub(super) fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 pin_project! {
-    /// Gives `None` if `future` panics. Written out, since an `async fn` would hold it twice.
-    pub(super) struct Contained<F> {
+    /// Written out, since an `async fn` would hold it twice.
+    struct Contained<F> {
         #[pin]
-        pub future: F,
+        future: F,
     }
 }
 

@@ -1,14 +1,20 @@
 //! Tasks. All are started here, so that a panic in any of them is counted.
 
-use std::{cell::Cell, future::poll_fn, rc::Rc, task::Poll};
+use std::{
+    cell::Cell,
+    future::poll_fn,
+    pin::pin,
+    rc::Rc,
+    task::{Context, Poll},
+};
 
 use tokio::{sync::Notify, task::JoinHandle};
 
-use super::panic::Contained;
+use super::panic::contained;
 
 /// A task on this thread that ends by itself.
 pub fn spawn(future: impl Future<Output = ()> + 'static) {
-    tokio::task::spawn_local(Contained { future });
+    tokio::task::spawn_local(contained(future));
 }
 
 /// A task on this thread that ends when its handle is dropped.
@@ -16,7 +22,7 @@ pub struct Task(JoinHandle<Option<()>>);
 
 impl Task {
     pub fn spawn(future: impl Future<Output = ()> + 'static) -> Self {
-        Self(tokio::task::spawn_local(Contained { future }))
+        Self(tokio::task::spawn_local(contained(future)))
     }
 
     /// Ends the task, and waits until all that it owned is dropped.
@@ -95,4 +101,10 @@ pub fn give_way() -> impl Future<Output = ()> {
         cx.waker().wake_by_ref();
         Poll::Pending
     })
+}
+
+/// Has the task polled again once the event loop has looked at the other sockets.
+pub fn ask_for_another_turn(cx: &mut Context<'_>) {
+    // tokio keeps the waker, whatever becomes of this future.
+    let _ = pin!(tokio::task::yield_now()).poll(cx);
 }

@@ -93,13 +93,8 @@ impl Workers {
 
     /// Returns if any worker ends.
     pub async fn death(&self) {
-        let mut closings: Vec<_> =
-            self.workers.iter().map(|(_, mailbox)| Box::pin(mailbox.closed())).collect();
-        std::future::poll_fn(|cx| {
-            let mut polls = closings.iter_mut().map(|closing| closing.as_mut().poll(cx));
-            polls.find(std::task::Poll::is_ready).unwrap_or(std::task::Poll::Pending)
-        })
-        .await;
+        let closings = self.workers.iter().map(|(_, mailbox)| Box::pin(mailbox.closed()));
+        futures_util::future::select_all(closings).await;
     }
 
     /// Ends the workers, and all that they still serve.

@@ -36,7 +36,7 @@ use crate::{
         datagram::{ClientSocket, Left, SocketSet, Token, with_inbox},
     },
     observe::{DropReason, warn_rarely},
-    runtime::Alarm,
+    runtime::{Alarm, ask_for_another_turn},
     sys::{BATCH, Inbox, Outgoing, ReturnPath},
 };
 
@@ -123,8 +123,8 @@ pub async fn serve(sockets: Rc<Sockets>, live: Rc<LiveListener>) {
                 return Poll::Pending;
             }
         }
-        // This asks for another turn once the event loop has looked at the other sockets.
-        pin!(tokio::task::yield_now()).poll(cx)
+        ask_for_another_turn(cx);
+        Poll::Pending
     };
     live.drive(poll).await;
 }

@@ -1,0 +1,67 @@
+//! What the controller counts of itself.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
+
+use crate::observe::Counter;
+
+#[derive(Default)]
+pub struct Metrics {
+    /// Those that went through, and those that have to be repeated.
+    pub passes: [Counter; 2],
+    pub writes: Counter,
+    pub is_connected: AtomicBool,
+    pub is_leading: AtomicBool,
+    resources: AtomicU32,
+}
+
+impl Metrics {
+    pub fn set_resources(&self, count: usize) {
+        self.resources.store(count.try_into().unwrap_or(u32::MAX), Relaxed);
+    }
+
+    pub fn text(&self) -> prometheus::Result<String> {
+        let registry = Registry::new_custom(Some("evenkeel_controller".to_owned()), None)?;
+        for (name, help, value) in [
+            (
+                "leader",
+                "Whether this replica holds the Lease.",
+                self.is_leading.load(Relaxed).into(),
+            ),
+            ("resources", "The resources that it looks after.", self.resources.load(Relaxed)),
+        ] {
+            let gauge = IntGauge::new(name, help)?;
+            gauge.set(value.into());
+            registry.register(Box::new(gauge))?;
+        }
+        let passes = IntCounterVec::new(
+            Opts::new("reconciles_total", "Passes over a resource."),
+            &["result"],
+        )?;
+        for (result, count) in ["ok", "error"].iter().zip(&self.passes) {
+            passes.with_label_values(&[result]).inc_by(count.get());
+        }
+        let writes =
+            IntCounter::new("writes_total", "Changes asked of the API server, but for the Lease.")?;
+        writes.inc_by(self.writes.get());
+        registry.register(Box::new(passes))?;
+        registry.register(Box::new(writes))?;
+        TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_series_is_there_from_the_start() {
+        let text = Metrics::default().text().unwrap();
+        let series: Vec<_> =
+            text.lines().filter_map(|line| line.strip_prefix("evenkeel_controller_")).collect();
+        let passes =
+            [r#"reconciles_total{result="error"} 0"#, r#"reconciles_total{result="ok"} 0"#];
+        assert_eq!(series, ["leader 0", passes[0], passes[1], "resources 0", "writes_total 0"]);
+    }
+}

@@ -58,7 +58,7 @@ impl Usage {
                 && now.descriptors <= self.descriptors
                 && now.pipes <= self.pipes + SPARE_PIPE_ENDS
                 && now.tasks <= self.tasks
-                && now.threads <= self.threads + 1
+                && now.threads <= self.threads + SPARE_THREADS
                 && now.kib <= most
         };
         let now = loop {
@@ -87,6 +87,9 @@ const LONGEST_KEPT: Duration = Duration::from_secs(60);
 
 /// Two workers, with four pipes each.
 const SPARE_PIPE_ENDS: usize = 2 * 4 * 2;
+
+/// Those that render `/metrics` stay for as long as it is asked for, and take turns at it.
+const SPARE_THREADS: u64 = 3;
 
 /// In KiB.
 const SLACK: u64 = 4 << 10;

@@ -81,19 +81,30 @@ fn its_end_arrives_though_the_connection_ends_with_it() {
     }
 }
 
-/// How much the sockets take varies, so this tries lengths that leave each amount in the balancer.
 #[test]
 fn its_end_arrives_at_a_slow_upstream_though_the_next_request_has_come() {
-    let rig = Hasty::new(response(202, ""), "");
-    for length in (1..=40).map(|step| step * 100_000) {
-        let client = rig.begin(length, "");
+    // Gives the bytes that the sockets took before the upstream began to read.
+    let upload = |length: usize| {
+        let rig = Hasty::new(response(202, ""), "");
+        let mut client = rig.begin(length, "");
         let all = [&vec![b'.'; length][..], b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"].concat();
+        let mut passed = 0;
         std::thread::scope(|scope| {
             scope.spawn(|| client.0.get_ref().write_all(&all).unwrap());
-            let_pass(30);
+            until("the upload stands still", || {
+                let_pass(200);
+                let now = rig.balancer.metric("evenkeel_upstream_bytes_total");
+                std::mem::replace(&mut passed, now) == now
+            });
             rig.assert_gets(length);
         });
-        assert_eq!({ client }.response().status(), 202);
+        assert_eq!(client.response().status(), 202);
+        usize::try_from(passed).unwrap()
+    };
+    // With these lengths, the balancer itself holds the end.
+    let room = upload(16 << 20);
+    for more in [20_000, 60_000, 100_000] {
+        upload(room + more);
     }
 }
 

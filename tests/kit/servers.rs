@@ -113,7 +113,7 @@ impl Server {
     /// One thread of HAProxy, with `sections` after its defaults.
     pub fn haproxy(address: SocketAddr, sections: &str) -> Self {
         let config = format!(
-            "global\n nbthread 1\n maxconn 4096\n\
+            "global\n nbthread 1\n\
              defaults\n timeout connect 5s\n timeout client 60s\n timeout server 60s\n{sections}\n"
         );
         Self::spawn(

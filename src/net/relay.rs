@@ -166,8 +166,15 @@ enum State {
 }
 
 enum Backlog {
-    Copied(Bytes),
+    /// Boxed, since every connection has room for two.
+    Copied(Box<Bytes>),
     Spliced(Pipe),
+}
+
+impl Backlog {
+    fn of(bytes: &[u8]) -> Self {
+        Self::Copied(Box::new(Bytes::copy_from_slice(bytes)))
+    }
 }
 
 impl Direction {
@@ -251,8 +258,7 @@ impl Direction {
                 Poll::Ready(Ok(written)) => &buffer.filled()[written..],
                 Poll::Pending => buffer.filled(),
             };
-            self.backlog =
-                (!rest.is_empty()).then(|| Backlog::Copied(Bytes::copy_from_slice(rest)));
+            self.backlog = (!rest.is_empty()).then(|| Backlog::of(rest));
             Poll::Ready(State::Open)
         })
     }
@@ -270,7 +276,7 @@ impl Direction {
         if rest.is_empty() || behind == State::ReadFailed {
             return behind;
         }
-        self.backlog = Some(Backlog::Copied(Bytes::copy_from_slice(rest)));
+        self.backlog = Some(Backlog::of(rest));
         after_write(written.map(drop).map_err(Into::into))
     }
 

@@ -8,6 +8,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use futures_util::FutureExt;
 use tokio::{sync::Notify, task::JoinHandle};
 
 use super::panic::contained;
@@ -51,19 +52,16 @@ pub struct TaskGroup {
 }
 
 impl TaskGroup {
-    /// Holds `guard` until the task ends. Takes a function and not its future, which the task would
-    /// have to keep room for twice.
-    pub fn spawn<F: Future<Output = ()>>(
+    /// Holds `guard` until the task ends.
+    pub fn spawn(
         self: &Rc<Self>,
         guard: impl Sized + 'static,
-        run: impl FnOnce() -> F + 'static,
+        future: impl Future<Output = ()> + 'static,
     ) {
         self.running.set(self.running.get() + 1);
         let member = Member(self.clone());
-        spawn(async move {
-            run().await;
-            drop((guard, member));
-        });
+        // An `async` block would keep room for `future` twice.
+        spawn(future.map(move |()| drop((guard, member))));
     }
 
     pub fn is_empty(&self) -> bool {

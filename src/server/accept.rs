@@ -71,19 +71,14 @@ impl Acceptor {
     fn start(&self, accepted: Accepted, live: &Rc<LiveListener>) {
         let listener = live.get();
         let open = OpenConnection::count(listener.counters.clone());
+        let (live, exit, group) = (live.clone(), self.exit.clone(), &self.connections);
         match listener.config.protocol {
             Protocol::Http => {
-                let (live, keep_alive, exit) =
-                    (live.clone(), self.keep_alive.clone(), self.exit.clone());
-                self.connections.spawn(open, move || http::serve(accepted, live, keep_alive, exit));
+                group.spawn(open, http::serve(accepted, live, self.keep_alive.clone(), exit))
             }
-            Protocol::Dns => {
-                let live = live.clone();
-                self.connections.spawn(open, move || tcp::dns::serve(accepted, live));
-            }
+            Protocol::Dns => group.spawn(open, tcp::dns::serve(accepted, live)),
             Protocol::Tcp | Protocol::Udp | Protocol::Ntp => {
-                let (live, exit) = (live.clone(), self.exit.clone());
-                self.connections.spawn(open, move || tcp::serve(accepted, live, exit));
+                group.spawn(open, tcp::serve(accepted, live, exit))
             }
         }
     }

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{FutureExt, future::OptionFuture};
 use tokio::time::Instant;
 
 use super::{KeepAlive, headers::Origin, http1, http2};
@@ -72,20 +73,21 @@ impl Client {
     }
 }
 
-pub async fn serve(
+pub fn serve(
     accepted: Accepted,
     listener: Rc<LiveListener>,
     links: Rc<KeepAlive>,
     exit: Rc<Exit>,
-) {
-    // Each stage is boxed, so that a connection carries room only for the one that it is in.
-    match Box::pin(open(accepted, listener, links)).await {
-        Some((channel, client, Speech::Http1)) => {
-            Box::pin(http1::serve(channel, client, &exit)).await
-        }
-        Some((channel, client, Speech::Http2)) => Box::pin(http2::serve(channel, client)).await,
-        None => {}
-    }
+) -> impl Future<Output = ()> {
+    // The other stages are boxed, so that a task is only as large as an idle HTTP/1 connection.
+    let opening = Box::pin(open(accepted, listener, links));
+    opening.then(move |opened| {
+        OptionFuture::from(opened.map(|(channel, client, speech)| match speech {
+            Speech::Http1 => http1::serve(channel, client, exit).left_future(),
+            Speech::Http2 => Box::pin(http2::serve(channel, client)).right_future(),
+        }))
+        .map(drop)
+    })
 }
 
 enum Speech {
@@ -152,3 +154,20 @@ async fn sniff(channel: &mut Channel, listener: &LiveListener) -> io::Result<Opt
 
 /// How long input that nobody wants is read and thrown away.
 pub const LINGER: Duration = Duration::from_secs(2);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proxy::http::call::Call;
+
+    #[test]
+    fn an_idle_client_holds_no_room_for_a_request() {
+        fn size_of_future<F: Future>(
+            _: impl Fn(Accepted, Rc<LiveListener>, Rc<KeepAlive>, Rc<Exit>) -> F,
+        ) -> usize {
+            size_of::<F>()
+        }
+        let size = size_of_future(serve) + size_of::<Client>() + size_of::<Call>();
+        assert!(size <= 560, "{size} bytes");
+    }
+}

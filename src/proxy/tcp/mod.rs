@@ -12,19 +12,22 @@ use self::connect::{Joined, connect};
 use super::{Exit, LiveListener, tunnel};
 use crate::net::{accept::Accepted, relay::Relay};
 
-pub async fn serve(accepted: Accepted, live: Rc<LiveListener>, exit: Rc<Exit>) {
-    // Boxed, so that a connection does not carry the state of dialling for the rest of its life.
-    let (mut relay, _claims) = match Box::pin(connect(accepted, &live)).await {
-        Some(Joined { client, upstream, claims, .. }) => {
-            (Box::new(Relay::new(client, upstream)), claims)
-        }
-        None => return,
-    };
-    relay.half_close = live.get().config.half_close != Some(false);
-    let idle_timeout = live.get().config.idle_timeout();
-    // A stream may last for days, and must not keep an old config in memory.
-    drop(live);
-    tunnel::run(&mut relay, tunnel::Talk::InTurns, idle_timeout, &exit).await;
+pub fn serve(
+    accepted: Accepted,
+    live: Rc<LiveListener>,
+    exit: Rc<Exit>,
+) -> impl Future<Output = ()> {
+    // A stream may last for days, and must keep neither the state of dialling nor an old config in memory.
+    let opening = Box::pin(async move {
+        let Joined { client, upstream, claims, .. } = connect(accepted, &live).await?;
+        let (mut relay, config) = (Box::new(Relay::new(client, upstream)), &live.get().config);
+        relay.half_close = config.half_close != Some(false);
+        Some((relay, config.idle_timeout(), claims))
+    });
+    async move {
+        let Some((mut relay, idle_timeout, _claims)) = opening.await else { return };
+        tunnel::run(&mut relay, tunnel::Talk::InTurns, idle_timeout, &exit).await;
+    }
 }
 
 #[cfg(test)]
@@ -39,6 +42,6 @@ mod tests {
             size_of::<F>()
         }
         let size = size_of_future(serve) + size_of::<Relay>();
-        assert!(size <= 900, "{size} bytes");
+        assert!(size <= 640, "{size} bytes");
     }
 }

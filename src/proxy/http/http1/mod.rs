@@ -33,18 +33,20 @@ use crate::{
     wire::http1::read,
 };
 
-pub async fn serve(channel: Channel, client: Rc<Client>, exit: &Exit) {
+pub fn serve(channel: Channel, client: Rc<Client>, exit: Rc<Exit>) -> impl Future<Output = ()> {
     let (mut guarded, call) = (Guarded(Some(channel)), Rc::new(Call::default()));
-    let Some(channel) = &mut guarded.0 else { return };
     // Each stage is boxed, so that an idle connection carries room for none.
-    let ending = loop {
-        let Some(bytes) = rest(channel, &client, &call).await else { break Ending::Closed };
-        let ending = Box::pin(converse(bytes, channel, &client, &call)).await;
-        if ending != Ending::Resting {
-            break ending;
-        }
-    };
-    Box::pin(end(guarded, ending, &client, &call, exit)).await;
+    async move {
+        let Some(channel) = &mut guarded.0 else { return };
+        let ending = loop {
+            let Some(bytes) = rest(channel, &client, &call).await else { break Ending::Closed };
+            let ending = Box::pin(converse(bytes, channel, &client, &call)).await;
+            if ending != Ending::Resting {
+                break ending;
+            }
+        };
+        Box::pin(end(guarded, ending, &client, &call, &exit)).await;
+    }
 }
 
 async fn converse(bytes: Bytes, channel: &mut Channel, client: &Client, call: &Rc<Call>) -> Ending {

@@ -59,7 +59,7 @@ fn a_controller_waits_for_its_crd_and_is_ready_meanwhile() {
     });
     let_pass(2500);
     rig.install(crd[0]);
-    rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+    rig.established(CRD);
     rig.serve("lb", IDLE);
     let log = rig.kubectl("logs deployment/evenkeel-controller");
     assert!(log.matches("waiting:").count() == 1 && !log.contains("WARN"), "{log}");

@@ -102,7 +102,7 @@ fn helm_can_keep_to_one_namespace_and_follow_the_earlier_operators_crd() {
         "ServiceMonitor",
     );
     rig.apply(&schemaless("fcloudy.com", "v1alpha1", "NginxLB"));
-    rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+    rig.established(CRD);
     rig.apply(&resource("old", &web(upstream.address)));
     let (release, uid) =
         (Release(rig.namespace.clone()), rig.get("nginxlb/old")["metadata"]["uid"].take());

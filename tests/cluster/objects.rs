@@ -19,7 +19,7 @@ fn spec(entries: &[&str]) -> String {
 fn mistakes_are_refused_at_apply_and_what_the_earlier_operator_took_is_not() {
     let mut rig = Rig::empty();
     rig.install(&std::fs::read_to_string(format!("{ROOT}/config/crd/nginxlbs.yaml")).unwrap());
-    rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+    rig.established(CRD);
     let apply = |entries: &[&str]| {
         rig.kubectl_with("apply --dry-run=server -f -", &resource("lb", &spec(entries)))
     };

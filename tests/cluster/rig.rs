@@ -50,7 +50,7 @@ impl Rig {
     pub fn with_controller() -> Self {
         let mut rig = Self::empty();
         rig.install(&rig.kustomized());
-        rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+        rig.established(CRD);
         rig.rolled_out("evenkeel-controller");
         rig
     }
@@ -87,10 +87,14 @@ impl Rig {
             .unwrap();
             self.install(&schemaless(group, version, kind));
         }
-        self.kubectl(&format!(
-            "wait crd/{}s.{group} --for condition=Established",
-            kind.to_lowercase()
-        ));
+        self.established(&format!("crd/{}s.{group}", kind.to_lowercase()));
+    }
+
+    /// `kubectl wait` fails at once on a CRD so new that its conditions are still null.
+    pub fn established(&self, crd: &str) {
+        eventually("the CRD is established", || {
+            self.kubectl_with(&format!("wait {crd} --for condition=Established"), "").is_ok()
+        });
     }
 
     pub fn enforce(&self, level: &str) {

@@ -81,7 +81,7 @@ fn two_resources_of_one_namespace_are_taken_over_in_place_and_no_request_is_lost
     rig.enforce("baseline");
     rig.install_crd("routes.crd.yaml", "route.openshift.io/v1", "Route");
     rig.install(&schemaless("fcloudy.com", "v1alpha1", "NginxLB"));
-    rig.kubectl(&format!("wait {CRD} --for condition=Established"));
+    rig.established(CRD);
 
     let resources = [("one", 32287), ("two", 32288)];
     for (name, node_port) in resources {

@@ -1,6 +1,6 @@
 //! One round of a workload against one proxy.
 
-use std::{fs, net::SocketAddr, time::Duration};
+use std::{fs, net::SocketAddr, process::Command, time::Duration};
 
 use socket2::SockRef;
 use tempfile::TempDir;
@@ -131,7 +131,7 @@ fn memory(proxy: &Server) -> f64 {
 
 pub fn wrk(scheme: &str, target: SocketAddr, arguments: &[&str]) -> Result<f64, String> {
     let report = Process::run(
-        tool("wrk")
+        client("wrk")
             .args(["-t1", "-c64", "-d1s"])
             .args(arguments)
             .arg(format!("{scheme}://{target}/")),
@@ -153,8 +153,16 @@ fn h2load(arguments: &str) -> Result<f64, String> {
 }
 
 fn run(program: &str, arguments: &str) -> String {
-    Process::run(tool(program).args(arguments.split(' '))).stdout
+    Process::run(client(program).args(arguments.split(' '))).stdout
 }
+
+fn client(program: &str) -> Command {
+    let mut command = tool(program);
+    command.env("OPENSSL_CONF", OPENSSL_CONF);
+    command
+}
+
+const OPENSSL_CONF: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/side_by_side/openssl.cnf");
 
 /// wrk cannot be told one, and this is its first choice.
 const CIPHER: &str = "TLS_AES_256_GCM_SHA384";

@@ -72,7 +72,8 @@ impl Authority {
             CertificateParams::new(names.split(' ').map(str::to_owned).collect::<Vec<_>>())
                 .unwrap();
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
-        let key = KeyPair::generate().unwrap();
+        // The common curve. With P-384 the benchmark would mostly measure how slow OpenSSL 3.0 is at that.
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         Pair {
             cert: params.signed_by(&key, &self.issuer).unwrap().pem() + &self.chain,
             key: key.serialize_pem(),

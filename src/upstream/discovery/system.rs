@@ -150,6 +150,10 @@ fn reread(text: &mut String, given: Option<&FilePath>, default: &str) {
     match file.and_then(|file| file.take(MAX_FILE).read_to_end(&mut bytes)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {}
         _ => {
+            if bytes.len() as u64 == MAX_FILE {
+                // The start of a name may be another name.
+                bytes.truncate(bytes.iter().rposition(u8::is_ascii_whitespace).unwrap_or(0));
+            }
             *text =
                 String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace('\r', "\n")
         }
@@ -185,6 +189,16 @@ mod tests {
         assert_eq!(text, "before");
         reread(&mut text, None, directory.path().join("missing").to_str().unwrap());
         assert_eq!(text, "");
+    }
+
+    #[test]
+    fn a_name_that_the_size_limit_cuts_is_not_taken_for_a_shorter_one() {
+        let (file, mut text) = (tempfile::NamedTempFile::new().unwrap(), String::new());
+        let read = "\n192.0.2.1 whole app";
+        let comment = "#".repeat(usize::try_from(MAX_FILE).unwrap() - read.len());
+        std::fs::write(&file, comment + read + "-old").unwrap();
+        reread(&mut text, None, file.path().to_str().unwrap());
+        assert_eq!(parse_hosts(&text).into_keys().collect::<Vec<_>>(), ["whole"]);
     }
 
     #[test]

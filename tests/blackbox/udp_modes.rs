@@ -176,6 +176,14 @@ fn after_so_many_requests_a_client_starts_a_new_flow() {
 }
 
 #[test]
+fn replies_do_not_end_a_flow_before_it_has_had_all_its_requests() {
+    let (a, b) = (UdpUpstream::named("a"), UdpUpstream::named("b"));
+    let (balancer, client) = in_front_of(&[a.address, b.address], "requests = 3\nreplies = 1", "");
+    assert_eq!([(); 6].map(|()| client.ask()).concat(), "aaabbb");
+    assert_eq!(balancer.metric("evenkeel_listener_open_flows"), 0);
+}
+
+#[test]
 fn a_udp_check_sends_and_expects_text_or_hex() {
     let upstream = UdpUpstream::scripted(|request| {
         request.reply(&[b"<", &request.payload[..], b">"].concat())

@@ -163,9 +163,10 @@ impl Forwarder for Flows {
         if let Wait::Until(due) = std::mem::replace(&mut flow.wait, Wait::No) {
             self.timers.remove(&(due, token));
         }
-        let expected =
-            turn.listener.config.replies.map_or(0, |each| flow.requests * u64::from(each.get()));
-        if (1..=flow.replies).contains(&expected) {
+        let config = &turn.listener.config;
+        let expected = config.replies.map_or(0, |each| flow.requests * u64::from(each.get()));
+        let has_more_to_send = config.requests.is_some_and(|all| flow.requests < all.get().into());
+        if (1..=flow.replies).contains(&expected) && !has_more_to_send {
             self.table.remove(token);
         } else if flow.replies < expected {
             flow.wait = Wait::Maybe;

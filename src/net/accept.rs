@@ -5,6 +5,7 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
+    sync::atomic::{AtomicU64, Ordering},
     task::{Poll, ready},
 };
 
@@ -22,6 +23,30 @@ pub struct AcceptQueue(Watched);
 pub struct Accepted {
     pub socket: Socket,
     pub peer: SocketAddr,
+    pub newcomer: Newcomer,
+}
+
+/// Counts a client from when it is accepted until it is ready to dial its upstream.
+pub struct Newcomer(());
+
+/// One count for all workers, since they draw on the same descriptors.
+static NEWCOMERS: AtomicU64 = AtomicU64::new(0);
+
+impl Newcomer {
+    fn new() -> Self {
+        NEWCOMERS.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+
+    pub fn count() -> u64 {
+        NEWCOMERS.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Newcomer {
+    fn drop(&mut self) {
+        NEWCOMERS.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl AcceptQueue {
@@ -54,7 +79,7 @@ impl AcceptQueue {
         let (socket, peer) =
             acceptfrom_with(&self.0, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)?;
         let peer = peer.and_then(|peer| peer.try_into().ok()).unwrap_or(UnixPath::AS_IP);
-        Ok(Accepted { socket: socket.into(), peer })
+        Ok(Accepted { socket: socket.into(), peer, newcomer: Newcomer::new() })
     }
 }
 

@@ -62,7 +62,8 @@ impl Inbound {
 }
 
 /// `None` for a client that has been turned away, which is counted.
-pub async fn receive(Accepted { socket, peer }: Accepted, live: &LiveListener) -> Option<Arrival> {
+pub async fn receive(accepted: Accepted, live: &LiveListener) -> Option<Arrival> {
+    let Accepted { socket, peer, newcomer: _until_greeted } = accepted;
     let listener = live.get();
     let config = &listener.config;
     let (seat, refusal) = match listener.seats.take(config.max_connections.map(Bounded::get)) {

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::net::accept::Newcomer;
+
 pub struct Reserve {
     /// The number at which it begins.
     start: u64,
@@ -35,7 +37,9 @@ impl Reserve {
     /// Asks the kernel, by copying `any` descriptor. The limit may have been raised meanwhile.
     pub fn is_reached(&mut self, any: impl AsFd) -> bool {
         self.start = start();
-        any.as_fd().try_clone_to_owned().map_or(true, |copy| number(copy) >= self.start)
+        // Each is about to take one more, whichever worker it is on.
+        let promised = Newcomer::count();
+        any.as_fd().try_clone_to_owned().map_or(true, |copy| number(copy) + promised >= self.start)
     }
 }
 

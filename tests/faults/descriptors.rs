@@ -14,10 +14,32 @@ fn a_crowd_waits_its_turn_and_none_of_it_is_dropped() {
     let mut crowd = Vec::new();
     balancer.process.while_frozen(|| crowd.extend((0..300).map(|_| connect(front))));
     balancer.await_log("open files");
+    await_greetings(crowd);
+    assert_eq!(balancer.drops("local_limit"), 0);
+}
 
-    // Each worker has a queue of its own, so the turns come in no known order.
+#[test]
+fn room_is_kept_for_the_clients_that_are_in_and_have_yet_to_dial() {
+    let (upstream, front) = (TcpUpstream::named("a"), free_address());
+    let config =
+        listener("tcp", front, &[upstream.address]) + "proxy_protocol_from = ['127.0.0.1']";
+    let balancer = Launch::with_descriptors(128).start(&config);
+    let crowd: Vec<_> = (0..300).map(|_| connect(front)).collect();
+    balancer.await_log("open files");
+
+    balancer.process.while_frozen(|| {
+        for mut client in &crowd {
+            client.write_all(b"PROXY UNKNOWN\r\n").unwrap();
+        }
+    });
+    await_greetings(crowd);
+    assert_eq!(balancer.drops("local_limit"), 0);
+}
+
+/// Each worker has a queue of its own, so the turns come in no known order.
+fn await_greetings(mut crowd: Vec<TcpStream>) {
     until("all have been served", || {
-        crowd.retain(|client: &TcpStream| {
+        crowd.retain(|client| {
             client.set_nonblocking(true).unwrap();
             let is_waiting = client.peek(&mut [0]).is_err();
             client.set_nonblocking(false).unwrap();
@@ -26,7 +48,6 @@ fn a_crowd_waits_its_turn_and_none_of_it_is_dropped() {
         });
         crowd.is_empty()
     });
-    assert_eq!(balancer.drops("local_limit"), 0);
 }
 
 #[test]

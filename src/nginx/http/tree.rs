@@ -24,7 +24,7 @@ impl Node {
     /// For a listener.
     pub fn write(mut self, document: &mut Document) {
         self.hoist(0);
-        self.write_under("listener", &Keys::default(), document);
+        self.write_under("listener", &default_of, document);
     }
 
     fn hoist(&mut self, depth: usize) {
@@ -50,13 +50,17 @@ impl Node {
         }
     }
 
-    fn write_under(self, path: &str, inherited: &Keys, document: &mut Document) {
-        let (mut keys, mut in_force) = (self.own, inherited.clone());
-        keys.extend(changes(&self.wants, |name| {
-            inherited.get(name).cloned().or_else(|| default_of(name))
-        }));
-        in_force.extend(self.wants);
+    /// What is inherited is looked up, not copied, since thousands of routes may share one long list.
+    fn write_under(
+        self,
+        path: &str,
+        inherited: &dyn Fn(&str) -> Option<Value>,
+        document: &mut Document,
+    ) {
+        let mut keys = self.own;
+        keys.extend(changes(&self.wants, inherited));
         document.add(format!("[[{path}]]"), self.origin, keys);
+        let in_force = |name: &str| self.wants.get(name).cloned().or_else(|| inherited(name));
         for inner in self.inner {
             inner.write_under(
                 &format!("{path}.{}", if path == "listener" { "site" } else { "route" }),

@@ -65,6 +65,7 @@ compile_error!("evenkeel runs on Linux only: it is built on epoll, splice and re
 mod api;
 #[cfg(feature = "unstable")]
 mod bench_hooks;
+mod cache;
 #[cfg(feature = "cli")]
 mod cli;
 mod config;

@@ -29,7 +29,7 @@ pub fn import(path: &Path) -> Result<(), Error> {
     let source = input.read()?;
     let config = source.parse(PortPolicy::Fixed)?;
     write_notes(&source, &mut io::stderr())?;
-    Ok(io::stdout().write_all(input.print(&config)?.as_bytes())?)
+    Ok(io::stdout().write_all(input.print(&config.abbreviated())?.as_bytes())?)
 }
 
 fn write_notes(source: &ConfigSource, output: &mut impl Write) -> io::Result<()> {

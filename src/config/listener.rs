@@ -9,9 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BlockKind, ConfigDuration, DotSegments, DropOddHeaders, ForwardingHeaders, KeyPath, Listen,
-    ListenAddress, ListenerTls, Name, Networks, Protocol, QueryValues, RateLimit, Route, RuleBlock,
-    Rules, Site, Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
+    BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders, ForwardingHeaders, KeyPath,
+    Listen, ListenAddress, ListenerTls, Name, Networks, Protocol, QueryValues, RateLimit, Route,
+    RuleBlock, Rules, Site, Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
     forms::is_default,
     rules::Reference,
     units::{Bounded, NonZeroDuration},
@@ -32,6 +32,10 @@ pub struct Listener {
     /// The address to listen on. The addresses of two listeners may not overlap, but a TCP and a
     /// UDP listener may share a port. A listener may not be its own upstream.
     pub listen: Listen,
+    /// With `"nginx"`, the keys that are not set here get [nginx's defaults](nginx.md#importing).
+    ///
+    /// Default: evenkeel's own. Protocols: http.
+    pub defaults: Option<Defaults>,
     /// A list of upstreams, as a shorthand for `pool`. They form a pool that has default settings
     /// and the listener's name.
     pub upstreams: Option<Vec<Upstream>>,

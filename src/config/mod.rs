@@ -10,7 +10,9 @@
 mod access_log;
 mod address;
 mod balance;
+mod cache;
 mod client_access;
+mod defaults;
 mod dns;
 mod file_path;
 mod forms;
@@ -48,6 +50,8 @@ mod variable;
 pub use access_log::{AccessLog, LogEscape, LogFormat};
 pub use address::{Endpoint, HostName, SourceAddress, UnixClient, UnixPath, UpstreamAddress};
 pub use balance::{Balance, HashOn, Sticky};
+pub use cache::CacheZone;
+pub use defaults::{Defaults, nginx_default_rules};
 pub use dns::{DomainName, RecordType, ResponseCode};
 pub use file_path::FilePath;
 pub use forms::{OneOrMany, OrFalse, OrderedMap, Shorthand};
@@ -65,7 +69,7 @@ pub use lookalike::lookalike_hint;
 pub use name::Name;
 pub use networks::{Network, Networks};
 pub use pattern::Pattern;
-pub use pool::{HttpVersion, KeepAlive, Pool, ProxyProtocol, Upstream};
+pub use pool::{HttpVersion, KeepAlive, Pool, ProxyProtocol, Upstream, UpstreamProtocol};
 pub use problem::{KeyPath, Problem, closest_match};
 pub use protocol::Protocol;
 pub use rate_limit::{Rate, RateLimit};
@@ -76,19 +80,22 @@ pub use root::{Admin, Config, Shutdown};
 pub use route::{PathMatch, Route, RoutePath, Site};
 pub use rule_block::{BlockKind, RuleBlock};
 pub use rules::{
-    AfterStep, Attribute, AuthRequest, BasicAuth, BodyEscape, BodyType, BufferBody, BufferResponse,
-    CasedHeaderName, Charset, Condition, CookieFlags, CookieRules, ErrorFormat, ErrorPage, Expires,
-    Expiry, FileKind, Files, Gzip, HeaderMatch, HeaderRules, InternalTarget, MediaType, MethodName,
-    PageStatus, PoolBy, Predicate, RealIp, RealIpSource, Redirect, Replacement, Require, Respond,
-    ResponseBuffers, RuleKey, Rules, Step, Symlinks, Templates, UpstreamUpgrade, enabled,
+    AfterStep, AllowedOrigin, Attribute, AuthRequest, BasicAuth, BodyEscape, BodyType, BufferBody,
+    BufferResponse, CachePolicy, Caching, CasedHeaderName, Cgi, Charset, Coding, Compression,
+    Condition, CookieFlags, CookieRules, Cors, ErrorFormat, ErrorPage, Expires, Expiry, FileKind,
+    Files, HeaderMatch, HeaderRules, InternalTarget, LimitRate, Listing, ListingFormat, MediaType,
+    MethodName, Mirror, PageStatus, ParamName, Php, PoolBy, Predicate, RealIp, RealIpSource,
+    Redirect, Referer, Replacement, Require, Respond, ResponseBuffers, RuleKey, Rules, SecureLink,
+    Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl, UpstreamUpgrade, enabled,
 };
 pub use tcp_keepalive::TcpKeepalive;
 pub use template::{
-    Builtin, FieldName, FieldSource, Template, TemplatePart, Variable, VariableName,
+    Builtin, FieldName, FieldSource, Template, TemplatePart, UnreservedBuiltin, Variable,
+    VariableName,
 };
 pub use tls::{
     AlpnName, CertKeyPair, ClientAuth, ListenerTls, ServerName, TlsSetting, TlsVersion, UpstreamTls,
 };
 pub use units::{Bounded, ConfigDuration, NonZeroDuration, Size};
 pub use validate::PortPolicy;
-pub use variable::{Map, Percent, Share, UsedVariables};
+pub use variable::{Case, Map, Percent, Share, UsedVariables};

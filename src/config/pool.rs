@@ -77,15 +77,15 @@ pub struct Pool {
     /// Default: `true`.
     pub last_resort: Option<bool>,
 
-    /// The HTTP version that http listeners use to the upstreams: `"http1"` or `"http2"`. gRPC
-    /// needs `"http2"`.
+    /// What http listeners speak to the upstreams: `"http1"`, `"http2"`, or [`"fastcgi"`, `"uwsgi"`
+    /// or `"scgi"`](applications.md). gRPC needs `"http2"`.
     ///
     /// Default: `"http1"`.
-    pub protocol: Option<HttpVersion>,
+    pub protocol: Option<UpstreamProtocol>,
     /// Whether idle upstream connections are kept open for later requests. A
-    /// [table](#poolnamekeep_alive) sets limits on their reuse.
+    /// [table](#poolnamekeep_alive) sets limits on their reuse. uwsgi and SCGI cannot do that.
     ///
-    /// Default: `true`.
+    /// Default: `true` for HTTP, and `false` for FastCGI.
     pub keep_alive: Option<OrFalse<Shorthand<KeepAlive>>>,
     /// Whether to use TLS to the upstreams. It takes `true`, `false` or a [table](#poolnametls).
     ///
@@ -172,6 +172,8 @@ impl Pool {
     /// Returns the limits on reusing upstream connections, or `None` if they are not reused.
     pub fn keep_alive(&self) -> Option<KeepAlive> {
         match &self.keep_alive {
+            // An idle connection would hold one of the few processes that php-fpm has.
+            None if self.protocol == Some(UpstreamProtocol::Fastcgi) => None,
             None => Some(KeepAlive::default()),
             Some(OrFalse(settings)) => settings.as_deref().copied(),
         }
@@ -199,10 +201,10 @@ impl Pool {
         if is_sent { self.proxy_protocol } else { None }
     }
 
-    /// Returns the HTTP version that health checks use.
-    pub fn check_version(&self) -> HttpVersion {
+    /// Returns the protocol in which an HTTP health check is sent.
+    pub fn check_protocol(&self) -> UpstreamProtocol {
         if self.health.port.is_some() {
-            HttpVersion::Http1
+            UpstreamProtocol::Http1
         } else {
             self.protocol.unwrap_or_default()
         }
@@ -387,13 +389,32 @@ fn is_default_weight(weight: &Weight) -> bool {
     weight.get() == 1
 }
 
-/// The HTTP version that is used to upstreams.
+/// The protocol in which HTTP requests are sent to upstreams.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum HttpVersion {
+pub enum UpstreamProtocol {
     #[default]
     Http1,
     Http2,
+    Fastcgi,
+    Uwsgi,
+    Scgi,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HttpVersion {
+    Http1,
+    Http2,
+}
+
+impl UpstreamProtocol {
+    pub fn http_version(self) -> Option<HttpVersion> {
+        match self {
+            Self::Http1 => Some(HttpVersion::Http1),
+            Self::Http2 => Some(HttpVersion::Http2),
+            Self::Fastcgi | Self::Uwsgi | Self::Scgi => None,
+        }
+    }
 }
 
 /// The version of the PROXY protocol header that tells upstreams the client's address.

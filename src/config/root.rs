@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol, Resolver,
+    CacheZone, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol, Resolver,
     ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
     forms::{OneOrMany, is_default, without_defaults},
     rules::Reference,
@@ -65,6 +65,11 @@ pub struct Config {
     /// Default: none.
     #[serde(rename = "limit", skip_serializing_if = "is_default")]
     pub limits: BTreeMap<Name, Limit>,
+    /// The [response caches](#cachename), by name.
+    ///
+    /// Default: none.
+    #[serde(rename = "cache", skip_serializing_if = "is_default")]
+    pub caches: BTreeMap<Name, CacheZone>,
     /// The directory that relative paths are resolved against.
     #[serde(skip)]
     pub directory: PathBuf,

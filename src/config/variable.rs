@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Builtin, FieldSource, HostPattern, Pattern, Template, Variable, VariableName,
+    Builtin, Condition, FieldSource, HostPattern, Pattern, Template, Variable, VariableName,
     forms::{FromShorthand, OrderedMap, Shorthand, is_default, templated},
     networks::Network,
     rules::{HasReferences, Reference},
@@ -73,6 +73,12 @@ impl UsedVariables {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Map {
+    /// Gives the `value` of the first entry whose [condition](#conditions) is true:
+    /// `[{ if = "$cookie_admin", value = "a" }]`. It needs no `from`.
+    ///
+    /// Default: none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cases: Vec<Case>,
     /// A template for the value to look up.
     pub from: Option<Template>,
     /// Matches the whole value, case-insensitively.
@@ -126,6 +132,16 @@ impl FromShorthand for Map {
     fn from_shorthand(text: String) -> Result<Self, String> {
         Ok(Self { default: Template::parse(&text)?, ..Self::default() })
     }
+}
+
+/// One entry of `cases`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Case {
+    /// The condition to test.
+    pub r#if: Condition,
+    /// A template for the result.
+    pub value: Template,
 }
 
 /// One entry of `shares`.

@@ -8,13 +8,18 @@ use http::{Request, Response, header, request};
 use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 
-use super::{CheckError, HealthCheck, MAX_REPLY, unhealthy};
-use crate::{config::HttpVersion, net::error_with_cause, runtime::Task};
+use super::{CheckError, HealthCheck, MAX_REPLY, cgi, unhealthy};
+use crate::{
+    config::{HttpVersion, UpstreamProtocol},
+    net::error_with_cause,
+    runtime::Task,
+    wire::cgi::Gateway,
+};
 
 pub async fn check(health_check: &HealthCheck) -> Result<(), CheckError> {
     let path = health_check.settings.path();
-    match health_check.version {
-        HttpVersion::Http1 => {
+    let gateway = match health_check.protocol {
+        UpstreamProtocol::Http1 => {
             let request = Request::get(path)
                 .header(header::HOST, health_check.authority())
                 .header(header::CONNECTION, "close");
@@ -24,15 +29,22 @@ pub async fn check(health_check: &HealthCheck) -> Result<(), CheckError> {
                 let frame = body.frame().await?.ok()?;
                 Some(frame.into_data().unwrap_or_default())
             };
-            check_response(health_check, head.status, next_chunk).await
+            return check_response(health_check, head.status, next_chunk).await;
         }
-        HttpVersion::Http2 => {
+        UpstreamProtocol::Http2 => {
             let request = Request::get(health_check.url(path.as_str()));
             let (response, _connection) = health_check.send_http2(request, Bytes::new()).await?;
             let (head, mut body) = response.into_parts();
-            check_response(health_check, head.status, async || body.data().await?.ok()).await
+            return check_response(health_check, head.status, async || body.data().await?.ok())
+                .await;
         }
-    }
+        UpstreamProtocol::Fastcgi => Gateway::Fastcgi { keeps_connection: false },
+        UpstreamProtocol::Uwsgi => Gateway::Uwsgi { modifiers: [0; 2] },
+        UpstreamProtocol::Scgi => Gateway::Scgi { body_length: 0 },
+    };
+    let (status, body) = cgi::get(health_check, gateway).await?;
+    let mut body = Some(body);
+    check_response(health_check, status, async || body.take()).await
 }
 
 /// Checks the status and the body. `next_chunk` returns `None` when the body ends or breaks off.
@@ -124,7 +136,7 @@ impl HealthCheck {
     }
 
     /// Returns `health.host` if it is set, and the upstream's own host and port otherwise.
-    fn authority(&self) -> &str {
+    pub(super) fn authority(&self) -> &str {
         self.settings.host.as_ref().map_or(&self.authority, |host| host.0.as_str())
     }
 }

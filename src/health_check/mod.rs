@@ -3,6 +3,7 @@
 //!
 //! `schedule.rs` decides when checks run, and each kind of check has a file of its own.
 
+mod cgi;
 mod datagram;
 mod dns;
 mod grpc;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 pub use schedule::HealthChecker;
 
 use crate::{
-    config::{self, Check, Endpoint, HostName, HttpVersion},
+    config::{self, Check, Endpoint, HostName, HttpVersion, UpstreamProtocol},
     net::{channel::Channel, dial::DialError},
     upstream::{ClockSample, Dialler},
 };
@@ -33,7 +34,7 @@ struct HealthCheck {
     host: Option<HostName>,
     /// The default value of the `Host` header.
     authority: String,
-    version: HttpVersion,
+    protocol: UpstreamProtocol,
     dialler: Dialler,
 }
 

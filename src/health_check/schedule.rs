@@ -70,7 +70,7 @@ impl HealthChecker {
                 address: member.upstream.address.at_port(settings.port()),
                 host: member.host.clone(),
                 authority: member.authority(),
-                version: pool.config.check_version(),
+                protocol: pool.config.check_protocol(),
                 dialler: pool.check_dialler.clone(),
             };
             let key = Arc::as_ptr(&member.upstream);

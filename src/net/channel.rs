@@ -1,7 +1,9 @@
 //! A connection as the proxies use it: cleartext or TLS, with byte counting and a pushback buffer.
 
 use std::{
+    fs::File,
     io::{self, IoSlice},
+    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     pin::Pin,
     sync::Arc,
@@ -10,11 +12,15 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
+use rustix::{
+    fs::sendfile,
+    net::{SendFlags, send},
+};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
-use super::stream::Stream;
+use super::{pace::Pacer, stream::Stream};
 use crate::{
     observe::{PerWorker, Traffic},
     session::{Session, TlsInfo},
@@ -26,6 +32,8 @@ pub struct Channel {
     /// Bytes that were pushed back with [`Self::unread`]. They are rare, so boxing keeps every
     /// connection smaller.
     unread: Option<Box<Bytes>>,
+    /// Limits how fast the channel is read.
+    pacer: Option<Box<Pacer>>,
     pub meter: Meter,
 }
 
@@ -91,11 +99,16 @@ impl AsFd for SuspendedChannel {
 
 impl Channel {
     pub fn cleartext(stream: Stream) -> Self {
-        Self { layer: Layer::Cleartext(stream), unread: None, meter: Meter::default() }
+        Self { layer: Layer::Cleartext(stream), unread: None, pacer: None, meter: Meter::default() }
     }
 
     pub fn tls(stream: impl Into<TlsStream<Stream>>) -> Self {
-        Self { layer: Layer::Tls(Box::new(stream.into())), unread: None, meter: Meter::default() }
+        Self {
+            layer: Layer::Tls(Box::new(stream.into())),
+            unread: None,
+            pacer: None,
+            meter: Meter::default(),
+        }
     }
 
     pub fn is_tls(&self) -> bool {
@@ -129,6 +142,49 @@ impl Channel {
     pub fn unread(&mut self, bytes: &[u8]) {
         let all = [bytes, self.unread.as_deref().map_or(&[], |rest| rest)].concat();
         self.unread = (!all.is_empty()).then(|| Box::new(all.into()));
+    }
+
+    pub fn limit_reads(&mut self, pacer: Option<Pacer>) {
+        self.pacer = pacer.map(Box::new);
+    }
+
+    /// Sends `head`, and then a range of a file without copying it. Returns how many bytes of either
+    /// were sent. The channel must not have TLS, and the range should be in the page cache.
+    pub fn poll_send_file(
+        &mut self,
+        cx: &mut Context<'_>,
+        head: &[u8],
+        file: &File,
+        range: &Range<u64>,
+    ) -> Poll<io::Result<usize>> {
+        let count = usize::try_from(range.end - range.start).unwrap_or(usize::MAX);
+        let length = ready!(self.stream().poll_write_with(cx, |socket| {
+            Ok(if head.is_empty() {
+                sendfile(socket, file, Some(&mut { range.start }), count)?
+            } else {
+                // `MSG_MORE` lets the head share a packet with the start of the file.
+                send(socket, head, SendFlags::MORE | SendFlags::NOSIGNAL)?
+            })
+        }))?;
+        self.meter.count_sent(length);
+        Poll::Ready(Ok(length))
+    }
+
+    /// Reads no more than the pacer allows.
+    #[cold]
+    fn poll_paced_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+        pacer: &mut Pacer,
+    ) -> Poll<io::Result<()>> {
+        let allowed = ready!(pacer.poll_allowance(cx, buffer.remaining()));
+        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(allowed.min(buffer.remaining())));
+        ready!(Pin::new(self).poll_read(cx, &mut part))?;
+        let length = part.filled().len();
+        pacer.spend(length);
+        buffer.advance(length);
+        Poll::Ready(Ok(()))
     }
 
     /// Removes the channel from the event loop. It must have no pushed-back bytes.
@@ -172,11 +228,11 @@ impl Channel {
         }
     }
 
-    /// Returns the socket if it can be used directly, which requires no TLS and no pushed-back
-    /// bytes.
+    /// Returns the socket if it can be used directly, which requires no TLS, no pushed-back
+    /// bytes and no pacer.
     pub(super) fn raw_stream(&mut self) -> Option<&mut Stream> {
-        match (&mut self.layer, &self.unread) {
-            (Layer::Cleartext(stream), None) => Some(stream),
+        match (&mut self.layer, &self.unread, &self.pacer) {
+            (Layer::Cleartext(stream), None, None) => Some(stream),
             _ => None,
         }
     }
@@ -198,6 +254,11 @@ impl AsyncRead for Channel {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        if let Some(mut pacer) = self.pacer.take() {
+            let read = self.poll_paced_read(cx, buffer, &mut pacer);
+            self.pacer = Some(pacer);
+            return read;
+        }
         let Some(unread) = &mut self.unread else {
             let before = buffer.filled().len();
             ready!(on_layer!(self.poll_read(cx, buffer)))?;

@@ -12,6 +12,7 @@ pub mod dial;
 pub mod fetch;
 pub mod inherited;
 pub mod listen;
+pub mod pace;
 mod pipe;
 pub mod relay;
 pub mod scratch;

@@ -13,6 +13,7 @@
 //! `origin` records which directive each key came from, for the problems that validation finds.
 
 mod access;
+mod bandwidth;
 mod diagnostic;
 mod directives;
 mod geo;
@@ -46,4 +47,5 @@ pub use diagnostic::Severity;
 pub use input::{FileSystem, Options, SourceFile};
 pub use main_block::ProcessSettings;
 pub use translation::{Translation, translate};
+pub use variables::builtin_template;
 pub use version::{CONFIGURE_ARGUMENTS, VERSION};

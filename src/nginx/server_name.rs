@@ -45,7 +45,8 @@ impl Translator {
             return Vec::from_iter(regex.map(HostPattern::Regex));
         }
         if name.contains('$') {
-            self.invalid_value(directive, name, "a name without variables, or `$hostname`");
+            self.warn(directive, "has a name with a variable, which matches no request, as in nginx; only `$hostname` is expanded");
+            return Vec::new();
         }
         if let Some(domain) = name.strip_prefix('.') {
             let names = [domain, &format!("*.{domain}")];

@@ -231,6 +231,7 @@ impl Translator {
             set!(rules.respond = Some(Shorthand(respond)), directive.span);
         } else if let Some(pass) = server.get("proxy_pass") {
             rules.extend(&self.stream_proxy_pass(pass, port, context));
+            self.stream_rates(port, context, &mut rules);
         } else {
             self.error_in(server.block, "no handler for this server; add `proxy_pass` or `return`");
         }

@@ -14,10 +14,10 @@ use super::{
     upstream,
 };
 use crate::config::{
-    self, AccessLog, Admin, Bounded, CasedHeaderName, Check, Condition, Config, ConfigDuration,
-    DotSegments, FieldSource, ForwardingHeaders, Gzip, HeaderRules, Health, KeyPath, ListenAddress,
-    Listener, ListenerTls, LogFormat, MediaType, Name, NonZeroDuration, OrFalse, OrderedMap, Pool,
-    PortPolicy, Replacement, Shorthand, Size, Template, Variable,
+    self, AccessLog, Admin, Bounded, CasedHeaderName, Check, Compression, Condition, Config,
+    ConfigDuration, DotSegments, FieldSource, ForwardingHeaders, HeaderRules, Health, KeyPath,
+    ListenAddress, Listener, ListenerTls, LogFormat, MediaType, Name, NonZeroDuration, OrFalse,
+    OrderedMap, Pool, PortPolicy, Replacement, Shorthand, Size, Template, Variable,
 };
 
 /// Where the rendered config will run.
@@ -152,7 +152,7 @@ fn imitate_nginx(listener: &mut Listener) {
     }
     let log = AccessLog { format: Some(LogFormat::Combined), ..AccessLog::default() };
     let is_proxied = Condition::is_truthy(Variable::header(FieldSource::Header, header::VIA));
-    let gzip = Gzip {
+    let gzip = Compression {
         types: Some(MediaType(HeaderValue::from_static("text/html")).into()),
         min_size: Some(Size(20)),
         level: None,

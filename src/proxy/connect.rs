@@ -11,6 +11,7 @@ use crate::{
     net::{
         accept::Accepted,
         channel::{Channel, Meter},
+        pace::Pacer,
     },
     observe::{DropReason, warn_throttled},
     proxy::{
@@ -65,13 +66,19 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
             client_stream.into_channel().map_err(|error| Unreachable::Dial(error.into()))?;
         Ok((client, dialled))
     });
-    let (mut client, (upstream, active_guard)) = match connected {
+    let (mut client, (mut upstream, active_guard)) = match connected {
         Ok(connected) => connected,
         Err(why) => {
             session.outcome = SessionOutcome::Dropped(listener.drop_unreachable(pool, &why));
             return None;
         }
     };
+    if let Some(limit) = &proxy.limit_rate {
+        upstream.limit_reads(Pacer::new(Some(limit), None, &session));
+    }
+    if let Some(limit) = &proxy.limit_upload_rate {
+        client.limit_reads(Pacer::new(Some(limit), None, &session));
+    }
     client.meter = meter(&listener, session);
     Some(Connected {
         client,

@@ -33,6 +33,7 @@ use std::{
 pub use accept::OpenConnection;
 
 use crate::{
+    cache::Caches,
     config::{self, Name, Protocol},
     limits::{BufferQuotas, ConnectionCounter, RateTable},
     observe::{DropReason, ListenerCounters, PerWorker, Traffic},
@@ -65,6 +66,7 @@ pub struct Listener {
     /// The most UDP sockets to upstreams that all workers together keep for one listening port.
     pub max_flows: usize,
     pub buffer_quotas: BufferQuotas,
+    pub caches: Caches,
 }
 
 /// One worker's view of a [`Listener`]. Traffic refers to this, and so touches no reference count

@@ -74,10 +74,14 @@ impl Compiler<'_> {
             real_ip: enabled(rules.real_ip.as_ref()).cloned().map(Box::new),
             limiters: self.limiters(rules),
             access: self.access(rules),
+            cors: enabled(rules.cors.as_ref()).cloned(),
+            mirrors: rules.mirror.as_deref().unwrap_or_default().into(),
             handler: self.handler(rules),
             filters: filters(rules),
+            limit_rate: enabled(rules.limit_rate.as_ref()).cloned(),
             logs: self.logs(rules),
             max_body_size: rules.max_body_size(),
+            max_ranges: rules.max_ranges(),
             error_pages: rules.error_pages.as_deref().unwrap_or_default().into(),
             error_format: rules.error_format.unwrap_or_default(),
             redirect_base: enabled(rules.redirect_base.as_ref()).cloned(),
@@ -122,7 +126,14 @@ impl Compiler<'_> {
             (Some(respond), ..) => Handler::Respond(Box::new(respond.0.clone())),
             (_, Some(redirect), _) => Handler::Redirect(redirect.0.clone()),
             (.., Some(files)) => Handler::Files(files.clone()),
-            _ => Handler::Proxy(Box::new(Proxy::new(rules, self.listener, self.inputs.pools))),
+            _ => {
+                let proxy = Arc::new(Proxy::new(rules, self.listener, self.inputs.pools));
+                match (&rules.php, &rules.try_files) {
+                    (Some(php), _) => Handler::Php(php.clone(), proxy),
+                    (_, Some(files)) => Handler::TryFiles(files.clone(), proxy),
+                    _ => Handler::Proxy(proxy),
+                }
+            }
         }
     }
 
@@ -139,17 +150,27 @@ impl Compiler<'_> {
     }
 }
 
-/// Returns the filters in the order in which they run. The buffer is next to the upstream, and gzip
-/// is last, so that it sees the final `Content-Type`.
+/// Returns the filters in the order in which they run. The buffer is next to the upstream, and
+/// compression comes after the headers, so that it sees the final `Content-Type`.
 fn filters(rules: &Rules) -> Box<[Filter]> {
-    let mut filters = Vec::new();
-    let buffer = enabled(rules.buffer_response.as_ref());
-    filters.extend(buffer.map(|settings| Filter::Buffer(settings.0.clone())));
+    let mut filters = Vec::from_iter(rules.buffer_response().map(Filter::Buffer));
+    filters.extend((rules.gunzip == Some(true)).then_some(Filter::Gunzip));
+    filters.extend(enabled(rules.ssi.as_ref()).cloned().map(Filter::Ssi));
+    filters.extend(enabled(rules.sub_filter.as_ref()).cloned().map(Filter::Replace));
     filters.extend(enabled(rules.charset.as_ref()).map(|name| Filter::Charset(name.0.clone())));
+    filters.extend(enabled(rules.cors.as_ref()).cloned().map(Filter::Cors));
     filters.extend(rules.expires.clone().map(Filter::Expires));
     for table in rules.response_headers.as_deref().unwrap_or_default() {
         filters.push(Filter::Headers(HeaderPlan::new(table), table.statuses.clone()));
     }
-    filters.extend(enabled(rules.gzip.as_ref()).cloned().map(Filter::Gzip));
+    let codings: Box<[_]> =
+        rules.compression().map(|(coding, settings)| (coding, settings.clone())).collect();
+    if !codings.is_empty() {
+        filters.push(Filter::Compress(codings));
+    }
+    if let Some(tables @ [_, ..]) = rules.response_trailers.as_deref() {
+        let plans = tables.iter().map(|table| (HeaderPlan::new(table), table.statuses.clone()));
+        filters.push(Filter::Trailers(plans.collect()));
+    }
     filters.into()
 }

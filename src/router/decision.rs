@@ -94,7 +94,9 @@ impl Route {
             }
             Handler::Respond(respond) => Ok(render_response(respond, session)),
             // Validation allows these only for HTTP.
-            Handler::Redirect(_) | Handler::Files(_) => Err(DropReason::NoRoute),
+            Handler::Redirect(_) | Handler::Files(_) | Handler::Php(..) | Handler::TryFiles(..) => {
+                Err(DropReason::NoRoute)
+            }
         }
     }
 }

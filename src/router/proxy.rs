@@ -7,8 +7,9 @@ use http::Method;
 use super::{header_plan::HeaderPlan, pool_selector::PoolSelector};
 use crate::{
     config::{
-        self, BufferBody, Condition, CookieRules, ForwardingHeaders, NonZeroDuration, Replacement,
-        Retry, Rules, Template, UpgradeName, UpstreamUpgrade, enabled,
+        self, BufferBody, BufferResponse, Caching, Cgi, Condition, CookieRules, ForwardingHeaders,
+        LimitRate, NonZeroDuration, Replacement, Retry, Rules, Shorthand, Template, UpgradeName,
+        UpstreamUpgrade, enabled,
     },
     upstream::Pool,
     wire::http::{Header, Name, NameSet, OwnedName},
@@ -22,6 +23,13 @@ pub struct Proxy {
     pub response_timeout: Duration,
     pub read_timeout: Option<Duration>,
     pub tunnel_timeout: Duration,
+    /// These two limit a TCP connection.
+    pub limit_rate: Option<Arc<Shorthand<LimitRate>>>,
+    pub limit_upload_rate: Option<Arc<Shorthand<LimitRate>>>,
+    pub ignores_client_abort: bool,
+    pub cache: Option<Arc<Shorthand<Caching>>>,
+    /// The size of a slice.
+    pub slice: Option<u64>,
     pub request: RequestPlan,
     pub response: ResponsePlan,
 }
@@ -40,6 +48,9 @@ pub struct RequestPlan {
     /// remove.
     pub passes_te: bool,
     pub sends_body: bool,
+    /// Takes the place of the client's body.
+    pub body: Option<Template>,
+    pub cgi: Option<Arc<Cgi>>,
     pub buffer_body: Option<BufferBody>,
     pub close_if: Option<Arc<Condition>>,
     pub upgrade: Option<Arc<UpstreamUpgrade>>,
@@ -52,6 +63,11 @@ pub struct ResponsePlan {
     pub max_head_size: usize,
     pub internal_redirect_header: Option<OwnedName>,
     pub intercepts_errors: bool,
+    /// How each slice is buffered. A whole response is buffered by the route's filter.
+    pub buffer: Option<BufferResponse>,
+    pub forces_ranges: bool,
+    pub reads_limit_rate_header: bool,
+    pub limit_upstream_rate: Option<Arc<Shorthand<LimitRate>>>,
     pub dropped: NameSet,
     pub rewrite_location: Vec<Replacement>,
     pub rewrite_cookies: Option<Arc<CookieRules>>,
@@ -73,6 +89,11 @@ impl Proxy {
                 .map_or(listener.response_timeout(), NonZeroDuration::get),
             read_timeout: rules.read_timeout.map(NonZeroDuration::get),
             tunnel_timeout: listener.tunnel_timeout(rules),
+            limit_rate: enabled(rules.limit_rate.as_ref()).cloned(),
+            limit_upload_rate: enabled(rules.limit_upload_rate.as_ref()).cloned(),
+            ignores_client_abort: rules.ignore_client_abort == Some(true),
+            cache: enabled(rules.cache.as_ref()).cloned(),
+            slice: enabled(rules.slice.as_ref()).map(|size| size.0),
             request: RequestPlan::new(rules, listener),
             response: ResponsePlan::new(rules),
         }
@@ -113,6 +134,8 @@ impl RequestPlan {
             has_header_rules: !tables.is_empty(),
             passes_te: !with_rules(HeaderPlan::default()).dropped.contains(Header::Te),
             sends_body: rules.send_body != Some(false),
+            body: enabled(rules.upstream_body.as_ref()).cloned(),
+            cgi: rules.cgi.clone(),
             buffer_body: enabled(rules.buffer_body.as_ref()).map(|settings| settings.0.clone()),
             close_if: enabled(rules.upstream_close_if.as_ref()).cloned(),
             upgrade: enabled(rules.upstream_upgrade.as_ref()).cloned(),
@@ -141,6 +164,10 @@ impl ResponsePlan {
             internal_redirect_header: enabled(rules.internal_redirect_header.as_ref())
                 .map(|header| Name::from(&header.name).to_owned()),
             intercepts_errors: rules.intercept_errors == Some(true),
+            buffer: rules.buffer_response(),
+            forces_ranges: rules.force_ranges == Some(true),
+            reads_limit_rate_header: rules.x_accel_limit_rate == Some(true),
+            limit_upstream_rate: enabled(rules.limit_upstream_rate.as_ref()).cloned(),
             dropped,
             rewrite_location: rules.rewrite_location.as_deref().unwrap_or_default().to_vec(),
             rewrite_cookies: enabled(rules.rewrite_cookies.as_ref()).cloned(),

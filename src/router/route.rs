@@ -11,9 +11,10 @@ use super::{
 };
 use crate::{
     config::{
-        AuthRequest, BasicAuth, BufferResponse, Charset, ErrorFormat, ErrorPage, Expires, Files,
-        Gzip, MediaType, Name, Networks, OrderedMap, PathMatch, RealIp, Redirect, Require, Respond,
-        Shorthand, Statuses, Template,
+        AuthRequest, BasicAuth, BufferResponse, Charset, Coding, Compression, Cors, ErrorFormat,
+        ErrorPage, Expires, Files, LimitRate, MediaType, Mirror, Name, Networks, OrderedMap,
+        PathMatch, Php, RealIp, Redirect, Require, Respond, Shorthand, Ssi, Statuses, SubFilter,
+        Template,
     },
     limits::Limiter,
     loader::Passwords,
@@ -38,12 +39,16 @@ pub struct Route {
     pub real_ip: Option<Box<RealIp>>,
     pub limiters: Vec<Limiter>,
     pub access: Access,
+    pub cors: Option<Arc<Shorthand<Cors>>>,
+    pub mirrors: Box<[Shorthand<Mirror>]>,
     pub handler: Handler,
     /// What is done to each response, in this order.
     pub filters: Box<[Filter]>,
+    pub limit_rate: Option<Arc<Shorthand<LimitRate>>>,
     pub logs: Option<LogsId>,
 
     pub max_body_size: u64,
+    pub max_ranges: usize,
     pub error_pages: Box<[ErrorPage]>,
     pub error_format: ErrorFormat,
     pub redirect_base: Option<Template>,
@@ -62,7 +67,10 @@ pub struct Access {
 
 /// What produces a route's response.
 pub enum Handler {
-    Proxy(Box<Proxy>),
+    Proxy(Arc<Proxy>),
+    Php(Arc<Shorthand<Php>>, Arc<Proxy>),
+    /// Looks for a file before the request goes to the pool.
+    TryFiles(Arc<Files>, Arc<Proxy>),
     Respond(Box<Respond>),
     Redirect(Redirect),
     Files(Arc<Shorthand<Files>>),
@@ -71,11 +79,19 @@ pub enum Handler {
 /// One change to a response, whichever handler has produced it.
 pub enum Filter {
     Buffer(BufferResponse),
+    Gunzip,
+    Ssi(Arc<Shorthand<Ssi>>),
+    /// The setting `sub_filter`.
+    Replace(Arc<SubFilter>),
     Charset(Charset),
+    Cors(Arc<Shorthand<Cors>>),
     Expires(Expires),
     /// One table of `response_headers`, and the statuses that it is limited to.
     Headers(HeaderPlan, Option<Statuses>),
-    Gzip(Arc<Shorthand<Gzip>>),
+    /// The codings that may be used, the preferred one first.
+    Compress(Box<[(Coding, Arc<Shorthand<Compression>>)]>),
+    /// The tables of `response_trailers`, each with the statuses that it is limited to.
+    Trailers(Arc<[(HeaderPlan, Option<Statuses>)]>),
 }
 
 /// Finds the media type for a file name.

@@ -14,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::access_logs::AccessLogs;
 use crate::{
+    cache::{Cache, Caches},
     config::{self, Config, Name, Protocol, SocketKey, Transport},
     limits::{BufferQuotas, LimitZone, RateTable},
     loader::LoadedConfig,
@@ -32,6 +33,7 @@ pub struct Snapshot {
     pub pools: BTreeMap<Name, Arc<Pool>>,
     /// When the certificate in each file expires, as a Unix time.
     pub expiries: BTreeMap<String, i64>,
+    pub caches: Caches,
     limit_zones: HashMap<Name, Arc<LimitZone>>,
     buffer_quotas: BufferQuotas,
     by_name: HashMap<Name, Arc<Listener>>,
@@ -72,6 +74,7 @@ impl Snapshot {
         });
         snapshot.limit_zones = limit_zones.collect();
         snapshot.buffer_quotas = previous.buffer_quotas.reloaded(config.response_buffers);
+        snapshot.caches = previous.next_caches(config, limits.workers);
 
         let inputs = RouterInputs {
             config,
@@ -156,12 +159,26 @@ impl Snapshot {
                     .map(|_| rates.unwrap_or_else(|| Arc::new(RateTable::new(Instant::now())))),
                 max_flows: flow_budget.max_flows(&name, config).max(1),
                 buffer_quotas: snapshot.buffer_quotas.clone(),
+                caches: snapshot.caches.clone(),
             });
             snapshot.by_name.insert(name, listener.clone());
             snapshot.by_socket.extend(config.sockets().map(|socket| (socket, listener.clone())));
             snapshot.listeners.push(listener);
         }
         snapshot
+    }
+
+    /// Returns the caches of `config`. One with a directory keeps its content even if it is renamed.
+    fn next_caches(&self, config: &Config, workers: NonZeroUsize) -> Caches {
+        let caches = config.caches.iter().map(|(name, zone)| {
+            let name = name.as_str().as_bytes().to_vec();
+            let previous = match Cache::directory_of(zone, &config.directory) {
+                Some(path) => self.caches.values().find(|cache| cache.directory() == Some(&path)),
+                None => self.caches.get(&name),
+            };
+            (name, Cache::reuse_or_new(previous, zone, &config.directory, workers))
+        });
+        Arc::new(caches.collect())
     }
 
     /// Builds the pools of `config`. Each takes over the state of its predecessor in this snapshot.

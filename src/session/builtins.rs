@@ -12,12 +12,12 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    AbortReason, Attempt, Connection, Request, Session, SessionOutcome,
+    AbortReason, Attempt, CacheStatus, Connection, Request, Session, SessionOutcome,
     fields::{basic_credentials, write_lines},
     time::{self, Zone},
 };
 use crate::{
-    config::{Builtin, RecordType, UnixClient, canonical_host},
+    config::{Builtin, RecordType, UnixClient, UnreservedBuiltin, canonical_host},
     observe::{DropReason, ListenerCounters},
     wire::{http::Header, ip},
 };
@@ -112,6 +112,28 @@ impl Session {
             | Builtin::TlsClientSha1
             | Builtin::TlsClientCert => into.write_all(&tls.as_ref()?.builtin(builtin)?).ok(),
             _ => self.write_request_builtin(self.request.as_ref()?, builtin, into),
+        }
+    }
+
+    /// Like [`Self::write_builtin`], for a variable whose name is not reserved.
+    pub(super) fn write_unreserved(
+        &self,
+        builtin: UnreservedBuiltin,
+        into: &mut Vec<u8>,
+    ) -> Option<()> {
+        let request = self.request.as_ref()?;
+        match builtin {
+            UnreservedBuiltin::BodyLength => match request.buffered_length {
+                Some(length) => write_number(into, length.get()),
+                None => write_number(into, request.head.headers.content_length().ok()??),
+            },
+            UnreservedBuiltin::CacheStatus => {
+                write_bytes(into, CacheStatus::ALL[request.cache_status? as usize])
+            }
+            UnreservedBuiltin::SliceRange => {
+                let slice = request.slice.as_ref()?;
+                write_display(into, format_args!("bytes={}-{}", slice.start, slice.end - 1))
+            }
         }
     }
 

@@ -27,6 +27,8 @@ impl Session {
                 as_ip(&self.text(value)).is_some_and(|ip| networks.contains(ip))
             }
             Condition::Exists(..) => true,
+            Condition::Referer(valid) => self.has_referer(valid),
+            Condition::SecureLink(link) => self.has_secure_link(link),
             Condition::All(parts) => parts.iter().all(|part| self.holds(part)),
             Condition::Any(parts) => parts.iter().any(|part| self.holds(part)),
             Condition::Not(opposite) => !self.holds(opposite),

@@ -18,6 +18,8 @@ pub enum Escape {
     Json,
     /// For HTML text and quoted attributes.
     Html,
+    /// Like `Html`, with the named entities that nginx writes in listings and includes.
+    NamedHtml,
     /// For the value of a header: control bytes other than a tab are percent-encoded.
     Header,
     /// For a cookie attribute, where a semicolon would start another attribute.
@@ -25,6 +27,19 @@ pub enum Escape {
 }
 
 impl Escape {
+    /// Returns the escaping for a body of this type, unless the config has `chosen` one.
+    pub fn for_body(chosen: Option<BodyEscape>, content_type: &[u8]) -> Self {
+        let has = |word: &[u8]| {
+            content_type.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word))
+        };
+        match chosen {
+            Some(escape) => escape.into(),
+            None if has(b"html") || has(b"xml") => Self::Html,
+            None if has(b"json") => Self::Json,
+            None => Self::None,
+        }
+    }
+
     /// Appends `bytes`, escaped.
     pub fn write(self, bytes: &[u8], into: &mut Vec<u8>) {
         for &byte in bytes {
@@ -43,7 +58,11 @@ impl Escape {
                 (Self::Json, b'\x0c') => into.write_all(b"\\f"),
                 (Self::Json, b'\r') => into.write_all(b"\\r"),
                 (Self::Json, _) => write!(into, "\\u{byte:04X}"),
-                (Self::Html, _) => write!(into, "&#{byte};"),
+                (Self::NamedHtml, b'<') => into.write_all(b"&lt;"),
+                (Self::NamedHtml, b'>') => into.write_all(b"&gt;"),
+                (Self::NamedHtml, b'&') => into.write_all(b"&amp;"),
+                (Self::NamedHtml, b'"') => into.write_all(b"&quot;"),
+                (Self::Html | Self::NamedHtml, _) => write!(into, "&#{byte};"),
                 (Self::Header | Self::Attribute, _) => write!(into, "%{byte:02X}"),
             };
         }
@@ -59,7 +78,9 @@ impl Escape {
             Self::Hex => any_byte(value, |byte| Self::Hex.is_needed_for(byte)),
             Self::Header => any_byte(value, |byte| Self::Header.is_needed_for(byte)),
             Self::Json => any_byte(value, |byte| Self::Json.is_needed_for(byte)),
-            Self::Html | Self::Attribute => value.iter().any(|&byte| self.is_needed_for(byte)),
+            Self::Html | Self::NamedHtml | Self::Attribute => {
+                value.iter().any(|&byte| self.is_needed_for(byte))
+            }
         };
         if is_needed {
             let value = buffer.split_off(start);
@@ -76,7 +97,7 @@ impl Escape {
             Self::None => false,
             Self::Hex => needs_backslash | is_control | (byte >= 0x7f),
             Self::Json => needs_backslash | is_control,
-            Self::Html => matches!(byte, b'"' | b'\'' | b'&' | b'<' | b'>'),
+            Self::Html | Self::NamedHtml => matches!(byte, b'"' | b'\'' | b'&' | b'<' | b'>'),
             Self::Header => (is_control & (byte != b'\t')) | (byte == 0x7f),
             Self::Attribute => matches!(byte, b';' | ..=b' ' | 0x7f..),
         }

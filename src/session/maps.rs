@@ -105,6 +105,7 @@ impl Map {
             networks: networks.collect(),
             prefix_lengths: prefix_lengths.collect(),
             config: config::Map {
+                cases: config.cases.clone(),
                 from: config.from.clone(),
                 patterns: config.patterns.clone(),
                 shares: config.shares.clone(),
@@ -166,7 +167,9 @@ impl Session {
     pub(super) fn look_up(&self, name: &VariableName) -> Option<Rc<MarkedBytes>> {
         let map = self.listener_context.maps.0.get(name)?;
         let captures = self.captures.borrow().clone();
-        let found = map.config.from.as_ref().and_then(|from| map.find(&self.evaluate(from), self));
+        let case = map.config.cases.iter().find(|case| self.holds(&case.r#if));
+        let by_key = || map.find(&self.evaluate(map.config.from.as_ref()?), self);
+        let found = case.map(|case| &case.value).or_else(by_key);
         let value = self.evaluate(found.unwrap_or(&map.config.default));
         self.captures.replace(captures);
         if map.config.cache == Some(false) {

@@ -38,7 +38,7 @@ impl MarkedBytes {
         self.marks.push((start..self.bytes.len(), mark));
     }
 
-    pub(super) fn append(&mut self, other: &Self) {
+    pub fn append(&mut self, other: &Self) {
         let offset = self.bytes.len();
         self.bytes.extend_from_slice(&other.bytes);
         let marks = other.marks.iter().filter(|(range, _)| !range.is_empty());

@@ -8,6 +8,7 @@ mod condition;
 mod error;
 mod escape;
 mod fields;
+mod links;
 mod maps;
 mod marked_bytes;
 mod needs;
@@ -38,8 +39,8 @@ use http::StatusCode;
 pub use maps::Maps;
 pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
-pub use request::Request;
-pub use time::local_time_of_day;
+pub use request::{CacheStatus, Request};
+pub use time::{local_time, local_time_of_day};
 pub use tls::TlsInfo;
 
 use crate::{
@@ -185,6 +186,9 @@ impl Session {
         let mut session = Self::new(&self.listener_context, None, connection, self.began, outcome);
         session.request = Some(Box::new(Request {
             is_subrequest: true,
+            is_mirrored: false,
+            cache_status: None,
+            slice: None,
             upstream_headers: Headers::default(),
             ..self.request().clone()
         }));

@@ -4,7 +4,9 @@
 use std::{borrow::Cow, rc::Rc};
 
 use super::{Escape, EvaluationError, MarkedBytes, Session, marked_bytes::Mark};
-use crate::config::{Builtin, FieldSource, Template, TemplatePart, Variable, VariableName};
+use crate::config::{
+    Builtin, FieldSource, Template, TemplatePart, UnreservedBuiltin, Variable, VariableName,
+};
 
 impl Session {
     /// Returns the unescaped value of `template`, marked with where each part came from.
@@ -66,7 +68,12 @@ impl Session {
 
     /// Evaluates `template` as a URL or a path, and percent-encodes it.
     pub fn url(&self, template: &Template) -> Vec<u8> {
-        self.evaluate(template).into_url(self.listener_context.query_values)
+        self.as_url(self.evaluate(template))
+    }
+
+    /// Percent-encodes a value that is a URL or a path.
+    pub fn as_url(&self, value: MarkedBytes) -> Vec<u8> {
+        value.into_url(self.listener_context.query_values)
     }
 
     /// Evaluates `template` as a query string, and percent-encodes it. The result has no leading
@@ -88,7 +95,7 @@ impl Session {
 
     /// Appends the unescaped value of `variable`. Returns `None`, and appends nothing, if it has no
     /// value.
-    pub(super) fn write_variable(&self, variable: &Variable, into: &mut Vec<u8>) -> Option<()> {
+    pub fn write_variable(&self, variable: &Variable, into: &mut Vec<u8>) -> Option<()> {
         match variable {
             Variable::Builtin(builtin) => self.write_builtin(*builtin, into)?,
             Variable::Field(source, name) => self.write_field(*source, name, into)?,
@@ -117,9 +124,14 @@ impl Session {
         Some(())
     }
 
-    /// Returns the stored value of a user-defined variable, or else evaluates its map.
+    /// Returns the stored value of a user-defined variable, or else evaluates its map. If the
+    /// config defines no such variable, it may be a built-in one.
     fn custom_variable(&self, name: &VariableName) -> Option<Rc<MarkedBytes>> {
-        self.stored_variable(name).or_else(|| self.look_up(name))
+        self.stored_variable(name).or_else(|| self.look_up(name)).or_else(|| {
+            let mut value = Vec::new();
+            self.write_unreserved(UnreservedBuiltin::named(name.as_str())?, &mut value)?;
+            Some(Rc::new(MarkedBytes::unmarked(value)))
+        })
     }
 
     /// Returns a value that `set`, a named group or an earlier map lookup has stored.

@@ -1,6 +1,6 @@
 //! An HTTP request: the head that the client sent, and the method, path and query after rewrites.
 
-use std::net::Ipv6Addr;
+use std::{net::Ipv6Addr, num::NonZeroU64, ops::Range};
 
 use bytes::Bytes;
 use http::{Method, Version};
@@ -11,6 +11,7 @@ use crate::{
 };
 
 #[derive(Clone, Default)]
+#[allow(clippy::struct_excessive_bools, reason = "each flag is a fact of its own")]
 pub struct Request {
     /// The head as the client sent it.
     pub head: RequestHead,
@@ -28,8 +29,15 @@ pub struct Request {
     pub is_rewritten: bool,
     /// Whether `basic_auth` has verified the user's password.
     pub is_authenticated: bool,
-    /// Whether this is a subrequest of `auth_request`.
+    /// Whether evenkeel makes this request itself, on behalf of a client's.
     pub is_subrequest: bool,
+    /// Whether this is a subrequest of `mirror`, which keeps the client's method.
+    pub is_mirrored: bool,
+    pub cache_status: Option<CacheStatus>,
+    /// The slice that is being fetched. It is boxed because few requests have one.
+    pub slice: Option<Box<Range<u64>>>,
+    /// The length of a body that came in chunks, once all of it has been buffered.
+    pub buffered_length: Option<NonZeroU64>,
     /// The request's position on its connection, starting at 1.
     pub number: u32,
     /// The headers of the last response from an upstream, if a template reads any.
@@ -38,6 +46,25 @@ pub struct Request {
     pub response_headers: Headers,
     /// The size of the head that was sent to the client.
     pub response_head_size: usize,
+}
+
+/// What the cache has done for a request. These are the values of nginx's
+/// `$upstream_cache_status`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CacheStatus {
+    Hit,
+    Miss,
+    Bypass,
+    Expired,
+    Stale,
+    Updating,
+    Revalidated,
+}
+
+impl CacheStatus {
+    /// The names, in the order of the variants.
+    pub const ALL: [&str; 7] =
+        ["HIT", "MISS", "BYPASS", "EXPIRED", "STALE", "UPDATING", "REVALIDATED"];
 }
 
 impl Request {
@@ -52,6 +79,10 @@ impl Request {
             is_rewritten: false,
             is_authenticated: false,
             is_subrequest: false,
+            is_mirrored: false,
+            cache_status: None,
+            slice: None,
+            buffered_length: None,
             number,
             upstream_headers: Headers::default(),
             response_headers: Headers::default(),
@@ -73,7 +104,7 @@ impl Request {
     /// Returns the method that the request is routed and forwarded with. For a subrequest that is
     /// GET, while `$method` remains the client's so that it can be passed to the auth service.
     pub fn effective_method(&self) -> &Method {
-        if self.is_subrequest { &Method::GET } else { &self.method }
+        if self.is_subrequest && !self.is_mirrored { &Method::GET } else { &self.method }
     }
 
     /// Returns the version as a request line spells it.

@@ -44,6 +44,11 @@ pub(super) fn rfc3339_local(time: Timestamp) -> impl Display {
     time.to_zoned_datetime(LOCAL_ZONE.clone()).strftime("%Y-%m-%dT%H:%M:%S%:z")
 }
 
+/// Returns `time` in the system's time zone.
+pub fn local_time(time: Timestamp) -> jiff::ZonedDateTime {
+    time.to_zoned_datetime(LOCAL_ZONE.clone())
+}
+
 /// Returns the local time in seconds since midnight.
 pub fn local_time_of_day() -> i64 {
     let now = Timestamp::now().to_zoned_datetime(LOCAL_ZONE.clone());

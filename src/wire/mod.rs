@@ -1,13 +1,16 @@
 //! Parsers and writers for the wire formats that the proxies inspect. No I/O. Every parser accepts
 //! arbitrary bytes and never panics.
 
+pub mod cgi;
 pub mod client_hello;
 pub mod dns;
+pub mod fastcgi;
 pub mod http;
 pub mod ip;
 pub mod ntp;
 pub mod proxy_protocol;
 pub mod scan;
+pub mod ssi;
 
 /// The result of parsing the bytes that have arrived so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -73,7 +73,6 @@ fn a_known_version_gets_304_and_a_range_its_part() {
         ("Range: bytes=-30".into(), "206 0123456789"),
         (format!("Range: bytes=8-99\r\nIf-Range: {tag}"), "206 89"),
         ("Range: bytes=8-\r\nIf-Range: \"x\"".into(), "200 0123456789"),
-        ("Range: bytes=0-1,4-5".into(), "200 0123456789"),
         ("Range: bytes=10-".into(), "416 416 Range Not Satisfiable\n"),
     ] {
         let answer = ask(front, SCRIPT, &format!("{headers}\r\n"));

@@ -75,7 +75,7 @@ fn the_version_says_what_it_is_and_which_modules_it_lacks() {
     );
     let said = home.run(&["-V"]).stderr;
     assert!(
-        said.contains("--with-stream ") && said.contains("--without-http_ssi_module"),
+        said.contains("--with-stream ") && said.contains("--without-http_userid_module"),
         "{said}"
     );
     assert_eq!(home.run(&["-x"]).status.code(), Some(1));

@@ -47,13 +47,13 @@ fn included_files_are_followed_as_they_come_change_and_break() {
 
 #[test]
 fn all_that_cannot_be_done_is_named_in_one_run_with_its_line_and_a_way_out() {
-    let config = "http {\n server {\n  ssi on;\n  location / { content_by_lua_block { print('}') } }\n  location /a { fastcgi_pass a:9000; }\n  \
+    let config = "http {\n server {\n  userid on;\n  location / { content_by_lua_block { print('}') } }\n  location /a { memcached_pass a:9000; }\n  \
         listen 443 quic;\n  include more;\n }\n}";
     let finished = command(
         "check",
         &[
             ("nginx.conf", config.as_bytes()),
-            ("more", b"proxy_cache zone;\nssl_verify_client optional_no_ca;\nreturn 200 $nope;"),
+            ("more", b"proxy_store on;\nssl_verify_client optional_no_ca;\nreturn 200 $nope;"),
         ],
     );
     assert_eq!(finished.status.code(), Some(1));
@@ -66,7 +66,7 @@ fn all_that_cannot_be_done_is_named_in_one_run_with_its_line_and_a_way_out() {
         "nginx.conf:6",
         "HTTP/3",
         "more:1",
-        "no cache",
+        "use a cache",
         "more:2",
         "more:3",
     ] {
@@ -262,4 +262,12 @@ fn a_variable_leads_only_to_the_upstreams_that_its_own_server_sets() {
         command("import", &[("a.conf", (0..3).map(server).collect::<String>().as_bytes())])
             .output();
     assert_eq!(imported.matches("\"http://u1\"").count(), 1, "{imported}");
+}
+
+#[test]
+fn an_import_has_one_key_for_the_defaults_of_nginx_and_keeps_what_differs_from_them() {
+    let config = "server { listen 8080; keepalive_timeout 5s; location / { proxy_pass http://127.0.0.1:3000; } }";
+    let toml = command("import", &[("nginx.conf", config.as_bytes())]).output();
+    assert!(toml.contains("defaults = \"nginx\"") && toml.contains("keep_alive_timeout = \"5s\""));
+    assert!(!toml.contains("lingering_time") && !toml.contains("hide_headers"), "{toml}");
 }

@@ -19,7 +19,7 @@ fn tuning_and_what_evenkeel_does_anyway_draw_no_warning() {
 #[test]
 fn an_ignored_directive_that_someone_could_notice_draws_a_warning() {
     for (directive, consequence) in [
-        ("proxy_force_ranges on;", "only if the upstream serves it"),
+        ("if_modified_since before;", "exact date"),
         ("log_subrequest on;", "not logged"),
         ("listen 80 fastopen=8;", "Fast Open"),
         ("keepalive_timeout 60 50;", "`Keep-Alive` header"),
@@ -35,9 +35,9 @@ fn an_ignored_directive_that_someone_could_notice_draws_a_warning() {
 #[test]
 fn a_missing_default_draws_one_warning() {
     let locations = "location /a { root /a; } location /b { root /b; }";
-    let warnings = warnings(&format!("server {{ log_not_found off; {locations} }}"));
+    let warnings = warnings(&format!("server {{ {locations} }}"));
     let [warning] = &warnings[..] else { panic!("{warnings:?}") };
-    assert!(warning.contains("multipart ranges"), "{warning}");
+    assert!(warning.contains("`log_not_found` is on by default"), "{warning}");
 }
 
 #[test]

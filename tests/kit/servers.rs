@@ -76,6 +76,20 @@ impl Server {
         Self::nginx(address, "", &http).accepting()
     }
 
+    /// Starts php-fpm with `settings` in its only pool.
+    pub fn php_fpm(settings: &str) -> Self {
+        let address = free_address();
+        let config = format!(
+            "[global]\nerror_log = error.log\n[www]\nlisten = {address}\npm = static\n{settings}\n"
+        );
+        // Debian puts the version of PHP into the program's name.
+        let program = (0..10).find_map(|minor| find_tool(&format!("php-fpm8.{minor}")));
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"exec "$0" --nodaemonize -R --prefix "$PWD" -y "$PWD/fpm.conf""#]);
+        command.arg(program.expect("php-fpm is not installed"));
+        Self::spawn(&mut command, address, &[("fpm.conf", config.as_bytes())]).accepting()
+    }
+
     /// Starts nginx with `body` inside its `stream` block.
     pub fn nginx_stream(address: SocketAddr, body: &str) -> Self {
         let module = Path::new("/usr/lib/nginx/modules/ngx_stream_module.so");

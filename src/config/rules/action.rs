@@ -42,6 +42,11 @@ pub struct Respond {
     ///
     /// Default: chosen by the content type.
     pub escape: Option<BodyEscape>,
+    /// Whether the response is a transparent GIF of one pixel, in place of `body`.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub empty_gif: bool,
     /// Whether it was written as `"close"`, which closes the connection without a response.
     #[serde(skip)]
     pub closes: bool,

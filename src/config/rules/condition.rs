@@ -3,10 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 
-use super::Templates;
+use super::{Referer, SecureLink, Templates};
 use crate::config::{
     Builtin, Networks, Pattern, Template,
-    forms::{TextOrTable, templated},
+    forms::{OneOrMany, TextOrTable, templated},
 };
 
 /// A test that a request or a connection passes or fails.
@@ -16,6 +16,9 @@ pub enum Condition {
     /// Tests whether a file exists. This has to wait for the disk, so it is allowed only as the
     /// whole condition of a step.
     Exists(Template, FileKind),
+    /// Tests whether the request's `Referer` is one of these.
+    Referer(OneOrMany<Referer>),
+    SecureLink(Box<SecureLink>),
     All(Vec<Self>),
     Any(Vec<Self>),
     Not(Box<Self>),
@@ -77,6 +80,13 @@ pub struct ConditionTable {
     ///
     /// Default: `"file"`.
     kind: Option<FileKind>,
+    /// The condition is true if the request's `Referer` is in this list, like `valid_referers` in
+    /// nginx: `["none", "example.com", "*.example.com/shop/"]`. A regex after `~` is for the URL
+    /// without its scheme, and one after `host~` for the host.
+    referer: Option<OneOrMany<Referer>>,
+    /// The condition is true if the request has a [valid signature](#secure_link) that has not
+    /// expired.
+    secure_link: Option<Box<SecureLink>>,
     /// The condition is true if every condition in this list is true.
     all: Option<Vec<Condition>>,
     /// The condition is true if at least one condition in this list is true.
@@ -99,6 +109,8 @@ impl ConditionTable {
             self.value
                 .map(|value| Condition::Value(value, tests.next().unwrap_or(Predicate::IsTruthy))),
             self.exists.map(|path| Condition::Exists(path, self.kind.unwrap_or(FileKind::File))),
+            self.referer.map(Condition::Referer),
+            self.secure_link.map(Condition::SecureLink),
             self.all.map(Condition::All),
             self.any.map(Condition::Any),
             self.not.map(Condition::Not),
@@ -122,8 +134,11 @@ impl<'de> Deserialize<'de> for Condition {
                 }
                 Ok(Self::Value(value, Predicate::IsTruthy))
             }
+            TextOrTable::Table(ConditionTable { secure_link: Some(link), .. }) if !link.is_complete() => {
+                Err(D::Error::custom("`secure_link` needs either a `secret` that is not empty, or `md5` without `message`"))
+            }
             TextOrTable::Table(table) => ConditionTable::into_condition(table).ok_or_else(|| {
-                D::Error::custom("expected `value` with one of `is`, `matches` and `in`; or just one of `exists`, `all`, `any` and `not`")
+                D::Error::custom("expected `value` with one of `is`, `matches` and `in`; or just one of `exists`, `referer`, `secure_link`, `all`, `any` and `not`")
             }),
         }
     }
@@ -149,6 +164,8 @@ impl Serialize for Condition {
                 table.exists = Some(path);
                 table.kind = Some(kind);
             }
+            Self::Referer(referers) => table.referer = Some(referers),
+            Self::SecureLink(link) => table.secure_link = Some(link),
             Self::All(parts) => table.all = Some(parts),
             Self::Any(parts) => table.any = Some(parts),
             Self::Not(opposite) => table.not = Some(opposite),

@@ -3,10 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{InternalTarget, Templates};
+use super::{Coding, Condition, InternalTarget, Templates};
 use crate::config::{
     RoutePath, Template,
-    forms::{FromShorthand, is_default},
+    forms::{FromShorthand, OneOrMany, OrFalse, Shorthand, is_default},
 };
 
 /// The settings for serving static files.
@@ -45,6 +45,71 @@ pub struct Files {
     ///
     /// Default: `true`.
     pub etag: Option<bool>,
+    /// The codings in which a file may also be stored, in order of preference: `["brotli", "zstd",
+    /// "gzip"]`. A client that accepts one gets the file whose name ends in `.br`, `.zst` or `.gz`.
+    ///
+    /// Default: none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub precompressed: OneOrMany<Coding>,
+    /// The codings of `precompressed` that are served even to a client that does not accept them.
+    ///
+    /// Default: none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub precompressed_always: OneOrMany<Coding>,
+    /// A client that accepts a precompressed file gets it only if this [condition](#conditions) is
+    /// true.
+    ///
+    /// Default: always.
+    pub precompressed_if: Option<Condition>,
+    /// Lists a directory that has no index file. It takes `true`, a format, or a
+    /// [table](#fileslisting).
+    ///
+    /// Default: none, so that such a directory gets 403.
+    pub listing: Option<OrFalse<Shorthand<Listing>>>,
+}
+
+/// `files.listing`: how a directory is listed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listing {
+    /// The format: `"html"`, `"json"`, `"jsonp"` or `"xml"`. Each is the same as in nginx.
+    ///
+    /// Default: `"html"`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub format: ListingFormat,
+    /// Whether the HTML rounds sizes to KiB, MiB or GiB.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub round_sizes: bool,
+    /// Whether the HTML gives times in the local time zone, and not in UTC.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub local_time: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ListingFormat {
+    #[default]
+    Html,
+    Json,
+    Jsonp,
+    Xml,
+}
+
+impl FromShorthand for Listing {
+    fn from_shorthand(text: String) -> Result<Self, String> {
+        let format = match text.trim().to_ascii_lowercase().as_str() {
+            "true" | "html" => ListingFormat::Html,
+            "json" => ListingFormat::Json,
+            "jsonp" => ListingFormat::Jsonp,
+            "xml" => ListingFormat::Xml,
+            _ => return Err(r#"expected `true`, "html", "json", "jsonp", "xml" or a table"#.into()),
+        };
+        Ok(Self { format, ..Self::default() })
+    }
 }
 
 impl FromShorthand for Files {

@@ -1,4 +1,4 @@
-//! Media types, and the settings that depend on them: `gzip` and `charset`.
+//! Media types, and the settings that depend on them: compression and `charset`.
 
 use http::HeaderValue;
 use schemars::JsonSchema;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::Condition;
 use crate::config::{
     Bounded, Size,
-    forms::{FromShorthand, OneOrMany, default_if_true},
+    forms::{FromShorthand, OneOrMany, default_if_true, is_default},
     http::is_token,
 };
 
@@ -25,10 +25,52 @@ impl TryFrom<String> for MediaType {
     }
 }
 
-/// `gzip`: the compression of responses.
+/// A content coding. They are in the order in which evenkeel prefers them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Coding {
+    Zstd,
+    Brotli,
+    Gzip,
+}
+
+impl Coding {
+    /// Returns the name of the setting.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Zstd => "zstd",
+            Self::Brotli => "brotli",
+            Self::Gzip => "gzip",
+        }
+    }
+
+    /// Returns the name in `Accept-Encoding` and `Content-Encoding`.
+    pub fn token(self) -> &'static str {
+        if self == Self::Brotli { "br" } else { self.key() }
+    }
+
+    /// Returns what a precompressed file has after the name of the original.
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Zstd => ".zst",
+            Self::Brotli => ".br",
+            Self::Gzip => ".gz",
+        }
+    }
+
+    pub fn max_level(self) -> u32 {
+        match self {
+            Self::Zstd => 19,
+            Self::Brotli => 11,
+            Self::Gzip => 9,
+        }
+    }
+}
+
+/// `gzip`, `brotli` or `zstd`: the compression of responses.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Gzip {
+pub struct Compression {
     /// The media types to compress. A type that ends in `*` matches every type with that prefix.
     ///
     /// Default: `text/*`, JSON, JavaScript, XML, SVG and WebAssembly.
@@ -38,10 +80,10 @@ pub struct Gzip {
     ///
     /// Default: `"256B"`.
     pub min_size: Option<Size<1, { 1 << 40 }>>,
-    /// The compression level, from 1 (fastest) to 9.
+    /// The compression level, from 1 (fastest) to 9 for gzip, to 11 for brotli and to 19 for zstd.
     ///
-    /// Default: `4`.
-    pub level: Option<Bounded<1, 9>>,
+    /// Default: `4`, or `3` for zstd.
+    pub level: Option<Bounded<1, 19>>,
     /// Whether responses that could be compressed get `Vary: Accept-Encoding`.
     ///
     /// Default: `true`.
@@ -52,7 +94,7 @@ pub struct Gzip {
     pub r#if: Option<Condition>,
 }
 
-impl Gzip {
+impl Compression {
     /// Returns whether responses of this type are compressed.
     pub fn applies_to(&self, content_type: &[u8]) -> bool {
         const TYPES: [&str; 8] = [
@@ -72,12 +114,12 @@ impl Gzip {
         self.min_size.map_or(256, |size| size.0)
     }
 
-    pub fn level(&self) -> u32 {
-        self.level.map_or(4, Bounded::get)
+    pub fn level(&self, coding: Coding) -> u32 {
+        self.level.map_or(if coding == Coding::Zstd { 3 } else { 4 }, Bounded::get)
     }
 }
 
-impl FromShorthand for Gzip {
+impl FromShorthand for Compression {
     fn from_shorthand(text: String) -> Result<Self, String> {
         default_if_true(&text)
     }
@@ -94,6 +136,11 @@ pub struct Charset {
     /// Default: `["text/*", "application/javascript"]`.
     #[serde(serialize_with = "as_list")]
     pub types: Option<OneOrMany<MediaType>>,
+    /// Whether it also replaces a charset that the `Content-Type` already has.
+    ///
+    /// Default: `false`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replace: bool,
 }
 
 impl Charset {
@@ -105,7 +152,7 @@ impl Charset {
 
 impl FromShorthand for Charset {
     fn from_shorthand(text: String) -> Result<Self, String> {
-        Ok(Self { name: text.try_into()?, types: None })
+        Ok(Self { name: text.try_into()?, types: None, replace: false })
     }
 }
 
@@ -127,7 +174,7 @@ impl TryFrom<String> for CharsetName {
 
 /// Serializes `types` as a list, even if it has only one item.
 #[expect(clippy::ref_option, reason = "serde passes a reference to the field")]
-fn as_list<S: Serializer>(
+pub(super) fn as_list<S: Serializer>(
     types: &Option<OneOrMany<MediaType>>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
@@ -136,7 +183,11 @@ fn as_list<S: Serializer>(
 
 /// Returns whether `content_type`, without its parameters, matches one of the `given` types. If
 /// none are given, `default` is used.
-fn matches_any_type(content_type: &[u8], given: Option<&[MediaType]>, default: &[&str]) -> bool {
+pub(super) fn matches_any_type(
+    content_type: &[u8],
+    given: Option<&[MediaType]>,
+    default: &[&str],
+) -> bool {
     let essence = content_type.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
     let matches = |pattern: &[u8]| match pattern.strip_suffix(b"*") {
         Some(start) => {

@@ -3,12 +3,18 @@
 
 mod access;
 mod action;
+mod body_filters;
 mod buffering;
+mod caching;
+mod cgi;
 mod condition;
+mod cors;
 mod expires;
 mod files;
 mod headers;
+mod links;
 mod media;
+mod mirror;
 mod references;
 mod step;
 
@@ -19,16 +25,22 @@ pub use action::{
     BodyEscape, BodyType, ErrorFormat, ErrorPage, InternalTarget, PageStatus, PoolBy, Redirect,
     Respond,
 };
+pub use body_filters::{LimitRate, Ssi, SubFilter};
 pub use buffering::{BufferBody, BufferResponse, ResponseBuffers};
+pub use caching::{CachePolicy, Caching, StaleCase, Ttl};
+pub use cgi::{Cgi, ParamName, Php};
 pub(super) use condition::ConditionTable;
 pub use condition::{Condition, FileKind, Predicate};
+pub use cors::{AllowedOrigin, Cors};
 pub use expires::{Expires, Expiry};
-pub use files::{Files, Symlinks};
+pub use files::{Files, Listing, ListingFormat, Symlinks};
 pub use headers::{
     Attribute, CasedHeaderName, CookieFlags, CookieRules, HeaderMatch, HeaderRules, MethodName,
     Replacement, Templates, UpstreamUpgrade,
 };
-pub use media::{Charset, Gzip, MediaType};
+pub use links::{Referer, SecureLink};
+pub use media::{Charset, Coding, Compression, MediaType};
+pub use mirror::Mirror;
 pub(super) use references::{HasReferences, Reference};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -114,6 +126,17 @@ rules! {
         /// Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] files: Arc<Shorthand<Files>>,
+        /// Serves a [PHP application](applications.md#php) from this document root, with the `pool`
+        /// beside it running the scripts. It also takes a [table](#php).
+        ///
+        /// Protocols: http.
+        #[serde(deserialize_with = "templated")]
+        [Http] php: Arc<Shorthand<Php>>,
+        /// Looks for a file before the `pool` beside it gets the request, like `try_files` beside a
+        /// pass in nginx. It takes the `root`, `alias`, `try` and `fallback` of [`files`](#files).
+        ///
+        /// Protocols: http.
+        [Http] try_files: Arc<Files>,
     }
     NotInherited {
         /// A list of [steps](#steps), which test conditions, set variables and rewrite the request.
@@ -246,10 +269,90 @@ rules! {
         ///
         /// Default: none. Protocols: http.
         [Http] charset: OrFalse<Shorthand<Charset>>,
-        /// Compresses responses. It takes `true` or a [table](#gzip).
+        /// Compresses responses with gzip. It takes `true` or a [table](#gzip).
         ///
         /// Default: `false`. Protocols: http.
-        [Http] gzip: OrFalse<Arc<Shorthand<Gzip>>>,
+        [Http] gzip: OrFalse<Arc<Shorthand<Compression>>>,
+        /// Like `gzip`, with Brotli. A client that accepts both gets this.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] brotli: OrFalse<Arc<Shorthand<Compression>>>,
+        /// Like `gzip`, with Zstandard. A client that accepts several codings gets this.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] zstd: OrFalse<Arc<Shorthand<Compression>>>,
+        /// Whether a response in gzip is decompressed for a client that does not accept that.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] gunzip: bool,
+        /// [Replaces text](#sub_filter) in responses.
+        ///
+        /// Default: off. Protocols: http.
+        [Http] sub_filter: OrFalse<Arc<SubFilter>>,
+        /// Runs [server-side includes](filters.md#server-side-includes). It takes `true` or a
+        /// [table](#ssi).
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] ssi: OrFalse<Arc<Shorthand<Ssi>>>,
+        /// Adds trailers to responses. It takes the `add` and `statuses` of `response_headers`.
+        ///
+        /// Default: none. Protocols: http.
+        [Http] response_trailers: OneOrMany<Arc<HeaderRules>>,
+        /// The most ranges that one request may ask for. One that asks for more gets the whole
+        /// response.
+        ///
+        /// Default: `200`. Protocols: http.
+        [Http] max_ranges: Bounded<0, 10_000>,
+        /// Whether ranges are cut from an upstream's response if the upstream does not do that.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] force_ranges: bool,
+        /// Limits how fast each response, or each connection, is sent to its client. It takes bytes
+        /// per second, such as `"512KiB"`, or a [table](#limit_rate).
+        ///
+        /// Default: no limit. Protocols: tcp, http.
+        #[serde(deserialize_with = "templated")]
+        [Tcp, Http] limit_rate: OrFalse<Arc<Shorthand<LimitRate>>>,
+        /// Like `limit_rate`, for what is read from the client.
+        ///
+        /// Default: no limit. Protocols: tcp.
+        #[serde(deserialize_with = "templated")]
+        [Tcp] limit_upload_rate: OrFalse<Arc<Shorthand<LimitRate>>>,
+        /// Like `limit_rate`, for how fast a response is read from its upstream.
+        ///
+        /// Default: no limit. Protocols: http.
+        #[serde(deserialize_with = "templated")]
+        [Http] limit_upstream_rate: OrFalse<Arc<Shorthand<LimitRate>>>,
+        /// Whether an upstream can replace `limit_rate` for one response, with the header
+        /// `X-Accel-Limit-Rate`.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] x_accel_limit_rate: bool,
+        /// Lets browsers use the route from other origins. It takes an origin or a [table](#cors).
+        ///
+        /// Default: off. Protocols: http.
+        [Http] cors: OrFalse<Arc<Shorthand<Cors>>>,
+        /// Sends a copy of each request to another route. It takes an `"@name"`, a
+        /// [table](#mirror), or a list of these.
+        ///
+        /// Default: none. Protocols: http.
+        #[serde(deserialize_with = "templated")]
+        [Http] mirror: OneOrMany<Shorthand<Mirror>>,
+        /// [Caches](caching.md) the responses of upstreams. It takes the name of a cache, or a
+        /// [table](#cache).
+        ///
+        /// Default: off. Protocols: http.
+        #[serde(deserialize_with = "templated")]
+        [Http] cache: OrFalse<Arc<Shorthand<Caching>>>,
+        /// Fetches a response from its upstream in [ranges of this size](caching.md#slices), each of
+        /// which is cached by itself.
+        ///
+        /// Default: off. Protocols: http.
+        [Http] slice: OrFalse<Size>,
+        /// The [parameters](#cgi) for a FastCGI, uwsgi or SCGI upstream.
+        ///
+        /// Default: the standard ones. Protocols: http.
+        [Http] cgi: Arc<Cgi>,
         /// Reads the whole request body before an upstream is contacted. It takes `true` or a
         /// [table](#buffer_body).
         ///
@@ -273,6 +376,15 @@ rules! {
         ///
         /// Default: `true`. Protocols: http.
         [Http] send_body: bool,
+        /// A template for the body that the upstream gets in place of the client's.
+        ///
+        /// Default: none. Protocols: http.
+        #[serde(deserialize_with = "templated")]
+        [Http] upstream_body: OrFalse<Template>,
+        /// Whether the upstream's response is still awaited after the client has left.
+        ///
+        /// Default: `false`. Protocols: http.
+        [Http] ignore_client_abort: bool,
         /// The method of the request to the upstream.
         ///
         /// Default: the client's method. Protocols: http.
@@ -411,6 +523,13 @@ impl Rules {
         })
     }
 
+    /// Returns the codings that responses are compressed with, the preferred one first.
+    pub fn compression(&self) -> impl Iterator<Item = (Coding, &Arc<Shorthand<Compression>>)> {
+        [(Coding::Zstd, &self.zstd), (Coding::Brotli, &self.brotli), (Coding::Gzip, &self.gzip)]
+            .into_iter()
+            .filter_map(|(coding, setting)| Some((coding, enabled(setting.as_ref())?)))
+    }
+
     pub fn steps(&self) -> &[Step] {
         self.steps.as_deref().unwrap_or_default()
     }
@@ -433,6 +552,19 @@ impl Rules {
     /// Returns the limit on a request body in bytes, or `u64::MAX` if none is set.
     pub fn max_body_size(&self) -> u64 {
         enabled(self.max_body_size.as_ref()).map_or(u64::MAX, |size| size.0)
+    }
+
+    pub fn max_ranges(&self) -> usize {
+        self.max_ranges.map_or(200, Bounded::get) as usize
+    }
+
+    /// Returns the settings for buffering responses. A route with a cache buffers unless it says
+    /// otherwise, so that a slow client does not hold up those who wait for the same response.
+    pub fn buffer_response(&self) -> Option<BufferResponse> {
+        match &self.buffer_response {
+            Some(OrFalse(settings)) => settings.as_deref().cloned(),
+            None => enabled(self.cache.as_ref()).map(|_| BufferResponse::default()),
+        }
     }
 
     pub fn max_response_header_size(&self) -> usize {

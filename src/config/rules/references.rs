@@ -6,10 +6,11 @@
 use std::sync::Arc;
 
 use super::{
-    AuthRequest, BasicAuth, BufferBody, BufferResponse, CasedHeaderName, Charset, Condition,
-    CookieFlags, CookieRules, ErrorFormat, ErrorPage, Expires, Files, Gzip, HeaderRules,
-    InternalTarget, MediaType, MethodName, PoolBy, Predicate, RealIp, Redirect, Replacement,
-    Require, Respond, Step, Templates, UpstreamUpgrade,
+    AuthRequest, BasicAuth, BufferBody, BufferResponse, Caching, CasedHeaderName, Cgi, Charset,
+    Compression, Condition, CookieFlags, CookieRules, Cors, ErrorFormat, ErrorPage, Expires, Files,
+    HeaderRules, InternalTarget, LimitRate, MediaType, MethodName, Mirror, ParamName, Php, PoolBy,
+    Predicate, RealIp, Redirect, Referer, Replacement, Require, Respond, SecureLink, Ssi, Step,
+    SubFilter, Templates, UpstreamUpgrade,
 };
 use crate::config::{
     AccessLog, Bounded, HostPattern, LimitRef, Map, Name, Networks, Pattern, Retry, Size, Template,
@@ -17,7 +18,7 @@ use crate::config::{
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand},
     networks::Network,
     units::{ConfigDuration, NonZeroDuration},
-    variable::Share,
+    variable::{Case, Share},
 };
 
 /// Something that a setting refers to or defines.
@@ -87,10 +88,19 @@ references! {
     impl for CookieFlags => regex;
     impl for CookieRules => domain, path, flags;
     impl for ErrorPage => to;
-    impl for Files => root, alias, index, r#try, fallback;
-    impl for Gzip => r#if;
+    impl for Files => root, alias, index, r#try, fallback, precompressed_if;
+    impl for Caching => name, key, bypass, no_store;
+    impl for Case => r#if, value;
+    impl for Cgi => params;
+    impl for Compression => r#if;
+    impl for LimitRate => rate, after;
+    impl for Mirror => to;
+    impl for Php => root, upstream_root, fallback;
+    impl for SecureLink => signature, expires, message, md5;
+    impl for Ssi;
+    impl for SubFilter => replace;
     impl for HeaderRules => set, add;
-    impl for Map => from, values, hosts, networks, patterns, shares, default;
+    impl for Map => cases, from, values, hosts, networks, patterns, shares, default;
     impl for PoolBy => key, pools;
     impl for Redirect => to;
     impl for Respond => body;
@@ -104,7 +114,10 @@ references! {
     impl for BufferResponse;
     impl for Charset;
     impl for ConfigDuration;
+    impl for Cors;
     impl for ErrorFormat;
+    impl for ParamName;
+    impl for Referer;
     impl for MediaType;
     impl for MethodName;
     impl for Network;
@@ -148,6 +161,8 @@ impl HasReferences for Condition {
                 }
             }
             Self::Exists(path, _) => found.extend([Reference::FileTest, Reference::Template(path)]),
+            Self::Referer(referers) => referers.collect_references(found),
+            Self::SecureLink(link) => link.collect_references(found),
             Self::All(parts) | Self::Any(parts) => parts.collect_references(found),
             Self::Not(opposite) => opposite.collect_references(found),
         }

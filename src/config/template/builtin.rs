@@ -87,6 +87,26 @@ impl Builtin {
     }
 }
 
+/// A built-in variable whose name a config may also use for one of its own, which then takes its
+/// place. Reserving these names would break the configs that already use them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UnreservedBuiltin {
+    BodyLength,
+    CacheStatus,
+    SliceRange,
+}
+
+impl UnreservedBuiltin {
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "body_length" => Some(Self::BodyLength),
+            "cache_status" => Some(Self::CacheStatus),
+            "slice_range" => Some(Self::SliceRange),
+            _ => None,
+        }
+    }
+}
+
 /// The part of an HTTP message that a variable such as `$header_NAME` or `$cookie_NAME` reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FieldSource {

@@ -5,12 +5,13 @@ use serde::{Serialize, Serializer};
 use toml::Value;
 
 use crate::config::{
-    AccessLog, AlpnName, AuthRequest, BasicAuth, BodyType, BufferBody, BufferResponse,
-    CasedHeaderName, Charset, ConfigDuration, DomainName, DropOddHeaders, Expires, Files, Gzip,
-    HashOn, HeaderMatch, HostPattern, InternalTarget, KeepAlive, LimitRef, Listen, ListenAddress,
-    MediaType, MethodName, NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap,
-    PageStatus, Pattern, Percent, Rate, RealIpSource, RecordType, Redirect, Respond, ResponseCode,
-    RoutePath, Shorthand, Size, Status, StatusRange, Template, UpstreamAddress,
+    AccessLog, AllowedOrigin, AlpnName, AuthRequest, BasicAuth, BodyType, BufferBody,
+    BufferResponse, Caching, CasedHeaderName, Charset, Compression, ConfigDuration, Cors,
+    DomainName, DropOddHeaders, Expires, Files, HashOn, HeaderMatch, HostPattern, InternalTarget,
+    KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror,
+    NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern,
+    Percent, Php, Rate, RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode,
+    RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Template, Ttl, UpstreamAddress,
     forms::FromShorthand, health::RequestPath, http::HostHeader, root::Version,
     variable::VariableDefinition,
 };
@@ -28,6 +29,7 @@ macro_rules! written_as {
 }
 
 written_as! {
+    AllowedOrigin: |origin| origin.to_string();
     ConfigDuration: |duration| duration.to_string();
     DomainName: |name| name.to_string();
     Expires: |expires| expires.to_string();
@@ -38,6 +40,7 @@ written_as! {
     NameServer: |server| server.to_string();
     Network: |network| network.to_string();
     Rate: |rate| rate.to_string();
+    Referer: |referer| referer.to_string();
     RoutePath: |path| path.to_string();
     Template: |template| template.to_string();
     UpstreamAddress: |address| address.to_string();
@@ -162,13 +165,21 @@ shorthands! {
     BasicAuth: |auth| &auth.file;
     BufferBody: |_| true;
     BufferResponse: |_| true;
+    Caching: |caching| &caching.name;
     Charset: |charset| &charset.name;
+    Compression: |_| true;
+    Cors: |cors| cors.origins.first()?;
     Files: |files| files.root.as_ref()?;
-    Gzip: |_| true;
     KeepAlive: |_| true;
+    LimitRate: |limit| &limit.rate;
     LimitRef: |limit| &limit.name;
+    Listing: |listing| listing.format;
+    Mirror: |mirror| &mirror.to;
+    Php: |php| &php.root;
     Redirect: |redirect| &redirect.to;
     Respond: |respond| if respond.closes { "close".into() } else { status_number(respond.status?) };
+    Ssi: |_| true;
+    Ttl: |ttl| ttl.time;
 }
 
 fn status_number(status: Status) -> Value {

@@ -48,7 +48,8 @@ fn decode_and_validate(
     let mut messages = Vec::new();
     for _ in 0..max_passes {
         match decode::<Config>(document.root(), environment) {
-            Ok(config) => {
+            Ok(mut config) => {
+                config.expand_defaults();
                 messages.extend(validate(&config, &document, ports, environment));
                 if messages.is_empty() {
                     return Ok(config);
@@ -66,6 +67,11 @@ fn decode_and_validate(
         }
     }
     Err(report(messages).truncated())
+}
+
+/// Decodes a text that is part of the program, without validating it.
+pub(super) fn decode_constant(text: &str) -> Option<Config> {
+    decode(Document::parse(text).ok()?.root(), &|_| None).ok()
 }
 
 /// Returns the `[admin]` table if it is valid by itself, whatever is wrong with the rest of `text`.

@@ -18,7 +18,7 @@ use super::{
     decode::{decode, keys_of},
 };
 use crate::config::{
-    AccessLog, Admin, Check, Config, Files, Gzip, Health, Limit, Listener, ListenerTls, Map,
+    AccessLog, Admin, Check, Compression, Config, Files, Health, Limit, Listener, ListenerTls, Map,
     Passive, Pool, Protocol, RateLimit, Resolver, Retry, Route, Rules, Shutdown, Site, Step,
     Sticky, Upstream, UpstreamTls,
     pool::KeepAlive,
@@ -298,7 +298,7 @@ static TABLES: LazyLock<Vec<Table>> = LazyLock::new(|| {
         Table::of::<Step>("`[[listener.steps]]`", &["listener", "steps"]),
         Table::of::<Files>("`[listener.files]`", &["listener", "files"]),
         Table::of::<AccessLog>("`[listener.access_log]`", &["listener", "access_log"]),
-        Table::of::<Gzip>("`[listener.gzip]`", &["listener", "gzip"]),
+        Table::of::<Compression>("`[listener.gzip]`", &["listener", "gzip"]),
         Table::of::<RateLimit>("`[listener.rate_limit]`", &["listener", "rate_limit"]),
         Table::of::<Limit>("`[limit.NAME]`", &["limit", "NAME"]),
         Table::of::<Map>("`[variable.NAME]`", &["variable", "NAME"]),

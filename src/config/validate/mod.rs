@@ -5,6 +5,7 @@
 
 mod access;
 mod addresses;
+mod applications;
 mod health;
 pub(super) mod key_scope;
 mod listeners;
@@ -36,6 +37,7 @@ impl Config {
         validator.pools();
         validator.variables();
         validator.limits();
+        validator.cache_zones();
         if ports == PortPolicy::Fixed {
             validator.fixed_ports();
         }

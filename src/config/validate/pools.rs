@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Validator;
 use crate::config::{
     HashOn, Health, KeyPath, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress, TlsSetting,
-    Transport, Upstream, UpstreamAddress, problem::alternatives,
+    Transport, Upstream, UpstreamAddress, UpstreamProtocol, enabled, problem::alternatives,
 };
 
 /// The protocols and transports of the listeners that use one pool, each listed once.
@@ -32,6 +32,7 @@ impl<'a> Validator<'a> {
             self.balancing(&path, pool, &protocols);
             self.connection_settings(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
+            self.gateway_settings(&path, pool);
             self.passive_health(&path.key("passive"), &pool.passive);
             let check_for = |protocol| pool.health.check(protocol);
             if let Some(check) =
@@ -252,6 +253,17 @@ impl<'a> Validator<'a> {
             self.reject(
                 path.key("server_name"),
                 "an upstream is a Unix socket, which has no name to verify; set `tls.server_name`",
+            );
+        }
+    }
+
+    fn gateway_settings(&mut self, path: &KeyPath, pool: &Pool) {
+        if matches!(pool.protocol, Some(UpstreamProtocol::Uwsgi | UpstreamProtocol::Scgi))
+            && enabled(pool.keep_alive.as_ref()).is_some()
+        {
+            self.reject(
+                path.key("keep_alive"),
+                "uwsgi and SCGI carry one request on each connection; remove `keep_alive`",
             );
         }
     }

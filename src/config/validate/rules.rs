@@ -9,8 +9,8 @@ use http::header::{HOST, TE};
 
 use super::{Validator, pools::has_http_only_keys};
 use crate::config::{
-    BlockKind, HeaderRules, KeyPath, Listener, Name, Protocol, Redirect, Respond, Route, RuleBlock,
-    Rules, enabled,
+    BlockKind, Files, HeaderRules, KeyPath, Listener, Name, Protocol, Redirect, Respond, Route,
+    RuleBlock, Rules, enabled,
     rules::{Group, HeaderMatch},
 };
 
@@ -56,7 +56,9 @@ impl Validator<'_> {
         self.internal_targets(path, rules);
         self.fixed_responses(path, rules.respond.as_deref(), rules.redirect.as_deref(), protocol);
         self.header_rules(path, rules);
-        self.files(&path.key("files"), rules);
+        self.files(&path.key("files"), rules.files.as_deref().map(|files| &files.0));
+        self.files(&path.key("try_files"), rules.try_files.as_deref());
+        self.application_settings(path, rules);
         self.steps(path, rules.steps(), protocol);
         self.access_control(path, rules, *kind, listener);
     }
@@ -91,10 +93,10 @@ impl Validator<'_> {
     fn action(&mut self, block: &RuleBlock<'_>, protocol: Protocol) {
         let RuleBlock { path, rules, kind } = block;
         let keys = rules.set_keys();
-        // `pool_by` and `split_on` refine another action.
-        let mut actions = keys.iter().filter(|key| {
-            key.group == Group::Action && !["pool_by", "split_on"].contains(&key.name)
-        });
+        let refinements = ["pool_by", "split_on", "php", "try_files"];
+        let mut actions = keys
+            .iter()
+            .filter(|key| key.group == Group::Action && !refinements.contains(&key.name));
         if let Some(first) = actions.next()
             && let Some(second) = actions.next()
         {
@@ -240,6 +242,13 @@ impl Validator<'_> {
         for edits in rules.response_headers.iter().flat_map(|tables| tables.iter()) {
             self.no_framing_headers(&path.key("response_headers"), edits);
         }
+        for edits in rules.response_trailers.iter().flat_map(|tables| tables.iter()) {
+            let path = path.key("response_trailers");
+            self.no_framing_headers(&path, edits);
+            if !edits.remove.is_empty() || !edits.set.is_empty() || edits.inherit.is_some() {
+                self.reject(path, "`response_trailers` takes only `add` and `statuses`");
+            }
+        }
     }
 
     /// Rejects an edit of a header that frames the message or manages the connection.
@@ -260,8 +269,8 @@ impl Validator<'_> {
         }
     }
 
-    fn files(&mut self, path: &KeyPath, rules: &Rules) {
-        let Some(files) = &rules.files else { return };
+    fn files(&mut self, path: &KeyPath, files: Option<&Files>) {
+        let Some(files) = files else { return };
         let directory = files.root.as_ref().xor(files.alias.as_ref());
         if directory.is_none_or(|directory| directory.as_literal() == Some("")) {
             self.reject(path.clone(), "`files` needs a directory, in either `root` or `alias`");

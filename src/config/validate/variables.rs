@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::Validator;
 use crate::config::{
-    Builtin, Config, KeyPath, Listener, Percent, Protocol, Template, Variable, VariableName,
+    Builtin, Config, KeyPath, Listener, Percent, Protocol, Template, UnreservedBuiltin, Variable,
+    VariableName,
     problem::{alternatives, closest_match},
     rules::{HasReferences, Reference},
 };
@@ -37,6 +38,10 @@ impl<'a> Validator<'a> {
                     self.template(&path, template, &[]);
                 }
             }
+            if map.references().iter().any(|reference| matches!(reference, Reference::FileTest)) {
+                let message = "`exists` has to be the whole `if` or `unless` of a step";
+                self.reject(path.key("cases"), message);
+            }
             if map.has_entries() && map.from.is_none() {
                 self.reject(path.clone(), "the key `from` is missing: the value to look up");
             }
@@ -64,7 +69,10 @@ impl<'a> Validator<'a> {
     pub(super) fn template(&mut self, path: &KeyPath, template: &Template, protocols: &[Protocol]) {
         for variable in template.variables() {
             let (subject, scope) = match variable {
-                Variable::Custom(name) if !self.defined_variables.contains(name) => {
+                Variable::Custom(name)
+                    if !self.defined_variables.contains(name)
+                        && UnreservedBuiltin::named(name.as_str()).is_none() =>
+                {
                     self.unknown_variable(path, name);
                     return;
                 }

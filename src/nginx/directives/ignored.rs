@@ -6,10 +6,10 @@
 use super::spec::{
     ANYWHERE, BOTH, BOTH_SERVERS,
     Context::{Events, Main},
-    HTTP, HTTP_ANY_IF, HTTP_IF, ONE, ONE_OR_MORE, STREAM, Spec,
+    HTTP, HTTP_ANY_IF, HTTP_IF, HTTP_SERVERS, ONE, ONE_OR_MORE, STREAM, Spec,
     Support::{Harmless, Ignored, IgnoredUnless},
-    Syntax::{Flag, Keyword, Simple},
-    TUNING, UNUSED, UPSTREAMS, spec,
+    Syntax::{Flag, Simple},
+    TUNING, UNUSED, UPSTREAMS, cgi_names, spec, upstream_names,
 };
 
 #[rustfmt::skip]
@@ -19,11 +19,13 @@ pub const IGNORED: &[Spec] = &[
     spec("use multi_accept accept_mutex accept_mutex_delay epoll_events worker_aio_requests", &[Events], ONE, TUNING),
     spec("sendfile sendfile_max_chunk tcp_nopush aio aio_write directio directio_alignment read_ahead postpone_output send_lowat \
          connection_pool_size request_pool_size client_body_in_single_buffer proxy_send_lowat", HTTP_IF, ONE, TUNING),
-    spec("output_buffers gzip_buffers", HTTP, Simple(2..=2), TUNING),
+    spec("output_buffers gzip_buffers gunzip_buffers brotli_buffers zstd_buffers", HTTP, Simple(2..=2), TUNING),
     spec("open_log_file_cache", BOTH, Simple(1..=4), TUNING),
     spec("http2_recv_buffer_size http2_pool_size http2_body_preread_size http2_streams_index_size http2_chunk_size", HTTP, ONE, TUNING),
-    spec("open_file_cache_valid open_file_cache_min_uses open_file_cache_errors subrequest_output_buffer_size", HTTP, ONE, UNUSED),
-    spec("proxy_no_cache", HTTP_IF, ONE_OR_MORE, UNUSED),
+    spec("open_file_cache_valid open_file_cache_min_uses open_file_cache_errors subrequest_output_buffer_size", HTTP, ONE, TUNING),
+    spec("brotli_window gzip_window gzip_hash ssi_min_file_chunk ssi_value_length ssi_ignore_recycled_buffers fastcgi_send_lowat", HTTP, ONE, TUNING),
+    spec(upstream_names!(store_access), HTTP, Simple(1..=3), UNUSED),
+    spec("http3", HTTP_SERVERS, Flag, Harmless("has no effect without a `listen … quic`, as in nginx")),
     spec("http2_max_concurrent_pushes http2_max_requests http2_max_field_size http2_max_header_size http2_recv_timeout \
          http2_idle_timeout http2_push_preload http2_push", HTTP, ONE, Harmless("is obsolete, and has no effect in nginx either")),
     spec("load_module", &[Main], ONE, Harmless("has no effect: evenkeel loads no modules, and reports each of a module's directives that it does not know")),
@@ -55,18 +57,16 @@ pub const IGNORED: &[Spec] = &[
     spec("chunked_transfer_encoding", HTTP, Flag, IgnoredUnless(&["on"], "has no effect: HTTP/1.1 clients always get chunked encoding when the length is unknown")),
     spec("source_charset", HTTP_IF, ONE, Ignored("has no effect: bodies are never converted to another character set")),
 
-    spec("open_file_cache", HTTP, Simple(1..=2), IgnoredUnless(&["off"], "has no effect: a file is opened for each request, so a change to it shows at once")),
-    spec("gzip_static", HTTP, Keyword(&["on", "off"]), IgnoredUnless(&["off"], "has no effect: precompressed .gz files are not looked for, so the uncompressed file must exist")),
+    spec("open_file_cache", HTTP, Simple(1..=2), Harmless("has no effect: evenkeel always keeps files open, and notices a change to one at once")),
     spec("if_modified_since", HTTP, ONE, IgnoredUnless(&["exact"], "has no effect: a client gets 304 only if it sends the file's exact date")),
 
-    spec("proxy_busy_buffers_size proxy_temp_file_write_size", HTTP, ONE, TUNING),
+    spec(upstream_names!(busy_buffers_size temp_file_write_size), HTTP, ONE, TUNING),
     spec("proxy_buffer_size", STREAM, ONE, TUNING),
-    spec("proxy_force_ranges", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: a client gets a range only if the upstream serves it")),
-    spec("proxy_next_upstream_timeout grpc_next_upstream_timeout", BOTH, ONE, IgnoredUnless(&["0"], "has no effect: each attempt gets its full timeouts, however long the earlier ones took")),
+    spec(concat!("proxy_next_upstream_timeout grpc_next_upstream_timeout", cgi_names!(next_upstream_timeout)), BOTH, ONE, IgnoredUnless(&["0"], "has no effect: each attempt gets its full timeouts, however long the earlier ones took")),
     spec("resolver_timeout", UPSTREAMS, ONE, Ignored("has no effect in an `upstream`: each name server has 2 s to answer, and the last known addresses are kept if none does")),
 
-    spec("ssl_certificate_cache proxy_ssl_certificate_cache grpc_ssl_certificate_cache", BOTH, Simple(1..=3), TUNING),
-    spec("ssl_ciphers proxy_ssl_ciphers grpc_ssl_ciphers", BOTH, ONE,
+    spec("ssl_certificate_cache proxy_ssl_certificate_cache grpc_ssl_certificate_cache uwsgi_ssl_certificate_cache", BOTH, Simple(1..=3), TUNING),
+    spec("ssl_ciphers proxy_ssl_ciphers grpc_ssl_ciphers uwsgi_ssl_ciphers", BOTH, ONE,
         Ignored("has no effect: a peer may use any cipher suite with ECDHE and AES-GCM or ChaCha20, listed or not, and cannot connect with any other")),
     spec("ssl_ecdh_curve", BOTH, ONE, Ignored("has no effect: a client may use X25519MLKEM768, X25519, P-256 or P-384, listed or not, and no other group")),
     spec("ssl_prefer_server_ciphers", BOTH, Flag, IgnoredUnless(&["off"], "has no effect: the client's order of cipher suites always decides")),

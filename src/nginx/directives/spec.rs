@@ -125,6 +125,22 @@ impl Context {
     }
 }
 
+/// Expands to the names of these directives in the modules for FastCGI, uwsgi and SCGI.
+macro_rules! cgi_names {
+    ($($suffix:ident)+) => {
+        concat!($(" fastcgi_", stringify!($suffix), " uwsgi_", stringify!($suffix), " scgi_", stringify!($suffix)),+)
+    };
+}
+
+/// Like [`cgi_names`], but also with their names in the module `proxy`.
+macro_rules! upstream_names {
+    ($($suffix:ident)+) => {
+        concat!(cgi_names!($($suffix)+), $(" proxy_", stringify!($suffix)),+)
+    };
+}
+
+pub(super) use {cgi_names, upstream_names};
+
 // Shorthands for the rows of the table. `BOTH` means both `http` and `stream`.
 pub const HTTP_SERVERS: &[Context] = &[Http, Server];
 pub const HTTP: &[Context] = &[Http, Server, Location];

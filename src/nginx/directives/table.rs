@@ -8,7 +8,7 @@ use super::spec::{
     HTTP, HTTP_IF, HTTP_LIMIT_EXCEPT, HTTP_SERVERS, ONE, ONE_OR_MORE, REWRITE, STREAM, Spec,
     Support::{self, Supported, Unsupported, UnsupportedUnless},
     Syntax::{Block, Entries, Flag, Keyword, Simple},
-    TUNING, UNUSED, UPSTREAMS, spec,
+    TUNING, UNUSED, UPSTREAMS, cgi_names, spec, upstream_names,
 };
 
 #[rustfmt::skip]
@@ -89,8 +89,8 @@ pub const TABLE: &[Spec] = &[
     spec("root charset", HTTP_IF, ONE, Supported),
     spec("gzip", HTTP_IF, Flag, Supported),
     spec("expires", HTTP_IF, Simple(1..=2), Supported),
-    spec("add_header", HTTP_IF, Simple(2..=3), Supported),
-    spec("add_header_inherit", HTTP_IF, Keyword(&["on", "off", "merge"]), Supported),
+    spec("add_header add_trailer", HTTP_IF, Simple(2..=3), Supported),
+    spec("add_header_inherit add_trailer_inherit", HTTP_IF, Keyword(&["on", "off", "merge"]), Supported),
     spec("error_page", HTTP_IF, Simple(2..=usize::MAX), Supported),
     spec("auth_basic auth_basic_user_file", HTTP_LIMIT_EXCEPT, ONE, Supported),
     spec("satisfy", HTTP, Keyword(&["all", "any"]), Supported),
@@ -115,24 +115,50 @@ pub const TABLE: &[Spec] = &[
     spec("index charset_types gzip_types gzip_proxied gzip_disable limit_req client_body_temp_path proxy_next_upstream \
          grpc_next_upstream proxy_ignore_headers grpc_ignore_headers proxy_cookie_flags", HTTP, ONE_OR_MORE, Supported),
 
-    spec("proxy_cache proxy_store", HTTP, ONE, UnsupportedUnless(&["off"], NO_CACHE)),
-    spec("proxy_cache_path slice", HTTP, ANY_ARGS, Unsupported(NO_CACHE)),
-    spec("fastcgi_pass uwsgi_pass scgi_pass memcached_pass", ANYWHERE, ANY_ARGS, Unsupported(NO_GATEWAYS)),
-    spec("ssi gunzip override_charset", HTTP_IF, ONE, UnsupportedUnless(&["off"], NO_BODY_FILTERS)),
-    spec("sub_filter add_before_body add_after_body proxy_set_body add_trailer image_filter xslt_stylesheet charset_map", ANYWHERE, ANY_ARGS, Unsupported(NO_BODY_FILTERS)),
-    spec("autoindex", HTTP, ONE, UnsupportedUnless(&["off"], "evenkeel does not list directories, so give each directory an index file")),
+    spec(cgi_names!(pass), &[Location, If], ONE, Supported),
+    spec(cgi_names!(param), HTTP, Simple(2..=3), Supported),
+    spec(cgi_names!(connect_timeout send_timeout read_timeout hide_header pass_header next_upstream_tries buffer_size max_temp_file_size), HTTP, ONE, Supported),
+    spec(cgi_names!(buffering request_buffering intercept_errors pass_request_body pass_request_headers socket_keepalive), HTTP, Flag, Supported),
+    spec(cgi_names!(next_upstream ignore_headers), HTTP, ONE_OR_MORE, Supported),
+    spec(cgi_names!(buffers), HTTP, Simple(2..=2), Supported),
+    spec(cgi_names!(bind), HTTP, Simple(1..=2), Supported),
+    spec(cgi_names!(temp_path), HTTP, Simple(1..=4), Supported),
+    spec("fastcgi_index fastcgi_split_path_info fastcgi_catch_stderr uwsgi_modifier1 uwsgi_modifier2 uwsgi_ssl_name \
+         uwsgi_ssl_trusted_certificate uwsgi_ssl_certificate uwsgi_ssl_certificate_key uwsgi_ssl_verify_depth", HTTP, ONE, Supported),
+    spec("fastcgi_keep_conn uwsgi_ssl_verify uwsgi_ssl_server_name uwsgi_ssl_session_reuse", HTTP, Flag, Supported),
+    spec("uwsgi_ssl_protocols", HTTP, ONE_OR_MORE, Supported),
+    spec("uwsgi_ssl_conf_command", HTTP, Simple(2..=2), Supported),
+
+    spec(upstream_names!(cache_path), &[Http], Simple(2..=usize::MAX), Supported),
+    spec(upstream_names!(cache cache_key cache_min_uses cache_lock_timeout cache_lock_age cache_max_range_offset limit_rate), HTTP, ONE, Supported),
+    spec(upstream_names!(cache_valid cache_methods cache_bypass cache_use_stale no_cache), HTTP, ONE_OR_MORE, Supported),
+    spec(upstream_names!(cache_lock cache_revalidate cache_background_update force_ranges ignore_client_abort), HTTP, Flag, Supported),
+
+    spec("slice mirror max_ranges proxy_set_body secure_link secure_link_md5 secure_link_secret brotli_comp_level brotli_min_length \
+         zstd_comp_level zstd_min_length", HTTP, ONE, Supported),
+    spec("proxy_cache_convert_head mirror_request_body gunzip sub_filter_once sub_filter_last_modified ssi_silent_errors \
+         ssi_last_modified autoindex autoindex_exact_size autoindex_localtime", HTTP, Flag, Supported),
+    spec("sub_filter_types ssi_types brotli_types zstd_types", HTTP, ONE_OR_MORE, Supported),
+    spec("ssi brotli zstd override_charset", HTTP_IF, Flag, Supported),
+    spec("limit_rate limit_rate_after", HTTP_IF, ONE, Supported),
+    spec("proxy_download_rate proxy_upload_rate", STREAM, ONE, Supported),
+    spec("gzip_static brotli_static zstd_static", HTTP, Keyword(&["on", "off", "always"]), Supported),
+    spec("autoindex_format", HTTP, Keyword(&["html", "json", "jsonp", "xml"]), Supported),
+    spec("sub_filter", HTTP, Simple(2..=2), Supported),
+    spec("valid_referers", &[Server, Location], ONE_OR_MORE, Supported),
+    spec("empty_gif", &[Location], Simple(0..=0), Supported),
+
+    spec(upstream_names!(store), HTTP, ONE, UnsupportedUnless(&["off"], "use a cache instead")),
+    spec("memcached_pass", ANYWHERE, ANY_ARGS, Unsupported("have an application read from memcached, and use `proxy_pass`")),
+    spec("add_before_body add_after_body image_filter xslt_stylesheet charset_map", ANYWHERE, ANY_ARGS, Unsupported("do this in the application")),
     spec("disable_symlinks", HTTP, ONE_OR_MORE, UnsupportedUnless(&["off"], "convert the config with `evenkeel import`, and set `files.symlinks` in the TOML")),
     spec("merge_slashes", HTTP_SERVERS, ONE, UnsupportedUnless(&["on"], "repeated slashes are always merged for matching, but a `proxy_pass` without a URI passes them on unchanged")),
-    spec("mirror proxy_ignore_client_abort client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
-    spec("limit_rate proxy_limit_rate proxy_download_rate proxy_upload_rate", ANYWHERE, ONE, UnsupportedUnless(&["0"], "evenkeel cannot limit bandwidth, so use `limit_req` or `limit_conn`")),
-    spec("http3", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "remove HTTP/3, and clients will use HTTP/2")),
+    spec("client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
     spec("ssl", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "write `listen … ssl`, as nginx has required since 1.25.1")),
-    spec("ssl_password_file proxy_ssl_password_file grpc_ssl_password_file", BOTH, ANY_ARGS, Unsupported("use a private key that is not encrypted")),
-    spec("ssl_crl proxy_ssl_crl grpc_ssl_crl", BOTH, ANY_ARGS, Unsupported("evenkeel does not read certificate revocation lists, so use short-lived certificates")),
-    spec("valid_referers", ANYWHERE, ANY_ARGS, Unsupported("use a `map` of `$http_referer`")),
+    spec("ssl_password_file proxy_ssl_password_file grpc_ssl_password_file uwsgi_ssl_password_file", BOTH, ANY_ARGS, Unsupported("use a private key that is not encrypted")),
+    spec("ssl_crl proxy_ssl_crl grpc_ssl_crl uwsgi_ssl_crl", BOTH, ANY_ARGS, Unsupported("evenkeel does not read certificate revocation lists, so use short-lived certificates")),
     spec("sticky", UPSTREAMS, ANY_ARGS, Unsupported("convert the config with `evenkeel import`, and set the pool's `sticky` in the TOML")),
-    spec("empty_gif", ANYWHERE, ANY_ARGS, Unsupported("use `return 204`")),
-    spec("mail pass queue state max_ranges secure_link secure_link_md5 secure_link_secret mp4 flv random_index early_hints", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
+    spec("mail pass queue state mp4 flv random_index early_hints", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
 ];
 
 /// Patterns for whole families of directives. They apply in every context, but only to names that
@@ -145,24 +171,11 @@ pub const WILDCARDS: &[(&str, Support)] = &[
     ("*_hash_max_size", TUNING),
     ("*_hash_bucket_size", TUNING),
     ("*_temp_path", TUNING),
-    ("proxy_cache_*", UNUSED),
-    ("fastcgi_*", UNUSED),
-    ("uwsgi_*", UNUSED),
-    ("scgi_*", UNUSED),
-    ("ssi_*", UNUSED),
-    ("sub_filter_*", UNUSED),
-    ("autoindex_*", UNUSED),
     ("quic_*", UNUSED),
     ("http3_*", UNUSED),
-    ("limit_rate_after*", UNUSED),
 ];
 
 // Advice that several unsupported directives share.
 const NO_SCRIPTS: &str =
     "move the script into an upstream, or into a service that `auth_request` calls";
-const NO_CACHE: &str =
-    "evenkeel has no cache, so remove the directive, or put a cache in front of evenkeel";
-const NO_GATEWAYS: &str = "have the application speak HTTP, and use `proxy_pass`";
-const NO_BODY_FILTERS: &str =
-    "evenkeel passes bodies through unchanged, so do this in the application";
 pub const REMOVE: &str = "remove it, or keep nginx for this part of the config";

@@ -62,7 +62,7 @@ fn validate_directive(
     // nginx reads keywords in any case.
     let takes_keywords = matches!(syntax, Some(Syntax::Flag | Syntax::Keyword(_)))
         || matches!(support, Support::UnsupportedUnless(..) | Support::IgnoredUnless(..))
-        || KEYWORD_LISTS.contains(&directive.name.as_str());
+        || is_keyword_list(&directive.name);
     if takes_keywords {
         for arg in &mut directive.args {
             arg.make_ascii_lowercase();
@@ -265,6 +265,9 @@ const UNIQUE_ACCESS_DIRECTIVES: [&str; 10] = [
     "ssl_verify_depth",
 ];
 
-/// The directives whose arguments are a list of keywords.
-const KEYWORD_LISTS: [&str; 4] =
-    ["proxy_next_upstream", "grpc_next_upstream", "gzip_proxied", "ssl_protocols"];
+/// Returns whether the arguments of the directive `name` are a list of keywords.
+fn is_keyword_list(name: &str) -> bool {
+    name.ends_with("_next_upstream")
+        || name.ends_with("_cache_use_stale")
+        || ["gzip_proxied", "ssl_protocols"].contains(&name)
+}

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::proxy_pass::effective_pass;
 use crate::{
-    config::{OrFalse, Respond, Rules, Shorthand, Size},
+    config::{Mirror, OneOrMany, OrFalse, Respond, Rules, Shorthand, Size},
     nginx::{
         listen::Port,
         origin::{Located, set},
         scope::{Scope, Subsystem},
         syntax::Directive,
-        template::TemplateContext,
+        template::{TemplateContext, escape_dollars},
         translator::Translator,
     },
 };
@@ -74,11 +74,13 @@ impl Translator {
                 context.proxy_port = Some(&proxy.port);
                 action = proxy.rules.clone();
                 self.proxy_settings(&proxy, context, &mut inheritable);
-                if let Some(try_files) = scope.own("try_files").first() {
-                    self.error(try_files, "is not supported beside `proxy_pass`; move the `proxy_pass` into a named location, and end `try_files` with that name");
+                if let Some(try_files) = scope.own("try_files").last() {
+                    set!(action.try_files = self.try_files(context).map(Arc::new), try_files.span);
                 }
-            } else if has_stub_status(scope) {
-                let span = scope.span_of("stub_status");
+            } else if let Some(empty_gif) = content_handler(scope, "empty_gif") {
+                let gif = Respond { empty_gif: true, ..Respond::default() };
+                set!(action.respond = Some(Shorthand(gif)), empty_gif.span);
+            } else if let Some(&Directive { span, .. }) = content_handler(scope, "stub_status") {
                 let page = Respond {
                     body: Some(self.parse_template(span, STATUS_PAGE)),
                     content_type: self.parse(span, "text/plain"),
@@ -99,9 +101,22 @@ impl Translator {
         }
         self.access_settings(context, port, &mut inheritable);
         self.response_settings(context, port, &mut inheritable);
+        self.body_filters(context, &mut inheritable);
         self.request_body_limits(scope, &mut inheritable);
+        set!(inheritable.mirror = Some(self.mirrors(context)), scope.span_of("mirror"));
         set!(inheritable.access_log = Some(self.access_logs(context)), scope.span_of("access_log"));
         BlockSettings { action, inheritable }
+    }
+
+    /// Translates `mirror` and `mirror_request_body`.
+    fn mirrors(&self, context: TemplateContext<'_>) -> OneOrMany<Shorthand<Mirror>> {
+        let directives = context.scope.all("mirror").iter();
+        let body = context.scope.is_off("mirror_request_body").then_some(false);
+        let translate = |mirror: &&Directive| {
+            let to = self.parse(mirror.span, &escape_dollars(mirror.arg(0)))?;
+            Some(Shorthand(Mirror { to, percent: None, body }))
+        };
+        directives.filter(|mirror| mirror.arg(0) != "off").filter_map(translate).collect()
     }
 
     fn request_body_limits(&self, scope: &Scope<'_>, settings: &mut Located<Rules>) {
@@ -120,10 +135,11 @@ impl Translator {
     }
 }
 
-/// Returns whether the block has `stub_status`. An `if` also takes that from the block around it.
-fn has_stub_status(scope: &Scope<'_>) -> bool {
-    let parent_has_it = scope.parent.is_some_and(|parent| parent.has_own("stub_status"));
-    scope.has_own("stub_status") || (scope.block.name == "if" && parent_has_it)
+/// Returns the block's directive `name`, such as `stub_status`. An `if` also takes that from the
+/// block around it.
+fn content_handler<'a>(scope: &Scope<'a>, name: &str) -> Option<&'a Directive> {
+    let inherited = || if scope.block.name == "if" { scope.parent?.own(name).last() } else { None };
+    scope.own(name).last().or_else(inherited).copied()
 }
 
 /// Returns whether `block`, or an `if` in it, has a `return` whose Content-Type comes from `types`

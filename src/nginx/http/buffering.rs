@@ -11,13 +11,16 @@ use crate::{
 };
 
 impl Translator {
-    /// Adds the settings for buffering. `module` is `proxy` or `grpc`, which buffers no body.
+    /// Adds the settings for buffering. The module `grpc` buffers nothing.
     pub(super) fn buffering(&self, module: &str, scope: &Scope<'_>, settings: &mut Located<Rules>) {
-        let buffers_body = module == "proxy" && !scope.is_off("proxy_request_buffering");
+        let buffers_body = match module {
+            "grpc" => false,
+            _ => !scope.is_off(&format!("{module}_request_buffering")),
+        };
         let body = buffers_body.then_some(Shorthand(self.body_buffer(scope)));
         set!(settings.buffer_body = Some(OrFalse(body)), scope.span());
 
-        let response = if module == "proxy" { self.response_buffer(scope) } else { None };
+        let response = if module == "grpc" { None } else { self.response_buffer(module, scope) };
         set!(settings.buffer_response = Some(OrFalse(response.map(Shorthand))), scope.span());
 
         // nginx reads a response's header into one buffer. A small one does not lower our limit.
@@ -36,23 +39,25 @@ impl Translator {
     }
 
     /// Translates `proxy_buffering` and its sizes. Returns `None` if no response is buffered.
-    fn response_buffer(&self, scope: &Scope<'_>) -> Option<BufferResponse> {
-        let (count, size) = self.buffers(scope, "proxy_buffers").unwrap_or((8, 4 << 10));
-        let first_size = self.size(scope, "proxy_buffer_size", 4 << 10);
+    fn response_buffer(&self, module: &str, scope: &Scope<'_>) -> Option<BufferResponse> {
+        let named = |suffix: &str| format!("{module}_{suffix}");
+        let default_directory = format!("{DEFAULT_TEMP_PREFIX}/{module}_temp");
+        let (count, size) = self.buffers(scope, &named("buffers")).unwrap_or((8, 4 << 10));
+        let first_size = self.size(scope, &named("buffer_size"), 4 << 10);
         let memory = count.saturating_mul(size).max(first_size);
         let max_file_size =
-            scope.get("proxy_max_temp_file_size").map(|limit| self.size(scope, &limit.name, 0));
+            scope.get(&named("max_temp_file_size")).map(|limit| self.size(scope, &limit.name, 0));
 
         // With `proxy_buffering off`, an upstream can still turn buffering on for one response.
-        let is_off = scope.is_off("proxy_buffering");
-        let ignores_upstream = ignores_header(scope, "proxy", "X-Accel-Buffering");
+        let is_off = scope.is_off(&named("buffering"));
+        let ignores_upstream = ignores_header(scope, module, "X-Accel-Buffering");
         if is_off && ignores_upstream {
             return None;
         }
         Some(BufferResponse {
             memory: Some(Size::clamped(memory)),
             max_file_size: max_file_size.map(Size::clamped),
-            directory: self.temp_path(scope, "proxy_temp_path", DEFAULT_RESPONSE_DIRECTORY),
+            directory: self.temp_path(scope, &named("temp_path"), &default_directory),
             x_accel_buffering: ignores_upstream.then_some(false),
             by_default: is_off.then_some(false),
         })
@@ -71,7 +76,6 @@ pub const DEFAULT_RESPONSE_HEADER_SIZE: u64 = 64 << 10;
 /// `$request_body` too.
 const MIN_BODY_MEMORY: u64 = 64 << 10;
 
-// The `client_body_temp_path` and `proxy_temp_path` that nginx's official packages and image are
-// built with.
+// Where nginx's official packages and image keep their temporary files.
 const DEFAULT_BODY_DIRECTORY: &str = "/var/cache/nginx/client_temp";
-const DEFAULT_RESPONSE_DIRECTORY: &str = "/var/cache/nginx/proxy_temp";
+const DEFAULT_TEMP_PREFIX: &str = "/var/cache/nginx";

@@ -4,7 +4,7 @@
 use crate::nginx::{scope::Scope, translator::Translator};
 
 impl Translator {
-    /// Warns for a block that proxies. `module` is `proxy` or `grpc`.
+    /// Warns for a block that proxies. `module` is its module, such as `proxy` or `fastcgi`.
     pub(super) fn warn_of_proxy_defaults(&self, module: &str, scope: &Scope<'_>) {
         let send_name = format!("{module}_send_timeout");
         let read_name = format!("{module}_read_timeout");
@@ -21,7 +21,6 @@ impl Translator {
     /// Warns for a block that serves static files.
     pub(super) fn warn_of_file_defaults(&self, scope: &Scope<'_>) {
         let Some(directory) = scope.get("alias").or(scope.get("root")) else { return };
-        self.warn_once(directory, RANGES);
         if scope.get("log_not_found").is_none() {
             self.warn_once(directory, NOT_FOUND);
         }
@@ -33,7 +32,5 @@ const SEND_TIMEOUT: &str =
 
 const DEFAULT_SEND_TIMEOUT: &str = "also replaces nginx's default send timeout of 60 s: it applies to an upstream that \
     stops reading a request too";
-
-const RANGES: &str = "differs from nginx, which serves multipart ranges: a request for several ranges gets the whole file";
 
 const NOT_FOUND: &str = "differs from nginx, where `log_not_found` is on by default: a missing file shows only in the access log";

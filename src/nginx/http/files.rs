@@ -1,4 +1,5 @@
-//! Translates the serving of static files: `root`, `alias`, `index`, `try_files` and `types`.
+//! Translates the serving of static files: `root`, `alias`, `index`, `try_files`, `autoindex`,
+//! `gzip_static` and `types`.
 
 use std::sync::Arc;
 
@@ -6,8 +7,8 @@ use http::HeaderValue;
 
 use crate::{
     config::{
-        Files, InternalTarget, MediaType, OneOrMany, OrderedMap, Rules, Symlinks, Template,
-        Templates,
+        Coding, Files, InternalTarget, Listing, ListingFormat, MediaType, OneOrMany, OrFalse,
+        OrderedMap, Rules, Shorthand, Symlinks, Template, Templates,
     },
     nginx::{
         location_match::{LocationMatch, encode_path},
@@ -25,6 +26,33 @@ impl Translator {
     /// Returns the `files` action of a block, or `None` if its `root` or `alias` is invalid.
     pub(super) fn files(&self, context: TemplateContext<'_>) -> Option<Files> {
         let scope = context.scope;
+        let mut files = self.try_files(context)?;
+        let mut index = Vec::new();
+        for directive in scope.all("index") {
+            index.extend(directive.args.iter().map(|name| self.template(directive, name, context)));
+        }
+        if !index.is_empty() && index != [Template::literal("index.html")] {
+            files.index = Some(Templates(OneOrMany(index)));
+        }
+        files.etag = scope.is_off("etag").then_some(false);
+        files.listing = listing(scope).map(|listing| OrFalse(Some(Shorthand(listing))));
+        for coding in [Coding::Brotli, Coding::Zstd, Coding::Gzip] {
+            let Some(directive) = scope.get_unless_off(&format!("{}_static", coding.key())) else {
+                continue;
+            };
+            files.precompressed.0.push(coding);
+            if directive.arg(0) == "always" {
+                files.precompressed_always.0.push(coding);
+            } else if coding == Coding::Gzip {
+                files.precompressed_if = self.gzip_condition(scope);
+            }
+        }
+        Some(files)
+    }
+
+    /// Returns the keys of `files` that say where a block's files are, and which of them are tried.
+    pub(super) fn try_files(&self, context: TemplateContext<'_>) -> Option<Files> {
+        let scope = context.scope;
         let DocumentRoot { template, alias_for } = self.document_root(context)?;
         // An inherited `alias` replaces the path of the location that sets it, and not that of this
         // location.
@@ -33,18 +61,10 @@ impl Translator {
         let replaced_prefix =
             if is_inherited { alias_for.and_then(LocationMatch::path) } else { None };
 
-        let mut index = Vec::new();
-        for directive in scope.all("index") {
-            index.extend(directive.args.iter().map(|name| self.template(directive, name, context)));
-        }
-        let is_default_index = index.is_empty() || index == [Template::literal("index.html")];
-
         let span = scope.span_of(if alias_for.is_some() { "alias" } else { "root" });
         let mut files = Files {
             prefix: replaced_prefix.and_then(|prefix| self.parse(span, &encode_path(prefix))),
-            index: if is_default_index { None } else { Some(Templates(OneOrMany(index))) },
             symlinks: Symlinks::Follow,
-            etag: scope.is_off("etag").then_some(false),
             ..Files::default()
         };
         let directory = Some(self.parse_template(span, &template));
@@ -119,6 +139,21 @@ impl Translator {
             scope.span_of("types")
         );
     }
+}
+
+/// Translates `autoindex` and the directives that go with it.
+fn listing(scope: &Scope<'_>) -> Option<Listing> {
+    let format = match scope.value("autoindex_format") {
+        Some("json") => ListingFormat::Json,
+        Some("jsonp") => ListingFormat::Jsonp,
+        Some("xml") => ListingFormat::Xml,
+        _ => ListingFormat::Html,
+    };
+    scope.is_on("autoindex").then(|| Listing {
+        format,
+        round_sizes: scope.is_off("autoindex_exact_size"),
+        local_time: scope.is_on("autoindex_localtime"),
+    })
 }
 
 /// The types that nginx knows if a config has no `types` block.

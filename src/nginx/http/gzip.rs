@@ -1,9 +1,12 @@
-//! Translates `gzip` and the `gzip_*` directives.
+//! Translates `gzip`, and the `brotli` and `zstd` of the usual third-party modules.
 
 use http::{HeaderName, header};
 
 use crate::{
-    config::{Builtin, Condition, FieldSource, Gzip, Pattern, Predicate, Size, Variable},
+    config::{
+        Bounded, Builtin, Coding, Compression, Condition, FieldSource, Pattern, Predicate, Size,
+        Variable,
+    },
     nginx::{
         regex::Case,
         scope::{Scope, Subsystem},
@@ -12,19 +15,34 @@ use crate::{
 };
 
 impl Translator {
-    /// Returns a block's `gzip` setting, or `None` if compression is off.
-    pub(super) fn gzip(&self, scope: &Scope<'_>) -> Option<Gzip> {
-        if !scope.is_on("gzip") {
+    /// Returns a block's setting for `coding`, or `None` if that is off.
+    pub(super) fn compression(&self, scope: &Scope<'_>, coding: Coding) -> Option<Compression> {
+        let module = coding.key();
+        if !scope.is_on(module) {
             return None;
         }
-        // nginx always compresses HTML.
-        let mut types = vec!["text/html"];
-        for directive in scope.all("gzip_types") {
-            types.extend(
-                directive.args.iter().map(String::as_str).filter(|&arg| arg != "text/html"),
-            );
-        }
+        let named = |suffix: &str| format!("{module}_{suffix}");
+        let level = self.number(scope, &named("comp_level"));
+        let level = match coding {
+            Coding::Gzip => {
+                let level =
+                    self.bounded::<1, 9>(scope.span_of("gzip_comp_level"), level.unwrap_or(1));
+                level.map(|level| Bounded::clamped(level.get()))
+            }
+            Coding::Brotli => Some(Bounded::clamped(level.unwrap_or(6))),
+            Coding::Zstd => Some(Bounded::clamped(level.unwrap_or(1))),
+        };
+        Some(Compression {
+            types: Some(self.types_and_html(scope, &named("types"))),
+            min_size: Some(Size::clamped(self.size(scope, &named("min_length"), 20))),
+            level,
+            vary: if scope.is_on("gzip_vary") { None } else { Some(false) },
+            r#if: if coding == Coding::Gzip { self.gzip_condition(scope) } else { None },
+        })
+    }
 
+    /// Returns the condition that a request must meet to get gzip, besides accepting it.
+    pub(super) fn gzip_condition(&self, scope: &Scope<'_>) -> Option<Condition> {
         let mut conditions = Vec::new();
         if scope.value("gzip_http_version") != Some("1.0") {
             conditions.push(Condition::equals(Builtin::Version, "HTTP/1.0").negated());
@@ -40,18 +58,7 @@ impl Translator {
                     }));
             }
         }
-
-        let types_span = scope.span_of("gzip_types");
-        let level = self.number(scope, "gzip_comp_level").unwrap_or(1);
-        Some(Gzip {
-            types: Some(
-                types.into_iter().filter_map(|name| self.parse(types_span, name)).collect(),
-            ),
-            min_size: Some(Size::clamped(self.size(scope, "gzip_min_length", 20))),
-            level: self.bounded(scope.span_of("gzip_comp_level"), level),
-            vary: if scope.is_on("gzip_vary") { None } else { Some(false) },
-            r#if: if conditions.is_empty() { None } else { Some(Condition::All(conditions)) },
-        })
+        if conditions.is_empty() { None } else { Some(Condition::All(conditions)) }
     }
 
     /// Translates `gzip_proxied` into the condition that a request has no `Via` header, or meets

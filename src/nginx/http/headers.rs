@@ -1,11 +1,14 @@
-//! Translates the directives that set or hide headers: `add_header`, `proxy_set_header` and
-//! `proxy_hide_header`.
+//! Translates the directives that set or hide headers: `add_header`, `add_trailer`,
+//! `proxy_set_header` and `proxy_hide_header`.
 
 use std::sync::Arc;
 
 use http::header;
 
-use super::proxy_pass::{ProxyAction, effective_pass};
+use super::{
+    cgi::cgi_protocol,
+    proxy_pass::{ProxyAction, effective_pass},
+};
 use crate::{
     config::{
         CasedHeaderName, Condition, HeaderMatch, HeaderRules, OneOrMany, OrFalse, OrderedMap,
@@ -29,9 +32,9 @@ impl Translator {
         context: TemplateContext<'_>,
     ) -> OneOrMany<Arc<HeaderRules>> {
         let scope = context.scope;
-        let passes_server_header = effective_pass(scope).is_some()
-            && (names_header(scope.all("proxy_pass_header"), "server")
-                || names_header(scope.all("grpc_pass_header"), "server"));
+        let passes_server_header = effective_pass(scope).is_some_and(|pass| {
+            names_header(scope.all(&format!("{}_header", pass.name)), "server")
+        });
         let mut rules = Vec::new();
         if !passes_server_header {
             let mut rule = HeaderRules::default();
@@ -39,11 +42,20 @@ impl Translator {
             add_line(&mut rule.set, name, Template::literal("evenkeel"));
             rules.push(rule);
         }
-        // Consecutive directives share a rule if they agree on `always`.
-        for group in effective_add_headers(scope).chunk_by(|a, b| a.arg(2) == b.arg(2)) {
-            rules.push(self.add_header_rule(group, context));
-        }
+        rules.extend(self.added_fields("add_header", context));
         rules.into_iter().map(Arc::new).collect()
+    }
+
+    /// Returns the rules for the directives called `name`, which is `add_header` or `add_trailer`.
+    pub(super) fn added_fields(
+        &self,
+        name: &str,
+        context: TemplateContext<'_>,
+    ) -> Vec<HeaderRules> {
+        let directives = effective_additions(context.scope, name);
+        // Consecutive directives share a rule if they agree on `always`.
+        let groups = directives.chunk_by(|a, b| a.arg(2) == b.arg(2));
+        groups.map(|group| self.add_header_rule(group, context)).collect()
     }
 
     fn add_header_rule(
@@ -56,7 +68,8 @@ impl Translator {
             let Some(name) = self.settable_name(directive) else { continue };
             let value = self.template(directive, directive.arg(1), context);
             // nginx replaces these two headers, and adds a line for any other.
-            if name.name == header::LAST_MODIFIED || name.name == header::ETAG {
+            let is_validator = name.name == header::LAST_MODIFIED || name.name == header::ETAG;
+            if is_validator && directive.name == "add_header" {
                 add_line(&mut rule.set, name, value);
             } else {
                 add_line(&mut rule.add, name, value);
@@ -91,7 +104,7 @@ impl Translator {
         }
         // These two take effect through `upstream_upgrade`, `upstream_close_if` and the pool's
         // `keep_alive`.
-        let is_translated_elsewhere = directive.name != "add_header"
+        let is_translated_elsewhere = !directive.name.starts_with("add_")
             && (is_for_header(directive, "connection") || is_for_header(directive, "upgrade"));
         if !is_translated_elsewhere && !directive.arg(1).is_empty() {
             let name = quote(directive.arg(0));
@@ -117,7 +130,8 @@ impl Translator {
         let sends = |header| directives.iter().any(|directive| sends_header(directive, header));
 
         let mut rule = HeaderRules::default();
-        if !names_header(directives, "host") {
+        let is_cgi = cgi_protocol(proxy.module).is_some();
+        if !is_cgi && !names_header(directives, "host") {
             let name = CasedHeaderName { name: header::HOST, written: "Host".into() };
             add_line(&mut rule.set, name, self.parse_template(span, &proxy.host));
         }
@@ -126,7 +140,7 @@ impl Translator {
                 add_line(&mut rule.set, name, self.template(directive, directive.arg(1), context));
             }
         }
-        if scope.is_off("proxy_pass_request_headers") {
+        if scope.is_off(&format!("{}_pass_request_headers", proxy.module)) {
             rule.remove.0.push(HeaderMatch::Prefix(String::new()));
         }
         if proxy.module == "proxy" && !sends("te") {
@@ -157,6 +171,8 @@ impl Translator {
         let mut hidden = HIDDEN_BY_DEFAULT.to_vec();
         if module == "grpc" {
             hidden.retain(|&name| name != "X-Pad");
+        } else if cgi_protocol(module).is_some() {
+            hidden.retain(|name| name.starts_with("X-Accel-"));
         }
         for directive in scope.all(&format!("{module}_hide_header")) {
             if self.settable_name(directive).is_some() {
@@ -242,16 +258,17 @@ fn add_line(
     }
 }
 
-/// Returns the `add_header` directives that apply in `scope`, innermost block first, following
-/// `add_header_inherit`.
-fn effective_add_headers<'a>(scope: &Scope<'a>) -> Vec<&'a Directive> {
+/// Returns the `add_header` or `add_trailer` directives that apply in `scope`, innermost block
+/// first, following `add_header_inherit` or `add_trailer_inherit`.
+fn effective_additions<'a>(scope: &Scope<'a>, name: &str) -> Vec<&'a Directive> {
+    let inherit = format!("{name}_inherit");
     let mut directives = Vec::new();
     for level in scope.ancestors() {
-        directives.extend(level.own("add_header"));
-        match level.value("add_header_inherit") {
+        directives.extend(level.own(name));
+        match level.value(&inherit) {
             Some("merge") => {}
             Some("off") => break,
-            _ if level.has_own("add_header") => break,
+            _ if level.has_own(name) => break,
             _ => {}
         }
     }

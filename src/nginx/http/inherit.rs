@@ -9,11 +9,11 @@ use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use http::HeaderValue;
 
-use super::buffering::DEFAULT_RESPONSE_HEADER_SIZE;
+use super::{body_filters::DEFAULT_MAX_RANGES, buffering::DEFAULT_RESPONSE_HEADER_SIZE};
 use crate::{
     config::{
-        ConfigDuration, Expires, Expiry, HeaderRules, KeyPath, Listener, MediaType, Networks,
-        OneOrMany, OrFalse, Require, Route, Rules, Site, Size,
+        Bounded, ConfigDuration, Expires, Expiry, HeaderRules, KeyPath, Listener, MediaType,
+        Networks, OneOrMany, OrFalse, Require, Route, Rules, Site, Size, nginx_default_rules,
     },
     nginx::{
         logs::no_access_log,
@@ -72,6 +72,8 @@ impl Table for Route {
 impl ConfigNode<Listener, Site> {
     /// Adds this listener and all its descendants to `output`.
     pub fn add_to(mut self, output: &mut Output) {
+        // With these on the listener, `import` can write `defaults = "nginx"` for them.
+        self.inheritable.value = nginx_default_rules().clone();
         // On a listener, `real_ip` would apply to every site, whatever the site itself sets.
         self.hoist(&["real_ip"]);
         let path = output.next_listener_path();
@@ -203,6 +205,22 @@ fn defaults() -> Rules {
         default_type: Some(MediaType(HeaderValue::from_static("application/octet-stream"))),
         charset: Some(OrFalse(None)),
         gzip: Some(OrFalse(None)),
+        brotli: Some(OrFalse(None)),
+        zstd: Some(OrFalse(None)),
+        sub_filter: Some(OrFalse(None)),
+        ssi: Some(OrFalse(None)),
+        limit_rate: Some(OrFalse(None)),
+        limit_upstream_rate: Some(OrFalse(None)),
+        cache: Some(OrFalse(None)),
+        slice: Some(OrFalse(None)),
+        upstream_body: Some(OrFalse(None)),
+        gunzip: Some(false),
+        force_ranges: Some(false),
+        x_accel_limit_rate: Some(false),
+        ignore_client_abort: Some(false),
+        response_trailers: Some(OneOrMany::default()),
+        mirror: Some(OneOrMany::default()),
+        max_ranges: Some(Bounded::of::<DEFAULT_MAX_RANGES>()),
         buffer_body: Some(OrFalse(None)),
         buffer_response: Some(OrFalse(None)),
         max_body_size: Some(OrFalse(None)),

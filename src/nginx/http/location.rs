@@ -7,6 +7,7 @@ use http::StatusCode;
 use super::{
     block::{ActionUse, BlockSettings},
     inherit::{ConfigNode, Table},
+    proxy_pass::PASS_DIRECTIVES,
 };
 use crate::{
     config::{Redirect, Route, RoutePath, Rules, Shorthand, Status, Step, Template},
@@ -69,7 +70,7 @@ impl Translator {
             if let Some(internal) = scope.get("internal") {
                 set!(route.internal = true, internal.span);
             }
-            if (scope.has_own("proxy_pass") || scope.has_own("grpc_pass"))
+            if PASS_DIRECTIVES.iter().any(|name| scope.has_own(name))
                 && let Some(path) = path_of(location).and_then(|path| path.strip_suffix('/'))
                 && !path.is_empty()
                 && routed_paths.insert(path)

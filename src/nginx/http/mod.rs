@@ -8,7 +8,10 @@
 
 mod auth;
 mod block;
+mod body_filters;
 mod buffering;
+mod cache;
+mod cgi;
 mod defaults;
 mod error_page;
 mod files;

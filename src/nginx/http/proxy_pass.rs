@@ -1,10 +1,13 @@
-//! Translates the URL of a `proxy_pass` or `grpc_pass` into a pool and the URI that is sent to it.
+//! Translates the URL of a `proxy_pass`, or of its like in another module, into a pool and the URI that is sent to it.
 
 use std::collections::HashSet;
 
-use super::url::{has_only_host_variables, has_uri, origin_of, split_authority};
+use super::{
+    cgi::{cgi_protocol, set_cgi_protocol},
+    url::{has_only_host_variables, has_uri, origin_of, split_authority},
+};
 use crate::{
-    config::{HttpVersion, OrFalse, Replacement, Rules, Template, UpstreamAddress},
+    config::{OrFalse, Replacement, Rules, Template, UpstreamAddress, UpstreamProtocol},
     nginx::{
         location_match::{LocationMatch, encode_path},
         origin::{Located, set},
@@ -17,10 +20,14 @@ use crate::{
     },
 };
 
-/// A translated `proxy_pass` or `grpc_pass`.
+/// The directives that pass a request to an upstream.
+pub const PASS_DIRECTIVES: [&str; 5] =
+    ["proxy_pass", "grpc_pass", "fastcgi_pass", "uwsgi_pass", "scgi_pass"];
+
+/// One of the [`PASS_DIRECTIVES`], translated.
 #[derive(Default)]
 pub struct ProxyAction<'a> {
-    /// `proxy` or `grpc`, which is how the names of the related directives begin.
+    /// The module, such as `proxy` or `fastcgi`, which is how the names of the related directives begin.
     pub module: &'a str,
     /// The route's keys that choose the pool and the URI.
     pub rules: Located<Rules>,
@@ -32,13 +39,12 @@ pub struct ProxyAction<'a> {
     pub default_redirect: Option<Replacement>,
 }
 
-/// Returns the `proxy_pass` or `grpc_pass` that applies in `scope`.
+/// Returns the one of the [`PASS_DIRECTIVES`] that applies in `scope`.
 ///
 /// A location does not inherit these directives, but an `if` or a `limit_except` does.
 pub fn effective_pass<'a>(scope: &Scope<'a>) -> Option<&'a Directive> {
-    let own_pass = |scope: &Scope<'a>| {
-        scope.own("proxy_pass").last().or(scope.own("grpc_pass").last()).copied()
-    };
+    let own_pass =
+        |scope: &Scope<'a>| PASS_DIRECTIVES.iter().find_map(|name| scope.own(name).last().copied());
     match scope.block.name.as_str() {
         "if" | "limit_except" => own_pass(scope).or_else(|| own_pass(scope.parent?)),
         _ => own_pass(scope),
@@ -46,7 +52,7 @@ pub fn effective_pass<'a>(scope: &Scope<'a>) -> Option<&'a Directive> {
 }
 
 impl Translator {
-    /// Translates `directive`, which is a `proxy_pass` or a `grpc_pass`, for the block of
+    /// Translates `directive`, which is one of the [`PASS_DIRECTIVES`], for the block of
     /// `context`.
     pub(super) fn proxy_action<'a>(
         &self,
@@ -56,6 +62,10 @@ impl Translator {
         let module = directive.name.trim_end_matches("_pass");
         let options = self.http_connect_options(directive, module, context.scope);
         let pass = PassDirective { directive, module, options: &options, context };
+        if cgi_protocol(module).is_some() {
+            let rules = self.cgi_pools(pass);
+            return ProxyAction { module, rules, ..ProxyAction::default() };
+        }
         let schemes = if module == "grpc" { &GRPC_SCHEMES } else { &HTTP_SCHEMES };
         let mut url = directive.arg(0).to_owned();
         if module == "grpc" && !self.may_have_scheme(&url, context) {
@@ -87,6 +97,35 @@ impl Translator {
         action
     }
 
+    /// Returns the keys that choose the pool of a `fastcgi_pass`, a `uwsgi_pass` or an `scgi_pass`.
+    /// Each has an address or the name of an upstream, and no URI.
+    fn cgi_pools(&self, pass: PassDirective<'_>) -> Located<Rules> {
+        let PassDirective { directive, context, .. } = pass;
+        let url = directive.arg(0);
+        let (is_tls, address) = match (pass.module, url.split_once("://")) {
+            ("uwsgi", Some(("uwsgi", address))) => (false, address),
+            ("uwsgi", Some(("suwsgi", address))) => (true, address),
+            _ => (false, url),
+        };
+        let scheme = Scheme { prefix: "", default_port: None, is_tls };
+        if address.contains('$') {
+            let template = self.template_text(directive, address, context);
+            let known_origins = self.variables.borrow().possible_values(context, address);
+            let target = VariableTarget {
+                schemes: &[scheme],
+                origin: &template,
+                authority: &template,
+                known_origins,
+            };
+            return self.variable_pools(pass, target);
+        }
+        let pool = self.fixed_pool(pass, &scheme, address);
+        let needed = "the name of an upstream, a host with a port, or `unix:` and a path";
+        let mut rules = Located::<Rules>::default();
+        set!(rules.pool = self.require(pool, directive, needed), directive.span);
+        rules
+    }
+
     fn http_connect_options(
         &self,
         pass: &Directive,
@@ -98,9 +137,11 @@ impl Translator {
         // upstream.
         failure_statuses.retain(|status| ![403, 404].contains(status));
         let mut pool = self.socket_options(module, scope);
-        if module == "grpc" || scope.value("proxy_http_version") == Some("2") {
-            set!(pool.protocol = Some(HttpVersion::Http2), pass.span);
+        if module == "grpc" || (module == "proxy" && scope.value("proxy_http_version") == Some("2"))
+        {
+            set!(pool.protocol = Some(UpstreamProtocol::Http2), pass.span);
         }
+        set_cgi_protocol(&mut pool, pass, scope);
         if module == "proxy" {
             let asks_to_close = |header: &&&Directive| {
                 header.arg(0).eq_ignore_ascii_case("connection")

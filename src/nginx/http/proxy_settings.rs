@@ -1,8 +1,8 @@
-//! Collects the settings that matter only in a block with a `proxy_pass` or a `grpc_pass`.
+//! Collects the settings that matter only in a block that passes requests to an upstream.
 
 use std::sync::Arc;
 
-use super::{headers::ignores_header, proxy_pass::ProxyAction};
+use super::{cgi::cgi_protocol, headers::ignores_header, proxy_pass::ProxyAction};
 use crate::{
     config::{MethodName, OneOrMany, OrFalse, Rules},
     nginx::{
@@ -28,9 +28,15 @@ impl Translator {
 
         let hidden = self.hidden_headers(module, scope);
         set!(settings.hide_headers = Some(hidden), scope.span_of(&named("hide_header")));
-        let redirects = OneOrMany(self.location_rewrites(proxy, context));
+        let is_cgi = cgi_protocol(module).is_some();
+        let redirects = if is_cgi {
+            OneOrMany::default()
+        } else {
+            OneOrMany(self.location_rewrites(proxy, context))
+        };
         set!(settings.rewrite_location = Some(redirects), scope.span_of("proxy_redirect"));
-        let cookies = OrFalse(self.cookie_rewrites(context).map(Arc::new));
+        let cookies =
+            OrFalse(if is_cgi { None } else { self.cookie_rewrites(context).map(Arc::new) });
         set!(settings.rewrite_cookies = Some(cookies), scope.span_of("proxy_cookie_path"));
         set!(
             settings.intercept_errors = Some(scope.is_on(&named("intercept_errors"))),
@@ -43,11 +49,24 @@ impl Translator {
         };
         set!(settings.internal_redirect_header = Some(OrFalse(redirect_header)), scope.span());
 
-        set!(settings.send_body = Some(!scope.is_off("proxy_pass_request_body")), scope.span());
-        set!(
-            settings.upstream_method = Some(OrFalse(self.proxy_method(scope))),
-            scope.span_of("proxy_method")
-        );
+        set!(settings.send_body = Some(!scope.is_off(&named("pass_request_body"))), scope.span());
+        let method = if is_cgi { None } else { self.proxy_method(scope) };
+        set!(settings.upstream_method = Some(OrFalse(method)), scope.span_of("proxy_method"));
+        let body =
+            scope.get(&named("set_body")).map(|body| self.template(body, body.arg(0), context));
+        set!(settings.upstream_body = Some(OrFalse(body)), scope.span_of("proxy_set_body"));
+        if is_cgi {
+            let cgi = Arc::new(self.cgi(module, context));
+            set!(settings.cgi = Some(cgi), scope.span_of(&named("param")));
+        }
+        self.cache_settings(module, context, settings);
+        set!(settings.force_ranges = Some(scope.is_on(&named("force_ranges"))), scope.span());
+        let ignores_abort = scope.is_on(&named("ignore_client_abort"));
+        set!(settings.ignore_client_abort = Some(ignores_abort), scope.span());
+        let name = named("limit_rate");
+        set!(settings.limit_upstream_rate = Some(self.rate(&name, context)), scope.span_of(&name));
+        let obeys_rate = !ignores_header(scope, module, "X-Accel-Limit-Rate");
+        set!(settings.x_accel_limit_rate = Some(obeys_rate), scope.span());
         self.buffering(module, scope, settings);
 
         set!(

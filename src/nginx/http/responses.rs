@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    config::{Charset, ErrorFormat, Expires, Expiry, OrFalse, Rules, Shorthand},
+    config::{Charset, Coding, ErrorFormat, Expires, Expiry, OrFalse, Rules, Shorthand},
     nginx::{
         listen::Port,
         origin::{Located, set},
@@ -27,8 +27,13 @@ impl Translator {
             scope.span_of("add_header")
         );
         set!(settings.expires = self.expires(context), scope.span_of("expires"));
-        let gzip = self.gzip(scope).map(Shorthand).map(Arc::new);
-        set!(settings.gzip = Some(OrFalse(gzip)), scope.span_of("gzip"));
+        let trailers = self.added_fields("add_trailer", context).into_iter().map(Arc::new);
+        set!(settings.response_trailers = Some(trailers.collect()), scope.span_of("add_trailer"));
+        let compression =
+            |coding| Some(OrFalse(self.compression(scope, coding).map(Shorthand).map(Arc::new)));
+        set!(settings.gzip = compression(Coding::Gzip), scope.span_of("gzip"));
+        set!(settings.brotli = compression(Coding::Brotli), scope.span_of("brotli"));
+        set!(settings.zstd = compression(Coding::Zstd), scope.span_of("zstd"));
         let charset = self.charset(scope).map(Shorthand);
         set!(settings.charset = Some(OrFalse(charset)), scope.span_of("charset"));
         set!(settings.error_pages = Some(self.error_pages(context)), scope.span_of("error_page"));
@@ -63,7 +68,11 @@ impl Translator {
         }
         let span = scope.span_of("charset_types");
         let types = types.into_iter().filter_map(|name| self.parse(span, name)).collect();
-        Some(Charset { name: self.parse(charset.span, charset.arg(0))?, types: Some(types) })
+        Some(Charset {
+            name: self.parse(charset.span, charset.arg(0))?,
+            types: Some(types),
+            replace: scope.is_on("override_charset"),
+        })
     }
 }
 

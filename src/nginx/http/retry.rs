@@ -7,7 +7,7 @@ use crate::{
 };
 
 impl Translator {
-    /// Returns a block's `retry` setting. `module` is `proxy` or `grpc`.
+    /// Returns a block's `retry` setting. `module` is its module, such as `proxy` or `fastcgi`.
     pub(super) fn retry(&self, scope: &Scope<'_>, module: &str) -> Retry {
         let directive = scope.get(&format!("{module}_next_upstream"));
         let has_case = |case| match directive {

@@ -208,7 +208,7 @@ impl Translator {
                 body,
                 content_type: Some(BodyType::ByExtension),
                 escape: text.contains('$').then_some(BodyEscape::None),
-                closes: false,
+                ..Respond::default()
             },
         };
         Some(Step { respond: Some(Shorthand(respond)), ..Step::default() })

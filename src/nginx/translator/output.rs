@@ -1,7 +1,7 @@
 //! The config that a translation has built so far.
 
 use crate::{
-    config::{Config, KeyPath, Limit, Listener, Map, Name, Pool, VariableName},
+    config::{CacheZone, Config, KeyPath, Limit, Listener, Map, Name, Pool, VariableName},
     nginx::{
         diagnostic::Span,
         origin::{Located, Origins},
@@ -33,6 +33,14 @@ impl Output {
     pub fn add_variable(&mut self, name: VariableName, map: Map, span: Span) {
         self.origins.insert(KeyPath::of("variable").key(name.as_str()), span.into());
         self.config.variables.insert(name, map.into());
+    }
+
+    /// Adds a cache. If one of that name exists already, it is kept.
+    pub fn add_cache(&mut self, name: Name, zone: CacheZone, span: Span) {
+        if !self.config.caches.contains_key(&name) {
+            self.origins.insert(KeyPath::of("cache").key(name.as_str()), span.into());
+            self.config.caches.insert(name, zone);
+        }
     }
 
     /// Adds a limit. If one of that name exists already, it is kept.

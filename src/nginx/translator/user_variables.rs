@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::unique_names::UniqueNames;
 use crate::{
-    config::VariableName,
+    config::{Case, UnreservedBuiltin, VariableName},
     nginx::{
         scope::{Scope, Subsystem},
         template::{Segment, TemplateContext, is_name_char, segments},
@@ -19,6 +19,8 @@ pub struct UserVariables {
     /// The keys hold nginx's names, in lower case and without the `$`.
     by_name: HashMap<(Subsystem, String), UserVariable>,
     translated_names: UniqueNames,
+    /// The names of the helper variables that are defined by their cases.
+    names_by_cases: HashMap<Vec<Case>, String>,
     /// Whether any server keeps request headers that have an underscore in their names.
     pub keeps_underscores: bool,
     /// Whether a `map` or a limit zone reads `$document_root` or `$request_filename`.
@@ -65,10 +67,21 @@ impl UserVariables {
     pub fn unique_name(&mut self, preferred: &str) -> String {
         let mut name: String =
             preferred.chars().filter(|&next| is_name_char(next)).take(MAX_NAME_CHARS).collect();
-        if VariableName::try_from(name.clone()).is_err() {
+        let is_builtin = UnreservedBuiltin::named(&name).is_some();
+        if is_builtin || VariableName::try_from(name.clone()).is_err() {
             name.insert_str(0, "my_");
         }
         self.translated_names.allocate(&name, '_')
+    }
+
+    /// Returns the name of the helper variable with these cases. It begins with `prefix`.
+    pub fn name_for_cases(&mut self, prefix: &str, cases: &[Case]) -> String {
+        if let Some(name) = self.names_by_cases.get(cases) {
+            return name.clone();
+        }
+        let name = self.unique_name(prefix);
+        self.names_by_cases.insert(cases.to_vec(), name.clone());
+        name
     }
 
     /// Returns evenkeel's name for the variable `name`, or `None` if the config does not define

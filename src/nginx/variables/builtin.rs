@@ -21,6 +21,16 @@ pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
         "args" | "query_string" if is_http => Some(Mutability::QueryString),
         // An nginx that is built without HTTP/3 leaves the name `http3` free.
         "proxy_host" | "proxy_port" | "http3" if is_http => Some(Mutability::Changeable),
+        // `slice_range` belongs to a module that nginx is often built without.
+        "limit_rate"
+        | "invalid_referer"
+        | "secure_link"
+        | "secure_link_expires"
+        | "slice_range"
+            if is_http =>
+        {
+            Some(Mutability::Changeable)
+        }
         _ if is_listed && name.starts_with("ssl_") => Some(Mutability::Changeable),
         _ if is_listed => Some(Mutability::ReadOnly),
         _ if is_http && split_prefix(name).is_some() => Some(Mutability::Changeable),
@@ -36,6 +46,13 @@ pub fn equivalent(name: &str, subsystem: Subsystem) -> Option<&'static str> {
     };
     let (_, template) = specific.iter().chain(BOTH).find(|(listed, _)| *listed == name)?;
     Some(template)
+}
+
+/// Returns the template for one of nginx's built-in HTTP variables whose meaning does not depend on
+/// a config. Server-side includes name variables as nginx does.
+pub fn builtin_template(name: &str) -> Option<String> {
+    let prefixed = || split_prefix(name).map(|(family, field)| format!("${family}_{field}"));
+    equivalent(name, Subsystem::Http).map(str::to_owned).or_else(prefixed)
 }
 
 /// Splits a name such as `http_accept` into evenkeel's family of variables (`header`) and the field
@@ -72,8 +89,9 @@ const COMPUTED_BOTH: &[&str] = &["ssl_session_reused", "ssl_client_verify", "ssl
 const COMPUTED_STREAM: &[&str] = &["protocol", "server_name"];
 #[rustfmt::skip]
 const COMPUTED_HTTP: &[&str] = &[
-    "https", "http2", "proxy_host", "proxy_port", "upstream_cache_status", "gzip_ratio", "http3", "ssl_early_data",
-    "document_root", "realpath_root", "request_filename",
+    "https", "http2", "proxy_host", "proxy_port", "gzip_ratio", "http3", "ssl_early_data", "limit_rate",
+    "document_root", "realpath_root", "request_filename", "fastcgi_script_name", "fastcgi_path_info",
+    "invalid_referer", "secure_link", "secure_link_expires",
 ];
 
 // The variables with a direct equivalent: the name in nginx, and the template.
@@ -100,7 +118,8 @@ const HTTP: &[(&str, &str)] = &[
     ("uri", "$path"), ("document_uri", "$path"), ("args", "$query"), ("query_string", "$query"), ("is_args", "$query_mark"),
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
     ("request_body", "$request_body"), ("date_gmt", "$time_http"),
-    ("content_length", "$header_content_length"), ("content_type", "$header_content_type"),
+    ("upstream_cache_status", "$cache_status"), ("slice_range", "$slice_range"),
+    ("content_length", "$body_length"), ("content_type", "$header_content_type"),
     ("proxy_add_x_forwarded_for", "$forwarded_for"), ("connection_requests", "$connection_requests"),
     ("request_length", "$request_size"), ("bytes_sent", "$response_size"), ("body_bytes_sent", "$bytes_sent"),
     ("request_time", "$duration"), ("pipe", "."),

@@ -4,7 +4,7 @@
 //! name, and so are shared.
 
 use crate::{
-    config::{Map, OrderedMap},
+    config::{Map, OrderedMap, Pattern},
     nginx::{diagnostic::Span, translator::Translator},
 };
 
@@ -32,14 +32,32 @@ impl Translator {
         format!("${name}")
     }
 
+    /// Defines a variable whose value is the template `value` if `regex` matches the template
+    /// `from`, and else the template `default`.
+    pub(super) fn regex_variable(
+        &self,
+        name_prefix: &str,
+        span: Span,
+        from: &str,
+        regex: Pattern,
+        value: &str,
+        default: &str,
+    ) -> String {
+        let hash = crc32fast::hash([from, regex.as_str(), value].join("\n").as_bytes());
+        let name = format!("{name_prefix}_{hash:08x}");
+        self.define_variable(&name, span, || Map {
+            from: Some(self.parse_template(span, from)),
+            patterns: OrderedMap(vec![(regex, self.parse_template(span, value))]),
+            default: self.parse_template(span, default),
+            cache: Some(false),
+            ..Map::default()
+        });
+        format!("${name}")
+    }
+
     /// Defines a variable that has the value of the variable `translated_name`, or of the template
     /// `fallback` if that is empty.
-    pub(super) fn fallback_variable(
-        &self,
-        translated_name: &str,
-        span: Span,
-        fallback: &str,
-    ) -> String {
+    pub fn fallback_variable(&self, translated_name: &str, span: Span, fallback: &str) -> String {
         let name = format!("{translated_name}_{:08x}", crc32fast::hash(fallback.as_bytes()));
         self.define_variable(&name, span, || {
             let variable = self.parse_template(span, &format!("${translated_name}"));

@@ -4,8 +4,11 @@
 mod builtin;
 mod declare;
 mod derived;
+mod fastcgi;
+mod links;
 mod translate;
 
 #[cfg(test)]
 pub use builtin::builtin_names;
+pub use builtin::builtin_template;
 pub use translate::DocumentRoot;

@@ -85,11 +85,6 @@ impl Translator {
         }
         if !name.starts_with('$') {
             self.error(set, "has an invalid variable name; begin the name with `$`");
-        } else if name == "$limit_rate" {
-            self.error(
-                set,
-                "cannot set \"$limit_rate\": evenkeel does not limit bandwidth; remove it",
-            );
         }
         let translated_name = self.variables.borrow().translated_name(context.subsystem, &name);
         let assignment =
@@ -192,9 +187,8 @@ impl Translator {
         // Until `set` has run, a built-in variable of the same name keeps its value.
         let is_only_set = self.variables.borrow().is_only_set(context.subsystem, name);
         if is_only_set && let Some(builtin) = self.builtin_variable(name, span, context) {
-            // `$proxy_host` and `$proxy_port` differ from block to block, so no single default
-            // would do.
-            if name.starts_with("proxy_") {
+            // These differ from block to block, so no single default would do.
+            if name.starts_with("proxy_") || name == "limit_rate" || source_of(name).is_some() {
                 return Some(self.fallback_variable(&translated_name, span, &builtin));
             }
             self.define_variable(&translated_name, span, || Map {
@@ -220,6 +214,9 @@ impl Translator {
         };
         // Only a `map` or a limit zone is translated in the scope of `http` or `stream` itself.
         let is_at_top = context.scope.parent.is_none();
+        if is_at_top && context.subsystem == Subsystem::Http {
+            self.check_is_known_at_top(name, span, context.scope);
+        }
         Some(match (name, context.subsystem) {
             ("ssl_session_reused", _) => map("$tls_resumed", &[("1", "r"), ("0", ".")], ""),
             ("ssl_client_verify", _) => map("$tls_client_sha1", &[("", "NONE")], "SUCCESS"),
@@ -246,9 +243,13 @@ impl Translator {
             }
             ("proxy_host", _) => context.proxy_host.unwrap_or(missing).to_owned(),
             ("proxy_port", _) => context.proxy_port.unwrap_or(missing).to_owned(),
-            ("upstream_cache_status" | "gzip_ratio" | "http3" | "ssl_early_data", _) => {
-                missing.to_owned()
-            }
+            ("gzip_ratio" | "http3" | "ssl_early_data", _) => missing.to_owned(),
+            ("limit_rate", _) => "0".to_owned(),
+            ("fastcgi_script_name", _) => self.script_name(context.scope),
+            ("fastcgi_path_info", _) => self.path_info(context.scope),
+            ("invalid_referer", _) => self.invalid_referer(context),
+            ("secure_link", _) => self.secure_link(context)?,
+            ("secure_link_expires", _) => self.secure_link_expires(context),
             ("realpath_root", _) => {
                 self.warn_at(span, "\"$realpath_root\" is the same as `$document_root`: symbolic links in it are not resolved");
                 self.builtin_variable("document_root", span, context)?
@@ -270,6 +271,23 @@ impl Translator {
         })
     }
 
+    /// Records an error if a `map` or a limit zone reads the variable `name`, whose value depends on
+    /// a directive in a server. They have one definition for all servers.
+    fn check_is_known_at_top(&self, name: &str, span: Span, http: &Scope<'_>) {
+        let Some(source) = source_of(name) else { return };
+        let mut differs = false;
+        for server in http.own("server") {
+            server.walk(&mut |directive| differs |= directive.name.starts_with(source));
+        }
+        if differs {
+            let message = format!(
+                "\"${name}\" depends on the `{source}` of each block, so a `map` or a limit zone cannot read it; \
+                 copy it to another variable with `set` in that block, and read that one"
+            );
+            self.error_at(span, message);
+        }
+    }
+
     /// Translates a variable whose name ends in that of a header, a cookie or an argument, such as
     /// `$http_accept`.
     fn prefixed_variable(&self, name: &str) -> Option<String> {
@@ -289,6 +307,16 @@ impl Translator {
         } else {
             format!("${family}_{field}")
         })
+    }
+}
+
+/// Returns how the names of the directives begin that give the built-in variable `name` its value.
+fn source_of(name: &str) -> Option<&'static str> {
+    match name {
+        "invalid_referer" => Some("valid_referers"),
+        "secure_link" | "secure_link_expires" => Some("secure_link"),
+        "fastcgi_script_name" | "fastcgi_path_info" => Some("fastcgi_split_path_info"),
+        _ => None,
     }
 }
 

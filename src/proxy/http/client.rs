@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::upstream::ConnectionCache;
+use super::{background::BackgroundTasks, disk::OpenFiles, upstream::ConnectionCache};
 use crate::{
     config::{self, Bounded},
     proxy::{LiveListener, WorkerDrain, accept::Rejection, idle::IdleConnections},
@@ -18,6 +18,10 @@ use crate::{
 pub struct WorkerState {
     pub upstream_connections: Rc<ConnectionCache>,
     pub idle_clients: IdleConnections,
+    pub open_files: Rc<OpenFiles>,
+    pub mirrored_requests: BackgroundTasks,
+    /// The responses that are fetched for a cache, and for no client.
+    pub cache_fetches: BackgroundTasks,
     pub drain: Rc<WorkerDrain>,
 }
 
@@ -42,6 +46,9 @@ impl WorkerState {
         Rc::new(Self {
             upstream_connections: Rc::default(),
             idle_clients: IdleConnections::default(),
+            open_files: Rc::default(),
+            mirrored_requests: BackgroundTasks::default(),
+            cache_fetches: BackgroundTasks::default(),
             drain,
         })
     }

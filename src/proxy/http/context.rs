@@ -1,6 +1,6 @@
 //! What the phases, the handlers and the filters work on, and how they end a request's run.
 
-use std::{borrow::Cow, rc::Rc};
+use std::{borrow::Cow, cell::Cell, rc::Rc};
 
 use http::{Method, StatusCode};
 
@@ -9,20 +9,21 @@ use super::{
     client::Client,
     error::Failure,
     response::Response,
-    subrequest::{RunSubrequest, Subrequest, SubrequestFuture},
+    subrequest::{Detached, Inclusion, RunSubrequest, Subrequest, SubrequestFuture},
     transaction::Transaction,
 };
 use crate::{
-    config::{InternalTarget, Name},
+    config::{InternalTarget, Name, Template},
     observe::warn_throttled,
     proxy::WorkerListener,
     router::{Route, path},
     runtime::Timer,
     session::{Request, Session},
-    wire::http::{Header, Headers},
+    wire::http::{Header, Headers, Kinds},
 };
 
 /// One request under one generation of the config. It exists until the response's head is final.
+#[allow(clippy::struct_excessive_bools, reason = "each flag is a fact of its own")]
 pub struct RequestContext<'a> {
     pub client: &'a Rc<Client>,
     pub listener: &'a Rc<WorkerListener>,
@@ -40,6 +41,15 @@ pub struct RequestContext<'a> {
     pub error_page: Option<ErrorPageState>,
     /// Headers for the final response, from one that an internal redirect has replaced.
     pub kept_headers: Option<Box<Headers>>,
+    /// Whether `auth_request` has let the request in.
+    pub is_authorized: bool,
+    pub is_mirrored: bool,
+    /// The rate that an upstream has asked for in `X-Accel-Limit-Rate`.
+    pub limit_rate: Option<u64>,
+    /// Set for a subrequest that a page includes.
+    pub inclusion: Option<Inclusion>,
+    /// Tells the client's side to let the request go on if the client leaves.
+    pub ignores_client_abort: Option<&'a Cell<bool>>,
     uri_changes: u8,
     run_subrequest: RunSubrequest,
 }
@@ -104,6 +114,11 @@ impl<'a> RequestContext<'a> {
             path_matches_route: true,
             error_page: None,
             kept_headers: None,
+            is_authorized: false,
+            is_mirrored: false,
+            limit_rate: None,
+            inclusion: None,
+            ignores_client_abort: None,
             uri_changes: 0,
             run_subrequest,
         }
@@ -129,14 +144,30 @@ impl<'a> RequestContext<'a> {
         }
     }
 
-    /// Starts a subrequest: a GET with this request's headers and variables.
-    pub fn subrequest(&self, target: &InternalTarget) -> SubrequestFuture {
-        (self.run_subrequest)(Subrequest {
+    /// Returns a copy of the request, with its headers and variables but without its body.
+    pub fn detach(&self) -> Detached {
+        Detached {
             client: self.client.clone(),
             listener: self.listener.clone(),
             transaction: self.transaction.for_subrequest(),
-            target: target.clone(),
-        })
+            is_authorized: self.is_authorized,
+            run_subrequest: self.run_subrequest,
+        }
+    }
+
+    /// Starts a subrequest, which is a GET.
+    pub fn subrequest(&self, target: &InternalTarget) -> SubrequestFuture {
+        let target = target.clone();
+        (self.run_subrequest)(Subrequest { request: self.detach(), target, inclusion: None })
+    }
+
+    /// Starts a subrequest whose whole, uncompressed body a page can include.
+    pub fn include(&self, target: &[u8], inclusion: Inclusion) -> SubrequestFuture {
+        let mut request = self.detach();
+        let headers = &mut request.transaction.session.request_mut().head.headers;
+        headers.remove_if(CONDITIONS.with(Header::AcceptEncoding.kind()), |_| true);
+        let target = InternalTarget::Target(Template::literal(&String::from_utf8_lossy(target)));
+        (self.run_subrequest)(Subrequest { request, target, inclusion: Some(inclusion) })
     }
 
     /// Returns the internal redirect to `target`.
@@ -221,6 +252,14 @@ impl<'a> RequestContext<'a> {
     }
 }
 
+impl Detached {
+    pub fn context<'a>(&'a mut self, timer: &'a Timer) -> RequestContext<'a> {
+        let Self { client, listener, transaction, is_authorized, run_subrequest } = self;
+        let context = RequestContext::new(client, listener, transaction, timer, *run_subrequest);
+        RequestContext { is_internal: true, is_authorized: *is_authorized, ..context }
+    }
+}
+
 impl Stop {
     pub fn with_headers(status: StatusCode, headers: Headers) -> Self {
         Self::Error(Box::new(LocalError { failure: Failure::Status(status), headers }))
@@ -244,6 +283,12 @@ impl From<StatusCode> for Stop {
         Failure::Status(status).into()
     }
 }
+
+/// The conditional and range headers.
+pub const CONDITIONS: Kinds = {
+    use Header::{IfMatch, IfModifiedSince, IfNoneMatch, IfRange, IfUnmodifiedSince, Range};
+    Kinds::of(&[IfMatch, IfModifiedSince, IfNoneMatch, IfRange, IfUnmodifiedSince, Range])
+};
 
 /// The first run, and the ten rewrites or internal redirects that nginx allows.
 const MAX_URI_CHANGES: u8 = 11;

@@ -9,7 +9,7 @@ use crate::{
     observe::warn_throttled,
     proxy::accept::Rejection,
     upstream::{BadAddress, Unreachable},
-    wire::http::ParseError,
+    wire::{fastcgi::InvalidRecord, http::ParseError},
 };
 
 /// Why evenkeel answers a request with an error of its own.
@@ -36,6 +36,8 @@ pub enum TransferError {
     #[error(transparent)]
     Http1(#[from] ParseError),
     #[error(transparent)]
+    Fastcgi(#[from] InvalidRecord),
+    #[error(transparent)]
     Http2(#[from] h2::Error),
     #[error("connection error: {0}")]
     Connection(#[from] io::Error),
@@ -51,13 +53,20 @@ pub enum TransferError {
     File(io::Error),
     #[error("too many responses wait to be compressed")]
     Compression,
+    #[error("the body is not valid gzip: {0}")]
+    Gunzip(io::Error),
+    #[error("a slice could not be fetched, or is not the range or the version that was asked for")]
+    WrongSlice,
 }
 
 impl TransferError {
     /// Logs why a response was cut short, if this process has cut it. An upstream's failure
     /// has been logged with its address, and a client that leaves is not worth a line.
     pub fn log_if_local(&self) {
-        if matches!(self, Self::File(_) | Self::Compression | Self::TimedOut) {
+        if matches!(
+            self,
+            Self::File(_) | Self::Compression | Self::TimedOut | Self::Gunzip(_) | Self::WrongSlice
+        ) {
             warn_throttled!("a response broke off: {self}");
         }
     }
@@ -65,6 +74,7 @@ impl TransferError {
 
 impl Failure {
     pub const BAD_REQUEST: Self = Self::Status(StatusCode::BAD_REQUEST);
+    pub const INTERNAL: Self = Self::Status(StatusCode::INTERNAL_SERVER_ERROR);
     pub const TOO_LARGE: Self = Self::Status(StatusCode::PAYLOAD_TOO_LARGE);
 
     pub fn status(&self) -> StatusCode {

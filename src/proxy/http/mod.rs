@@ -4,14 +4,17 @@
 //!
 //! - `downstream/` speaks HTTP/1 or HTTP/2 to the client, and runs the pipeline for each request.
 //! - `phases/` find the route and decide whether the request is served.
-//! - `handlers/` produce the response: from an upstream, a file, or the config.
+//! - `handlers/` produce the response: from an upstream, a cache, a file, or the config.
 //! - `filters/` change the response's head, and wrap its body.
 //! - `upstream/` gets a response from a pool, with retries and keep-alive connections.
 //! - `transport/` reads and writes messages on a connection, for clients and upstreams alike.
+//! - `disk/` finds and opens files.
 //! - `body/` has the bodies that stream through all of these.
 
+mod background;
 mod body;
 mod client;
+mod codings;
 mod context;
 mod disk;
 mod downstream;
@@ -22,6 +25,7 @@ mod phases;
 mod pipeline;
 mod response;
 mod subrequest;
+mod trailers;
 mod transaction;
 mod transport;
 mod upstream;

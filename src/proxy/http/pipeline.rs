@@ -1,13 +1,13 @@
 //! Takes every HTTP request from its head to its response.
 
-use std::rc::Rc;
+use std::{cell::Cell, rc::Rc};
 
 use super::{
     client::Client,
     context::{Outcome, RequestContext, Start, Stop},
-    filters,
-    handlers::{error_page, files, proxy, respond},
-    phases::{access, admit, limit, real_ip, rewrite},
+    filters::{self, cors},
+    handlers::{error_page, files, php, proxy, respond},
+    phases::{access, admit, limit, mirror, real_ip, rewrite},
     response::Response,
     subrequest::{Subrequest, SubrequestFuture},
     transaction::Transaction,
@@ -15,14 +15,17 @@ use super::{
 use crate::{router::Handler, runtime::Timer};
 
 /// Returns the response to a client's request, or `None` if a rule says to close the connection
-/// without one. The caller sends the response.
+/// without one. The caller sends the response. It must let the request go on without its client
+/// once `ignores_client_abort` is set.
 pub async fn run(
     client: &Rc<Client>,
     transaction: &mut Transaction,
     timer: &Timer,
+    ignores_client_abort: &Cell<bool>,
 ) -> Option<Response> {
     let listener = client.listener.get();
     let context = &mut RequestContext::new(client, &listener, transaction, timer, run_subrequest);
+    context.ignores_client_abort = Some(ignores_client_abort);
     let first = admit::run(context).err().unwrap_or(Stop::Redirect(Start::Top));
     let mut response = produce_response(context, first).await;
     if let Some(response) = &mut response {
@@ -55,27 +58,37 @@ async fn run_once(context: &mut RequestContext<'_>, start: Start) -> Outcome {
     rewrite::find_route(context, start).await?;
     real_ip::run(context);
     limit::run(context).await?;
+    if let Some(preflight) = cors::answer_preflight(context) {
+        return Ok(preflight);
+    }
     access::run(context).await?;
+    mirror::run(context);
+    // The rarer handlers are boxed to keep the future of a proxied request small.
     match &context.route.handler {
-        Handler::Proxy(settings) => proxy::run(context, settings).await,
-        // This is boxed to keep the future of a proxied request small.
+        Handler::Proxy(settings) => proxy::run(context, settings, None).await,
         Handler::Files(settings) => Box::pin(files::run(context, settings)).await,
+        Handler::Php(settings, proxy) => Box::pin(php::run(context, settings, proxy)).await,
+        Handler::TryFiles(candidates, settings) => {
+            Box::pin(files::try_before_proxying(context, candidates)).await?;
+            Box::pin(proxy::run(context, settings, None)).await
+        }
         Handler::Respond(settings) => respond::fixed(context, settings),
         Handler::Redirect(settings) => Err(respond::redirect(context, settings)),
     }
 }
 
-/// Runs a subrequest. Its response is not filtered, since no client gets it.
-fn run_subrequest(subrequest: Subrequest) -> SubrequestFuture {
-    let Subrequest { client, listener, mut transaction, target } = subrequest;
+/// Runs a subrequest. Its response is filtered only if it becomes a part of a page.
+fn run_subrequest(Subrequest { mut request, target, inclusion }: Subrequest) -> SubrequestFuture {
     Box::pin(async move {
         let timer = Timer::default();
-        let mut context =
-            RequestContext::new(&client, &listener, &mut transaction, &timer, run_subrequest);
-        context.is_internal = true;
+        let mut context = request.context(&timer);
+        context.inclusion = inclusion;
         let first = context.redirect_to(&target);
-        let response = produce_response(&mut context, first).await;
+        let mut response = produce_response(&mut context, first).await;
+        if let Some(response) = response.as_mut().filter(|_| context.inclusion.is_some()) {
+            filters::apply_to_included(&context, response);
+        }
         drop(context);
-        (transaction, response)
+        (request.transaction, response)
     })
 }

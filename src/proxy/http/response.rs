@@ -9,9 +9,10 @@ use std::{
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::body::Body;
+use super::{body::Body, codings};
 use crate::{
     net::channel::Channel,
+    runtime::yield_to_event_loop,
     upstream::ActiveGuard,
     wire::http::{Header, Headers, ResponseHead},
 };
@@ -33,6 +34,12 @@ pub struct FromUpstream {
     pub wants_buffering: Option<bool>,
     /// Whether the connection has carried a Negotiate or NTLM login, which closing it would lose.
     pub holds_login: bool,
+    /// Whether the request's conditions and ranges have yet to be applied to this response.
+    pub is_whole: bool,
+    /// Whether the body comes from a cache or a buffer already, so that no upstream waits for it.
+    pub is_buffered: bool,
+    /// The `Set-Cookie` of `sticky`. It is kept apart, because no cache may store it.
+    pub sticky_cookie: Option<Box<str>>,
     /// Set after `101 Switching Protocols`.
     pub tunnel: Option<Box<Tunnel>>,
 }
@@ -58,6 +65,26 @@ impl Response {
 
     pub fn is_local(&self) -> bool {
         self.upstream.is_none()
+    }
+
+    /// Removes the headers that no longer hold once a filter has changed the text of the body.
+    pub fn mark_as_rewritten(&mut self, keeps_validators: bool) {
+        let headers = &mut self.head.headers;
+        codings::mark_as_changed(headers);
+        if !keeps_validators {
+            headers.remove(Header::LastModified);
+            headers.remove(Header::Etag);
+        }
+    }
+
+    /// Reads and drops the body, so that its connection can be used again.
+    pub async fn read_to_end(mut self) {
+        let timeout = self.read_timeout().unwrap_or(DISCARD_TIMEOUT);
+        loop {
+            let frame = tokio::time::timeout(timeout, poll_fn(|cx| self.body.poll_frame(cx)));
+            let Ok(Some(Ok(_))) = frame.await else { return };
+            yield_to_event_loop().await;
+        }
     }
 
     pub fn read_timeout(&self) -> Option<Duration> {

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    rc::Rc,
     task::{Context, Poll},
     time::Instant,
 };
@@ -14,6 +15,7 @@ use super::{
     client::Client,
     error::status,
     response::Response,
+    trailers::AddedTrailers,
 };
 use crate::{
     limits::LimitGrants,
@@ -34,6 +36,7 @@ pub struct Transaction {
     pub has_real_ip: bool,
     /// Sends the rest of the body to an upstream whose response has already begun.
     pub upload: Option<LocalBoxFuture<'static, ()>>,
+    pub trailers: Option<Rc<AddedTrailers>>,
     state: State,
 }
 
@@ -62,6 +65,7 @@ impl Transaction {
             grants: LimitGrants::default(),
             has_real_ip: false,
             upload: None,
+            trailers: None,
             state: State::Unanswered,
         }
     }
@@ -75,6 +79,7 @@ impl Transaction {
             grants: self.grants.for_subrequest(),
             has_real_ip: self.has_real_ip,
             upload: None,
+            trailers: None,
             state: State::Finished,
         }
     }
@@ -92,8 +97,16 @@ impl Transaction {
             self.session.request_mut().response_headers = response.head.headers.clone();
         }
         let is_short = || matches!(response.head.headers.content_length(), Ok(Some(..=SHORT_BODY)));
-        if matches!(response.body, Body::Stream(_)) && !is_short() {
+        if matches!(response.body, Body::Stream(_)) && !is_short() && self.trailers.is_none() {
             self.session.release_config();
+        }
+    }
+
+    /// Does what the sender of the response has to do whenever that cannot go on.
+    pub fn poll_alongside_response(&mut self, cx: &mut Context<'_>) {
+        let _ = self.poll_upload(cx);
+        if let Some(trailers) = &self.trailers {
+            trailers.supply(cx, &self.session);
         }
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::{
     drain::{self, DrainAction},
     history::{self, History},
-    page,
+    page, purge,
 };
 use crate::{runtime, server::State};
 
@@ -19,6 +19,8 @@ pub struct Handler {
     /// The data for the graphs. Every slow job holds this lock, so together they use at most one
     /// thread.
     history: Arc<Mutex<History>>,
+    /// Purges take turns, so that together they use at most one more thread.
+    purges: Arc<Mutex<()>>,
 }
 
 /// How a client is authorised to make changes.
@@ -32,7 +34,7 @@ pub enum Authorization {
 
 impl Handler {
     pub fn new(state: Arc<State>) -> Self {
-        Self { state, history: Arc::default() }
+        Self { state, history: Arc::default(), purges: Arc::default() }
     }
 
     /// Samples the counters for the status page's graphs until the future is dropped.
@@ -54,11 +56,12 @@ impl Handler {
         let is_read = [Method::GET, Method::HEAD].contains(request.method());
         // Cheap endpoints return at once. The others give a function to run on a blocking thread.
         let render: fn(&Arc<State>, &mut History) -> Response<String> = match request.uri().path() {
-            "/drain" | "/restore" if request.method() != Method::POST => {
+            "/drain" | "/restore" | "/purge" if request.method() != Method::POST => {
                 return wrong_method("POST");
             }
             "/drain" => return self.change(&request, authorization, DrainAction::Drain),
             "/restore" => return self.change(&request, authorization, DrainAction::Restore),
+            "/purge" => return self.purge(&request, authorization).await,
             _ if !is_read => return wrong_method("GET, HEAD"),
             "/healthz" => return text(StatusCode::OK, "ok"),
             "/readyz" if self.state.is_draining() => {
@@ -75,12 +78,7 @@ impl Handler {
                 );
             }
         };
-        self.run_blocking(render).await.unwrap_or_else(|| {
-            text(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "rendering the response panicked; this is a bug, and the log has the details",
-            )
-        })
+        self.run_blocking(render).await.unwrap_or_else(panicked)
     }
 
     /// Runs `job` on a blocking thread, because rendering thousands of upstreams takes a while.
@@ -101,9 +99,7 @@ impl Handler {
         authorization: Authorization,
         action: DrainAction,
     ) -> Response<String> {
-        if authorization == Authorization::Token
-            && let Some(rejection) = self.check_token(request)
-        {
+        if let Some(rejection) = self.check_token(request, authorization) {
             return rejection;
         }
         let query = request.uri().query().unwrap_or_default();
@@ -113,8 +109,38 @@ impl Handler {
         }
     }
 
-    /// Returns an error response unless `request` has the configured token.
-    fn check_token(&self, request: &Request<Incoming>) -> Option<Response<String>> {
+    /// Answers `POST /purge`.
+    async fn purge(
+        &self,
+        request: &Request<Incoming>,
+        authorization: Authorization,
+    ) -> Response<String> {
+        if let Some(rejection) = self.check_token(request, authorization) {
+            return rejection;
+        }
+        let query = request.uri().query().unwrap_or_default().to_owned();
+        let snapshot = self.state.snapshot.load_full();
+        let turn = self.purges.clone().lock_owned().await;
+        let purge = move || {
+            let _turn = turn;
+            purge::apply(&snapshot, &query)
+        };
+        match runtime::run_blocking(purge).await {
+            Some(Ok(purged)) => json(&purged),
+            Some(Err(error)) => text(error.status(), &error.to_string()),
+            None => panicked(),
+        }
+    }
+
+    /// Returns an error response if `request` needs the configured token, and does not have it.
+    fn check_token(
+        &self,
+        request: &Request<Incoming>,
+        authorization: Authorization,
+    ) -> Option<Response<String>> {
+        if authorization == Authorization::FileMode {
+            return None;
+        }
         let Some(token) = self.state.token.load_full() else {
             return Some(text(
                 StatusCode::FORBIDDEN,
@@ -167,6 +193,13 @@ fn rendered(
         Ok(body) => reply(StatusCode::OK, content_type, body),
         Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
     }
+}
+
+fn panicked() -> Response<String> {
+    text(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        "making the response panicked; this is a bug, and the log has the details",
+    )
 }
 
 fn wrong_method(allowed: &'static str) -> Response<String> {

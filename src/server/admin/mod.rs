@@ -7,6 +7,7 @@ pub mod drain;
 mod handler;
 mod history;
 mod page;
+mod purge;
 
 use std::{convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc, time::Duration};
 

@@ -25,11 +25,13 @@ use self::{
 };
 use super::State;
 use crate::{
+    cache::{Cache, Usage},
     config::{Check, Protocol, Transport},
     observe::{
         DROPPED_DIAGNOSTIC_LINES, DropReason, ListenerCounters, RcodeCounters, StatusCounters,
     },
     proxy::Listener,
+    session::CacheStatus,
     upstream::{Pool, Upstream, UpstreamCounters},
 };
 
@@ -68,6 +70,9 @@ impl Collector for Scrape {
         }
         for pool in snapshot.pools.values() {
             add_pool(&mut families, pool);
+        }
+        for (name, cache) in snapshot.caches.iter() {
+            add_cache(&mut families, &[("cache", &String::from_utf8_lossy(name))], cache);
         }
         families.finish()
     }
@@ -147,6 +152,14 @@ fn add_listener(families: &mut Families, listener: &Listener) {
     }
 }
 
+fn add_cache(families: &mut Families, labels: Labels<'_>, cache: &Cache) {
+    let requests = |status: usize| cache.requests.sum(|counters| counters[status].get());
+    families.add_each(metric::CACHE_REQUESTS, labels, CACHE_STATUSES, requests);
+    let Usage { entries, bytes } = cache.usage();
+    families.add_each(metric::CACHE_ENTRIES, labels, TIERS, |tier| entries[tier]);
+    families.add_each(metric::CACHE_BYTES, labels, TIERS, |tier| bytes[tier]);
+}
+
 fn add_pool(families: &mut Families, pool: &Pool) {
     let name = ("pool", pool.name().as_str());
     let mut up = 0;
@@ -219,6 +232,10 @@ fn add_upstream(families: &mut Families, labels: Labels<'_>, pool: &Pool, upstre
 }
 
 const CLASSES: Dimension = Dimension { label: "class", values: &StatusCounters::LABELS };
+
+const CACHE_STATUSES: Dimension = Dimension { label: "status", values: &CacheStatus::ALL };
+
+const TIERS: Dimension = Dimension { label: "tier", values: &["memory", "disk"] };
 
 const CODES: Dimension = Dimension { label: "code", values: &RcodeCounters::LABELS };
 

@@ -22,6 +22,12 @@ pub enum ParseError {
     TransferCoding,
     #[error("a chunk of the body is malformed")]
     Chunk,
+    #[error("the `Status` header does not begin with a status code")]
+    CgiStatus,
+    #[error("the application ended its output before the end of the headers")]
+    IncompleteCgiHead,
+    #[error("the application wrote a text of `fail_on_stderr`")]
+    CaughtStderr,
 }
 
 impl ParseError {

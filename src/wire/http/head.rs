@@ -22,7 +22,7 @@ pub struct RequestHead {
     pub(super) authority: Option<Span>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ResponseHead {
     pub status: StatusCode,
     pub version: Version,

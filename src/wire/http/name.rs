@@ -19,7 +19,7 @@ macro_rules! known_headers {
 }
 
 known_headers! {
-    AcceptEncoding "Accept-Encoding"  AcceptRanges "Accept-Ranges"  Allow "Allow"
+    AcceptEncoding "Accept-Encoding"  AcceptRanges "Accept-Ranges"  Age "Age"  Allow "Allow"
     Authorization "Authorization"  CacheControl "Cache-Control"  Connection "Connection"
     ContentDisposition "Content-Disposition"  ContentEncoding "Content-Encoding"
     ContentLength "Content-Length"  ContentRange "Content-Range"  ContentType "Content-Type"
@@ -27,10 +27,10 @@ known_headers! {
     Forwarded "Forwarded"  Host "Host"  IfMatch "If-Match"  IfModifiedSince "If-Modified-Since"
     IfNoneMatch "If-None-Match"  IfRange "If-Range"  IfUnmodifiedSince "If-Unmodified-Since"
     KeepAlive "Keep-Alive"  LastModified "Last-Modified"  Location "Location"
-    MaxForwards "Max-Forwards"
+    MaxForwards "Max-Forwards"  Origin "Origin"
     ProxyAuthenticate "Proxy-Authenticate"  ProxyAuthorization "Proxy-Authorization"
     ProxyConnection "Proxy-Connection"  Range "Range"  Referer "Referer"  Refresh "Refresh"
-    Server "Server"  SetCookie "Set-Cookie"  Te "TE"  Trailer "Trailer"
+    Server "Server"  SetCookie "Set-Cookie"  Status "Status"  Te "TE"  Trailer "Trailer"
     TransferEncoding "Transfer-Encoding"  Upgrade "Upgrade"  UserAgent "User-Agent"  Vary "Vary"
     WwwAuthenticate "WWW-Authenticate"  XAccelBuffering "X-Accel-Buffering"
     XAccelCharset "X-Accel-Charset"  XAccelExpires "X-Accel-Expires"
@@ -151,6 +151,16 @@ impl<'a> Name<'a> {
 
     pub fn to_owned(self) -> OwnedName {
         OwnedName { text: self.text.into(), kind: self.kind }
+    }
+}
+
+impl OwnedName {
+    pub fn is(&self, header: Header) -> bool {
+        self.kind == header.kind()
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.text
     }
 }
 

@@ -123,12 +123,18 @@ impl ListedNames {
         Self::of(headers.tokens(Header::Trailer))
     }
 
-    fn of<'a>(tokens: impl Iterator<Item = &'a [u8]>) -> Self {
+    pub fn of<'a>(tokens: impl Iterator<Item = &'a [u8]>) -> Self {
         let mut listed = Self::default();
         for token in tokens.filter(|token| is_token(token)) {
             listed.0.get_or_insert_default().insert(token.to_ascii_lowercase());
         }
         listed
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        if let Some(names) = other.0 {
+            self.0.get_or_insert_default().extend(*names);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

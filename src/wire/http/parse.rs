@@ -11,7 +11,7 @@ use super::{
     error::ParseError,
     head::{RequestHead, ResponseHead},
     headers::{Headers, Span, trim_blanks},
-    name::{Kind, is_token},
+    name::{Header, Kind, is_token},
 };
 use crate::wire::scan::any_byte;
 
@@ -80,6 +80,40 @@ pub fn response(input: &[u8]) -> Result<Option<ResponseHead>, ParseError> {
     let Some((headers, size)) = headers(input, rest, Message::Response)? else { return Ok(None) };
     let reason = is_printable.then(|| (status, Span::within(input, reason)));
     Ok(Some(ResponseHead { status, version, headers, size, reason }))
+}
+
+/// Parses the head of a CGI response (RFC 3875, section 6), which may have a `Status` header in
+/// place of a status line. Returns `None` if it is not complete yet.
+pub fn cgi_response(input: &[u8]) -> Result<Option<ResponseHead>, ParseError> {
+    let head = if input.starts_with(b"HTTP/") { response(input)? } else { cgi_headers(input)? };
+    Ok(head.map(|mut head| {
+        // The protocol frames the body, whatever the application says.
+        head.headers.remove(Header::TransferEncoding);
+        head
+    }))
+}
+
+fn cgi_headers(input: &[u8]) -> Result<Option<ResponseHead>, ParseError> {
+    let Some((mut headers, size)) = headers(input, input, Message::Response)? else {
+        return Ok(None);
+    };
+    let mut reason = None;
+    let status = match headers.get(Header::Status).map(Vec::from) {
+        Some(value) => {
+            let (code, phrase) = value.split_at_checked(3).ok_or(ParseError::CgiStatus)?;
+            let status = StatusCode::from_bytes(code).map_err(|_| ParseError::CgiStatus)?;
+            if let [b' ', phrase @ ..] = phrase
+                && !has_control_byte(phrase)
+            {
+                reason = Some((status, headers.store(phrase)));
+            }
+            status
+        }
+        None if headers.contains(Header::Location) => StatusCode::FOUND,
+        None => StatusCode::OK,
+    };
+    headers.remove(Header::Status);
+    Ok(Some(ResponseHead { status, version: Version::HTTP_10, headers, size, reason }))
 }
 
 /// Returns whether it is worth parsing `input` again, now that it has grown from `old_length`.

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::stream::{BodyStream, Frame, PolledFrame};
+use super::stream::{Body, BodyStream, FileRange, Frame, PolledFrame};
 use crate::{
     proxy::http::error::TransferError,
     runtime::{BlockingPool, Job},
@@ -66,7 +66,34 @@ impl BodyStream for FileBody {
     fn is_end(&self) -> bool {
         self.range.is_empty()
     }
+
+    /// `sendfile` waits for the disk if it has to. The page cache is filled and emptied in long runs,
+    /// so a part whose first and last bytes are there is nearly always there whole.
+    fn take_file_range(&mut self) -> Option<FileRange> {
+        let range = self.range.start..self.range.end.min(self.range.start + SENDFILE_PIECE);
+        let is_cached = |offset| {
+            preadv2(&self.file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT)
+                == Ok(1)
+        };
+        let is_worth_it = self.reading.is_none() && range.end - range.start >= MIN_SENDFILE;
+        if !is_worth_it || !is_cached(range.start) || !is_cached(range.end - 1) {
+            return None;
+        }
+        self.range.start = range.end;
+        Some(FileRange { file: self.file.clone(), range })
+    }
+
+    fn copy_range(&self, part: Range<u64>) -> Option<Body> {
+        let range = self.range.start + part.start..self.range.start + part.end;
+        Some(Body::stream(Self::new(self.file.clone(), range)))
+    }
 }
+
+/// How much of a file is sent before the page cache is checked again.
+const SENDFILE_PIECE: u64 = 512 << 10;
+
+/// Reading less than this costs fewer system calls than checking and sending it.
+const MIN_SENDFILE: u64 = 16 << 10;
 
 /// The size of one read, which is also what a stalled client can keep in memory.
 const PIECE: usize = 64 << 10;

@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
+    copies::Copies,
     spool::Spool,
     stream::{Body, BodyStream, Frame, PolledFrame},
 };
@@ -45,6 +46,7 @@ struct Shared {
     last_progress: Option<Instant>,
     drops_trailers: bool,
     replay: Replay,
+    copies: Option<Box<Copies>>,
 }
 
 /// What is kept of a body, to send it again.
@@ -74,6 +76,7 @@ impl RequestBody {
             last_progress: None,
             drops_trailers: false,
             replay: Replay::Prefix { data: Vec::new(), trailers: None, limit: 0 },
+            copies: None,
         };
         if let Body::Bytes(bytes) = &mut shared.source {
             let spool = Spool::Memory(std::mem::take(bytes));
@@ -192,6 +195,26 @@ impl RequestBody {
         Body::stream(Reader { shared: shared.clone(), replayed, trailers })
     }
 
+    /// Returns a copy of the body once all of it has been received. Resolves to `None` if some has
+    /// gone already, if it is too large to copy, or if the request ends before it has been read.
+    pub fn copy(&self) -> impl Future<Output = Option<Self>> + use<> {
+        let receiver = self.with(|shared| {
+            let mut copies = shared.copies.take().unwrap_or_default();
+            let receiver = copies.subscribe();
+            match &shared.replay {
+                Replay::Whole(spool) => copies.deliver(spool),
+                _ if shared.received == 0 => shared.copies = Some(copies),
+                _ => {}
+            }
+            receiver
+        });
+        async move {
+            let Some(receiver) = receiver else { return Some(Self::default()) };
+            let (body, length) = receiver.await.ok()?;
+            Some(Self::new(body, Some(length)))
+        }
+    }
+
     /// Reads what the client still sends, and keeps nothing.
     pub async fn discard(&self) {
         let Some(shared) = &self.0 else { return };
@@ -208,6 +231,9 @@ impl Shared {
         self.received = spool.len();
         self.length = Some(spool.len());
         self.state = UploadState::Received;
+        if let Some(mut copies) = self.copies.take() {
+            copies.deliver(&spool);
+        }
         self.replay = Replay::Whole(spool);
     }
 
@@ -230,6 +256,9 @@ impl Shared {
             Poll::Ready(Some(Ok(Frame::Data(data)))) => self.receive_data(data),
             Poll::Ready(Some(Ok(Frame::Trailers(trailers)))) => self.receive_trailers(trailers),
         };
+        if let Some(copies) = self.copies.as_mut().filter(|_| self.state == UploadState::Received) {
+            copies.finish();
+        }
         if matches!(self.state, UploadState::Failed | UploadState::TooLarge) {
             self.replay = Replay::Impossible;
         }
@@ -245,6 +274,9 @@ impl Shared {
                 data.extend_from_slice(new)
             }
             replay => *replay = Replay::Impossible,
+        }
+        if let Some(copies) = &mut self.copies {
+            copies.push(new);
         }
         self.received += new.len() as u64;
         if self.received > self.max_length {

@@ -1,6 +1,11 @@
 //! The interface that every source of a body, and every body filter, implements.
 
-use std::task::{Context, Poll};
+use std::{
+    fs::File,
+    ops::Range,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use bytes::Bytes;
 
@@ -19,6 +24,12 @@ pub enum Frame {
     Trailers(Box<Headers>),
 }
 
+/// A part of a file that is in the page cache, and so can be sent without waiting for the disk.
+pub struct FileRange {
+    pub file: Arc<File>,
+    pub range: Range<u64>,
+}
+
 /// `None` is the end of the body.
 pub type PolledFrame = Poll<Option<Result<Frame, TransferError>>>;
 
@@ -32,6 +43,22 @@ pub trait BodyStream {
     /// Is called in place of [`Self::poll_frame`] while the receiver cannot take more. A filter
     /// must pass the call on, so that a buffer behind it can go on reading.
     fn read_ahead(&mut self, _cx: &mut Context<'_>) {}
+
+    /// Takes the next part of the body as a range of a file, for `sendfile`. Returns `None` if that
+    /// part has to be read with [`Self::poll_frame`].
+    fn take_file_range(&mut self) -> Option<FileRange> {
+        None
+    }
+
+    /// Restricts a body that has not been read yet to `range`. Returns `false` if it cannot skip.
+    fn seek(&mut self, _range: Range<u64>) -> bool {
+        false
+    }
+
+    /// Returns a part of a body that has not been read yet, if it can be read more than once.
+    fn copy_range(&self, _range: Range<u64>) -> Option<Body> {
+        None
+    }
 }
 
 impl Body {
@@ -60,6 +87,11 @@ impl Body {
         if let Self::Stream(stream) = self {
             stream.read_ahead(cx);
         }
+    }
+
+    #[inline]
+    pub fn take_file_range(&mut self) -> Option<FileRange> {
+        if let Self::Stream(stream) = self { stream.take_file_range() } else { None }
     }
 }
 

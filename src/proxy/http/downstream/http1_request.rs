@@ -1,7 +1,7 @@
 //! Serves one request of an HTTP/1 client: runs the pipeline, and writes the response.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     future::poll_fn,
     pin::{Pin, pin},
     rc::Rc,
@@ -58,9 +58,13 @@ pub async fn serve(
     let mut transaction = Transaction::new(client, head, body);
     let response = {
         let body = transaction.body.clone();
-        let mut response = pin!(pipeline::run(client, &mut transaction, timer));
+        let ignores_abort = Cell::new(false);
+        let mut response = pin!(pipeline::run(client, &mut transaction, timer, &ignores_abort));
         poll_fn(|cx| match response.as_mut().poll(cx) {
-            Poll::Pending => watcher.poll_client_left(cx, &body).map(|()| None),
+            Poll::Pending => match watcher.poll_client_left(cx, &body) {
+                Poll::Ready(()) if !ignores_abort.get() => Poll::Ready(None),
+                _ => Poll::Pending,
+            },
             response @ Poll::Ready(_) => response,
         })
         .await
@@ -86,7 +90,7 @@ pub async fn serve(
         if let Poll::Ready(result) = sent {
             return Poll::Ready(result.inspect_err(TransferError::log_if_local).is_ok());
         }
-        let _ = transaction.poll_upload(cx);
+        transaction.poll_alongside_response(cx);
         if transaction.body.has_failed() && !writer.is_body_consumed() {
             return Poll::Ready(false);
         }
@@ -186,9 +190,9 @@ fn encode(
         _ if head.has_no_content() || request.method == Method::HEAD => {
             (length, Framing::Length(0))
         }
-        Some(length) => (Some(length), length),
-        None if request.version == Version::HTTP_11 => (Some(Framing::Chunked), Framing::Chunked),
-        None => (None, Framing::UntilClose),
+        Some(length) if transaction.trailers.is_none() => (Some(length), length),
+        _ if request.version == Version::HTTP_11 => (Some(Framing::Chunked), Framing::Chunked),
+        _ => (None, Framing::UntilClose),
     };
     if framing == Framing::UntilClose && matches!(after, AfterResponse::KeepAlive) {
         *after = AfterResponse::Close;
@@ -214,6 +218,10 @@ fn encode(
     if sends_trailers {
         writer.trailers = ListedNames::in_trailer(&head.headers);
     }
+    if let Some(added) = &transaction.trailers {
+        writer.trailers.extend(added.names());
+    }
+    writer.sends_files = client.connection.tls.is_none();
     writer
 }
 

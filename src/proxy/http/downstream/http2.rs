@@ -179,11 +179,17 @@ impl Stream {
     ) -> Option<Response> {
         let mut awaits_continue = transaction.session.request().head.expects_continue();
         let body = transaction.body.clone();
-        let mut response = pin!(pipeline::run(&self.client, transaction, &self.timer));
+        let ignores_abort = Cell::new(false);
+        let mut is_cancelled = false;
+        let mut response =
+            pin!(pipeline::run(&self.client, transaction, &self.timer, &ignores_abort));
         poll_fn(|cx| {
-            if reply.poll_reset(cx).is_ready() {
+            if !is_cancelled && reply.poll_reset(cx).is_ready() {
+                is_cancelled = true;
                 self.count_cancellation();
-                return Poll::Ready(None);
+                if !ignores_abort.get() || self.has_too_many_streams() {
+                    return Poll::Ready(None);
+                }
             }
             let polled = response.as_mut().poll(cx);
             if awaits_continue
@@ -217,7 +223,7 @@ impl Stream {
             if let Poll::Ready(result) = sent {
                 return Poll::Ready(result.inspect_err(TransferError::log_if_local).is_ok());
             }
-            let _ = transaction.poll_upload(cx);
+            transaction.poll_alongside_response(cx);
             if sender.take_progress() {
                 last_progress = None;
             }
@@ -233,6 +239,12 @@ impl Stream {
             Poll::Ready(false)
         })
         .await
+    }
+
+    /// Returns whether the client has more requests under way than it may have streams. That
+    /// happens only if requests go on after they were cancelled.
+    fn has_too_many_streams(&self) -> bool {
+        self.streams.open.get() > self.client.listener.get().config.max_streams() as usize
     }
 
     fn count_cancellation(&self) {

@@ -30,7 +30,7 @@ pub fn apply(settings: &BufferResponse, listener: &Listener, response: &mut Resp
     let (Some(upstream), Body::Stream(_)) = (&response.upstream, &response.body) else { return };
     let by_header =
         if settings.x_accel_buffering == Some(false) { None } else { upstream.wants_buffering };
-    if by_header.or(settings.by_default) == Some(false) {
+    if upstream.is_buffered || by_header.or(settings.by_default) == Some(false) {
         return;
     }
     response.body = Body::stream(Buffer {

@@ -20,8 +20,10 @@ pub fn edit(plan: &HeaderPlan, session: &Session, headers: &mut Headers) {
 
 pub fn add_charset(charset: &Charset, headers: &mut Headers) {
     headers.replace(Header::ContentType, |media_type| {
-        let is_missing = charset.applies_to(media_type) && !media_type.contains(&b';');
-        is_missing.then(|| [media_type, b"; charset=", charset.name.0.as_bytes()].concat())
+        let essence = media_type.split(|&byte| byte == b';').next().unwrap_or_default();
+        let is_wanted =
+            charset.applies_to(media_type) && (charset.replace || essence == media_type);
+        is_wanted.then(|| [essence, b"; charset=", charset.name.0.as_bytes()].concat())
     });
 }
 

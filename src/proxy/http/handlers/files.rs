@@ -1,17 +1,14 @@
 //! `files`: finds the file for a request's path, by way of `try`, `index` and `fallback`.
 
-use std::sync::Arc;
+use std::rc::Rc;
 
 use http::{Method, StatusCode};
 
-use super::{
-    conditional::{Selection, Validators},
-    respond::redirect_to,
-};
+use super::{conditional, listing, respond::redirect_to};
 use crate::{
-    config::{FileKind, Files, PathMatch, Template, TemplatePart},
+    config::{Coding, FileKind, Files, PathMatch, Template, TemplatePart, enabled},
     proxy::http::{
-        body::{Body, FileBody},
+        codings,
         context::{OldQuery, Outcome, RequestContext, Start, Stop},
         disk::{OpenFile, RootedPath},
         response::Response,
@@ -21,34 +18,120 @@ use crate::{
 };
 
 pub async fn run(context: &mut RequestContext<'_>, files: &Files) -> Outcome {
-    let root = files.root.as_ref().or(files.alias.as_ref()).and_then(|root| {
-        RootedPath::new(root, context.session(), &context.listener.directory, files.symlinks)
-    });
-    context.check_evaluation()?;
-    let root = root.ok_or(StatusCode::NOT_FOUND)?;
+    let root = root(context, files)?;
     let location = if files.r#try.is_some() || files.fallback.is_some() {
         try_files(context, files, &root).await?
     } else {
         locate(context, files, &root, context.request().path()).ok_or(StatusCode::NOT_FOUND)?
     };
     if context.request().path().ends_with(b"/") {
-        find_index(context, files, &location).await?;
-        return Err(Stop::Redirect(Start::Top));
+        return Box::pin(serve_directory(context, files, location)).await;
     }
-    let file = location.open().await?;
-    let request = context.request();
-    if file.metadata.is_dir() {
-        let separator: &[u8] = if request.query().is_empty() { b"/" } else { b"/?" };
-        let url = [&encode_path(request.path()), separator, request.query()].concat();
-        return Err(redirect_to(context, StatusCode::MOVED_PERMANENTLY, &url));
+    serve(context, files, &location).await
+}
+
+/// `try_files`: makes the first candidate that exists the path of a request that goes to a pool.
+pub async fn try_before_proxying(
+    context: &mut RequestContext<'_>,
+    files: &Files,
+) -> Result<(), Stop> {
+    let root = root(context, files)?;
+    try_files(context, files, &root).await.map(drop)
+}
+
+/// Answers with the file at `location`, or with a precompressed one beside it.
+pub(super) async fn serve(
+    context: &RequestContext<'_>,
+    files: &Files,
+    location: &RootedPath,
+) -> Outcome {
+    let mut headers = Headers::with_capacity(USUAL_HEADER_COUNT, USUAL_HEADER_SIZE);
+    let mut precompressed = None;
+    if !files.precompressed.is_empty() {
+        precompressed =
+            Box::pin(open_precompressed(context, files, location, &mut headers)).await?;
     }
-    if !file.metadata.is_file() {
+    let file = match precompressed {
+        Some(file) => file,
+        None => context.client.worker.open_files.open(location).await?,
+    };
+    if file.info.is(FileKind::Directory) {
+        return Err(add_slash(context));
+    }
+    if !file.info.is(FileKind::File) {
         return Err(StatusCode::NOT_FOUND.into());
     }
-    if !matches!(*request.effective_method(), Method::GET | Method::HEAD) {
-        return Err(Stop::with_header(StatusCode::METHOD_NOT_ALLOWED, Header::Allow, "GET, HEAD"));
+    require_get_or_head(context)?;
+    headers.append(Header::ContentType, context.route.media_types.of(context.request().path()));
+    headers.set_content_length(file.info.length);
+    if let Some(date) = file.last_modified.as_ref().filter(|_| context.allows_conditional_headers())
+    {
+        headers.append(Header::LastModified, date);
     }
-    respond_with(context, files, file)
+    if files.etag != Some(false) {
+        headers.append(Header::Etag, &file.etag);
+    }
+    let head = ResponseHead::new(StatusCode::OK, headers);
+    conditional::select(context, Response { head, body: file.body(), upstream: None })
+}
+
+/// Returns the redirect from a directory's path to the same with a slash.
+pub(super) fn add_slash(context: &RequestContext<'_>) -> Stop {
+    let request = context.request();
+    let separator: &[u8] = if request.query().is_empty() { b"/" } else { b"/?" };
+    let url = [&encode_path(request.path()), separator, request.query()].concat();
+    redirect_to(context, StatusCode::MOVED_PERMANENTLY, &url)
+}
+
+fn require_get_or_head(context: &RequestContext<'_>) -> Result<(), Stop> {
+    if matches!(*context.request().effective_method(), Method::GET | Method::HEAD) {
+        return Ok(());
+    }
+    Err(Stop::with_header(StatusCode::METHOD_NOT_ALLOWED, Header::Allow, "GET, HEAD"))
+}
+
+/// Opens the precompressed file that the client likes best, and adds the headers that go with it.
+async fn open_precompressed(
+    context: &RequestContext<'_>,
+    files: &Files,
+    location: &RootedPath,
+    headers: &mut Headers,
+) -> Result<Option<Rc<OpenFile>>, Stop> {
+    let open_files = &context.client.worker.open_files;
+    let session = context.session();
+    let is_allowed =
+        files.precompressed_if.as_ref().is_none_or(|condition| session.holds(condition));
+    let mut best: Option<(u16, Coding, RootedPath)> = None;
+    for &coding in files.precompressed.iter() {
+        let Some(path) = location.with_suffix(coding.suffix()) else { break };
+        if !open_files.exists_as(&path, FileKind::File).await? {
+            continue;
+        }
+        let weight = if files.precompressed_always.contains(&coding) {
+            Some(0)
+        } else {
+            codings::add_vary(headers);
+            None
+        };
+        let accepted =
+            codings::weight(&session.request().head.headers, coding).filter(|_| is_allowed);
+        if let Some(weight) = accepted.or(weight)
+            && best.as_ref().is_none_or(|(best_weight, ..)| weight > *best_weight)
+        {
+            best = Some((weight, coding, path));
+        }
+    }
+    let Some((_, coding, path)) = best else { return Ok(None) };
+    headers.append(Header::ContentEncoding, coding.token());
+    Ok(Some(open_files.open(&path).await?))
+}
+
+fn root(context: &mut RequestContext<'_>, files: &Files) -> Result<RootedPath, Stop> {
+    let root = files.root.as_ref().or(files.alias.as_ref()).and_then(|root| {
+        RootedPath::new(root, context.session(), &context.listener.directory, files.symlinks)
+    });
+    context.check_evaluation()?;
+    Ok(root.ok_or(StatusCode::NOT_FOUND)?)
 }
 
 /// Returns where `path` lies under `root` or `alias`.
@@ -94,7 +177,7 @@ async fn try_files(
     for (mut candidate, kind) in candidates {
         let Some(location) = locate(context, files, root, &candidate) else { continue };
         let may_exist = kind == FileKind::Directory || !candidate.ends_with(b"/");
-        if may_exist && location.clone().exists_as(kind).await? {
+        if may_exist && context.client.worker.open_files.exists_as(&location, kind).await? {
             candidate.pop_if(|_| kind == FileKind::Directory);
             if candidate != path {
                 context.set_target(&encode_path(&candidate), OldQuery::Append)?;
@@ -105,69 +188,36 @@ async fn try_files(
     Err(files.fallback.as_ref().map_or(StatusCode::NOT_FOUND.into(), |to| context.redirect_to(to)))
 }
 
-/// Makes the directory's index file the request's path. The request is then routed again, so that
-/// the rules for that path apply.
-async fn find_index(
+/// Routes the request again with the path of the directory's index file, so that the rules for that
+/// path apply. Lists a directory that has none, if that is allowed.
+async fn serve_directory(
     context: &mut RequestContext<'_>,
     files: &Files,
-    directory: &RootedPath,
-) -> Result<(), Stop> {
+    directory: RootedPath,
+) -> Outcome {
+    let open_files = &context.client.worker.open_files;
     let names = files.index.as_ref().map_or(vec![b"index.html".to_vec()], |names| {
         names.iter().map(|name| context.session().evaluate(name).bytes).collect()
     });
     for name in names {
         let found = match directory.join(&name) {
             _ if name.starts_with(b"/") => name,
-            Some(location) if location.clone().exists_as(FileKind::Any).await? => {
+            Some(location) if open_files.exists_as(&location, FileKind::Any).await? => {
                 [context.request().path(), &name].concat()
             }
             _ => continue,
         };
-        return Ok(context.set_target(&encode_path(&found), OldQuery::Append)?);
+        context.set_target(&encode_path(&found), OldQuery::Append)?;
+        return Err(Stop::Redirect(Start::Top));
     }
-    let exists = directory.clone().exists_as(FileKind::Directory).await?;
-    Err(if exists { StatusCode::FORBIDDEN } else { StatusCode::NOT_FOUND }.into())
+    if !open_files.exists_as(&directory, FileKind::Directory).await? {
+        return Err(StatusCode::NOT_FOUND.into());
+    }
+    let settings = enabled(files.listing.as_ref()).ok_or(StatusCode::FORBIDDEN)?;
+    require_get_or_head(context)?;
+    listing::run(context, settings, directory).await
 }
 
-fn respond_with(context: &RequestContext<'_>, files: &Files, file: OpenFile) -> Outcome {
-    let request = context.request();
-    let validators = Validators::new(&file.metadata, files.etag != Some(false));
-    let is_requested = context.allows_conditional_headers();
-    let selection =
-        if is_requested { validators.select(&request.head.headers) } else { Selection::Whole };
-    let length = file.metadata.len();
-    let (status, range) = match selection {
-        Selection::Whole => (StatusCode::OK, 0..length),
-        Selection::Part(range) => (StatusCode::PARTIAL_CONTENT, range),
-        Selection::NotModified => (StatusCode::NOT_MODIFIED, 0..0),
-        Selection::PreconditionFailed => return Err(StatusCode::PRECONDITION_FAILED.into()),
-        Selection::RangeNotSatisfiable => {
-            let status = StatusCode::RANGE_NOT_SATISFIABLE;
-            return Err(Stop::with_header(
-                status,
-                Header::ContentRange,
-                format!("bytes */{length}"),
-            ));
-        }
-    };
-    let mut headers = Headers::with_capacity(8, 256);
-    headers.append(Header::ContentType, context.route.media_types.of(request.path()));
-    headers.set_content_length(range.end - range.start);
-    if is_requested && let Some(date) = validators.modified {
-        headers.append(Header::LastModified, date.to_string());
-    }
-    if let Some(etag) = validators.etag {
-        headers.append(Header::Etag, etag);
-    }
-    if status == StatusCode::PARTIAL_CONTENT {
-        let last = range.end - 1;
-        headers.append(Header::ContentRange, format!("bytes {}-{last}/{length}", range.start));
-    } else if status == StatusCode::OK && is_requested {
-        headers.append(Header::AcceptRanges, "bytes");
-    }
-    let body = match (file.content, usize::try_from(range.start), usize::try_from(range.end)) {
-        (Some(content), Ok(start), Ok(end)) => Body::Bytes(content.slice(start..end)),
-        _ => Body::stream(FileBody::new(Arc::new(file.file), range)),
-    };
-    Ok(Response { head: ResponseHead::new(status, headers), body, upstream: None })
-}
+// Room for the headers of a file, and for those that rules commonly add.
+const USUAL_HEADER_COUNT: usize = 10;
+const USUAL_HEADER_SIZE: usize = 320;

@@ -1,9 +1,16 @@
 //! The handlers, each of which produces a response or an internal redirect.
 
+mod cache;
+mod cgi_request;
 mod conditional;
 pub mod error_page;
+mod fetch;
 pub mod files;
+mod listing;
+pub mod php;
 pub mod proxy;
 mod proxy_request;
 mod proxy_rewrite;
+mod ranges;
 pub mod respond;
+mod slices;

@@ -1,179 +1,149 @@
 //! Passes a request to a pool, and turns the upstream's response into the client's.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{num::NonZeroU64, sync::Arc};
 
 use http::{Method, StatusCode};
 
-use super::{error_page, proxy_request, proxy_rewrite};
+use super::{
+    cache, conditional, error_page, fetch::Fetch, proxy_request::Changes, proxy_rewrite, ranges,
+    slices,
+};
 use crate::{
-    config::{DotSegments, HashOn, Template, canonical_host},
+    config::{BufferBody, DotSegments, UpstreamProtocol},
+    net::pace::Pacer,
     observe::warn_throttled,
     proxy::http::{
-        body::RequestBody,
+        body::{Body, RequestBody},
         context::{OldQuery, Outcome, RequestContext, Start, Stop},
         error::Failure,
-        response::{FromUpstream, Response, Tunnel},
-        upstream::{self, Connections, FinalResponse, Forward},
+        filters::limit_rate,
+        response::Response,
     },
     router::{Proxy, ResponsePlan, path},
-    session::{
-        Session,
-        pairs::{Matching, cookie_value, query_value},
-    },
-    upstream::{Failover, Member, Pool, Unreachable},
-    wire::http::{Header, Headers, Kinds, ListedNames, encode::Case},
+    upstream::Pool,
+    wire::http::{Header, Kinds, ListedNames},
 };
 
-pub async fn run(context: &mut RequestContext<'_>, settings: &Proxy) -> Outcome {
+pub async fn run(
+    context: &mut RequestContext<'_>,
+    settings: &Arc<Proxy>,
+    changes: Option<&Changes>,
+) -> Outcome {
     let pool = settings.pool_selector.pick(context.session()).ok_or(StatusCode::NOT_FOUND)?;
-    let body =
+    let mut body =
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
-    // The run before an internal redirect may have used the body up.
-    if !body.is_replayable() {
-        return Err(StatusCode::BAD_GATEWAY.into());
+    if !body.is_empty() || settings.request.body.is_some() {
+        body = Box::pin(prepare_body(context, settings, pool, body)).await?;
     }
-    if let Some(buffering) = &settings.request.buffer_body {
-        if !body.is_whole() {
-            Box::pin(body.buffer(buffering, &context.listener.directory, settings.body_timeout))
-                .await?;
-        }
-        if context.session().needs().request_body && !body.is_empty() {
-            context.request_mut().body = body.in_memory();
-        }
+    if let Some(flag) = context.ignores_client_abort {
+        flag.set(settings.ignores_client_abort);
     }
-    let mut response = match forward(context, settings, pool, body).await {
-        Ok(Some(response)) => response,
-        Ok(None) => return Err(context.check_evaluation().err().unwrap_or(Stop::Close)),
+    let fetch = Fetch { settings, pool, body, changes };
+    let is_read = || matches!(*context.request().effective_method(), Method::GET | Method::HEAD);
+    // The rarer ways are boxed to keep the future of a proxied request small.
+    let result = match settings.slice {
+        Some(size) if is_read() => Box::pin(slices::fetch(context, fetch, size)).await,
+        _ if settings.cache.is_some() => Box::pin(cache::fetch(context, fetch)).await,
+        _ => fetch.send(context).await,
+    };
+    let mut response = match result {
+        Ok(response) => response,
         Err(failure) => {
+            context.check_evaluation()?;
             if !failure.is_clients_fault() {
                 warn_throttled!(listener = %context.listener.name, pool = %pool.name(), "answered {}: {failure}", failure.status().as_u16());
             }
             return Err(failure.into());
         }
     };
-    if let Some(stop) = intercept(context, &settings.response, &response) {
+    let plan = &settings.response;
+    read_control_headers(context, plan, &mut response);
+    if let Some(stop) = intercept(context, plan, &response) {
         context.transaction.upload = None;
         context.session().end_attempt();
         Box::pin(response.discard_body()).await;
         return Err(stop);
     }
-    prepare_headers(context, &settings.response, &mut response);
-    Ok(response)
+    prepare_headers(context, plan, &mut response);
+    if let Some(limit) = &plan.limit_upstream_rate
+        && response.upstream.as_ref().is_some_and(|upstream| !upstream.is_buffered)
+    {
+        limit_rate::apply(Pacer::new(Some(limit), None, context.session()), &mut response);
+    }
+    if response.upstream.as_ref().is_some_and(|upstream| upstream.is_whole) {
+        conditional::select(context, response)
+    } else if plan.forces_ranges
+        && response.head.status == StatusCode::OK
+        && context.allows_conditional_headers()
+    {
+        ranges::select(context, response)
+    } else {
+        Ok(response)
+    }
 }
 
-/// Returns the upstream's response, or `None` if a template has exceeded its limit.
-async fn forward(
+/// Returns whether the length of a body has to be stated before it. FastCGI can do without, if the
+/// config chooses the parameters itself.
+fn needs_length(pool: &Pool, settings: &Proxy) -> bool {
+    match pool.config.protocol.unwrap_or_default() {
+        UpstreamProtocol::Http1 | UpstreamProtocol::Http2 => false,
+        UpstreamProtocol::Uwsgi | UpstreamProtocol::Scgi => true,
+        UpstreamProtocol::Fastcgi => {
+            settings.request.cgi.as_ref().is_none_or(|cgi| cgi.standard_params != Some(false))
+        }
+    }
+}
+
+/// Returns the body that the upstream is to get, after buffering it if that is called for.
+async fn prepare_body(
     context: &mut RequestContext<'_>,
     settings: &Proxy,
-    pool: &Arc<Pool>,
+    pool: &Pool,
     body: RequestBody,
-) -> Result<Option<Response>, Failure> {
-    let (client, session) = (context.client, context.session());
-    let mut request = proxy_request::build(context, settings, body)?;
-    request.closes_connection |= pool.config.keep_alive().is_none();
-    let dynamic = match &pool.config.address {
-        Some(address) => Some(Box::pin(resolve(pool, address, session, settings)).await?),
-        None => None,
-    };
-    let pool = dynamic.as_ref().unwrap_or(pool);
-    let hash_key = pool.hash_key(session.connection.client, |hash_on| hash_key(session, hash_on));
-    if session.evaluation_failed() {
-        return Ok(None);
+) -> Result<RequestBody, Stop> {
+    // The run before an internal redirect may have used the body up.
+    if !body.is_replayable() {
+        return Err(StatusCode::BAD_GATEWAY.into());
     }
-    let sticky_member = sticky_member(session, pool);
-    let connections = Connections {
-        shared: &client.worker.upstream_connections,
-        private: &client.private_upstream_connections,
-    };
-    let logged_in_member = connections.private.get().and_then(|kept| kept.logged_in_member(pool));
-    let addresses = client.addresses();
-    let port = client.connection.local.port();
-    let mut failover = Failover::new(pool, &addresses, port, hash_key, settings.retry(pool))
-        .preferring(logged_in_member.or(sticky_member));
-    let case = Case::preserved_if(context.listener.config.preserves_header_case());
-    let forward = Forward {
-        request: &request,
-        session,
-        settings,
-        pool,
-        connections,
-        case,
-        timer: context.timer,
-    };
-    let FinalResponse { response, member, active_guard, holds_login } =
-        forward.run(&mut failover).await?;
+    let has_length = body.length().is_some();
+    // A body that is replaced still has to be read.
+    let must_buffer =
+        (!has_length && needs_length(pool, settings)) || settings.request.body.is_some();
+    let by_default = must_buffer.then(BufferBody::default);
+    if let Some(buffering) = settings.request.buffer_body.as_ref().or(by_default.as_ref()) {
+        if !body.is_whole() {
+            body.buffer(buffering, &context.listener.directory, settings.body_timeout).await?;
+        }
+        if !has_length {
+            context.request_mut().buffered_length = body.length().and_then(NonZeroU64::new);
+        }
+        if context.session().needs().request_body && !body.is_empty() {
+            context.request_mut().body = body.in_memory();
+        }
+    }
+    let Some(template) = &settings.request.body else { return Ok(body) };
+    let text = context.session().evaluate(template).bytes;
+    Ok(RequestBody::new(Body::Bytes(text.into()), None))
+}
 
-    let mut head = response.head;
-    let mut from_upstream = FromUpstream {
-        read_timeout: settings.read_timeout,
-        wants_buffering: wants_buffering(&head.headers),
-        holds_login,
-        tunnel: None,
-    };
-    let body = if let Some(channel) = response.upgraded {
-        let idle_timeout = settings.tunnel_timeout;
-        let tunnel = Tunnel { upstream: *channel, idle_timeout, _active_guard: active_guard };
-        from_upstream.tunnel = Some(Box::new(tunnel));
-        response.body
-    } else {
-        upstream::with_accounting(response.body, active_guard, session, &request.body)
-    };
-    let lacks_body =
-        request.method == Method::HEAD && session.request().head.method != Method::HEAD;
-    if session.needs().upstream_headers {
-        context.request_mut().upstream_headers = head.headers.clone();
-    }
-    if lacks_body {
-        head.headers.set_content_length(0);
-    }
-    if let Some(sticky) = &pool.sticky
-        && sticky_member.is_none_or(|named| sticky.value(named) != sticky.value(member))
+/// Applies `X-Accel-Limit-Rate`, and adds the cookie that keeps the client on its upstream.
+fn read_control_headers(
+    context: &mut RequestContext<'_>,
+    plan: &ResponsePlan,
+    response: &mut Response,
+) {
+    let headers = &mut response.head.headers;
+    if let Some(cookie) =
+        response.upstream.as_mut().and_then(|upstream| upstream.sticky_cookie.take())
     {
-        let secure = if client.connection.tls.is_some() { "; Secure" } else { "" };
-        head.headers.append(Header::SetCookie, sticky.header(member) + secure);
+        headers.append(Header::SetCookie, &*cookie);
     }
-    context.transaction.upload = response.upload;
-    Ok(Some(Response { head, body, upstream: Some(from_upstream) }))
-}
-
-/// Returns the pool for the address that a template names.
-async fn resolve(
-    pool: &Arc<Pool>,
-    address: &Template,
-    session: &Session,
-    settings: &Proxy,
-) -> Result<Arc<Pool>, Unreachable> {
-    let address = session.evaluate(address).bytes;
-    Ok(pool.resolve_dynamic(&address, session.connection.local, settings.connect_timeout).await?)
-}
-
-/// Returns the part of the request that the pool hashes, as the client sent it.
-fn hash_key<'a>(session: &'a Session, hash_on: &HashOn) -> Option<Cow<'a, [u8]>> {
-    let head = &session.request().head;
-    let key = match hash_on {
-        HashOn::Client => None,
-        HashOn::Template(key) => return Some(session.evaluate(key).bytes.into()),
-        HashOn::Host => return Some(canonical_host(session.request().host())),
-        HashOn::Path => Some(head.path()),
-        HashOn::Target => Some(head.target()),
-        HashOn::Header(name) => head.headers.get(name),
-        HashOn::Cookie(name) => cookie_value(&head.headers, name.as_str(), Matching::Exact),
-        HashOn::Query(name) => query_value(head.query()?, name, Matching::Exact),
-    };
-    key.map(Cow::Borrowed)
-}
-
-/// Returns the member of `pool` that the request's sticky cookie names.
-fn sticky_member<'p>(session: &Session, pool: &'p Pool) -> Option<&'p Member> {
-    let name = &pool.sticky.as_ref()?.cookie;
-    pool.member_for_cookie(cookie_value(&session.request().head.headers, name, Matching::Exact)?)
-}
-
-fn wants_buffering(headers: &Headers) -> Option<bool> {
-    match headers.get(Header::XAccelBuffering)? {
-        value if value.eq_ignore_ascii_case(b"yes") => Some(true),
-        value if value.eq_ignore_ascii_case(b"no") => Some(false),
-        _ => None,
+    if let Some(rate) =
+        headers.get(Header::XAccelLimitRate).filter(|_| plan.reads_limit_rate_header)
+    {
+        // `off` is no number, and so it lifts the limit, as 0 does.
+        let rate = str::from_utf8(rate).ok().and_then(|text| text.parse().ok());
+        context.limit_rate = Some(rate.unwrap_or(0));
     }
 }
 

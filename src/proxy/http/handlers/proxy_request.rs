@@ -1,13 +1,17 @@
 //! Makes the request to the upstream from the client's request and the route's plan. No I/O.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, rc::Rc};
 
-use http::{StatusCode, Version};
+use http::{Method, StatusCode, Version};
 
+use super::cgi_request::Script;
 use crate::{
     config::{DotSegments, PathMatch},
     proxy::http::{
-        body::RequestBody, context::RequestContext, error::Failure, upstream::UpstreamRequest,
+        body::RequestBody,
+        context::{CONDITIONS, RequestContext},
+        error::Failure,
+        upstream::UpstreamRequest,
     },
     router::{HeaderPlan, HeaderValue, Proxy, RequestPlan, path},
     session::encode_path,
@@ -17,10 +21,21 @@ use crate::{
     },
 };
 
+/// How a request to an upstream differs from what the route's plan makes of the client's.
+#[derive(Clone, Default)]
+pub struct Changes {
+    pub method: Option<Method>,
+    pub target: Option<Vec<u8>>,
+    /// These take the place of the client's conditional and range headers.
+    pub conditions: Option<Headers>,
+    pub script: Option<Rc<Script>>,
+}
+
 pub fn build<'a>(
     context: &'a RequestContext<'_>,
     settings: &'a Proxy,
     body: RequestBody,
+    changes: Option<&'a Changes>,
 ) -> Result<UpstreamRequest<'a>, Failure> {
     let (session, request, plan) = (context.session(), context.request(), &settings.request);
     let head = &request.head;
@@ -34,15 +49,25 @@ pub fn build<'a>(
         body.drop_trailers();
     }
     let named_in_connection = ListedNames::in_connection(&head.headers);
-    let keeps_conditions = context.allows_conditional_headers() || request.is_subrequest;
+    let mut added = added_headers(context, headers, &named_in_connection);
+    let conditions = changes.and_then(|changes| changes.conditions.as_ref());
+    for condition in conditions.into_iter().flat_map(Headers::iter) {
+        if !added.contains(condition) {
+            added.extend([condition]);
+        }
+    }
+    // The client's conditions do not apply to an error page.
+    let keeps_conditions =
+        conditions.is_none() && (context.allows_conditional_headers() || request.is_subrequest);
+    let method = plan.method.as_ref().or(changes.and_then(|changes| changes.method.as_ref()));
     let is_buffered = plan.buffer_body.is_some() || body.is_whole();
     Ok(UpstreamRequest {
-        method: plan.method.as_ref().unwrap_or(request.effective_method()),
-        target: target(context, plan)?,
+        method: method.unwrap_or(request.effective_method()),
+        target: target(context, plan, changes)?,
         client_headers: &head.headers,
         dropped: &headers.dropped,
         also_dropped: if keeps_conditions { Kinds::NONE } else { CONDITIONS },
-        added: added_headers(context, headers, &named_in_connection),
+        added,
         named_in_connection,
         upgrade: upgrade(context, plan),
         accepts_trailers: plan.passes_te && head.headers.has_token(Header::Te, b"trailers"),
@@ -50,6 +75,7 @@ pub fn build<'a>(
         closes_connection: plan.close_if.as_ref().is_some_and(|condition| session.holds(condition)),
         max_response_head_size: settings.response.max_head_size,
         body,
+        cgi: None,
     })
 }
 
@@ -111,10 +137,14 @@ fn upgrade(context: &RequestContext<'_>, plan: &RequestPlan) -> Option<Vec<u8>> 
 }
 
 /// Returns the client's own target byte for byte, unless a rule has changed it.
-fn target<'a>(
+pub fn target<'a>(
     context: &'a RequestContext<'_>,
     plan: &RequestPlan,
+    changes: Option<&'a Changes>,
 ) -> Result<Cow<'a, [u8]>, Failure> {
+    if let Some(target) = changes.and_then(|changes| changes.target.as_deref()) {
+        return Ok(target.into());
+    }
     let head = &context.request().head;
     let Some(changed) = changed_target(context, plan) else { return Ok(head.target().into()) };
     // The client's own path has been checked. A rewritten path must not have dot segments either.
@@ -177,12 +207,6 @@ fn replace_prefix(context: &RequestContext<'_>, mut start: Vec<u8>) -> Option<Ve
     start.extend(rest);
     Some(start)
 }
-
-/// The conditional and range headers, which are not sent when an error page is fetched.
-const CONDITIONS: Kinds = {
-    use Header::{IfMatch, IfModifiedSince, IfNoneMatch, IfRange, IfUnmodifiedSince, Range};
-    Kinds::of(&[IfMatch, IfModifiedSince, IfNoneMatch, IfRange, IfUnmodifiedSince, Range])
-};
 
 /// Enough for a forwarding header with an IPv6 address.
 const USUAL_LINE_SIZE: usize = 64;

@@ -12,11 +12,23 @@ use crate::{
     wire::http::Header,
 };
 
+/// A GIF of one transparent pixel.
+const EMPTY_GIF: &[u8] = b"GIF89a\
+    \x01\x00\x01\x00\x80\x00\x00\
+    \x00\x00\x00\xff\xff\xff\
+    \x21\xf9\x04\x01\x00\x00\x00\x00\
+    \x2c\x00\x00\x00\x00\x01\x00\x01\x00\x00\
+    \x02\x02\x44\x01\x00\
+    \x3b";
+
 pub fn fixed(context: &mut RequestContext<'_>, settings: &Respond) -> Outcome {
     context.check_evaluation()?;
     let status = settings.status.map_or(StatusCode::OK, |status| status.0);
     if settings.closes {
         return Err(Stop::Close);
+    }
+    if settings.empty_gif {
+        return Ok(Response::local(status, Some(b"image/gif"), EMPTY_GIF.to_vec()));
     }
     if settings.body.is_none() && status.as_u16() >= 400 {
         return Err(status.into());
@@ -28,26 +40,13 @@ pub fn fixed(context: &mut RequestContext<'_>, settings: &Respond) -> Outcome {
     };
     let mut body = Vec::new();
     if let Some(template) = &settings.body {
-        let escape = settings.escape.map_or_else(|| escape_for(content_type), Into::into);
+        let escape = Escape::for_body(settings.escape, content_type.unwrap_or_default());
         context.session().render(template, escape, &mut body);
         if escape == Escape::Json {
             body = String::from_utf8_lossy(&body).into_owned().into();
         }
     }
     Ok(Response::local(status, content_type, body))
-}
-
-fn escape_for(content_type: Option<&[u8]>) -> Escape {
-    let content_type = content_type.unwrap_or_default();
-    let has =
-        |word: &[u8]| content_type.windows(word.len()).any(|part| part.eq_ignore_ascii_case(word));
-    if has(b"html") || has(b"xml") {
-        Escape::Html
-    } else if has(b"json") {
-        Escape::Json
-    } else {
-        Escape::None
-    }
 }
 
 pub fn redirect(context: &mut RequestContext<'_>, settings: &Redirect) -> Stop {

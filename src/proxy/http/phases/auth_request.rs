@@ -9,7 +9,7 @@ use crate::{
     wire::http::{Header, Kinds},
 };
 
-pub async fn check(context: &RequestContext<'_>, auth: &AuthRequest) -> Result<(), Stop> {
+pub async fn check(context: &mut RequestContext<'_>, auth: &AuthRequest) -> Result<(), Stop> {
     let (subrequest, response) = context.subrequest(&auth.to).await;
     let mut response = response.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
     response.discard_body().await;
@@ -21,7 +21,10 @@ pub async fn check(context: &RequestContext<'_>, auth: &AuthRequest) -> Result<(
         context.session().take_variables_from(&subrequest.session);
     }
     match response.head.status {
-        status if status.is_success() => Ok(()),
+        status if status.is_success() => {
+            context.is_authorized = true;
+            Ok(())
+        }
         status @ StatusCode::UNAUTHORIZED => {
             let challenges = response.head.headers.select(Kinds::of(&[Header::WwwAuthenticate]));
             Err(Stop::with_headers(status, challenges))

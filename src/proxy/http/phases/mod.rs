@@ -5,6 +5,7 @@ pub mod admit;
 mod auth_basic;
 mod auth_request;
 pub mod limit;
+pub mod mirror;
 pub mod real_ip;
 pub mod rewrite;
 mod validate;

@@ -124,7 +124,9 @@ async fn file_tests_hold(context: &RequestContext<'_>, step: &Step) -> Result<bo
         let Some(Condition::Exists(path, kind)) = condition else { continue };
         let exists =
             match RootedPath::unconfined(path, context.session(), &context.listener.directory) {
-                Some(location) => Box::pin(location.exists_as(*kind)).await?,
+                Some(location) => {
+                    Box::pin(context.client.worker.open_files.exists_as(&location, *kind)).await?
+                }
                 None => false,
             };
         if exists != wanted {

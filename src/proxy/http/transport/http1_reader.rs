@@ -129,7 +129,7 @@ impl Reader {
         Poll::Ready(tolerate_missing_close_notify(read))
     }
 
-    fn consume(&mut self, length: usize) {
+    pub fn consume(&mut self, length: usize) {
         if length > 0 && length == self.input.len() {
             self.input = BytesMut::new();
         } else {

@@ -12,7 +12,7 @@ use tokio::io::AsyncWrite;
 use crate::{
     net::channel::Channel,
     proxy::http::{
-        body::{Body, Frame},
+        body::{Body, FileRange, Frame},
         error::TransferError,
     },
     runtime::Budget,
@@ -22,11 +22,14 @@ use crate::{
     },
 };
 
+#[allow(clippy::struct_excessive_bools, reason = "each flag is a fact of its own")]
 pub struct Writer {
     /// The head, the framing and small pieces of data. These are written first.
     output: Vec<u8>,
     /// A piece of data that is too large to be worth copying. It follows `output`.
     data: Bytes,
+    /// A part of a file that follows `output`, in place of `data`.
+    file: Option<Box<FileRange>>,
     /// Whether `data` is a chunk, whose end has yet to be written.
     is_in_chunk: bool,
     /// `None` once all of it has been taken, or it has failed.
@@ -41,6 +44,8 @@ pub struct Writer {
     pub body_bytes_read: u64,
     /// Whether only the head may be written for now.
     pub is_paused: bool,
+    /// Whether the channel can take a file by `sendfile`.
+    pub sends_files: bool,
     /// The trailers that may be sent.
     pub trailers: ListedNames,
     case: Case,
@@ -53,6 +58,8 @@ impl Writer {
         Self {
             output: head,
             data: Bytes::new(),
+            file: None,
+            sends_files: false,
             is_in_chunk: false,
             body: (framing != Framing::Length(0)).then_some(body),
             framing,
@@ -90,10 +97,17 @@ impl Writer {
         }
         while let Some(body) = &mut self.body
             && self.data.is_empty()
+            && self.file.is_none()
             && self.output.len() < MAX_GATHERED
         {
             if self.is_paused {
                 return Poll::Pending;
+            }
+            if let (true, Framing::Length(left)) = (self.sends_files, self.framing)
+                && let Some(file) = body.take_file_range()
+            {
+                self.push_file(file, left);
+                break;
             }
             match ready!(body.poll_frame(cx)) {
                 Some(Ok(Frame::Data(data))) => self.push(data),
@@ -135,6 +149,9 @@ impl Writer {
         cx: &mut Context<'_>,
         channel: &mut Channel,
     ) -> Poll<io::Result<()>> {
+        if self.file.is_some() {
+            ready!(self.poll_write_file(cx, channel))?;
+        }
         let mut channel = Pin::new(channel);
         loop {
             let written = match (&self.output[..], &self.data[..]) {
@@ -158,6 +175,42 @@ impl Writer {
             self.budget.spend(length.div_ceil(1024));
             self.has_progressed = true;
         }
+    }
+
+    fn poll_write_file(
+        &mut self,
+        cx: &mut Context<'_>,
+        channel: &mut Channel,
+    ) -> Poll<io::Result<()>> {
+        while let Some(part) = self.file.as_mut().filter(|part| !part.range.is_empty()) {
+            let length = ready!(channel.poll_send_file(cx, &self.output, &part.file, &part.range))?;
+            if length == 0 {
+                let error = TransferError::File(io::Error::other("it has shrunk"));
+                self.error = Some(Box::new(error));
+                self.body = None;
+                self.data.clear();
+                break;
+            }
+            if self.output.is_empty() {
+                part.range.start += length as u64;
+            } else {
+                self.output.drain(..length);
+            }
+            self.budget.spend(length.div_ceil(1024));
+            self.has_progressed = true;
+        }
+        self.file = None;
+        Poll::Ready(Ok(()))
+    }
+
+    /// `left` is how much of the body's length remains.
+    fn push_file(&mut self, mut file: FileRange, left: u64) {
+        let length = left.min(file.range.end - file.range.start);
+        file.range.end = file.range.start + length;
+        self.file = Some(Box::new(file));
+        self.framing = Framing::Length(left - length);
+        self.body.take_if(|_| left == length);
+        self.body_bytes_read += length;
     }
 
     /// Frees the memory of what has been written, and lets a buffer read ahead. `before` is the

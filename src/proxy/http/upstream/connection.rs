@@ -1,17 +1,18 @@
-//! An HTTP/1.1 connection or an HTTP/2 stream that carries one request to an upstream.
+//! A connection or an HTTP/2 stream that carries one request to an upstream.
 
 use std::rc::Rc;
 
 use super::{
-    http1, http2,
+    http2,
     liveness::Liveness,
     login::Identity,
     message::{SendError, UpstreamRequest, UpstreamResponse},
+    serial,
 };
 use crate::{upstream::Member, wire::http::encode::Case};
 
 pub enum Connection {
-    Http1(Box<http1::Connection>),
+    Serial(Box<serial::Connection>),
     Http2(http2::Stream),
 }
 
@@ -25,14 +26,14 @@ impl Connection {
         case: Case,
     ) -> Result<UpstreamResponse, SendError> {
         match self {
-            Self::Http1(connection) => connection.send(request, member, case).await,
+            Self::Serial(connection) => connection.send(request, member, case).await,
             Self::Http2(stream) => Box::pin(stream.send(request, member)).await,
         }
     }
 
     /// Returns whether it has carried a login, which would be lost if its response were not read.
     pub fn holds_login(&self) -> bool {
-        matches!(self, Self::Http1(connection) if connection.destination.identity == Identity::LoggedIn)
+        matches!(self, Self::Serial(connection) if connection.destination.identity == Identity::LoggedIn)
     }
 
     /// Returns the liveness of a connection that other requests share.

@@ -1,7 +1,7 @@
 //! The key under which connections to upstreams are kept.
 
 use super::login::Identity;
-use crate::{config::HttpVersion, upstream::PoolId};
+use crate::{config::UpstreamProtocol, upstream::PoolId};
 
 /// Everything that makes one connection as good as another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -11,6 +11,6 @@ pub struct Destination {
     pub fingerprint: u128,
     /// The port that `same_port` puts in place of the upstream's own.
     pub port: Option<u16>,
-    pub version: HttpVersion,
+    pub protocol: UpstreamProtocol,
     pub identity: Identity,
 }

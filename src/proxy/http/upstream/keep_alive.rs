@@ -16,12 +16,13 @@ use foldhash::HashMap;
 use super::{
     connection::Connection,
     destination::Destination,
-    http1, http2,
+    http2,
     limits::{KeepAliveLimits, Retriable},
     login::Identity,
+    serial,
 };
 use crate::{
-    config::HttpVersion,
+    config::UpstreamProtocol,
     net::{channel::Channel, descriptors, dial::DialError},
     runtime,
     upstream::{Member, Pool, PoolId, Upstream},
@@ -45,7 +46,7 @@ struct DestinationConnections {
     /// It is gone once no config names the upstream.
     upstream: sync::Weak<Upstream>,
     /// The one that has been idle longest comes first.
-    idle: VecDeque<Box<http1::Connection>>,
+    idle: VecDeque<Box<serial::Connection>>,
     shared: Option<Rc<http2::Connections>>,
 }
 
@@ -67,7 +68,7 @@ impl ConnectionCache {
         self.idle_count.update(|count| count - 1);
         connection.limits = limits;
         let is_reusable = limits.allows_reuse(&connection.usage, retriable, Instant::now());
-        is_reusable.then_some(Connection::Http1(connection))
+        is_reusable.then_some(Connection::Serial(connection))
     }
 
     /// Opens a connection with `dial`. Returns `None` if the request has waited for an HTTP/2
@@ -83,11 +84,11 @@ impl ConnectionCache {
             return Ok(shared.take_or_open(limits, dial).await?.map(Connection::Http2));
         }
         let owner = Rc::<Self>::downgrade(self);
-        let connection = http1::Connection::new(dial.await?, destination, limits, owner);
-        Ok(Some(Connection::Http1(connection.into())))
+        let connection = serial::Connection::new(dial.await?, destination, limits, owner);
+        Ok(Some(Connection::Serial(connection.into())))
     }
 
-    /// Makes an HTTP/1.1 connection that was taken from elsewhere come back here.
+    /// Makes a serial connection that was taken from elsewhere come back here.
     pub(super) fn adopt(
         self: &Rc<Self>,
         connection: &mut Connection,
@@ -95,7 +96,7 @@ impl ConnectionCache {
         limits: KeepAliveLimits,
         member: &Member,
     ) {
-        if let Connection::Http1(connection) = connection {
+        if let Connection::Serial(connection) = connection {
             self.register(destination, member);
             connection.destination = destination;
             connection.limits = limits;
@@ -129,7 +130,7 @@ impl ConnectionCache {
         let pool = pools.entry(destination.pool).or_default();
         let kept = pool.destinations.entry(destination).or_default();
         kept.upstream = Arc::downgrade(&member.upstream);
-        (destination.version == HttpVersion::Http2)
+        (destination.protocol == UpstreamProtocol::Http2)
             .then(|| kept.shared.get_or_insert_default().clone())
     }
 
@@ -152,9 +153,9 @@ impl ConnectionCache {
     }
 }
 
-impl http1::Owner for ConnectionCache {
+impl serial::Owner for ConnectionCache {
     /// Closes `connection` if its limits are reached, there is no room, or its upstream has gone.
-    fn put(&self, mut connection: Box<http1::Connection>) {
+    fn put(&self, mut connection: Box<serial::Connection>) {
         let now = Instant::now();
         let limits = connection.limits;
         connection.usage.last_used = now;

@@ -1,16 +1,18 @@
 //! What every upstream protocol is given to send, and what it gives back.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use futures_util::future::LocalBoxFuture;
 use http::Method;
 
 use crate::{
+    config::Cgi,
     net::channel::Channel,
     proxy::http::{
         body::{Body, RequestBody},
         error::TransferError,
     },
+    wire::cgi::Gateway,
     wire::http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead},
 };
 
@@ -35,6 +37,15 @@ pub struct UpstreamRequest<'a> {
     /// Whether the connection is not to be reused after this request.
     pub closes_connection: bool,
     pub max_response_head_size: usize,
+    /// Set if the upstream speaks FastCGI, uwsgi or SCGI.
+    pub cgi: Option<Box<CgiRequest>>,
+}
+
+pub struct CgiRequest {
+    pub gateway: Gateway,
+    /// The encoded parameters, which take the place of an HTTP head.
+    pub head: Vec<u8>,
+    pub settings: Arc<Cgi>,
 }
 
 pub struct UpstreamResponse {

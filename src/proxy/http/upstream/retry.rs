@@ -23,7 +23,7 @@ use super::{
     message::{Delivery, UpstreamRequest, UpstreamResponse},
 };
 use crate::{
-    config::{HttpVersion, Retry},
+    config::{Retry, UpstreamProtocol},
     net::dial::DialError,
     proxy::http::{
         body::UploadState,
@@ -75,7 +75,7 @@ enum Attempt<'p> {
 impl<'p> Forward<'_, 'p> {
     pub async fn run(&self, failover: &mut Failover<'p>) -> Result<FinalResponse<'p>, Failure> {
         // An HTTP/2 upstream can hand back any request unprocessed, as it does when it shuts down.
-        if self.may_repeat() || self.version() == HttpVersion::Http2 {
+        if self.may_repeat() || self.protocol() == UpstreamProtocol::Http2 {
             self.request.body.keep_for_retry();
         }
         self.pool.count_request(self.retry());
@@ -134,7 +134,7 @@ impl<'p> Forward<'_, 'p> {
             pool: self.pool.id(),
             fingerprint: member.fingerprint,
             port: self.pool.port_for(self.session.connection.local.port()),
-            version: self.version(),
+            protocol: self.protocol(),
             identity: Identity::after(self.request),
         };
         self.session.begin_attempt(self.pool.name(), Some(&member.upstream.address));
@@ -200,9 +200,11 @@ impl<'p> Forward<'_, 'p> {
             return Some(connection);
         }
         let anonymous = || take(self.keep_alive(Identity::Anonymous), Identity::Anonymous);
-        match (destination.identity, destination.version) {
+        match (destination.identity, destination.protocol) {
             (Identity::Anonymous, _) => anonymous(),
-            (Identity::LoggedIn, HttpVersion::Http1) => {
+            // Other clients may have streams on a kept connection.
+            (Identity::LoggedIn, UpstreamProtocol::Http2) => None,
+            (Identity::LoggedIn, _) => {
                 let mut connection = anonymous()?;
                 let limits = self.limits(Identity::LoggedIn);
                 self.keep_alive(Identity::LoggedIn).adopt(
@@ -213,8 +215,6 @@ impl<'p> Forward<'_, 'p> {
                 );
                 Some(connection)
             }
-            // Other clients may have streams on a kept connection.
-            (Identity::LoggedIn, HttpVersion::Http2) => None,
         }
     }
 
@@ -225,9 +225,10 @@ impl<'p> Forward<'_, 'p> {
         destination: Destination,
         member: &'p Member,
     ) -> Option<Connection> {
-        let Destination { identity, version, .. } = destination;
+        let Destination { identity, protocol, .. } = destination;
         let open = |failover: &Failover<'p>| {
-            let dial = failover.dial(member, (!self.is_downgraded()).then_some(version));
+            let dial =
+                failover.dial(member, protocol.http_version().filter(|_| !self.is_downgraded()));
             self.keep_alive(identity).open(destination, self.limits(identity), member, dial)
         };
         // This repeats only if an HTTP/2 handshake has succeeded, and earlier requests have taken
@@ -374,17 +375,17 @@ impl<'p> Forward<'_, 'p> {
         });
     }
 
-    /// Returns the pool's version of HTTP, except for an upgrade, which only HTTP/1.1 has.
-    fn version(&self) -> HttpVersion {
+    /// Returns the pool's protocol, except for an upgrade to an HTTP/2 pool, which needs HTTP/1.1.
+    fn protocol(&self) -> UpstreamProtocol {
         match self.request.upgrade {
-            Some(_) => HttpVersion::Http1,
-            None => self.pool.config.protocol.unwrap_or_default(),
+            Some(_) if self.request.cgi.is_none() => UpstreamProtocol::Http1,
+            _ => self.pool.config.protocol.unwrap_or_default(),
         }
     }
 
     /// Returns whether the request goes out in a version that the upstream need not speak.
     fn is_downgraded(&self) -> bool {
-        self.version() != self.pool.config.protocol.unwrap_or_default()
+        self.protocol() != self.pool.config.protocol.unwrap_or_default()
     }
 }
 

@@ -1,4 +1,5 @@
-//! One HTTP/1.1 connection to an upstream.
+//! A connection to an upstream that carries one request at a time: in HTTP/1.1, FastCGI, uwsgi or
+//! SCGI.
 //!
 //! It has no task of its own. The client's task drives it, which saves two task switches on every
 //! request.
@@ -6,37 +7,34 @@
 use std::{
     cell::RefCell,
     future::poll_fn,
-    pin::Pin,
     rc::{Rc, Weak},
     task::{Context, Poll, Waker, ready},
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use http::StatusCode;
-use tokio::time::Sleep;
 
 use super::{
     destination::Destination,
+    fastcgi,
     limits::{KeepAliveLimits, Usage},
     login::Identity,
     message::{Delivery, SendError, UpstreamRequest, UpstreamResponse},
+    upload::Upload,
 };
 use crate::{
     net::{channel::Channel, descriptors},
     proxy::http::{
         body::{Body, BodyStream, PolledFrame},
         error::TransferError,
-        transport::{
-            http1_reader::{BodyReader, Reader},
-            http1_writer::Writer,
-        },
+        transport::http1_reader::{BodyReader, Parse, Reader},
     },
-    runtime::yield_to_ready_tasks,
+    runtime::{self, yield_to_ready_tasks},
     upstream::Member,
-    wire::http::{
-        Framing, Header, ListedNames, ResponseHead,
-        encode::{Case, HeadWriter},
-        parse,
+    wire::{
+        cgi::Gateway,
+        http::{Framing, ParseError, ResponseHead, encode::Case, parse},
     },
 };
 
@@ -96,11 +94,22 @@ impl Connection {
     ) -> Result<UpstreamResponse, SendError> {
         let is_reused = self.is_response_read;
         self.usage.count_request();
-        self.keeps_alive =
-            !request.closes_connection || self.destination.identity == Identity::LoggedIn;
         self.is_request_sent = false;
         self.is_response_read = false;
-        let mut upload = Upload::new(request, member, self.keeps_alive, case);
+        let mut records = None;
+        let mut upload = if let Some(cgi) = &request.cgi {
+            self.keeps_alive = cgi.gateway == Gateway::Fastcgi { keeps_connection: true };
+            if matches!(cgi.gateway, Gateway::Fastcgi { .. }) {
+                let reader =
+                    fastcgi::ResponseReader::new(&cgi.settings, &member.upstream, &request.target);
+                records = Some(Box::new(reader));
+            }
+            Upload::cgi(cgi, &request.body)
+        } else {
+            self.keeps_alive =
+                !request.closes_connection || self.destination.identity == Identity::LoggedIn;
+            Upload::http1(request, member, self.keeps_alive, case)
+        };
         yield_to_ready_tasks().await;
         // Whatever has arrived on an idle connection is no response to this request.
         let mut may_have_input = match poll_fn(|cx| Poll::Ready(self.reader.poll_fill(cx))).await {
@@ -117,11 +126,18 @@ impl Connection {
             if !std::mem::replace(&mut may_have_input, true) {
                 return Poll::Pending;
             }
-            self.poll_head(cx, &mut upload, request.max_response_head_size)
+            let max_size = request.max_response_head_size;
+            match (&mut records, &request.cgi) {
+                (None, None) => self.poll_head(cx, &mut upload, max_size, parse_http),
+                (None, Some(_)) => self.poll_head(cx, &mut upload, max_size, parse_cgi),
+                (Some(records), _) => records.poll_head(cx, &mut self.reader, max_size),
+            }
         })
         .await;
         let head = head.map_err(|cause| match cause {
-            TransferError::Http1(_) => Delivery::Failed.with_cause(cause),
+            TransferError::Http1(_) | TransferError::Fastcgi(_) => {
+                Delivery::Failed.with_cause(cause)
+            }
             _ => Delivery::ConnectionLost.with_cause(cause),
         })?;
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
@@ -129,6 +145,13 @@ impl Connection {
         }
         let framing =
             head.framing(request.method).map_err(|error| Delivery::Failed.with_cause(error))?;
+        if let Some(mut records) = records {
+            records.begin_body(framing);
+            if self.keeps_alive {
+                records.wait_for_end_of_request();
+            }
+            return Ok(self.into_response(head, ResponseReader::Fastcgi(records), upload));
+        }
         self.usage.read_hint(&head.headers);
         self.keeps_alive &= head.keeps_alive()
             && match framing {
@@ -136,7 +159,8 @@ impl Connection {
                 Framing::Length(0) => !head.may_have_stray_body(),
                 Framing::Length(_) | Framing::Chunked => true,
             };
-        Ok(self.into_response(head, framing, upload))
+        let reader = BodyReader::new(framing, &mut self.reader);
+        Ok(self.into_response(head, ResponseReader::Http(reader), upload))
     }
 
     /// Writes as much of the request as can be written now.
@@ -152,15 +176,15 @@ impl Connection {
     }
 
     /// Waits for the head of the final response, and skips the interim ones.
+    #[inline]
     fn poll_head(
         &mut self,
         cx: &mut Context<'_>,
         upload: &mut Upload,
         max_size: usize,
+        parse: Parse<Box<ResponseHead>>,
     ) -> Poll<Result<Box<ResponseHead>, TransferError>> {
         loop {
-            let parse =
-                |input: &_| Ok(parse::response(input)?.map(|head| (head.size, Box::new(head))));
             let head = ready!(self.reader.poll_head(cx, max_size, parse))?;
             match head.status.as_u16() {
                 100 => {
@@ -190,13 +214,12 @@ impl Connection {
     fn into_response(
         mut self: Box<Self>,
         head: Box<ResponseHead>,
-        framing: Framing,
+        mut reader: ResponseReader,
         upload: Upload,
     ) -> UpstreamResponse {
         // An error before `100 Continue` refuses the body. After a success, it may still be wanted.
         let is_refused = upload.continue_timer.is_some() && !head.status.is_success();
         let is_uploading = !self.is_request_sent && !is_refused;
-        let mut reader = BodyReader::new(framing, &mut self.reader);
         let whole = reader.take_whole();
         self.is_response_read = whole.is_some();
         let mut response =
@@ -210,7 +233,7 @@ impl Connection {
         if is_uploading {
             response.upload = Some(Box::pin(finish_upload(upload, connection.clone())));
         }
-        let stream = || Body::stream(ResponseBody { reader, connection: Some(connection) });
+        let stream = || Body::stream(ResponseBody(Some((reader, connection))));
         response.body = whole.map_or_else(stream, Body::Bytes);
         response
     }
@@ -236,88 +259,83 @@ fn release_shared(connection: SharedConnection) {
     }
 }
 
-/// A request that is being written.
-struct Upload {
-    writer: Writer,
-    /// Set while the body is held back until `100 Continue`. Not every server sends that.
-    continue_timer: Option<Pin<Box<Sleep>>>,
-}
-
-impl Upload {
-    fn new(request: &UpstreamRequest<'_>, member: &Member, keeps_alive: bool, case: Case) -> Self {
-        let body = request.body.read();
-        let framing = match request.content_length() {
-            Some(length) => Some(Framing::Length(length)),
-            None => (!request.body.is_empty()).then_some(Framing::Chunked),
-        };
-        let size = request.client_headers.stored_size() + request.added.stored_size();
-        let mut output = Writer::head_buffer(size, &body);
-        let mut head = HeadWriter::request(&mut output, case, request.method, &request.target);
-        if !request.has_host() {
-            head.header(Header::Host, member.authority().as_bytes());
-        }
-        head.fields(request.fields(), framing);
-        if request.expects_continue {
-            head.header(Header::Expect, b"100-continue");
-        }
-        if let Some(protocols) = &request.upgrade {
-            head.header(Header::Upgrade, protocols);
-            head.header(Header::Connection, b"Upgrade");
-        } else if request.accepts_trailers {
-            head.header(Header::Te, b"trailers");
-            head.header(Header::Connection, if keeps_alive { b"te" } else { b"te, close" });
-        } else if !keeps_alive {
-            head.header(Header::Connection, b"close");
-        }
-        head.finish();
-
-        let mut writer = Writer::new(output, body, framing.unwrap_or(Framing::Length(0)), case);
-        if framing == Some(Framing::Chunked) {
-            writer.trailers = ListedNames::in_trailer(request.client_headers);
-        }
-        let waits = request.expects_continue && request.body.is_unread();
-        let continue_timer = waits.then(|| Box::pin(tokio::time::sleep(CONTINUE_WAIT)));
-        Self { writer, continue_timer }
-    }
-
-    fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        channel: &mut Channel,
-    ) -> Poll<Result<(), TransferError>> {
-        self.continue_timer.take_if(|timer| timer.as_mut().poll(cx).is_ready());
-        self.writer.is_paused = self.continue_timer.is_some();
-        self.writer.poll(cx, |writer, cx| writer.poll_write(cx, channel))
-    }
-}
-
 async fn finish_upload(mut upload: Upload, connection: SharedConnection) {
     let sent = poll_fn(|cx| upload.poll(cx, &mut connection.borrow_mut().reader.channel)).await;
     connection.borrow_mut().is_request_sent = sent.is_ok();
     release_shared(connection);
 }
 
-struct ResponseBody {
-    reader: BodyReader,
-    /// `None` once the body has ended.
-    connection: Option<SharedConnection>,
+fn parse_http(input: &[u8]) -> ParsedHead {
+    Ok(parse::response(input)?.map(|head| (head.size, Box::new(head))))
 }
+
+fn parse_cgi(input: &[u8]) -> ParsedHead {
+    Ok(parse::cgi_response(input)?.map(|head| (head.size, Box::new(head))))
+}
+
+type ParsedHead = Result<Option<(usize, Box<ResponseHead>)>, ParseError>;
+
+enum ResponseReader {
+    /// uwsgi and SCGI send a body as HTTP/1.0 does.
+    Http(BodyReader),
+    Fastcgi(Box<fastcgi::ResponseReader>),
+}
+
+impl ResponseReader {
+    fn take_whole(&mut self) -> Option<Bytes> {
+        match self {
+            Self::Http(reader) => reader.take_whole(),
+            Self::Fastcgi(records) => records.take_whole(),
+        }
+    }
+}
+
+/// It holds `None` once the response has been read.
+struct ResponseBody(Option<(ResponseReader, SharedConnection)>);
 
 impl BodyStream for ResponseBody {
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> PolledFrame {
-        let Some(connection) = &self.connection else { return Poll::Ready(None) };
-        let polled = self.reader.poll_frame(cx, &mut connection.borrow_mut().reader);
-        if let Some(connection) = self.connection.take_if(|_| self.reader.is_end()) {
-            connection.borrow_mut().is_response_read = true;
+        let Some((reader, connection)) = &mut self.0 else { return Poll::Ready(None) };
+        let mut connection = connection.borrow_mut();
+        let (polled, is_end) = match reader {
+            ResponseReader::Http(body) => {
+                (body.poll_frame(cx, &mut connection.reader), body.is_end())
+            }
+            ResponseReader::Fastcgi(records) => {
+                (records.poll_frame(cx, &mut connection.reader), records.is_end())
+            }
+        };
+        connection.is_response_read = is_end;
+        drop(connection);
+        if let Some((_, connection)) = self.0.take_if(|_| is_end) {
             release_shared(connection);
         }
         polled
     }
 
     fn is_end(&self) -> bool {
-        self.connection.is_none()
+        self.0.is_none()
     }
 }
 
-/// This is well below the second that curl waits before it sends its body unasked.
-const CONTINUE_WAIT: Duration = Duration::from_millis(250);
+impl Drop for ResponseBody {
+    /// A FastCGI application may go on after its response. Waiting for its end gets its last
+    /// messages into the log, and keeps the connection.
+    fn drop(&mut self) {
+        let Some((ResponseReader::Fastcgi(mut records), connection)) = self.0.take() else {
+            return;
+        };
+        if !records.has_whole_body_passed() {
+            return;
+        }
+        runtime::spawn(async move {
+            let end = poll_fn(|cx| records.poll_end(cx, &mut connection.borrow_mut().reader));
+            let has_ended = matches!(tokio::time::timeout(END_WAIT, end).await, Ok(Ok(())));
+            connection.borrow_mut().is_response_read = has_ended;
+            release_shared(connection);
+        });
+    }
+}
+
+/// The end of a FastCGI request nearly always follows its body at once.
+const END_WAIT: Duration = Duration::from_secs(2);

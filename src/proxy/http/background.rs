@@ -1,0 +1,42 @@
+//! Work that goes on without a client, such as a mirrored request.
+
+use std::{cell::Cell, rc::Rc, time::Duration};
+
+use crate::runtime;
+
+/// The tasks of one kind on one worker. No connection limit bounds them, so this does.
+#[derive(Clone, Default)]
+pub struct BackgroundTasks(Rc<Cell<usize>>);
+
+struct Slot(BackgroundTasks);
+
+impl BackgroundTasks {
+    pub fn is_full(&self) -> bool {
+        self.0.get() >= MAX_TASKS
+    }
+
+    /// Runs `work` in a task of its own, or drops it if there are too many already.
+    pub fn spawn(&self, work: impl Future<Output = ()> + 'static) {
+        if self.is_full() {
+            return;
+        }
+        self.0.update(|count| count + 1);
+        let slot = Slot(self.clone());
+        runtime::spawn(async move {
+            let _slot = slot;
+            let _ = tokio::time::timeout(MAX_TIME, work).await;
+        });
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.0.update(|count| count - 1);
+    }
+}
+
+/// Each task may hold a connection to an upstream. This many leave descriptors for real requests.
+const MAX_TASKS: usize = 256;
+
+/// The usual timeouts end a task that stalls. This ends one whose upstream sends for ever.
+const MAX_TIME: Duration = Duration::from_secs(600);

@@ -1,0 +1,52 @@
+//! `mirror`: sends copies of a request to other routes. The request itself never waits for them, and
+//! nothing that happens to them affects it.
+
+use crate::{
+    config::Mirror,
+    observe::warn_throttled,
+    proxy::http::{body::RequestBody, context::RequestContext, subrequest::Subrequest},
+    wire::http::Header,
+};
+
+/// Mirrors a client's request once, however many routes it passes.
+#[inline]
+pub fn run(context: &mut RequestContext<'_>) {
+    if context.route.mirrors.is_empty() || context.request().is_subrequest || context.is_mirrored {
+        return;
+    }
+    context.is_mirrored = true;
+    for mirror in &context.route.mirrors {
+        if mirror.percent.is_none_or(|percent| rand::random_ratio(percent.get(), 100)) {
+            start(context, mirror);
+        }
+    }
+}
+
+fn start(context: &RequestContext<'_>, mirror: &Mirror) {
+    let tasks = &context.client.worker.mirrored_requests;
+    if tasks.is_full() {
+        warn_throttled!(listener = %context.listener.name, "a request was not mirrored, because too many earlier copies are still unanswered");
+        return;
+    }
+    let body =
+        if mirror.body == Some(false) { RequestBody::default() } else { context.body.clone() };
+    let body = body.copy();
+    let mut request = context.detach();
+    let copy = request.transaction.session.request_mut();
+    copy.is_mirrored = true;
+    copy.head.headers.remove(Header::Expect);
+    if mirror.body == Some(false) {
+        copy.head.headers.remove(Header::ContentLength);
+    }
+    let target = mirror.to.clone();
+    tasks.spawn(async move {
+        let Some(body) = body.await else { return };
+        request.transaction.body = body;
+        let run = request.run_subrequest;
+        let (mut transaction, response) =
+            run(Subrequest { request, target, inclusion: None }).await;
+        let Some(response) = response else { return };
+        std::future::poll_fn(|cx| transaction.poll_upload(cx)).await;
+        response.read_to_end().await;
+    });
+}

@@ -1,0 +1,231 @@
+//! The response cache.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicUsize, Ordering},
+};
+
+use crate::{kit::*, nginx_upstreams::start_nginx};
+
+/// Starts an upstream whose body is the number of the request. Its response has the header line in
+/// the request's `X-Send`, or else it is fresh for a minute. It confirms the tag `"1"`.
+fn counter() -> HttpUpstream {
+    let count = AtomicUsize::new(1);
+    HttpUpstream::scripted(move |request| {
+        let number = count.fetch_add(1, Ordering::Relaxed);
+        if request.header("if-none-match") == Some("\"1\"") {
+            return b"HTTP/1.1 304 Not Modified\r\n\r\n".to_vec();
+        }
+        let status = request.header("x-status").unwrap_or("200");
+        let lines = request.header("x-send").unwrap_or("Cache-Control: max-age=60");
+        let lines = lines.replace(" | ", "\r\n");
+        format!("HTTP/1.1 {status} OK\r\n{lines}\r\nContent-Length: 4\r\n\r\n{number:04}").into()
+    })
+}
+
+fn config(front: SocketAddr, upstream: &HttpUpstream, settings: &str, zone: &str) -> String {
+    let listener = listener("http", front, &[upstream.address]);
+    format!(
+        "{listener}cache.name = 'pages'\nresponse_headers.set = {{ X-Cache = '$cache_status' }}\n\
+         {settings}\n[cache.pages]\n{zone}\n"
+    )
+}
+
+fn start(upstream: &HttpUpstream, settings: &str) -> (Balancer, SocketAddr) {
+    let front = free_address();
+    (Balancer::start(&config(front, upstream, settings, "")), front)
+}
+
+/// Returns the cache status and the body of a response.
+fn fetch(front: SocketAddr, target: &str, headers: &str) -> String {
+    let response = ask(front, &format!("GET {target}"), headers);
+    format!("{} {}", response.header("x-cache").unwrap_or("-"), response.text())
+}
+
+/// Returns the complete files of a cache, which are all but those in `tmp`.
+fn stored_files(directory: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(directory).into_iter().flatten().map(|entry| entry.unwrap().path());
+    paths
+        .filter(|path| !path.file_name().unwrap().to_string_lossy().starts_with("tmp"))
+        .flat_map(|path| if path.is_dir() { stored_files(&path) } else { vec![path] })
+        .collect()
+}
+
+#[test]
+fn a_fresh_response_is_reused_also_for_a_range_and_after_a_reload() {
+    let upstream = counter();
+    let (balancer, front) = start(&upstream, "");
+    assert_eq!(fetch(front, "/a", ""), "MISS 0001");
+    assert_eq!(fetch(front, "/a", ""), "HIT 0001");
+    assert_eq!(fetch(front, "/a", "Range: bytes=2-\r\n"), "HIT 01");
+    assert_eq!(fetch(front, "/a", "Host: other\r\n"), "MISS 0002");
+    balancer.reload(&config(front, &upstream, "gzip = true", ""));
+    assert_eq!(fetch(front, "/a", ""), "HIT 0001");
+    assert_eq!(balancer.metric("evenkeel_cache_entries"), 2);
+}
+
+#[test]
+fn a_response_that_may_be_for_one_client_is_never_shared() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "cache.ttl = '1m'");
+    for (target, headers) in [
+        ("/cookie", "X-Send: Set-Cookie: a=1 | Cache-Control: public, max-age=60\r\n"),
+        ("/private", "X-Send: Cache-Control: private, max-age=60\r\n"),
+        ("/no-store", "X-Send: Cache-Control: no-store\r\n"),
+        ("/any", "X-Send: Vary: *\r\n"),
+        ("/login", "Authorization: Bearer secret\r\n"),
+    ] {
+        fetch(front, target, headers);
+        assert!(fetch(front, target, "").starts_with("MISS"), "{target}");
+    }
+}
+
+#[test]
+fn each_value_of_a_header_in_vary_has_its_own_response() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "cache.ttl = '1m'");
+    let in_language = |language| {
+        fetch(
+            front,
+            "/",
+            &format!("X-Send: Vary: Accept-Language\r\nAccept-Language: {language}\r\n"),
+        )
+    };
+    assert_eq!(
+        ["en", "de", "en", "de"].map(in_language),
+        ["MISS 0001", "MISS 0002", "HIT 0001", "HIT 0002"]
+    );
+}
+
+#[test]
+fn a_stale_response_is_revalidated_or_stands_in_for_an_error() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    fetch(front, "/a", "X-Send: Cache-Control: no-cache | ETag: \"1\"\r\n");
+    assert_eq!(fetch(front, "/a", ""), "REVALIDATED 0001");
+    fetch(front, "/b", "X-Send: Cache-Control: max-age=0, stale-if-error=60\r\n");
+    assert_eq!(fetch(front, "/b", "X-Status: 503\r\n"), "STALE 0003");
+}
+
+#[test]
+fn a_stale_response_is_served_while_it_is_updated() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    fetch(front, "/", "X-Send: Cache-Control: max-age=0, stale-while-revalidate=60\r\n");
+    assert_eq!(fetch(front, "/", ""), "STALE 0001");
+    until("the update is stored", || fetch(front, "/", "") == "HIT 0002");
+}
+
+#[test]
+fn many_requests_for_a_missing_response_cause_one_fetch() {
+    let (upstream, gate) = HttpUpstream::gated(response(200, "shared"));
+    let (_balancer, front) =
+        start(&upstream, "cache.ttl = '1m'\ncache.lock_timeout = '1m'\ncache.lock_age = '1m'");
+    let mut clients: Vec<_> = (0..20).map(|_| HttpClient::connect(front)).collect();
+    for client in &mut clients {
+        client.write("GET / HTTP/1.1\r\nHost: test\r\n\r\n");
+    }
+    until("the fetch has begun", || upstream.connections() > 0);
+    drop(gate);
+    for client in &mut clients {
+        assert_eq!(client.response().text(), "shared");
+    }
+    assert_eq!(upstream.requests(), 1);
+}
+
+#[test]
+fn responses_survive_a_restart_and_a_damaged_file_is_a_miss() {
+    let (upstream, front, directory) = (counter(), free_address(), tempfile::tempdir().unwrap());
+    let zone = format!("directory = '{}'", directory.path().display());
+    let config = config(front, &upstream, "", &zone);
+    let balancer = Balancer::start(&config);
+    assert_eq!(fetch(front, "/", ""), "MISS 0001");
+    until("the response is on disk", || stored_files(directory.path()).len() == 1);
+    drop(balancer);
+
+    let balancer = Balancer::start(&config);
+    assert_eq!(fetch(front, "/", ""), "HIT 0001");
+    drop(balancer);
+
+    let file = stored_files(directory.path()).remove(0);
+    let whole = fs::read(&file).unwrap();
+    let flipped = [b"9", &whole[1..]].concat();
+    for damaged in [&whole[..whole.len() / 2], &flipped, b"a file of another program"] {
+        fs::write(&file, damaged).unwrap();
+        let _balancer = Balancer::start(&config);
+        assert!(fetch(front, "/", "").starts_with("MISS"));
+    }
+}
+
+#[test]
+fn the_directory_stays_within_its_limit() {
+    let upstream = HttpUpstream::scripted(|_| response(200, noise(100 << 10)));
+    let (front, directory) = (free_address(), tempfile::tempdir().unwrap());
+    let zone =
+        format!("directory = '{}'\ndisk = '1MiB'\nmemory = '0B'", directory.path().display());
+    let _balancer = Balancer::start(&config(front, &upstream, "cache.ttl = '1m'", &zone));
+    for page in 0..40 {
+        assert_eq!(get(front, &format!("/{page}")).body, noise(100 << 10));
+    }
+    until("old files are removed", || (1..=10).contains(&stored_files(directory.path()).len()));
+}
+
+#[test]
+fn a_purge_needs_the_token_and_removes_only_what_it_names() {
+    let (upstream, front) = (counter(), free_address());
+    let config = config(front, &upstream, "", "");
+    let launch = Launch::new();
+    fs::write(launch.directory.path().join("token"), "a-long-secret-token").unwrap();
+    let balancer = launch.start(&format!("admin.token_file = 'token'\n{config}"));
+    fetch(front, "/news/1", "");
+    fetch(front, "/about", "");
+    let purge = "POST /purge?cache=pages&prefix=http://test/news/";
+    let host = format!("Host: {}\r\nContent-Length: 0\r\n", balancer.admin);
+    assert_eq!(ask(balancer.admin, purge, &host).status(), 401);
+    assert_eq!(fetch(front, "/news/1", ""), "HIT 0001");
+    let headers = format!("{host}Authorization: Bearer a-long-secret-token\r\n");
+    assert_eq!(ask(balancer.admin, purge, &headers).status(), 200);
+    assert_eq!(fetch(front, "/news/1", ""), "MISS 0003");
+    assert_eq!(fetch(front, "/about", ""), "HIT 0002");
+}
+
+#[test]
+fn a_range_fetches_only_the_slices_that_it_covers() {
+    let upstream = HttpUpstream::scripted(|request| {
+        let range = request.header("range").unwrap().trim_start_matches("bytes=");
+        let start: usize = range.split('-').next().unwrap().parse().unwrap();
+        let part = &"0123456789abcdef"[start..start + 4];
+        format!(
+            "HTTP/1.1 206 Partial Content\r\nContent-Range: bytes {range}/16\r\n\
+             Cache-Control: max-age=60\r\nContent-Length: 4\r\n\r\n{part}"
+        )
+        .into()
+    });
+    let (_balancer, front) = start(&upstream, "slice = '4B'");
+    assert_eq!(fetch(front, "/", "Range: bytes=6-9\r\n"), "MISS 6789");
+    assert_eq!(upstream.requests(), 2);
+    assert_eq!(get(front, "/").text(), "0123456789abcdef");
+    assert_eq!(upstream.requests(), 4);
+}
+
+#[test]
+fn an_nginx_conf_caches_by_its_key_and_its_bypass_rule() {
+    let (upstream, front, directory) = (counter(), free_address(), tempfile::tempdir().unwrap());
+    let _balancer = start_nginx(&format!(
+        "proxy_cache_path {0}/used levels=1:2 keys_zone=used:1m max_size=10m;
+        proxy_cache_path {0}/unused keys_zone=unused:1m;
+        server {{ listen {front}; location / {{
+            proxy_pass http://{1};
+            proxy_cache used;
+            proxy_cache_key $uri;
+            proxy_cache_bypass $arg_fresh;
+            add_header X-Cache $upstream_cache_status; }} }}",
+        directory.path().display(),
+        upstream.address
+    ));
+    let results = ["/?a", "/?b", "/?fresh=1", "/"].map(|target| fetch(front, target, ""));
+    assert_eq!(results, ["MISS 0001", "HIT 0001", "BYPASS 0002", "HIT 0002"]);
+    assert!(!directory.path().join("unused").exists());
+}

@@ -12,6 +12,7 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod applications;
 mod browser;
 mod crowds;
 mod dns;

@@ -17,11 +17,13 @@ pub struct Setup<'a> {
     pub upstream: SocketAddr,
     /// A file with a certificate and its key.
     pub pem: &'a Path,
+    /// The directory with the static file and the PHP script.
+    pub root: &'a Path,
 }
 
 impl Setup<'_> {
     pub fn toml(self) -> String {
-        let Self { workload, front, upstream, pem } = self;
+        let Self { workload, front, upstream, pem, .. } = self;
         let mut lines = vec![
             format!("workers = {}", workload.workers()),
             pooled_listener(workload.protocol(), front),
@@ -67,17 +69,31 @@ impl Setup<'_> {
             // With the default buffer, nginx would put each body into a file.
             Workload::Post => "client_body_buffer_size 32k;",
             Workload::PausedUpload => "client_max_body_size 100m;",
+            Workload::CacheHit => "proxy_cache pages; proxy_cache_valid 1h;",
             _ => "",
+        };
+        let root = self.root.display();
+        // The caches of open files are nginx's best settings for a static file and for a cache hit.
+        let (top, location) = match workload {
+            Workload::StaticFile => (
+                "sendfile on; tcp_nopush on; open_file_cache max=100;",
+                format!("root {root}; try_files /file.html =404;"),
+            ),
+            Workload::Fastcgi => (
+                "",
+                format!("root {root}; fastcgi_pass app; fastcgi_keep_conn on; {FASTCGI_PARAMS}"),
+            ),
+            Workload::CacheHit => (
+                "proxy_cache_path cache keys_zone=pages:1m; open_file_cache max=100;",
+                format!("{PROXY_PASS} {tuning}"),
+            ),
+            _ => ("", format!("{PROXY_PASS} {tuning}")),
         };
         format!(
             "http {{
                  access_log {access_log}; keepalive_requests 100000000; {temp_paths}
                  upstream app {{ server {upstream}; keepalive 128; keepalive_requests 100000000; }}
-                 server {{ {listen} location / {{
-                     proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';
-                     proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $remote_addr;
-                     proxy_set_header X-Forwarded-Proto $scheme; {tuning}
-                 }} }}
+                 {top} server {{ {listen} location / {{ {location} }} }}
              }}"
         )
     }
@@ -119,7 +135,7 @@ impl Setup<'_> {
 
     /// Returns HAProxy's config. Its access log goes to stdout, since it cannot open a file for it.
     pub fn haproxy_cfg(self) -> String {
-        let Self { workload, front, upstream, pem } = self;
+        let Self { workload, front, upstream, pem, .. } = self;
         let threads = workload.workers();
         let global =
             if workload == Workload::TcpBulk { "tune.pipesize 524288" } else { "maxconn 8200" };
@@ -158,6 +174,24 @@ impl Setup<'_> {
         )
     }
 }
+
+const PROXY_PASS: &str =
+    "proxy_pass http://app; proxy_http_version 1.1; proxy_set_header Connection '';
+    proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $remote_addr;
+    proxy_set_header X-Forwarded-Proto $scheme;";
+
+/// The parameters of the stock `fastcgi.conf`, for one script.
+const FASTCGI_PARAMS: &str = "fastcgi_param SCRIPT_FILENAME $document_root/index.php;
+    fastcgi_param QUERY_STRING $query_string; fastcgi_param REQUEST_METHOD $request_method;
+    fastcgi_param CONTENT_TYPE $content_type; fastcgi_param CONTENT_LENGTH $content_length;
+    fastcgi_param SCRIPT_NAME $fastcgi_script_name; fastcgi_param REQUEST_URI $request_uri;
+    fastcgi_param DOCUMENT_URI $document_uri; fastcgi_param DOCUMENT_ROOT $document_root;
+    fastcgi_param SERVER_PROTOCOL $server_protocol; fastcgi_param REQUEST_SCHEME $scheme;
+    fastcgi_param HTTPS $https if_not_empty; fastcgi_param GATEWAY_INTERFACE CGI/1.1;
+    fastcgi_param SERVER_SOFTWARE nginx/$nginx_version; fastcgi_param REMOTE_ADDR $remote_addr;
+    fastcgi_param REMOTE_PORT $remote_port; fastcgi_param SERVER_ADDR $server_addr;
+    fastcgi_param SERVER_PORT $server_port; fastcgi_param SERVER_NAME $server_name;
+    fastcgi_param REDIRECT_STATUS 200;";
 
 const HAPROXY_COMBINED_LOG: &str = r#"log stdout format raw local0
     capture request header Referer len 128

@@ -41,7 +41,11 @@ impl Contender {
         });
         let third_peer = match workload {
             _ if workload.metric() == Metric::Instructions => None,
-            Workload::Ntp | Workload::Udp => None,
+            Workload::Ntp
+            | Workload::Udp
+            | Workload::StaticFile
+            | Workload::CacheHit
+            | Workload::Fastcgi => None,
             Workload::Dns => Some(Self::Dnsdist),
             _ => Some(Self::Haproxy),
         };

@@ -62,7 +62,7 @@ impl Load {
                 wrk("http", target, &["--script", script.to_str().unwrap()])
             }
             // wrk does not count the responses that are unfinished at the end, so they must be few.
-            Workload::Download => wrk("http", target, &["-c16"]),
+            Workload::Download | Workload::Fastcgi => wrk("http", target, &["-c16"]),
             Workload::TlsConnect => {
                 let report = run(
                     "openssl",

@@ -153,7 +153,13 @@ impl Rig {
                 peer => peer.installed_at(),
             };
             let (front, pem) = (free_address(), self.pem.path());
-            let setup = Setup { workload, front, upstream: upstream.address, pem };
+            let setup = Setup {
+                workload,
+                front,
+                upstream: upstream.address,
+                pem,
+                root: upstream.root.path(),
+            };
             contender.start(&program.unwrap(), setup)
         };
         let contenders = self.contenders(workload);

@@ -5,6 +5,8 @@ use std::{
     net::{SocketAddr, UdpSocket},
 };
 
+use tempfile::TempDir;
+
 use crate::{
     kit::{Server, answer_ntp, answer_quickly, free_address},
     workloads::Workload,
@@ -13,13 +15,24 @@ use crate::{
 /// A workload's upstream. It serves until it is dropped.
 pub struct Upstream {
     pub address: SocketAddr,
+    /// The directory with the static file and the PHP script.
+    pub root: TempDir,
     _server: Option<Server>,
 }
 
 impl Upstream {
     pub fn start(workload: Workload) -> Self {
         let page = format!("return 200 '{}';", "x".repeat(PAGE_SIZE));
+        let root = tempfile::tempdir().unwrap();
         let server = match workload {
+            Workload::StaticFile => {
+                fs::write(root.path().join("file.html"), vec![b'x'; FILE_SIZE]).unwrap();
+                nginx(&page)
+            }
+            Workload::Fastcgi => {
+                fs::write(root.path().join("index.php"), "x".repeat(PAGE_SIZE)).unwrap();
+                Server::php_fpm(&format!("pm.max_children = {PHP_PROCESSES}"))
+            }
             Workload::TcpBulk => Server::iperf3(),
             Workload::Dns | Workload::Udp => Server::nsd("a"),
             // A real NTP server would use more CPU for each request than the proxy does, and limit
@@ -27,7 +40,7 @@ impl Upstream {
             Workload::Ntp => {
                 let address = free_address();
                 answer_quickly(UdpSocket::bind(address).unwrap(), answer_ntp);
-                return Self { address, _server: None };
+                return Self { address, root, _server: None };
             }
             // SSI could change the length, so nginx sends the response chunked.
             Workload::Browser | Workload::InstructionsChunked => {
@@ -47,7 +60,7 @@ impl Upstream {
             }
             _ => nginx(&page),
         };
-        Self { address: server.address, _server: Some(server) }
+        Self { address: server.address, root, _server: Some(server) }
     }
 }
 
@@ -57,6 +70,11 @@ fn nginx(directives: &str) -> Server {
     let server = format!("server {{ listen {address} backlog=4096; {directives} }}");
     Server::nginx_http(address, &server)
 }
+
+const FILE_SIZE: usize = 20_000;
+
+/// Each kept connection holds a process, and every proxy keeps one for each of its 16 clients.
+const PHP_PROCESSES: usize = 100;
 
 /// The length of an ordinary response's body.
 pub const PAGE_SIZE: usize = 600;

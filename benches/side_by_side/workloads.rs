@@ -15,6 +15,12 @@ pub enum Workload {
     Post,
     /// A response of 1 MiB, 16 connections
     Download,
+    /// A static file of 20 KB
+    StaticFile,
+    /// A cached response of 600 bytes
+    CacheHit,
+    /// A page of 600 bytes from php-fpm, on kept connections
+    Fastcgi,
     /// The traffic of `http`, with two workers
     TwoWorkers,
     /// The 99th percentile of HTTP's latency, at half of what the slowest proxy can carry
@@ -118,8 +124,15 @@ impl Workload {
             | Self::IdleHttp
             | Self::SlowDownload => 1.0,
             Self::TcpExchange => 1.05,
-            Self::Https | Self::Http2 | Self::TcpConnect | Self::TlsConnect | Self::TcpBulk => 1.1,
+            Self::Https
+            | Self::Http2
+            | Self::TcpConnect
+            | Self::TlsConnect
+            | Self::TcpBulk
+            | Self::StaticFile
+            | Self::Fastcgi => 1.1,
             Self::Http => 1.15,
+            Self::CacheHit => 1.3,
             Self::Udp => 1.2,
             Self::Dns => 1.25,
             Self::Browser => 1.4,
@@ -137,6 +150,9 @@ impl Workload {
             Self::Http | Self::IdleClient => &[Format::Toml, Format::NginxConf],
             Self::Post
             | Self::Download
+            | Self::StaticFile
+            | Self::CacheHit
+            | Self::Fastcgi
             | Self::TwoWorkers
             | Self::PausedUpload
             | Self::SlowDownload => &[Format::NginxConf],

@@ -108,10 +108,8 @@ fn responses_are_buffered_as_the_proxy_directives_say() {
     ] {
         let output = output_of(&format!("server {{ location / {{ {location} }} }}"));
         assert!(output.contains("pool = "), "{output}");
-        assert!(
-            !output.contains("buffer_response") && !output.contains("max_response"),
-            "{output}"
-        );
+        assert!(output.contains("buffer_response = false"), "{output}");
+        assert!(!output.contains("max_response"), "{output}");
     }
 }
 

@@ -30,7 +30,7 @@ pub struct Disk {
     index: SharedIndex,
     writes: SyncSender<QueuedWrite>,
     /// Is held while a file gets or loses its name, so that the index agrees with the directory.
-    naming: Mutex<()>,
+    rename_lock: Mutex<()>,
 }
 
 /// A response in memory that has yet to be written.
@@ -45,7 +45,7 @@ pub struct QueuedWrite {
 impl Disk {
     pub fn start(directory: PathBuf, index: SharedIndex) -> Arc<Self> {
         let (writes, queue) = mpsc::sync_channel(MAX_QUEUED_WRITES);
-        let disk = Arc::new(Self { directory, index, writes, naming: Mutex::default() });
+        let disk = Arc::new(Self { directory, index, writes, rename_lock: Mutex::default() });
         let weak = Arc::downgrade(&disk);
         let thread = std::thread::Builder::new().name("cache".to_owned());
         if let Err(error) = thread.spawn(move || manage(&weak, &queue)) {
@@ -118,7 +118,7 @@ impl Disk {
 
     /// Replaces the metadata in the open file of a response that has been revalidated.
     pub fn update(&self, id: Id, file: &File, metadata: &Metadata) -> io::Result<()> {
-        let _naming = self.naming();
+        let _lock = self.lock_names();
         let Some((_, body)) = file::read_metadata(file, file.metadata()?.len()) else {
             return Ok(());
         };
@@ -137,8 +137,8 @@ impl Disk {
         })
     }
 
-    /// Completes a file whose body is written, and gives it its name. `version` then says which
-    /// version it is, or that it is no longer wanted.
+    /// Completes a file whose body is written, and gives it its name. `version` returns the entry's
+    /// version, or `None` to discard the file.
     pub fn install(
         &self,
         id: Id,
@@ -149,7 +149,7 @@ impl Disk {
         file::write_metadata(temporary.as_file(), metadata, body)?;
         let status = temporary.as_file().metadata()?;
         let path = self.path(id);
-        let _naming = self.naming();
+        let _lock = self.lock_names();
         in_directory(path.parent().unwrap_or(&path), || fs::rename(temporary.path(), &path))?;
         // The temporary name is gone, so there is nothing to clean up.
         let _ = temporary.keep();
@@ -167,7 +167,7 @@ impl Disk {
 
     /// Removes one evicted file. Returns `false` if there is none.
     pub fn remove_evicted(&self) -> bool {
-        let _naming = self.naming();
+        let _lock = self.lock_names();
         let mut index = self.index.lock();
         let Some(id) = index.next_evicted() else { return false };
         if !index.has_file(id) {
@@ -243,8 +243,8 @@ impl Disk {
         self.directory.join(&name[..2]).join(name)
     }
 
-    fn naming(&self) -> MutexGuard<'_, ()> {
-        self.naming.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock_names(&self) -> MutexGuard<'_, ()> {
+        self.rename_lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -302,8 +302,8 @@ fn files_in(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_PREFIX: &str = "evenkeel-";
 
-/// Another process may share the directory during an upgrade. No file of its own stands still for
-/// this long, because a response that does is given up.
+/// A temporary file that is unmodified for this long is abandoned. A newer one may belong to another
+/// process, which shares the directory during an upgrade.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// How often the manager looks for work that no write has caused.

@@ -65,7 +65,7 @@ impl Cache {
         }
         Some(Box::new(Fill {
             cache: self.clone(),
-            id: lookup.place(&mut metadata),
+            id: lookup.assign_id(&mut metadata),
             looked_up: lookup.version,
             metadata,
             unwritten: Vec::new(),
@@ -139,7 +139,7 @@ impl Fill {
                 self.report(result);
             }));
         }
-        self.state_length(self.unwritten.len() as u64);
+        self.set_content_length(self.unwritten.len() as u64);
         self.memory_reservation.resize(0);
         let content = Content::Memory(self.unwritten.into_boxed_slice().into());
         let entry = Arc::new(Entry { metadata: self.metadata, content });
@@ -169,13 +169,13 @@ impl Fill {
     fn install(&mut self) -> io::Result<()> {
         self.write()?;
         let Some(file) = self.file.take() else { return Ok(()) };
-        self.state_length(file.1.length);
+        self.set_content_length(file.1.length);
         let Some(disk) = &self.cache.disk else { return Ok(()) };
         disk.install(self.id, file, &self.metadata, |index| index.replace(self.id, self.looked_up))
     }
 
     /// Gives a response that came in chunks its length, without which no range could be served.
-    fn state_length(&mut self, length: u64) {
+    fn set_content_length(&mut self, length: u64) {
         let head = &mut self.metadata.head;
         if length > 0 && head.headers.content_length() != Ok(Some(length)) {
             head.headers.set_content_length(length);

@@ -21,7 +21,7 @@ pub(super) struct SharedIndex(Arc<Mutex<Index>>);
 #[derive(Default)]
 pub(super) struct Index {
     pub zone: CacheZone,
-    /// Limits the responses that are still being stored, to as much again as the stored ones.
+    /// The quotas for responses that are still being stored. They are equal to the cache's size.
     pub fill_quotas: BufferQuotas,
     /// Whether the directory may have files that are not listed here yet.
     pub is_scanning: bool,
@@ -110,7 +110,7 @@ impl Index {
         (found, Version { serial, ..self.latest })
     }
 
-    /// Returns whether `id` still has what it had at `version`.
+    /// Returns whether the entry `id` is unchanged since `version`.
     pub fn is_current(&self, id: Id, version: Version) -> bool {
         let in_memory = self.memory.slots.get(&id).map(|slot| slot.serial);
         let serial = in_memory.or_else(|| Some(self.disk.slots.get(&id)?.serial));

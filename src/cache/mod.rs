@@ -191,11 +191,11 @@ impl Lookup {
         self.id == other.id
     }
 
-    /// Returns the id for a new response, and gives it the generation of its fellow variants.
-    fn place(&self, metadata: &mut Metadata) -> Id {
-        let fellow = self.primary.as_ref().or(self.entry.as_ref());
-        if let Some(fellow) = fellow.filter(|fellow| fellow.metadata.vary == metadata.vary) {
-            metadata.generation = fellow.metadata.generation;
+    /// Returns the id for a new response, and gives it the generation of its sibling variants.
+    fn assign_id(&self, metadata: &mut Metadata) -> Id {
+        let sibling = self.primary.as_ref().or(self.entry.as_ref());
+        if let Some(sibling) = sibling.filter(|sibling| sibling.metadata.vary == metadata.vary) {
+            metadata.generation = sibling.metadata.generation;
             return self.id;
         }
         metadata.generation = rand::random();

@@ -128,7 +128,7 @@ impl Freshness {
     }
 
     /// Returns whether the response may be served in this case, although it is stale.
-    pub fn may_be_stale(&self, case: StaleCase, caching: &Caching, now: UnixMillis) -> bool {
+    pub fn may_serve_stale(&self, case: StaleCase, caching: &Caching, now: UnixMillis) -> bool {
         let until = match case {
             StaleCase::Updating => self.while_revalidating_until,
             _ => self.if_error_until,
@@ -137,7 +137,12 @@ impl Freshness {
     }
 
     /// Returns whether the response may be served in place of a new one with this status.
-    pub fn may_replace(&self, status: StatusCode, caching: &Caching, now: UnixMillis) -> bool {
+    pub fn may_serve_stale_for_status(
+        &self,
+        status: StatusCode,
+        caching: &Caching,
+        now: UnixMillis,
+    ) -> bool {
         let is_listed = caching.use_stale_statuses.as_ref().is_some_and(|all| all.contains(status));
         let is_error = caching.follows_rfc() && matches!(status.as_u16(), 500 | 502..=504);
         !self.must_revalidate && (is_listed || (is_error && now < self.if_error_until))
@@ -173,7 +178,7 @@ fn rfc_lifetime(
     can_be_reused.then_some((generated, fresh_until))
 }
 
-/// Returns when nginx takes a response without `X-Accel-Expires` for stale.
+/// Returns the expiry time, under nginx's rules, of a response without `X-Accel-Expires`.
 fn nginx_expiry(
     directives: &Directives,
     expires: Option<UnixMillis>,

@@ -72,8 +72,8 @@ impl Config {
         }
     }
 
-    /// Returns the same config, with `defaults` on each listener whose meaning that keeps. The
-    /// result is only for printing.
+    /// Returns the same config, with `defaults` on each listener where that does not change its
+    /// behaviour. The result is only for printing.
     pub fn abbreviated(mut self) -> Self {
         let rule_keys = || Rules::KEYS.iter().filter(|key| (key.is_set)(&NGINX.rules));
         for listener in &mut self.listeners {

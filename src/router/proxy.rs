@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::Method;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{header_plan::HeaderPlan, pool_selector::PoolSelector};
 use crate::{
@@ -28,6 +29,8 @@ pub struct Proxy {
     pub limit_upload_rate: Option<Arc<Shorthand<LimitRate>>>,
     pub ignores_client_abort: bool,
     pub cache: Option<Arc<Shorthand<Caching>>>,
+    /// A hash of the rules that change the request, for the keys of `cache`.
+    pub request_digest: u64,
     /// The size of a slice.
     pub slice: Option<u64>,
     pub request: RequestPlan,
@@ -93,6 +96,7 @@ impl Proxy {
             limit_upload_rate: enabled(rules.limit_upload_rate.as_ref()).cloned(),
             ignores_client_abort: rules.ignore_client_abort == Some(true),
             cache: enabled(rules.cache.as_ref()).cloned(),
+            request_digest: enabled(rules.cache.as_ref()).map_or(0, |_| request_digest(rules)),
             slice: enabled(rules.slice.as_ref()).map(|size| size.0),
             request: RequestPlan::new(rules, listener),
             response: ResponsePlan::new(rules),
@@ -182,4 +186,11 @@ fn hop_by_hop(rules: &Rules) -> NameSet {
     } else {
         NameSet::hop_by_hop_and(&[Header::ProxyAuthenticate, Header::ProxyAuthorization])
     }
+}
+
+/// Hashes the settings as text, so that the result is the same after a restart or an upgrade.
+fn request_digest(rules: &Rules) -> u64 {
+    let settings =
+        (&rules.request_headers, &rules.cgi, &rules.upstream_body, &rules.upstream_method);
+    xxh3_64(&serde_json::to_vec(&settings).unwrap_or_default())
 }

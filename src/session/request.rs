@@ -33,6 +33,9 @@ pub struct Request {
     pub is_subrequest: bool,
     /// Whether this is a subrequest of `mirror`, which keeps the client's method.
     pub is_mirrored: bool,
+    /// Whether this is, or belongs to, a subrequest of `auth_request` or `mirror`. Their responses
+    /// are not meant for clients.
+    pub is_for_auth_or_mirror: bool,
     pub cache_status: Option<CacheStatus>,
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
@@ -80,6 +83,7 @@ impl Request {
             is_authenticated: false,
             is_subrequest: false,
             is_mirrored: false,
+            is_for_auth_or_mirror: false,
             cache_status: None,
             slice: None,
             buffered_length: None,

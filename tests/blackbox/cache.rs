@@ -229,3 +229,76 @@ fn an_nginx_conf_caches_by_its_key_and_its_bypass_rule() {
     assert_eq!(results, ["MISS 0001", "HIT 0001", "BYPASS 0002", "HIT 0002"]);
     assert!(!directory.path().join("unused").exists());
 }
+
+#[test]
+fn one_clients_auth_request_never_lets_another_in() {
+    let upstream = HttpUpstream::scripted(|request| {
+        let is_unknown = request.second_word() == "/verify" && request.header("cookie").is_none();
+        response(if is_unknown { 401 } else { 200 }, "")
+    });
+    let settings = "cache.ttl = '1m'\ncache.authorized = true\n\
+        [[listener.route]]\npath = '/app'\nauth_request = '@auth'\n\
+        [[listener.route]]\nname = 'auth'\nupstream_target = '/verify'";
+    let (_balancer, front) = start(&upstream, settings);
+    assert_eq!(ask(front, "GET /app", "Cookie: alice\r\n").status(), 200);
+    assert_eq!(ask(front, "GET /app", "").status(), 401);
+}
+
+#[test]
+fn a_mirror_neither_fills_the_cache_nor_is_answered_from_it() {
+    let (upstream, mirror) = (counter(), counter());
+    let settings = format!(
+        "cache.key = '$target'\nmirror = '@next'\n[[listener.route]]\nname = 'next'\npool = 'next'\n\
+         [pool.next]\nupstreams = ['{}']",
+        mirror.address
+    );
+    let (_balancer, front) = start(&upstream, &settings);
+    for (count, expected) in (1..).zip(["MISS 0001", "HIT 0001", "HIT 0001"]) {
+        assert_eq!(fetch(front, "/a", ""), expected);
+        until("the mirror has its copy", || mirror.requests() == count);
+    }
+}
+
+#[test]
+fn routes_that_send_different_requests_for_one_url_do_not_share_a_response() {
+    let upstream = counter();
+    let settings =
+        "[[listener.route]]\nheaders.X-Staff = '1'\nrequest_headers.set.X-Role = 'staff'";
+    let (_balancer, front) = start(&upstream, settings);
+    assert_eq!(fetch(front, "/a", "X-Staff: 1\r\n"), "MISS 0001");
+    assert_eq!(fetch(front, "/a", ""), "MISS 0002");
+    assert_eq!(fetch(front, "/a", "X-Staff: 1\r\n"), "HIT 0001");
+}
+
+#[test]
+fn the_scheme_from_a_trusted_proxy_is_part_of_the_key() {
+    for (settings, expected) in [("trusted_proxies = ['127.0.0.1']", "MISS 0002"), ("", "HIT 0001")]
+    {
+        let upstream = counter();
+        let (_balancer, front) = start(&upstream, settings);
+        assert_eq!(fetch(front, "/a", "X-Forwarded-Proto: http\r\n"), "MISS 0001");
+        assert_eq!(fetch(front, "/a", "X-Forwarded-Proto: https\r\n"), expected);
+    }
+}
+
+#[test]
+fn a_get_with_a_body_bypasses_the_cache() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    let search = "GET /a HTTP/1.1\r\nHost: a\r\nContent-Length: 5\r\n\r\nalice";
+    assert_eq!(HttpClient::connect(front).request(search).header("x-cache"), Some("BYPASS"));
+}
+
+#[test]
+fn a_304_that_adds_vary_is_not_stored_for_everyone() {
+    let upstream = HttpUpstream::scripted(|request| {
+        let head = match request.header("if-none-match") {
+            Some(_) => "304 Not Modified\r\nVary: Cookie\r\nCache-Control: max-age=60",
+            None => "200 OK\r\nCache-Control: no-cache\r\nETag: \"1\"\r\nContent-Length: 0",
+        };
+        format!("HTTP/1.1 {head}\r\n\r\n").into()
+    });
+    let (_balancer, front) = start(&upstream, "");
+    let as_user = |name| fetch(front, "/", &format!("Cookie: {name}\r\n"));
+    assert_eq!(["a", "a", "b"].map(as_user), ["MISS ", "REVALIDATED ", "MISS "]);
+}

@@ -187,7 +187,8 @@ fn php_runs_only_scripts_that_exist_inside_its_root() {
     let params = params_in(&get(front, "/shop.php/cart/1?x=1"));
     assert_eq!(params["SCRIPT_FILENAME"], format!("{directory}/shop.php"));
     assert_eq!(params["PATH_INFO"], "/cart/1");
-    for target in ["/", "/pretty/url?x=1", "/.env", "/shop.php.bak"] {
+    std::fs::write(root.path().join("view.PHTML"), "<?php").unwrap();
+    for target in ["/", "/pretty/url?x=1", "/.env", "/shop.php.bak", "/view.PHTML"] {
         let params = params_in(&get(front, target));
         assert_eq!((&*params["SCRIPT_NAME"], &*params["REQUEST_URI"]), ("/index.php", target));
     }
@@ -222,4 +223,15 @@ fn an_nginx_conf_splits_the_path_checks_the_script_and_keeps_its_connection() {
         assert!(!params.contains_key("HTTPS") && !params.contains_key("REQUEST_METHOD"));
     }
     assert_eq!(get(front, "/upload.jpg/x.php").status(), 404);
+}
+
+#[test]
+fn only_a_trusted_proxy_can_tell_an_application_that_the_client_used_https() {
+    let upstream = fastcgi();
+    for (settings, scheme) in [("trusted_proxies = ['127.0.0.1']", "https"), ("", "http")] {
+        let (_balancer, front) = balancer("fastcgi", &[upstream.address], settings);
+        let params = params_in(&ask(front, "GET /", "X-Forwarded-Proto: https\r\n"));
+        assert_eq!(params["REQUEST_SCHEME"], scheme);
+        assert_eq!(params.contains_key("HTTPS"), scheme == "https");
+    }
 }

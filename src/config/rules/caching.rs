@@ -21,7 +21,7 @@ pub struct Caching {
     pub name: Template,
     /// Whose rules decide what is cached: `"rfc9111"` or [`"nginx"`](caching.md#nginxs-policy).
     /// It also selects the defaults of `lock`, `revalidate`, `background_update`, `authorized` and
-    /// `max_range_offset`, which nginx has the other way round.
+    /// `max_range_offset`.
     ///
     /// Default: `"rfc9111"`.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -71,7 +71,7 @@ pub struct Caching {
     ///
     /// Default: none.
     pub use_stale_statuses: Option<Statuses>,
-    /// Whether the request that starts an update may get the stale response too.
+    /// Whether a stale response is served while it is updated in the background.
     ///
     /// Default: `true`.
     pub background_update: Option<bool>,
@@ -99,8 +99,8 @@ pub struct Caching {
     ///
     /// Default: `true`.
     pub convert_head: Option<bool>,
-    /// A request for a range that starts this far into an uncached response is passed on as it is.
-    /// Any other range is cut from the whole response, which is then stored.
+    /// A request for a range that starts at or beyond this offset of an uncached response is passed
+    /// on as it is. Any other range is cut from the whole response, which is then stored.
     ///
     /// Default: `"1MiB"`.
     pub max_range_offset: Option<Size<0, { 1 << 50 }>>,

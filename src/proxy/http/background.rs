@@ -4,7 +4,7 @@ use std::{cell::Cell, rc::Rc, time::Duration};
 
 use crate::runtime;
 
-/// The tasks of one kind on one worker. No connection limit bounds them, so this does.
+/// Caps one worker's background tasks of one kind, which connection limits do not count.
 #[derive(Clone, Default)]
 pub struct BackgroundTasks(Rc<Cell<usize>>);
 

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, cell::Cell, rc::Rc};
 
-use http::{Method, StatusCode};
+use http::{Method, StatusCode, uri::Scheme};
 
 use super::{
     body::RequestBody,
@@ -42,7 +42,7 @@ pub struct RequestContext<'a> {
     /// Headers for the final response, from one that an internal redirect has replaced.
     pub kept_headers: Option<Box<Headers>>,
     /// Whether `auth_request` has let the request in.
-    pub is_authorized: bool,
+    pub has_passed_auth_request: bool,
     pub is_mirrored: bool,
     /// The rate that an upstream has asked for in `X-Accel-Limit-Rate`.
     pub limit_rate: Option<u64>,
@@ -114,7 +114,7 @@ impl<'a> RequestContext<'a> {
             path_matches_route: true,
             error_page: None,
             kept_headers: None,
-            is_authorized: false,
+            has_passed_auth_request: false,
             is_mirrored: false,
             limit_rate: None,
             inclusion: None,
@@ -150,15 +150,28 @@ impl<'a> RequestContext<'a> {
             client: self.client.clone(),
             listener: self.listener.clone(),
             transaction: self.transaction.for_subrequest(),
-            is_authorized: self.is_authorized,
+            has_passed_auth_request: self.has_passed_auth_request,
             run_subrequest: self.run_subrequest,
         }
     }
 
-    /// Starts a subrequest, which is a GET.
-    pub fn subrequest(&self, target: &InternalTarget) -> SubrequestFuture {
-        let target = target.clone();
-        (self.run_subrequest)(Subrequest { request: self.detach(), target, inclusion: None })
+    /// Starts the subrequest of `auth_request`, which is a GET.
+    pub fn auth_subrequest(&self, target: &InternalTarget) -> SubrequestFuture {
+        let mut request = self.detach();
+        request.transaction.session.request_mut().is_for_auth_or_mirror = true;
+        (self.run_subrequest)(Subrequest { request, target: target.clone(), inclusion: None })
+    }
+
+    /// Returns `http` or `https`, as the client has used it. A trusted proxy can say which.
+    pub fn original_scheme(&self) -> Scheme {
+        let proxies = self.listener.config.trusted_proxies.as_ref();
+        let is_trusted =
+            proxies.is_some_and(|all| all.contains(self.client.connection.client.ip()));
+        let is_https = match self.request().head.headers.get(Header::XForwardedProto) {
+            Some(forwarded) if is_trusted => forwarded.eq_ignore_ascii_case(b"https"),
+            _ => self.session().connection.tls.is_some(),
+        };
+        if is_https { Scheme::HTTPS } else { Scheme::HTTP }
     }
 
     /// Starts a subrequest whose whole, uncompressed body a page can include.
@@ -254,9 +267,13 @@ impl<'a> RequestContext<'a> {
 
 impl Detached {
     pub fn context<'a>(&'a mut self, timer: &'a Timer) -> RequestContext<'a> {
-        let Self { client, listener, transaction, is_authorized, run_subrequest } = self;
+        let Self { client, listener, transaction, has_passed_auth_request, run_subrequest } = self;
         let context = RequestContext::new(client, listener, transaction, timer, *run_subrequest);
-        RequestContext { is_internal: true, is_authorized: *is_authorized, ..context }
+        RequestContext {
+            is_internal: true,
+            has_passed_auth_request: *has_passed_auth_request,
+            ..context
+        }
     }
 }
 

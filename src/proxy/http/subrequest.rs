@@ -18,7 +18,7 @@ pub struct Detached {
     /// The config generation that the original runs under.
     pub listener: Rc<WorkerListener>,
     pub transaction: Transaction,
-    pub is_authorized: bool,
+    pub has_passed_auth_request: bool,
     pub run_subrequest: RunSubrequest,
 }
 

@@ -56,8 +56,8 @@ impl FileInfo {
         }
     }
 
-    /// Returns whether a further change would show. One within the same tick of the file system's
-    /// clock might leave all of this as it is.
+    /// Returns whether the timestamps are old enough that another write would change them. A write
+    /// within the same tick of the file system's clock would not.
     pub(super) fn has_settled(&self) -> bool {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
         now > self.changed.0.saturating_add(COARSEST_TICK_SECONDS)

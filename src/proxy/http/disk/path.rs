@@ -110,7 +110,8 @@ impl RootedPath {
         Ok(directory.open_with(last, OpenOptions::new().read(true).custom_flags(flags))?.into_std())
     }
 
-    /// Like [`Self::open`], but fails instead of waiting if the kernel has not cached the way there.
+    /// Like [`Self::open`], but fails instead of waiting if the kernel has not cached the path's
+    /// directory entries.
     pub(super) fn open_cached(&self, flags: OFlags) -> Result<OwnedFd, Errno> {
         let open = |directory: &dyn AsFd, path: &Path, flags: OFlags, resolve: ResolveFlags| {
             let resolve = resolve | ResolveFlags::CACHED;
@@ -135,7 +136,7 @@ impl RootedPath {
         as_path(&self.bytes[..self.base_end])
     }
 
-    /// Returns the way from the base to the file, if links on it have to stay inside: a directory,
+    /// Returns the path relative to the base, if links on it have to stay inside: a directory,
     /// if that confines them further, and the path within it.
     fn confinement(&self) -> Option<(Option<&Path>, &Path)> {
         let relative = |part| <[u8]>::strip_prefix(part, b"/").map(as_path);

@@ -154,5 +154,5 @@ impl BodyStream for Compressor {
     }
 }
 
-/// A batch of this size takes a few milliseconds, beside which the change of threads costs little.
+/// A batch of this size takes a few milliseconds, so the hand-off to another thread is negligible.
 const BATCH_SIZE: usize = 128 << 10;

@@ -14,7 +14,7 @@ pub enum Encoder {
     Zstd(Box<zstd::Encoder<'static, Vec<u8>>>),
 }
 
-/// Why a batch has no more data.
+/// What ended a batch.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum BatchEnd {
     Full,

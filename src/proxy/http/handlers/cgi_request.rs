@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, os::unix::ffi::OsStrExt, path::PathBuf};
 
-use http::StatusCode;
+use http::{StatusCode, uri::Scheme};
 
 use crate::{
     config::{Bounded, Builtin, Cgi, DotSegments, UpstreamProtocol, Variable},
     proxy::http::{
+        context::RequestContext,
         error::Failure,
         upstream::{CgiRequest, UpstreamRequest},
     },
@@ -28,7 +29,7 @@ pub struct Script {
 
 /// Returns `None` if `protocol` is a version of HTTP.
 pub fn build(
-    session: &Session,
+    context: &RequestContext<'_>,
     plan: &RequestPlan,
     protocol: UpstreamProtocol,
     request: &UpstreamRequest<'_>,
@@ -48,13 +49,14 @@ pub fn build(
         },
         UpstreamProtocol::Scgi => Gateway::Scgi { body_length: request.body.length().unwrap_or(0) },
     };
+    let session = context.session();
     let mut params = Params { writer: ParamWriter::new(gateway), settings: &settings, session };
     params.add_configured();
     if settings.standard_params != Some(false) {
         if protocol == UpstreamProtocol::Scgi {
             params.add(b"SCGI", b"1");
         }
-        params.add_connection();
+        params.add_connection(&context.original_scheme());
         params.add_request(request);
         match script {
             Some(script) => params.add_script(script),
@@ -95,7 +97,7 @@ impl Params<'_> {
         }
     }
 
-    fn add_connection(&mut self) {
+    fn add_connection(&mut self, scheme: &Scheme) {
         self.add(b"GATEWAY_INTERFACE", b"CGI/1.1");
         self.add(b"SERVER_SOFTWARE", b"evenkeel");
         let mut value = Vec::new();
@@ -106,14 +108,14 @@ impl Params<'_> {
             ("SERVER_PORT", Builtin::ListenerPort),
             ("REMOTE_ADDR", Builtin::ClientIp),
             ("REMOTE_PORT", Builtin::ClientPort),
-            ("REQUEST_SCHEME", Builtin::Scheme),
             ("REQUEST_URI", Builtin::Target),
         ] {
             value.clear();
             self.session.write_variable(&Variable::Builtin(builtin), &mut value);
             self.add(name.as_bytes(), &value);
         }
-        if self.session.connection.tls.is_some() {
+        self.add(b"REQUEST_SCHEME", scheme.as_str().as_bytes());
+        if *scheme == Scheme::HTTPS {
             self.add(b"HTTPS", b"on");
         }
         // Applications trust this parameter, so a name whose password nobody has checked is left out.

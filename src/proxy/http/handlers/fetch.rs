@@ -81,7 +81,7 @@ impl Fetch<'_> {
             request.upgrade.take_if(|_| protocol == UpstreamProtocol::Fastcgi);
             let script = changes.and_then(|changes| changes.script.as_deref());
             request.cgi =
-                cgi_request::build(session, &settings.request, protocol, &request, script)?;
+                cgi_request::build(context, &settings.request, protocol, &request, script)?;
         }
         let dynamic = match &pool.config.address {
             Some(address) => Some(Box::pin(resolve(pool, address, session, settings)).await?),

@@ -36,7 +36,7 @@ pub async fn run(context: &mut RequestContext<'_>, php: &Php, settings: &Arc<Pro
         let changes = Changes { script: Some(Rc::new(script)), ..Changes::default() };
         return proxy::run(context, settings, Some(&changes)).await;
     }
-    if is(FileKind::File) && !path.ends_with(b"/") && !is_copy_of_script(&path) {
+    if is(FileKind::File) && !path.ends_with(b"/") && !may_be_source(&path) {
         return files::serve(context, &Files::default(), &location).await;
     }
     for name in INDEX_FILES.iter().filter(|_| is(FileKind::Directory)) {
@@ -89,10 +89,13 @@ fn script_length(path: &[u8]) -> Option<usize> {
     extensions(path).find(|&end| matches!(path.get(end), None | Some(b'/')))
 }
 
-/// Returns whether the file has a name such as `config.php.bak` or `config.php~`, and so probably
-/// holds the source of a script.
-fn is_copy_of_script(path: &[u8]) -> bool {
-    extensions(path).any(|end| !path[end..].contains(&b'/'))
+/// Returns whether the file's name suggests PHP source, as `config.php.bak` and `view.phtml` do.
+fn may_be_source(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let extension = name.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+    let is_extension = |known: &&str| known.as_bytes().eq_ignore_ascii_case(extension);
+    extensions(name).next().is_some()
+        || (name.contains(&b'.') && SOURCE_EXTENSIONS.iter().any(is_extension))
 }
 
 /// Returns where each `.php` in `path` ends, in any letter case.
@@ -109,5 +112,10 @@ fn is_hidden(path: &[u8]) -> bool {
 }
 
 const EXTENSION: &[u8] = b".php";
+
+/// The other extensions of PHP source. Those after `inc` are Drupal's.
+const SOURCE_EXTENSIONS: &[&str] =
+    &["phtml", "pht", "phar", "inc", "module", "install", "theme", "engine", "profile"];
+
 const INDEX_FILES: [&[u8]; 2] = [b"index.php", b"index.html"];
 const DEFAULT_FALLBACK: &[u8] = b"/index.php";

@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub async fn check(context: &mut RequestContext<'_>, auth: &AuthRequest) -> Result<(), Stop> {
-    let (subrequest, response) = context.subrequest(&auth.to).await;
+    let (subrequest, response) = context.auth_subrequest(&auth.to).await;
     let mut response = response.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
     response.discard_body().await;
     let target = if auth.share_variables { &subrequest.session } else { context.session() };
@@ -22,7 +22,7 @@ pub async fn check(context: &mut RequestContext<'_>, auth: &AuthRequest) -> Resu
     }
     match response.head.status {
         status if status.is_success() => {
-            context.is_authorized = true;
+            context.has_passed_auth_request = true;
             Ok(())
         }
         status @ StatusCode::UNAUTHORIZED => {

@@ -8,7 +8,7 @@ use crate::{
     wire::http::Header,
 };
 
-/// Mirrors a client's request once, however many routes it passes.
+/// Mirrors a client's request once, even after internal redirects.
 #[inline]
 pub fn run(context: &mut RequestContext<'_>) {
     if context.route.mirrors.is_empty() || context.request().is_subrequest || context.is_mirrored {
@@ -34,6 +34,7 @@ fn start(context: &RequestContext<'_>, mirror: &Mirror) {
     let mut request = context.detach();
     let copy = request.transaction.session.request_mut();
     copy.is_mirrored = true;
+    copy.is_for_auth_or_mirror = true;
     copy.head.headers.remove(Header::Expect);
     if mirror.body == Some(false) {
         copy.head.headers.remove(Header::ContentLength);

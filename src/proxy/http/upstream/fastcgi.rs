@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// Returns `body` as stdin records. A body that is at hand is appended to `head` instead.
+/// Returns `body` as stdin records. A body that is in memory is appended to `head` instead.
 pub fn stdin(body: Body, head: &mut Vec<u8>) -> Body {
     let Body::Bytes(bytes) = &body else { return Body::stream(Stdin(Some(body))) };
     fastcgi::stdin(bytes, head);
@@ -147,11 +147,11 @@ impl ResponseReader {
 
     /// Returns whether all of the response has been read and returned.
     pub fn is_end(&self) -> bool {
-        self.progress == Progress::RequestEnded && self.has_whole_body_passed()
+        self.progress == Progress::RequestEnded && self.is_body_complete()
     }
 
     /// Returns whether all of the body has been returned. The application may still be at work.
-    pub fn has_whole_body_passed(&self) -> bool {
+    pub fn is_body_complete(&self) -> bool {
         match self.remaining {
             Some(length) => length == 0,
             None => self.progress >= self.end_of_body && self.stdout.is_empty(),
@@ -159,7 +159,7 @@ impl ResponseReader {
     }
 
     pub fn poll_frame(&mut self, cx: &mut Context<'_>, reader: &mut Reader) -> PolledFrame {
-        while !self.has_whole_body_passed() {
+        while !self.is_body_complete() {
             if !self.stdout.is_empty() {
                 return Poll::Ready(Some(Ok(Frame::Data(self.take_data()))));
             }

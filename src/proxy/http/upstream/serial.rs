@@ -325,7 +325,7 @@ impl Drop for ResponseBody {
         let Some((ResponseReader::Fastcgi(mut records), connection)) = self.0.take() else {
             return;
         };
-        if !records.has_whole_body_passed() {
+        if !records.is_body_complete() {
             return;
         }
         runtime::spawn(async move {

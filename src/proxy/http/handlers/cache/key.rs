@@ -1,6 +1,6 @@
 //! The key under which a request's response is cached. No I/O.
 
-use std::io::Write;
+use std::{io::Write, os::unix::ffi::OsStrExt};
 
 use http::Method;
 
@@ -29,6 +29,7 @@ pub fn of(
         let target = fetch.target(context)?;
         if caching.follows_rfc() {
             key.text = url(context);
+            add_route(fetch, &mut key.qualifier);
             // A rewrite, an error page or a subrequest may ask the upstream for something else.
             if *target != *request.head.target() {
                 add_part(&target, &mut key.qualifier);
@@ -50,12 +51,21 @@ pub fn of(
 /// Returns the URL as the client sent it. It has the port of `Host`, which the upstream sees too.
 fn url(context: &RequestContext<'_>) -> Vec<u8> {
     let head = &context.request().head;
-    let scheme: &[u8] =
-        if context.session().connection.tls.is_some() { b"https://" } else { b"http://" };
     let host = head.headers.get(Header::Host).unwrap_or_default();
-    let mut url = [scheme, host, head.target()].concat();
-    url[..scheme.len() + host.len()].make_ascii_lowercase();
+    let mut url = [context.original_scheme().as_str().as_bytes(), b"://", host].concat();
+    url.make_ascii_lowercase();
+    url.extend_from_slice(head.target());
     url
+}
+
+/// Keeps apart the routes that send different requests for one URL. The client chooses `Host`, so
+/// the URL alone would let it reach the responses of another listener.
+fn add_route(fetch: &Fetch<'_>, qualifier: &mut Vec<u8>) {
+    qualifier.push(b'\n');
+    qualifier.extend_from_slice(&fetch.settings.request_digest.to_be_bytes());
+    if let Some(script) = fetch.changes.and_then(|changes| changes.script.as_ref()) {
+        add_part(script.document_root.as_os_str().as_bytes(), qualifier);
+    }
 }
 
 /// Appends a part with its length, so that no text of a client can pass for two parts.

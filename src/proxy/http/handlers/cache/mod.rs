@@ -78,9 +78,8 @@ async fn respond(
     request: &CachedRequest<'_>,
 ) -> Result<Response, Failure> {
     let CachedRequest { cache, caching, fetch, .. } = request;
-    let asked = Directives::of_request(&context.request().head.headers, caching);
-    let is_private = !caching.caches_authorized() && is_authorized(context, fetch);
-    if is_private || asked.no_store || context.request().head.headers.contains(Header::Upgrade) {
+    let request_directives = Directives::of_request(&context.request().head.headers, caching);
+    if request_directives.no_store || !may_share_response(context, fetch, caching) {
         context.request_mut().cache_status = Some(CacheStatus::Bypass);
         return Box::pin(fetch.send(context)).await;
     }
@@ -95,13 +94,13 @@ async fn respond(
         let now = UnixMillis::now();
         let freshness = lookup.entry.as_ref().map(|entry| entry.metadata.freshness);
         if let Some(entry) = &lookup.entry
-            && entry.metadata.freshness.satisfies(&asked, now)
+            && entry.metadata.freshness.satisfies(&request_directives, now)
         {
             return Ok(request.serve(context, entry, CacheStatus::Hit, now));
         }
         let status = if freshness.is_some() { CacheStatus::Expired } else { CacheStatus::Miss };
         context.request_mut().cache_status = Some(status);
-        if asked.only_if_cached {
+        if request_directives.only_if_cached {
             return Err(Failure::Status(StatusCode::GATEWAY_TIMEOUT));
         }
         if freshness.is_none() && !is_worth_storing(context, request, &lookup) {
@@ -109,8 +108,8 @@ async fn respond(
         }
         let usable = lookup.entry.as_ref().filter(|entry| {
             let freshness = entry.metadata.freshness;
-            freshness.is_young_enough(&asked, now)
-                && freshness.may_be_stale(StaleCase::Updating, caching, now)
+            freshness.is_young_enough(&request_directives, now)
+                && freshness.may_serve_stale(StaleCase::Updating, caching, now)
         });
         match (cache.lock(&lookup, caching.lock_age()), usable) {
             (Locking::Acquired(lock), Some(stale)) if request.may_update_later(context) => {
@@ -133,7 +132,7 @@ async fn respond(
                 let had_response = Box::pin(waiter.wait(deadline)).await;
                 let earlier = std::mem::replace(&mut lookup, request.look_up(context).await);
                 let is_fresh = (lookup.entry.as_ref()).is_some_and(|entry| {
-                    entry.metadata.freshness.satisfies(&asked, UnixMillis::now())
+                    entry.metadata.freshness.satisfies(&request_directives, UnixMillis::now())
                 });
                 // A response that cannot be shared is not worth queueing for.
                 if had_response && !is_fresh && lookup.is_for_same_response(&earlier) {
@@ -146,13 +145,27 @@ async fn respond(
     Box::pin(request.update(context, &lookup, lock)).await
 }
 
+/// Returns whether the request may get a stored response, and whether its own may be stored.
+fn may_share_response(context: &RequestContext<'_>, fetch: &Fetch<'_>, caching: &Caching) -> bool {
+    let request = context.request();
+    // The default key does not include the body.
+    let has_unkeyed_body = caching.key.is_none() && !fetch.body.is_empty();
+    if caching.follows_rfc() && (request.is_for_auth_or_mirror || has_unkeyed_body) {
+        return false;
+    }
+    if !caching.caches_authorized() && has_credentials(context, fetch) {
+        return false;
+    }
+    !request.head.headers.contains(Header::Upgrade)
+}
+
 /// Returns whether the response may be meant for this client alone.
-fn is_authorized(context: &RequestContext<'_>, fetch: &Fetch<'_>) -> bool {
+fn has_credentials(context: &RequestContext<'_>, fetch: &Fetch<'_>) -> bool {
     let tls = context.session().connection.tls.as_ref();
     let added = &fetch.settings.request.headers.added;
     context.request().head.headers.contains(Header::Authorization)
         || added.iter().any(|(name, _)| name.is(Header::Authorization))
-        || context.is_authorized
+        || context.has_passed_auth_request
         || tls.is_some_and(|tls| tls.client_certificate.is_some())
 }
 
@@ -172,5 +185,5 @@ fn is_worth_storing(
     !is_far_range && request.cache.is_used_enough(lookup, min_uses)
 }
 
-/// A request that has looked this often, each time in vain, goes to the upstream without the lock.
+/// After this many misses, a request goes to the upstream without the lock.
 const MAX_LOOKUPS: usize = 16;

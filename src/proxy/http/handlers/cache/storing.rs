@@ -26,7 +26,7 @@ pub fn attach(fill: Box<Fill>, context: &RequestContext<'_>, response: &mut Resp
         remaining: response.head.headers.content_length().ok().flatten(),
         state: State::Ready(fill),
     };
-    // A body that is at hand is stored at once, and stays as cheap to send as it was.
+    // A body that is in memory is stored at once, and stays as cheap to send as it was.
     if let Body::Bytes(bytes) = &copier.source
         && let State::Ready(fill) = std::mem::take(&mut copier.state)
     {
@@ -95,7 +95,7 @@ impl Copier {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(Option<Frame>, bool), TransferError>> {
-        // A body that was at hand has been pushed already.
+        // A body that was in memory has been pushed already.
         if self.remaining == Some(0) {
             return self.source.poll_frame(cx).map(|frame| Ok((frame.transpose()?, true)));
         }

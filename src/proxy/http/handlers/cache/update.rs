@@ -133,14 +133,16 @@ impl CachedRequest<'_> {
         let sent = UnixMillis::now();
         let result = Fetch { changes: Some(&changes), ..self.fetch.clone() }.send(context).await;
         let now = UnixMillis::now();
-        let may_be_stale = |stale: &&Entry| match &result {
-            Ok(response) => {
-                stale.metadata.freshness.may_replace(response.head.status, caching, now)
-            }
+        let may_serve_stale = |stale: &&Entry| match &result {
+            Ok(response) => stale.metadata.freshness.may_serve_stale_for_status(
+                response.head.status,
+                caching,
+                now,
+            ),
             Err(failure) => stale_case(failure)
-                .is_some_and(|case| stale.metadata.freshness.may_be_stale(case, caching, now)),
+                .is_some_and(|case| stale.metadata.freshness.may_serve_stale(case, caching, now)),
         };
-        if let Some(stale) = stale.filter(may_be_stale) {
+        if let Some(stale) = stale.filter(may_serve_stale) {
             return Ok(self.serve(context, stale, CacheStatus::Stale, now));
         }
         let mut response = result?;
@@ -172,7 +174,7 @@ impl CachedRequest<'_> {
     ) -> Response {
         let mut metadata = stale.metadata.clone();
         let mut new = self.stored_head(&confirmation.head).headers;
-        new.remove_if(DESCRIBE_STORED_BYTES, |_| true);
+        new.remove_if(BODY_HEADERS, |_| true);
         let headers = &mut metadata.head.headers;
         headers.remove(Header::Age);
         let kept = headers.iter().filter(|&field| !new.contains(field));
@@ -180,7 +182,12 @@ impl CachedRequest<'_> {
 
         // nginx reads the new lifetime from the 304, but goes on sending the old headers.
         let freshness = Freshness::of(&metadata.head, self.caching, round_trip);
-        let is_stored = freshness.is_some() && !self.is_excluded(context);
+        // With another `Vary`, the response is for other requests than it was stored for.
+        let has_same_vary = policy::vary(&metadata.head.headers, self.caching) == metadata.vary;
+        if !has_same_vary {
+            self.cache.remove(lookup);
+        }
+        let is_stored = freshness.is_some() && has_same_vary && !self.is_excluded(context);
         metadata.freshness = freshness.unwrap_or(metadata.freshness);
         if !self.caching.follows_rfc() {
             metadata.head = stale.metadata.head.clone();
@@ -297,7 +304,7 @@ fn stale_case(failure: &Failure) -> Option<StaleCase> {
 }
 
 /// A 304 cannot change these, because they say how to read the body that is stored.
-const DESCRIBE_STORED_BYTES: Kinds = Kinds::of(&[
+const BODY_HEADERS: Kinds = Kinds::of(&[
     Header::ContentLength,
     Header::ContentEncoding,
     Header::ContentRange,

@@ -156,19 +156,30 @@ fn host_name_length(authority: &[u8]) -> Option<usize> {
     let mut previous = b'.';
     for (index, &byte) in authority.iter().enumerate() {
         match byte {
-            _ if byte.is_ascii_alphanumeric() => {}
+            _ if IS_ALWAYS_VALID_IN_HOST[usize::from(byte)] => {}
             b'.' if previous == b'.' => return None,
             // Clients put the path of a Unix socket into `Host` with `%2F`. With any other escape,
             // an upstream might decode a name that has its own rules.
             b'%' if !matches!(authority[index..], [_, b'2', b'F' | b'f', ..]) => return None,
-            // RFC 3986 also allows a comma, but many servers read that as a list of hosts.
-            b'.' | b'-' | b'_' | b'~' | b'%' | b'!' | b'$' | b'&'..=b'+' | b';' | b'=' => {}
+            b'.' | b'%' => {}
             _ => return Some(index),
         }
         previous = byte;
     }
     Some(authority.len())
 }
+
+/// RFC 3986 also allows a comma, but many servers read that as a list of hosts.
+static IS_ALWAYS_VALID_IN_HOST: [bool; 256] = {
+    let mut table = [false; 256];
+    let mut byte = 0_u8;
+    while byte.is_ascii() {
+        table[byte as usize] = byte.is_ascii_alphanumeric()
+            || matches!(byte, b'-' | b'_' | b'~' | b'!' | b'$' | b'&'..=b'+' | b';' | b'=');
+        byte += 1;
+    }
+    table
+};
 
 #[cfg(test)]
 mod tests {

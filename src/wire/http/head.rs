@@ -169,7 +169,11 @@ impl Headers {
 }
 
 /// Returns the framing that the headers state. Refuses any that two parsers might read differently.
+#[inline]
 fn stated_framing(headers: &Headers, version: Version) -> Result<Option<Framing>, ParseError> {
+    if !headers.contains(Header::ContentLength) && !headers.contains(Header::TransferEncoding) {
+        return Ok(None);
+    }
     let length = headers.content_length()?;
     let mut codings = headers.get_all(Header::TransferEncoding);
     let Some(coding) = codings.next() else { return Ok(length.map(Framing::Length)) };
@@ -211,6 +215,8 @@ fn keeps_alive(headers: &Headers, version: Version) -> bool {
     match version {
         Version::HTTP_09 => false,
         Version::HTTP_10 if !headers.has_token(Header::Connection, b"keep-alive") => false,
+        // This is the usual value, and comparing it costs less than a search.
+        _ if headers.get_all(Header::Connection).all(|line| line == b"keep-alive") => true,
         _ => !headers.has_token(Header::Connection, b"close"),
     }
 }

@@ -115,6 +115,11 @@ impl Headers {
     /// Returns whether a comma-separated header has the item `wanted`, in any case.
     #[inline]
     pub fn has_token<'n>(&self, name: impl Into<Name<'n>>, wanted: &[u8]) -> bool {
+        let name = name.into();
+        self.kinds.contains(name.kind) && self.search_for_token(name, wanted)
+    }
+
+    fn search_for_token(&self, name: Name<'_>, wanted: &[u8]) -> bool {
         let is_wanted = |item: &[u8]| item.trim_ascii().eq_ignore_ascii_case(wanted);
         self.get_all(name).any(|line| {
             // Most lines have only one item.

@@ -1,6 +1,6 @@
 //! One worker's cache of open files.
 //!
-//! Every request resolves its path and checks the file, so a change shows at once. The cache saves
+//! The file is checked for every request, so a change shows at once. The cache saves
 //! opening the file, reading it, and formatting its headers.
 
 use std::{
@@ -14,11 +14,12 @@ use std::{
 use hashlink::LinkedHashMap;
 use http::StatusCode;
 use rustix::{
-    fs::{AtFlags, OFlags, StatxFlags, fstatfs, statx},
+    fs::{OFlags, fstatfs},
     io::Errno,
 };
 
 use super::{
+    lookups::Lookups,
     open::{FileInfo, OpenFile},
     path::RootedPath,
 };
@@ -31,6 +32,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct OpenFiles {
+    lookups: Lookups,
     /// The files by device and inode. The one that was used last is at the back.
     files: RefCell<LinkedHashMap<(u64, u64), Rc<OpenFile>>>,
     /// The sum of their [`cost`]s.
@@ -43,7 +45,7 @@ pub struct OpenFiles {
 impl OpenFiles {
     /// Returns what there is at `path`. A file that cannot be examined counts as missing.
     pub async fn examine(&self, path: &RootedPath) -> Result<Option<FileInfo>, StatusCode> {
-        match examine_cached(path) {
+        match self.lookups.examine_cached(path).await {
             Ok(info) => Ok(Some(info)),
             Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
             Err(_) => {
@@ -60,7 +62,7 @@ impl OpenFiles {
     }
 
     pub async fn open(self: &Rc<Self>, path: &RootedPath) -> Result<Rc<OpenFile>, StatusCode> {
-        match examine_cached(path) {
+        match self.lookups.examine_cached(path).await {
             Ok(info) if let Some(file) = self.open_at_once(path, &info) => return Ok(file),
             Err(Errno::NOENT | Errno::NOTDIR) => return Err(StatusCode::NOT_FOUND),
             _ => {}
@@ -133,13 +135,6 @@ impl OpenFiles {
             drop_in_background(file);
         }
     }
-}
-
-/// Examines a file without waiting. Fails if the kernel has not cached all of its path, or is older
-/// than Linux 5.12.
-fn examine_cached(path: &RootedPath) -> Result<FileInfo, Errno> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    statx(path.open_cached(OFlags::PATH)?, c"", flags, StatxFlags::BASIC_STATS).map(Into::into)
 }
 
 /// Returns whether the file system is one that never has to ask a server or a daemon.

@@ -25,7 +25,7 @@ use crate::{
 /// Where a file may be. It has three parts: the base, which the config spells out without
 /// variables; the rest of the root directory, if that has variables; and the path below the root.
 /// The last two have no `..`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct RootedPath {
     bytes: Vec<u8>,
     base_end: usize,

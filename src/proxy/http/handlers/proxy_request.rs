@@ -31,6 +31,8 @@ pub struct Changes {
     pub script: Option<Rc<Script>>,
 }
 
+#[expect(clippy::inline_always, reason = "the large result is then built in place")]
+#[inline(always)]
 pub fn build<'a>(
     context: &'a RequestContext<'_>,
     settings: &'a Proxy,
@@ -51,10 +53,8 @@ pub fn build<'a>(
     let named_in_connection = ListedNames::in_connection(&head.headers);
     let mut added = added_headers(context, headers, &named_in_connection);
     let conditions = changes.and_then(|changes| changes.conditions.as_ref());
-    for condition in conditions.into_iter().flat_map(Headers::iter) {
-        if !added.contains(condition) {
-            added.extend([condition]);
-        }
+    if let Some(conditions) = conditions {
+        add_missing(conditions, &mut added);
     }
     // The client's conditions do not apply to an error page.
     let keeps_conditions =
@@ -77,6 +77,14 @@ pub fn build<'a>(
         body,
         cgi: None,
     })
+}
+
+fn add_missing(headers: &Headers, added: &mut Headers) {
+    for header in headers.iter() {
+        if !added.contains(header) {
+            added.extend([header]);
+        }
+    }
 }
 
 fn added_headers(
@@ -137,6 +145,7 @@ fn upgrade(context: &RequestContext<'_>, plan: &RequestPlan) -> Option<Vec<u8>> 
 }
 
 /// Returns the client's own target byte for byte, unless a rule has changed it.
+#[inline]
 pub fn target<'a>(
     context: &'a RequestContext<'_>,
     plan: &RequestPlan,

@@ -23,7 +23,7 @@ const LAYERS: &[&[&str]] = &[
     &["lib", "main"],
 ];
 
-/// The protocol modules in `proxy/`. None may use another, and the modules that they share may use
+/// The protocol modules in `proxy/`. None may use another, apart from `http` using `dns`, and the modules that they share may use
 /// none of them. Only `proxy` itself, which dispatches to them, may.
 const PROXIES: &[&str] = &["tcp", "udp", "dns", "ntp", "http"];
 
@@ -112,7 +112,8 @@ fn faults(module: &str, code: &str) -> Vec<String> {
             .map(ToString::to_string)
     };
     let forbidden = |used: &Vec<&str>| match (proxy(&own), proxy(used)) {
-        (Some(a), Some(b)) => a != b,
+        // DNS over HTTPS is both protocols.
+        (Some(a), Some(b)) => a != b && (a != "http" || b != "dns"),
         (None, Some(_)) if own[0] == "proxy" => own.len() > 1,
         _ => used[0] != own[0] && layer(used[0]) >= layer(own[0]),
     };

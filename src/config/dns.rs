@@ -1,9 +1,9 @@
-//! The DNS names, record types and response codes that a config can contain.
+//! The DNS names, zones, record types and response codes that a config can contain.
 
 use std::fmt;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::address::{MAX_LABEL_LENGTH, MAX_NAME_LENGTH};
 
@@ -44,6 +44,28 @@ impl TryFrom<String> for DomainName {
     }
 }
 
+/// A domain name that stands for itself and for every name below it. It is in lower case.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(with = "String", inline)]
+pub struct Zone(pub DomainName);
+
+impl TryFrom<String> for Zone {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        if text.contains('*') {
+            return Err("expected a zone without `*`; a zone includes every name below it");
+        }
+        // Reverse zones may have a slash (RFC 2317), but a URL has a colon too.
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_/".contains(&byte);
+        match DomainName::try_from(text.to_ascii_lowercase()) {
+            Ok(name) if name.0.bytes().all(is_allowed) => Ok(Self(name)),
+            _ => Err(r#"expected a zone in ASCII, such as "example.com", or "." for the root"#),
+        }
+    }
+}
+
 /// A DNS record type, written by name or by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
@@ -79,6 +101,7 @@ pub struct ResponseCode(pub u8);
 
 impl ResponseCode {
     pub const SERVFAIL: Self = Self(2);
+    pub const NOTIMP: Self = Self(4);
     pub const REFUSED: Self = Self(5);
 }
 
@@ -110,12 +133,13 @@ fn by_name_or_number<T: Copy + std::str::FromStr>(text: &str, names: &[(&str, T)
 #[rustfmt::skip]
 const RECORD_TYPES: &[(&str, u16)] = &[
     ("A", 1), ("NS", 2), ("CNAME", 5), ("SOA", 6), ("PTR", 12), ("MX", 15), ("TXT", 16), ("AAAA", 28),
-    ("SRV", 33), ("NAPTR", 35), ("DS", 43), ("DNSKEY", 48), ("TLSA", 52), ("SVCB", 64), ("HTTPS", 65),
-    ("ANY", 255), ("CAA", 257),
+    ("HINFO", 13), ("SRV", 33), ("SSHFP", 44), ("RRSIG", 46), ("NSEC", 47),
+    ("NAPTR", 35), ("DS", 43), ("DNSKEY", 48), ("TLSA", 52), ("SVCB", 64), ("HTTPS", 65),
+    ("IXFR", 251), ("AXFR", 252), ("ANY", 255), ("CAA", 257),
 ];
 
 #[rustfmt::skip]
 const RESPONSE_CODES: &[(&str, u8)] = &[
     ("NOERROR", 0), ("FORMERR", 1), ("SERVFAIL", 2), ("NXDOMAIN", 3), ("NOTIMP", 4), ("REFUSED", 5),
-    ("NOTAUTH", 9),
+    ("NOTAUTH", 9), ("BADVERS", 16), ("BADCOOKIE", 23),
 ];

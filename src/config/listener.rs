@@ -9,9 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders, ForwardingHeaders, KeyPath,
-    Listen, ListenAddress, ListenerTls, Name, Networks, Protocol, QueryValues, RateLimit, Route,
-    RuleBlock, Rules, Site, Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
+    AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders,
+    ForwardingHeaders, KeyPath, Listen, ListenAddress, ListenerTls, Name, Networks, OrFalse,
+    Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size, SocketKey,
+    TcpKeepalive, Transport, UnixClient, Upstream,
     forms::is_default,
     rules::Reference,
     units::{Bounded, NonZeroDuration},
@@ -41,7 +42,7 @@ pub struct Listener {
     pub upstreams: Option<Vec<Upstream>>,
     /// The listener's [routes](#listenerroute).
     ///
-    /// Default: none. Protocols: tcp, udp, http.
+    /// Default: none. Protocols: tcp, udp, http, dns.
     #[serde(default, rename = "route", skip_serializing_if = "is_default")]
     pub routes: Vec<Route>,
     /// The listener's [virtual hosts](#listenersite).
@@ -203,7 +204,7 @@ pub struct Listener {
     ///
     /// Default: none.
     pub deny: Option<Networks>,
-    /// Limits the rate of datagrams from each client.
+    /// Limits the rate of datagrams, or of DNS queries on any transport, from each client.
     ///
     /// Default: no limit. Protocols: udp, dns, ntp.
     pub rate_limit: Option<RateLimit>,
@@ -250,6 +251,16 @@ pub struct Listener {
     ///
     /// Default: loopback. Protocols: dns.
     pub allow_zone_operations: Option<Networks>,
+    /// [Caches the answers](dns.md#the-cache) of upstreams. It takes `true` or a
+    /// [table](#listeneranswer_cache).
+    ///
+    /// Default: `false`. Protocols: dns.
+    pub answer_cache: Option<OrFalse<Shorthand<AnswerCache>>>,
+    /// Whether the admin listener shows the [busiest clients and
+    /// names](dns.md#the-busiest-clients-and-names).
+    ///
+    /// Default: `false`. Protocols: dns.
+    pub track_busiest: Option<bool>,
 }
 
 impl Listener {
@@ -403,6 +414,10 @@ impl Listener {
 
     pub fn resend_budget(&self) -> u32 {
         self.resend_budget.map_or(10, Bounded::get)
+    }
+
+    pub fn answer_cache(&self) -> Option<AnswerCache> {
+        super::enabled(self.answer_cache.as_ref()).map(|settings| settings.0)
     }
 
     /// Returns whether the listener expects no replies from its upstreams.

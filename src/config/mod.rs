@@ -14,6 +14,7 @@ mod cache;
 mod client_access;
 mod defaults;
 mod dns;
+mod dns_settings;
 mod file_path;
 mod forms;
 mod health;
@@ -52,7 +53,8 @@ pub use address::{Endpoint, HostName, SourceAddress, UnixClient, UnixPath, Upstr
 pub use balance::{Balance, HashOn, Sticky};
 pub use cache::CacheZone;
 pub use defaults::{Defaults, nginx_default_rules};
-pub use dns::{DomainName, RecordType, ResponseCode};
+pub use dns::{DomainName, RecordType, ResponseCode, Zone};
+pub use dns_settings::{AnswerCache, ClientSubnet, DnsTransport, FixedAnswer, ListenerName};
 pub use file_path::FilePath;
 pub use forms::{OneOrMany, OrFalse, OrderedMap, Shorthand};
 pub use health::{Check, Health, Passive, Payload};

@@ -6,8 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
-    Balance, HashOn, Health, ListenSet, Name, NameServer, Networks, Passive, Protocol, Retry,
-    SourceAddress, Sticky, TcpKeepalive, Template, TlsSetting, UpstreamAddress, UpstreamTls,
+    Balance, ClientSubnet, DnsTransport, HashOn, Health, ListenSet, Name, NameServer, Networks,
+    Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive, Template, TlsSetting,
+    UpstreamAddress, UpstreamTls,
     forms::{
         FromShorthand, OneOrMany, OrFalse, Shorthand, TextOrTable, default_if_true, is_default,
     },
@@ -91,6 +92,16 @@ pub struct Pool {
     ///
     /// Default: `false`.
     pub tls: Option<TlsSetting>,
+    /// How DNS queries [reach the upstreams](dns.md#tcp-and-tls-to-upstreams). With `"same"`, a
+    /// query that came over UDP goes on over UDP. With `"tcp"`, every query goes over TCP.
+    ///
+    /// Default: `"tcp"` with `tls`, otherwise `"same"`.
+    pub transport: Option<DnsTransport>,
+    /// Adds the [client's subnet](dns.md#the-clients-subnet) to DNS queries. It takes `true` or a
+    /// [table](#poolnameclient_subnet).
+    ///
+    /// Default: `false`.
+    pub client_subnet: Option<OrFalse<Shorthand<ClientSubnet>>>,
     /// Sends each client's address to the upstream in a PROXY protocol header of version `"v1"` or
     /// `"v2"`. Datagrams need `"v2"`.
     ///
@@ -182,6 +193,12 @@ impl Pool {
     /// Returns the TLS settings for traffic, or `None` if it is not encrypted.
     pub fn tls(&self) -> Option<UpstreamTls> {
         self.tls.as_ref()?.settings()
+    }
+
+    /// Returns whether DNS queries from UDP clients go to the upstreams over TCP or TLS.
+    pub fn takes_dns_over_tcp_only(&self) -> bool {
+        self.transport == Some(DnsTransport::Tcp)
+            || self.tls.as_ref().is_some_and(|tls| *tls != TlsSetting::Off)
     }
 
     /// Returns the TLS settings for health checks. They are those for traffic, unless the checks

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AlpnName, CasedHeaderName, Condition, DropOddHeaders, HostPattern, MethodName, Name, Networks,
-    Pattern, Rules, SourceAddress, Templates,
+    AlpnName, CasedHeaderName, Condition, DropOddHeaders, FilePath, HostPattern, MethodName, Name,
+    Networks, Pattern, RecordType, Rules, SourceAddress, Templates, Zone,
     forms::{OneOrMany, OrderedMap, is_default},
 };
 
@@ -109,6 +109,23 @@ pub struct Route {
     ///
     /// Default: any. Protocols: tcp.
     pub alpn: Option<AlpnName>,
+    /// Matches a query for a name in this zone, or in any zone of a list. A zone includes its own
+    /// name and all names below it.
+    ///
+    /// Default: any. Protocols: dns.
+    pub zone: Option<OneOrMany<Zone>>,
+    /// A file that [lists more zones](dns.md#block-lists), one on each line.
+    ///
+    /// Default: none. Protocols: dns.
+    pub zones_from: Option<FilePath>,
+    /// Matches the type of a query, such as `"AAAA"`, or any type of a list.
+    ///
+    /// Default: any. Protocols: dns.
+    pub query_type: Option<OneOrMany<RecordType>>,
+    /// Matches a query from a client in these networks.
+    ///
+    /// Default: any. Protocols: dns.
+    pub client: Option<Networks>,
     /// The route matches only if this [condition](#conditions) is true.
     ///
     /// Default: always. Protocols: http, tcp, udp.
@@ -176,9 +193,14 @@ impl Route {
         }
     }
 
-    /// Returns whether the route matches on methods, headers or a `when` condition.
+    /// Returns whether the route matches on methods, headers, a query's type or client, or a `when`
+    /// condition.
     pub fn has_conditions(&self) -> bool {
-        self.methods.is_some() || !self.headers.is_empty() || self.when.is_some()
+        self.methods.is_some()
+            || !self.headers.is_empty()
+            || self.query_type.is_some()
+            || self.client.is_some()
+            || self.when.is_some()
     }
 }
 

@@ -3,15 +3,20 @@
 
 use std::fmt::Debug;
 
+use crate::config::ResponseCode;
 use crate::wire::{
     Parsed, client_hello as hello,
-    dns::{self, Message},
+    dns::{
+        self, Message,
+        edns::{self, Removal},
+    },
     ntp::{self, Packet, ServerStatus},
     proxy_protocol::{self as proxy, AddressPair, Header, SocketType},
 };
 
 /// Checks that a DNS message's name is safe to log, that hickory finds the same question in it, and
-/// that the REFUSED response to a query is valid and no larger than the query.
+/// that the REFUSED response to a query is valid and no larger than the query. Also checks
+/// that an edit of the OPT record leaves the message whole.
 pub fn dns(bytes: &[u8]) {
     let Some(message) = Message::parse(bytes) else {
         assert!(Message::query(bytes).is_err());
@@ -33,8 +38,22 @@ pub fn dns(bytes: &[u8]) {
         assert_eq!(name.as_deref(), message.name());
     }
 
+    let mut edited = bytes.to_vec();
+    for removal in [Removal::Subnet, Removal::OptRecord, Removal::HopByHopOptions] {
+        let length = edns::remove(&mut edited, removal);
+        edited.truncate(length);
+        assert_eq!(Message::parse(&edited).unwrap().is_complete(), message.is_complete());
+    }
+    dns::Transfer::new(message).handle_response(message);
+
     let Ok(query) = Message::query(bytes) else { return };
-    let mut refusal = query.refused_response();
+    if let Some((extended, removal)) = edns::add_subnet(query, "192.0.2.0/24".parse().unwrap()) {
+        assert!(Message::query(&extended).unwrap().edns().unwrap().subnet().is_some());
+        let mut restored = extended;
+        let length = edns::remove(&mut restored, removal);
+        assert!(bytes.starts_with(&restored[..length]));
+    }
+    let mut refusal = query.empty_response(ResponseCode::REFUSED.0);
     assert!(refusal.len() <= bytes.len() && !query.is_response_to(query));
     assert!(Message::query(&refusal).is_err());
     dns::set_id(&mut refusal, !query.id());

@@ -4,7 +4,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{CheckError, HealthCheck, unhealthy};
 use crate::{
-    config::{ProxyProtocol, ResponseCode},
+    config::{DnsTransport, ProxyProtocol, ResponseCode},
     net::dial::DialError,
     wire::dns::{self, Message},
 };
@@ -15,6 +15,7 @@ pub async fn check(health_check: &HealthCheck) -> Result<(), CheckError> {
     let query = dns::query(rand::random(), name.labels(), settings.query_type().0);
     // TLS, Unix sockets and version 1 of the PROXY protocol all rule out UDP.
     let needs_stream = health_check.dialler.tls.is_some()
+        || health_check.dns_transport == Some(DnsTransport::Tcp)
         || health_check.address.ip().is_none()
         || health_check.dialler.proxy_protocol == Some(ProxyProtocol::V1);
     let reply = if needs_stream {

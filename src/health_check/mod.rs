@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use schedule::HealthChecker;
 
 use crate::{
-    config::{self, Check, Endpoint, HostName, HttpVersion, UpstreamProtocol},
+    config::{self, Check, DnsTransport, Endpoint, HostName, HttpVersion, UpstreamProtocol},
     net::{channel::Channel, dial::DialError},
     upstream::{ClockSample, Dialler},
 };
@@ -35,6 +35,7 @@ struct HealthCheck {
     /// The default value of the `Host` header.
     authority: String,
     protocol: UpstreamProtocol,
+    dns_transport: Option<DnsTransport>,
     dialler: Dialler,
 }
 

@@ -71,6 +71,7 @@ impl HealthChecker {
                 host: member.host.clone(),
                 authority: member.authority(),
                 protocol: pool.config.check_protocol(),
+                dns_transport: pool.config.transport,
                 dialler: pool.check_dialler.clone(),
             };
             let key = Arc::as_ptr(&member.upstream);

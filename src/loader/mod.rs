@@ -15,6 +15,7 @@ mod tests;
 mod token;
 #[cfg(feature = "cli")]
 mod watch;
+mod zone_list;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -35,6 +36,7 @@ use self::referenced_files::{FileContents, ReferencedFiles};
 use crate::{
     config::{
         self, Admin, Config, FilePath, FileProblem, ListenAddress, PortPolicy, Problem, Report,
+        Zone,
     },
     nginx::{self, Severity, Translation},
     tls::Credentials,
@@ -85,6 +87,8 @@ pub struct LoadedConfig {
     pub credentials: Credentials,
     pub token: Option<Token>,
     pub passwords: HashMap<FilePath, Arc<Passwords>>,
+    /// The zones in each file that a `zones_from` names.
+    pub zone_lists: HashMap<FilePath, Arc<[Zone]>>,
     /// The SHA-256 of the main file, by which the admin listener identifies the config.
     pub sha256: Option<String>,
 }

@@ -1,4 +1,5 @@
-//! Reads the files that a config names: certificates, passwords, the admin token, nginx includes.
+//! Reads the files that a config names: certificates, passwords, the admin token, lists of zones
+//! and nginx includes.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -6,9 +7,9 @@ use std::{
     sync::Arc,
 };
 
-use super::{LoadedConfig, Passwords, Token, read};
+use super::{LoadedConfig, Passwords, Token, read, zone_list};
 use crate::{
-    config::{self, Config, FilePath, KeyPath, Problem},
+    config::{self, BlockKind, Config, FilePath, KeyPath, Problem, Zone},
     nginx,
     tls::Credentials,
 };
@@ -33,9 +34,10 @@ impl ReferencedFiles<'_> {
         let mut problems = unreadable_resolver_files(&config);
         let token = self.token(&config, &mut problems);
         let passwords = self.passwords(&config, &mut problems);
+        let zone_lists = self.zone_lists(&config, &mut problems);
         match Credentials::load(&config, &mut |file| self.read(file)) {
             Ok(credentials) if problems.is_empty() => {
-                Ok(LoadedConfig { config, credentials, token, passwords, sha256: None })
+                Ok(LoadedConfig { config, credentials, token, passwords, zone_lists, sha256: None })
             }
             Ok(_) => Err(problems),
             Err(tls_problems) => {
@@ -85,6 +87,35 @@ impl ReferencedFiles<'_> {
     fn read_htpasswd(&mut self, file: &FilePath) -> Result<Passwords, String> {
         let bytes = self.read(file)?;
         Passwords::parse(&bytes).map_err(|error| format!("{file}: {error}"))
+    }
+
+    /// Reads the file of each `zones_from`.
+    fn zone_lists(
+        &mut self,
+        config: &Config,
+        problems: &mut Vec<Problem>,
+    ) -> HashMap<FilePath, Arc<[Zone]>> {
+        let mut by_file = HashMap::new();
+        for block in config.rule_blocks() {
+            let BlockKind::Route(config::Route { zones_from: Some(file), .. }) = block.kind else {
+                continue;
+            };
+            if by_file.contains_key(file) {
+                continue;
+            }
+            match self.read_zone_list(file) {
+                Ok(zones) => {
+                    by_file.insert(file.clone(), zones.into());
+                }
+                Err(error) => problems.push(block.path.key("zones_from").problem(error)),
+            }
+        }
+        by_file
+    }
+
+    fn read_zone_list(&mut self, file: &FilePath) -> Result<Vec<Zone>, String> {
+        let bytes = self.read(file)?;
+        zone_list::parse(&bytes).map_err(|error| format!("{file}: {error}"))
     }
 
     /// Returns the file's contents, or an error that begins with its path.

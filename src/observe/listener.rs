@@ -86,7 +86,7 @@ impl DropReason {
             (Self::ConnectionLimit, "connection_limit", &[Tcp, Udp, Http, Dns]),
             (Self::ProxyHeader, "proxy_header", &[Tcp, Http, Udp, Dns, Ntp]),
             (Self::Handshake, "handshake", &[Tcp, Http, Dns]),
-            (Self::NoRoute, "no_route", &[Tcp, Udp]),
+            (Self::NoRoute, "no_route", &[Tcp, Udp, Dns]),
         ]
     };
 }

@@ -1,7 +1,6 @@
 //! Takes an accepted connection through its handshake and routing, and connects it to an upstream.
-//! The TCP proxy and DNS over streams both start here.
 
-use std::{borrow::Cow, net::IpAddr, sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use tokio::io::AsyncWriteExt;
 
@@ -28,8 +27,6 @@ use crate::{
 pub struct Connected {
     pub client: Channel,
     pub upstream: Channel,
-    /// The client's address.
-    pub ip: IpAddr,
     /// These count the connection against the listener, the upstream and the route's limits, until
     /// they are dropped.
     pub guards: (ConnectionSlot, ActiveGuard, Box<[Permit]>),
@@ -83,7 +80,6 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
     Some(Connected {
         client,
         upstream,
-        ip: addresses.client.ip(),
         guards: (connection_slot, active_guard, grants.permits.into()),
     })
 }

@@ -17,16 +17,21 @@ impl Listener {
     /// Returns whether `allow`, `deny` and `rate_limit` permit a datagram from `client`. A dropped
     /// datagram gets no reply, because its source address may be forged.
     pub(super) fn admits_datagram(&self, client: IpAddr, now: Instant) -> bool {
-        if !self.admits(client) {
-            return false;
-        }
+        self.admits(client) && self.is_within_rate_limit(client, now)
+    }
+
+    /// Applies `rate_limit` to a datagram or a DNS query, and counts a drop if it is over the limit.
+    pub(super) fn is_within_rate_limit(&self, client: IpAddr, now: Instant) -> bool {
         let Some((limit, table)) = self.config.rate_limit.zip(self.rates.as_ref()) else {
             return true;
         };
         let admitted = table.admit(client, limit, now);
         if !admitted {
             self.count_drops(DropReason::RateLimited, 1);
-            warn_throttled!(listener = %self.name, client = %client.to_canonical(), "dropped a datagram: the client is over the listener's `rate_limit`");
+            warn_throttled!(listener = %self.name, client = %client.to_canonical(), "dropped a datagram or a query: the client is over the listener's `rate_limit`");
+            if let Some(busiest) = &self.busiest {
+                busiest.count(client, None, now);
+            }
         }
         admitted
     }

@@ -1,11 +1,11 @@
 //! The data path: one proxy for each protocol. All of it runs on worker threads.
 //!
-//! The proxies are `tcp`, `udp`, `dns`, `ntp` and `http`, and none of them imports another. They
-//! share these modules:
+//! The proxies are `tcp`, `udp`, `dns`, `ntp` and `http`, and none of them imports another,
+//! except that `http` hands DNS over HTTPS to `dns`. They share these modules:
 //!
 //! - `accept`: connection limits, the PROXY header and the TLS handshake of a new connection.
 //! - `ingress`: a listener's `allow`, `deny` and `rate_limit`.
-//! - `connect`: routes a stream and dials its upstream, for `tcp` and `dns`.
+//! - `connect`: routes a stream and dials its upstream, for `tcp`.
 //! - `tunnel`: relays bytes with an idle timeout, for `tcp` and for HTTP upgrades.
 //! - `idle`: parks idle keep-alive connections, for `http`.
 //! - `datagram`: the receive loop and socket tables, for `udp`, `dns` and `ntp`.
@@ -36,7 +36,7 @@ use crate::{
     cache::Caches,
     config::{self, Name, Protocol},
     limits::{BufferQuotas, ConnectionCounter, RateTable},
-    observe::{DropReason, ListenerCounters, PerWorker, Traffic},
+    observe::{Busiest, DropReason, ListenerCounters, PerWorker, Traffic},
     router::Router,
     session::{Connection, ListenerContext, Session, SessionOutcome},
     tls::Terminator,
@@ -67,6 +67,10 @@ pub struct Listener {
     pub max_flows: usize,
     pub buffer_quotas: BufferQuotas,
     pub caches: Caches,
+    /// The DNS answers. They survive reloads for as long as `answer_cache` stays the same.
+    pub answer_cache: Option<Arc<dns::cache::AnswerCache>>,
+    /// The state of `track_busiest`.
+    pub busiest: Option<Arc<Busiest>>,
 }
 
 /// One worker's view of a [`Listener`]. Traffic refers to this, and so touches no reference count
@@ -89,7 +93,11 @@ pub type WorkerDrain = crate::runtime::Reloadable<Duration>;
 pub async fn serve_datagrams(sockets: Rc<datagram::Sockets>, live: Rc<LiveListener>) {
     let protocol = live.get().config.protocol;
     match protocol {
-        Protocol::Dns => datagram::serve(sockets, live, dns::udp::Dns::new).await,
+        Protocol::Dns => {
+            let listening = Rc::downgrade(&sockets);
+            let new_forwarder = |limit| dns::udp::Dns::new(limit, live.clone(), listening);
+            datagram::serve(sockets, live.clone(), new_forwarder).await
+        }
         Protocol::Ntp => datagram::serve(sockets, live, ntp::Ntp::new).await,
         Protocol::Udp | Protocol::Tcp | Protocol::Http => {
             datagram::serve(sockets, live, udp::Flows::new).await

@@ -14,7 +14,7 @@ use super::{
     table::RouteTable,
 };
 use crate::{
-    config::{self, Config, FilePath, Name, Networks, PathMatch, Rules, enabled},
+    config::{self, Config, FilePath, Name, Networks, PathMatch, Rules, Zone, enabled},
     limits::{LimitZone, Limiter},
     loader::Passwords,
     session::{AccessLogger, LogsId},
@@ -27,6 +27,7 @@ pub struct RouterInputs<'a> {
     pub pools: &'a BTreeMap<Name, Arc<Pool>>,
     pub limit_zones: &'a HashMap<Name, Arc<LimitZone>>,
     pub passwords: &'a HashMap<FilePath, Arc<Passwords>>,
+    pub zone_lists: &'a HashMap<FilePath, Arc<[Zone]>>,
     /// Returns the open access logs for a block of rules.
     pub logs: &'a dyn Fn(&Rules) -> Arc<[AccessLogger]>,
 }
@@ -122,6 +123,9 @@ impl Compiler<'_> {
     }
 
     fn handler(self, rules: &Rules) -> Handler {
+        if let Some(listener) = &rules.dns {
+            return Handler::Dns(listener.0.clone(), self.listener.body_timeout(rules));
+        }
         match (&rules.respond, &rules.redirect, &rules.files) {
             (Some(respond), ..) => Handler::Respond(Box::new(respond.0.clone())),
             (_, Some(redirect), _) => Handler::Redirect(redirect.0.clone()),
@@ -139,7 +143,7 @@ impl Compiler<'_> {
 
     /// Registers the access logs of `rules`. Neighbouring routes mostly have the same ones, and
     /// then share an entry.
-    fn logs(self, rules: &Rules) -> Option<LogsId> {
+    pub fn logs(self, rules: &Rules) -> Option<LogsId> {
         rules.logs().next()?;
         let mut all = self.logs.borrow_mut();
         let previous = all.last().map(|logs| logs.iter().map(|log| &log.config));

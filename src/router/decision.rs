@@ -94,9 +94,11 @@ impl Route {
             }
             Handler::Respond(respond) => Ok(render_response(respond, session)),
             // Validation allows these only for HTTP.
-            Handler::Redirect(_) | Handler::Files(_) | Handler::Php(..) | Handler::TryFiles(..) => {
-                Err(DropReason::NoRoute)
-            }
+            Handler::Redirect(_)
+            | Handler::Dns(..)
+            | Handler::Files(_)
+            | Handler::Php(..)
+            | Handler::TryFiles(..) => Err(DropReason::NoRoute),
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod compile;
 mod decision;
+mod dns;
 mod header_plan;
 pub mod path;
 mod pool_selector;
@@ -19,6 +20,7 @@ use std::{cell::RefCell, collections::HashMap, net::IpAddr, sync::Arc};
 use compile::Compiler;
 pub use compile::RouterInputs;
 pub use decision::Decision;
+pub use dns::{DnsAction, DnsRouter};
 pub use header_plan::{HeaderPlan, HeaderValue};
 pub use proxy::{Proxy, RequestPlan, ResponsePlan};
 pub use route::{Filter, Handler, Route};
@@ -32,13 +34,15 @@ use crate::{
         Protocol, Rules,
     },
     session::{AccessLogger, Needs, Session},
-    upstream::Pool,
+    upstream::{Pool, PoolId},
 };
 
 /// The compiled sites and routes of one listener.
 pub struct Router {
     /// The listener's own rules, with its routes.
     pub root: Route,
+    /// The routes of a dns listener, which `root` does not have.
+    pub dns: DnsRouter,
     /// The sites (virtual hosts), in the order of the config.
     pub sites: Vec<Site>,
     /// The sites that name a local address.
@@ -47,6 +51,7 @@ pub struct Router {
     other_sites: SiteTable,
     /// Every pool that the listener can forward to.
     pub pools: HashMap<Name, Arc<Pool>>,
+    pools_by_id: foldhash::HashMap<PoolId, Arc<Pool>>,
     /// The pool for traffic that matches no route.
     pub default_pool: Option<Arc<Pool>>,
     /// The access logs that routes refer to by their `LogsId`.
@@ -92,7 +97,9 @@ impl Router {
             ..listener.rules.clone()
         };
         let every_path = || PathMatch::SegmentPrefix(Vec::new());
-        let root = compiler.compile(&rules, every_path(), &listener.routes);
+        let routes = if listener.protocol == Protocol::Dns { &[] } else { &listener.routes[..] };
+        let root = compiler.compile(&rules, every_path(), routes);
+        let dns = DnsRouter::new(compiler, &rules);
         let sites = listener.sites.iter().map(|site| Site {
             name: site.name().into(),
             drop_odd_headers: site.drop_odd_headers,
@@ -131,6 +138,7 @@ impl Router {
         };
         Self {
             root,
+            dns,
             sites,
             sites_by_address,
             other_sites,
@@ -142,7 +150,16 @@ impl Router {
             has_limits: blocks
                 .iter()
                 .any(|block| block.rules.limits.as_ref().is_some_and(|limits| !limits.is_empty())),
+            pools_by_id: pools.values().map(|pool| (pool.id(), pool.clone())).collect(),
             pools,
+        }
+    }
+
+    /// Returns this generation of a pool, if the listener still uses it.
+    pub fn pool_with_id(&self, id: PoolId) -> Option<&Arc<Pool>> {
+        match &self.default_pool {
+            Some(pool) if pool.id() == id => Some(pool),
+            _ => self.pools_by_id.get(&id),
         }
     }
 

@@ -74,6 +74,8 @@ pub enum Handler {
     Respond(Box<Respond>),
     Redirect(Redirect),
     Files(Arc<Shorthand<Files>>),
+    /// DNS over HTTPS, with the name of the dns listener and the route's `body_timeout`.
+    Dns(Name, Duration),
 }
 
 /// One change to a response, whichever handler has produced it.

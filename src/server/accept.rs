@@ -1,6 +1,6 @@
 //! The accept loop. It spawns a task with the listener's proxy for each connection.
 
-use std::{io, rc::Rc, time::Duration};
+use std::{io, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
@@ -15,7 +15,11 @@ use crate::{
         descriptors,
     },
     observe::warn_throttled,
-    proxy::{OpenConnection, WorkerDrain, dns, http, tcp},
+    proxy::{
+        Listener, OpenConnection, WorkerDrain,
+        dns::{self, stream::StreamForwarders},
+        http, tcp,
+    },
     runtime::{TaskGroup, spawn},
 };
 
@@ -24,13 +28,21 @@ use crate::{
 pub struct Acceptor {
     connections: Rc<TaskGroup>,
     http: Rc<http::WorkerState>,
+    dns: Rc<StreamForwarders>,
     drain: Rc<WorkerDrain>,
 }
 
 impl Acceptor {
     pub fn new() -> Self {
         let drain = WorkerDrain::new(Duration::ZERO);
-        Self { connections: Rc::default(), http: http::WorkerState::new(drain.clone()), drain }
+        let dns = Rc::<StreamForwarders>::default();
+        let http = http::WorkerState::new(drain.clone(), dns.clone());
+        Self { connections: Rc::default(), http, dns, drain }
+    }
+
+    /// Switches the state that connections share to a new generation of the config.
+    pub fn reload(&self, listeners: &[Arc<Listener>]) {
+        self.dns.reload(listeners);
     }
 
     /// Accepts connections until the future is dropped. Pauses while file descriptors are short.
@@ -97,7 +109,9 @@ impl Acceptor {
         // An `async` block in place of `map` would store the future twice.
         match listener.config.protocol {
             Protocol::Http => spawn(http::serve(accepted, open, live, self.http.clone())),
-            Protocol::Dns => spawn(dns::stream::serve(accepted, live).map(|()| drop(open))),
+            Protocol::Dns => {
+                spawn(dns::stream::serve(accepted, live, self.dns.clone()).map(|()| drop(open)))
+            }
             Protocol::Tcp | Protocol::Udp | Protocol::Ntp => {
                 spawn(tcp::serve(accepted, live, self.drain.clone()).map(|()| drop(open)))
             }

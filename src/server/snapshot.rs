@@ -18,8 +18,8 @@ use crate::{
     config::{self, Config, Name, Protocol, SocketKey, Transport},
     limits::{BufferQuotas, LimitZone, RateTable},
     loader::LoadedConfig,
-    observe::{PerWorker, warn_throttled},
-    proxy::Listener,
+    observe::{Busiest, PerWorker, warn_throttled},
+    proxy::{Listener, dns::cache::AnswerCache},
     router::{Router, RouterInputs},
     session::{ListenerContext, Maps},
     upstream::{Pool, PoolContext},
@@ -58,7 +58,7 @@ impl ProcessLimits {
 impl Snapshot {
     /// Compiles a validated config, and takes over the state of `previous` where it still applies.
     pub fn new(
-        LoadedConfig { config, passwords, .. }: &LoadedConfig,
+        LoadedConfig { config, passwords, zone_lists, .. }: &LoadedConfig,
         previous: &Self,
         maps: &Arc<Maps>,
         pool_context: PoolContext<'_>,
@@ -81,6 +81,7 @@ impl Snapshot {
             pools: &snapshot.pools,
             limit_zones: &snapshot.limit_zones,
             passwords,
+            zone_lists,
             logs: &|rules| logs.loggers_for(rules, config),
         };
         let old = |name: &Name| previous.listener_named(name).or(renamed.get(name).copied());
@@ -160,6 +161,8 @@ impl Snapshot {
                 max_flows: flow_budget.max_flows(&name, config).max(1),
                 buffer_quotas: snapshot.buffer_quotas.clone(),
                 caches: snapshot.caches.clone(),
+                answer_cache: next_answer_cache(old, config, limits.workers),
+                busiest: next_busiest(old, config, limits.workers),
             });
             snapshot.by_name.insert(name, listener.clone());
             snapshot.by_socket.extend(config.sockets().map(|socket| (socket, listener.clone())));
@@ -256,6 +259,30 @@ impl Snapshot {
             other.listener_named(&listener.name).map(binding) != Some(binding(listener))
         })
     }
+}
+
+fn next_answer_cache(
+    old: Option<&Arc<Listener>>,
+    config: &config::Listener,
+    workers: NonZeroUsize,
+) -> Option<Arc<AnswerCache>> {
+    let settings = config.answer_cache()?;
+    match old.and_then(|old| old.answer_cache.as_ref()) {
+        Some(cache) if cache.settings == settings => Some(cache.clone()),
+        _ => Some(Arc::new(AnswerCache::new(settings, workers))),
+    }
+}
+
+fn next_busiest(
+    old: Option<&Arc<Listener>>,
+    config: &config::Listener,
+    workers: NonZeroUsize,
+) -> Option<Arc<Busiest>> {
+    if config.track_busiest != Some(true) {
+        return None;
+    }
+    let kept = old.and_then(|old| old.busiest.clone());
+    Some(kept.unwrap_or_else(|| Arc::new(Busiest::new(workers))))
 }
 
 /// One UDP port's equal share of the limit on open files. Each flow takes a descriptor, so without

@@ -178,6 +178,7 @@ impl Worker {
     /// sockets. A socket whose protocol has changed gets a new task.
     async fn reload(&mut self, opened: Vec<(SocketKey, NewSocket)>) {
         let snapshot = self.snapshot.load_full();
+        self.acceptor.reload(&snapshot.listeners);
         let mut unserved: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();
         for (key, served) in std::mem::take(&mut self.sockets) {

@@ -140,6 +140,15 @@ impl RecvBatch {
         Ok(())
     }
 
+    /// Calls `edit` with the payload of each datagram from index `first` on. It returns how many
+    /// bytes of the payload to keep.
+    pub fn edit_from(&mut self, first: usize, mut edit: impl FnMut(&mut [u8]) -> usize) {
+        let slots = self.payloads.chunks_exact_mut(SLOT_SIZE);
+        for ((_, length), slot) in self.received.iter_mut().zip(slots).skip(first) {
+            *length = edit(&mut slot[..*length]).min(*length);
+        }
+    }
+
     pub fn datagrams(&mut self) -> impl Iterator<Item = Datagram<'_>> {
         let slots = self.payloads.chunks_exact_mut(SLOT_SIZE);
         self.received

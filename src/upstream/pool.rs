@@ -197,7 +197,11 @@ impl Pool {
     }
 
     pub fn find(&self, address: SocketAddr) -> Option<&Arc<Upstream>> {
-        self.by_address.get(&Endpoint::Ip(address)).map(|&index| &self.members[index].upstream)
+        self.find_at(&Endpoint::Ip(address))
+    }
+
+    pub(super) fn find_at(&self, address: &Endpoint) -> Option<&Arc<Upstream>> {
+        self.by_address.get(address).map(|&index| &self.members[index].upstream)
     }
 
     /// Returns the port to dial for a client that connected to `listener_port`, if `same_port`

@@ -1,21 +1,19 @@
 use std::{
     collections::HashSet,
-    io::{Read, Write},
-    net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket},
-    sync::mpsc,
+    net::{Ipv4Addr, SocketAddr, UdpSocket},
     time::Duration,
 };
 
 use crate::kit::{
     dns::{
-        A, AAAA, AXFR, DnsUpstream, Mood, REFUSED, SERVFAIL, answer, ask, framed, query,
-        read_frame, response, with_opcode,
+        A, AAAA, AXFR, DnsUpstream, Mood, REFUSED, SERVFAIL, answer, ask, query, response,
+        with_opcode,
     },
     *,
 };
 
 /// No health checks, so that only the data path can act.
-fn unchecked(upstreams: &[SocketAddr], listener_keys: &str) -> (Balancer, UdpClient) {
+pub fn unchecked(upstreams: &[SocketAddr], listener_keys: &str) -> (Balancer, UdpClient) {
     let front = free_address();
     let config =
         pooled_listener("dns", front) + listener_keys + &pool(upstreams) + "health.check = 'none'";
@@ -23,7 +21,7 @@ fn unchecked(upstreams: &[SocketAddr], listener_keys: &str) -> (Balancer, UdpCli
 }
 
 /// Keeps a stall of the machine from looking like a slow upstream.
-const PATIENT: &str = "resend_after = '1m'\nresponse_timeout = '1m'\n";
+pub const PATIENT: &str = "resend_after = '1m'\nresponse_timeout = '1m'\n";
 
 #[test]
 fn each_query_is_balanced_by_itself() {
@@ -340,124 +338,36 @@ fn clients_and_upstreams_of_both_families_mix() {
     }
 }
 
-/// Answers queries over TCP in pairs, the second first, until the input ends.
-fn swapping_server() -> TcpUpstream {
-    TcpUpstream::scripted(|mut stream| {
-        loop {
-            let pair = [read_frame(&stream)?, read_frame(&stream)?];
-            for query in pair.iter().rev() {
-                stream.write_all(&framed(&[answer(query, "a"), noise(30_000)].concat()))?;
-            }
-        }
-    })
-}
-
 #[test]
-fn pipelined_queries_over_tcp_pass_whole_however_they_are_cut() {
-    let upstream = swapping_server();
-    let (_balancer, client) = unchecked(&[upstream.address], "");
-    let mut stream = connect(client.target);
-    let bytes: Vec<_> = (0..200).flat_map(|id| framed(&query(id, "x.test", A))).collect();
-    bytes.chunks(7).for_each(|piece| stream.write_all(piece).unwrap());
-    stream.shutdown(std::net::Shutdown::Write).unwrap();
-    for id in 0..200 {
-        assert!(
-            read_frame(&stream).unwrap()
-                == [answer(&query(id ^ 1, "x.test", A), "a"), noise(30_000)].concat()
-        );
-    }
-    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
-}
-
-#[test]
-fn over_tcp_a_transfer_cannot_hide_among_queries_and_nonsense_ends_the_connection() {
-    let upstream = swapping_server();
-    let (balancer, client) = unchecked(&[upstream.address], "allow_zone_operations = []");
-    let mut stream = connect(client.target);
-    let messages = [
-        query(1, "x.test", A),
-        query(2, "test", AXFR),
-        query(3, "x.test", A),
-        vec![1, 2, 3],
-        query(4, "x.test", A),
-    ];
-    stream.write_all(&messages.each_ref().map(|message| framed(message)).concat()).unwrap();
-    let mut replies: Vec<_> =
-        std::iter::from_fn(|| read_frame(&stream).ok()).map(|reply| (reply[1], reply[3])).collect();
-    replies.sort_unstable();
-    assert_eq!(replies, [(1, 0), (2, REFUSED), (3, 0)]);
-    assert_eq!((balancer.drops("zone_operation"), balancer.drops("malformed")), (1, 1));
-}
-
-/// The test plays the upstream, on the second of the streams.
-fn over_tcp() -> (Balancer, TcpStream, TcpStream) {
-    let (hand_over, streams) = mpsc::channel();
-    let upstream =
-        TcpUpstream::scripted(move |stream| hand_over.send(stream).map_err(std::io::Error::other));
-    let (balancer, client) = unchecked(&[upstream.address], "idle_timeout = '1h'");
-    let client = connect(client.target);
-    (balancer, client, streams.recv_timeout(PATIENCE).unwrap())
-}
-
-#[test]
-fn after_nonsense_the_upstream_hears_of_no_end_until_it_has_answered() {
-    let (balancer, mut client, mut server) = over_tcp();
-    let asked = query(1, "x.test", A);
-    client.write_all(&[framed(&asked), framed(&[1, 2, 3])].concat()).unwrap();
-    assert_eq!(read_frame(&server).unwrap(), asked);
-    until("the nonsense is counted", || balancer.drops("malformed") == 1);
-    server.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
-    assert!(server.read(&mut [0]).is_err(), "the end came before the answer");
-
-    server.write_all(&framed(&answer(&asked, "a"))).unwrap();
-    assert_eq!(read_frame(&client).unwrap(), answer(&asked, "a"));
-    server.set_read_timeout(Some(PATIENCE)).unwrap();
-    assert_eq!(server.read(&mut [0]).unwrap(), 0);
-}
-
-#[test]
-fn a_slow_tcp_client_gets_its_answers_even_if_more_of_its_bytes_stay_unread() {
-    let (balancer, mut client, mut server) = over_tcp();
-    let asked = framed(&query(1, "x.test", A));
-    client.write_all(&[asked.repeat(5), framed(&[1, 2, 3])].concat()).unwrap();
-    until("the nonsense is counted", || balancer.drops("malformed") == 1);
-    client.write_all(&asked).unwrap();
-    // More than the client's window, so that some is still ours when we close.
-    let long = [answer(&asked[2..], "a"), noise(60_000)].concat();
-    for _ in 0..5 {
-        read_frame(&server).unwrap();
-        server.write_all(&framed(&long)).unwrap();
-    }
-    drop(server);
-    until("it is closed", || balancer.metric("evenkeel_listener_open_connections") == 0);
-    assert_eq!(std::iter::from_fn(|| read_frame(&client).ok()).count(), 5);
-}
-
-#[test]
-fn a_tcp_client_that_a_reload_denies_is_served_no_more() {
-    let (upstream, front) = (swapping_server(), free_address());
-    let config = |keys: &str| {
-        pooled_listener("dns", front) + keys + &pool(&[upstream.address]) + "health.check = 'none'"
+fn a_reply_with_an_extended_error_and_no_question_is_delivered() {
+    let upstream = DnsUpstream::named("a");
+    let (_balancer, client) = unchecked(&[upstream.address], PATIENT);
+    let bad_version = |id: &[u8]| {
+        [id, &[0x80, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 41, 4, 208, 1, 0, 0, 0, 0, 0]].concat()
     };
-    let balancer = Balancer::start(&config(""));
-    let (mut stream, pair) = (connect(front), framed(&query(1, "x.test", A)).repeat(2));
-    stream.write_all(&pair).unwrap();
-    (0..2).for_each(|_| drop(read_frame(&stream).unwrap()));
-    balancer.reload(&config("deny = ['127.0.0.1']"));
-    stream.write_all(&pair).unwrap();
-    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    client.send(&query(7, "held.test", A));
+    let held = upstream.nth(0);
+    held.reply(&bad_version(&held.payload[..2]));
+    assert_eq!(client.receive(), bad_version(&[0, 7]));
 }
 
 #[test]
-fn an_idle_tcp_client_is_timed_out_and_does_not_hold_up_the_exit() {
-    let upstream = swapping_server();
-    let (_balancer, client) = unchecked(&[upstream.address], "idle_timeout = '300ms'");
-    assert_eq!(connect(client.target).read(&mut [0]).unwrap(), 0);
+fn the_admin_listener_shows_the_busiest_clients_and_names_only_if_asked_to() {
+    let upstream = DnsUpstream::named("a");
+    let (silent, _) = unchecked(&[upstream.address], "");
+    assert_eq!(get(silent.admin, "/busiest").status(), 404);
 
-    let (mut balancer, client) =
-        unchecked(&[upstream.address], "idle_timeout = '1h'\n[shutdown]\ntimeout = '1h'");
-    let _idle = connect(client.target);
-    until("it is accepted", || balancer.metric("evenkeel_listener_open_connections") == 1);
-    balancer.process.signal(rustix::process::Signal::TERM);
-    assert_eq!(balancer.process.finish().status.code(), Some(0));
+    let (balancer, client) = unchecked(&[upstream.address], "name = 'dns'\ntrack_busiest = true");
+    let other = UdpClient::between(Ipv4Addr::new(127, 0, 0, 2).into(), client.target);
+    for (client, name) in [(&client, "rare.test"), (&other, "Busy.test"), (&other, "busy.TEST")] {
+        ask(client, name);
+    }
+    let report: serde_json::Value =
+        serde_json::from_str(&get(balancer.admin, "/busiest").text()).unwrap();
+    let expected = serde_json::json!({ "dns": {
+        "queries": 3,
+        "clients": [{ "client": "127.0.0.2", "queries": 2 }, { "client": "127.0.0.1", "queries": 1 }],
+        "names": [{ "name": "busy.test.", "queries": 2 }, { "name": "rare.test.", "queries": 1 }],
+    }});
+    assert_eq!(report, expected);
 }

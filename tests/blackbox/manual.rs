@@ -24,6 +24,7 @@ fn check(config: &str) -> Finished {
     fs::write(launch.directory.path().join("shop.pem"), shop.cert + &shop.key).unwrap();
     fs::write(launch.directory.path().join("admin.token"), "0123456789abcdef").unwrap();
     fs::write(launch.directory.path().join("users.htpasswd"), "a:{PLAIN}b").unwrap();
+    fs::write(launch.directory.path().join("blocked.txt"), "ads.example").unwrap();
     fs::write(launch.path(), config).unwrap();
     Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(launch.path()))
 }
@@ -82,9 +83,9 @@ fn the_documented_metrics_are_the_real_ones() {
             &[if protocol == "ntp" { clock.address } else { free_address() }],
         )
     });
-    let balancer = tls::Authority::new().launch().start(
-        &(config.concat() + &listener("http", free_address(), &[free_address()]) + tls::KEYS),
-    );
+    let with_tls = listener("dns", free_address(), &[free_address()]) + tls::KEYS;
+    let config = config.concat() + &with_tls + "answer_cache = true\n[cache.pages]";
+    let balancer = tls::Authority::new().launch().start(&config);
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/monitoring.md"));
     let real: BTreeSet<_> = metrics

@@ -1,19 +1,29 @@
 //! Builds DNS messages byte by byte, and provides a mock DNS upstream.
 
 use std::{
-    io::{self, Read},
+    io::{self, Read, Write},
     net::SocketAddr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use super::{UdpClient, UdpUpstream, free_address, udp::Request};
+use super::{TcpUpstream, UdpClient, UdpUpstream, free_address, udp::Request};
 
 pub const A: u16 = 1;
+pub const SOA: u16 = 6;
 pub const AAAA: u16 = 28;
 pub const AXFR: u16 = 252;
 
 pub const SERVFAIL: u8 = 2;
+pub const NXDOMAIN: u8 = 3;
 pub const REFUSED: u8 = 5;
+
+// Where the header has the low byte of each section's number of records.
+pub const ANSWER: usize = 7;
+pub const AUTHORITY: usize = 9;
+pub const ADDITIONAL: usize = 11;
 
 pub fn query(id: u16, name: &str, record_type: u16) -> Vec<u8> {
     let mut message = [&id.to_be_bytes()[..], &[1, 0, 0, 1, 0, 0, 0, 0, 0, 0]].concat();
@@ -49,11 +59,50 @@ pub fn answer(query: &[u8], text: &str) -> Vec<u8> {
 #[track_caller]
 pub fn ask(client: &UdpClient, name: &str) -> String {
     let query = query(fastrand::u16(..), name, A);
-    let reply = client.exchange(&query);
+    text_of(&query, &client.exchange(&query))
+}
+
+/// Like [`ask`], over TCP or TLS.
+#[track_caller]
+pub fn ask_over(stream: &mut (impl Read + Write), name: &str) -> String {
+    let query = query(fastrand::u16(..), name, A);
+    text_of(&query, &exchange(stream, &query))
+}
+
+#[track_caller]
+pub fn exchange(stream: &mut (impl Read + Write), query: &[u8]) -> Vec<u8> {
+    stream.write_all(&framed(query)).unwrap();
+    read_frame(stream).unwrap()
+}
+
+#[track_caller]
+fn text_of(query: &[u8], reply: &[u8]) -> String {
     let text =
         String::from_utf8_lossy(reply.get(query.len() + 13..).unwrap_or_default()).into_owned();
-    assert_eq!(reply, answer(&query, &text));
+    assert_eq!(reply, answer(query, &text));
     text
+}
+
+/// Appends a record for the question's name to `section`, which must be the last one with records.
+pub fn with_record(message: &[u8], section: usize, kind: u16, ttl: u32, data: &[u8]) -> Vec<u8> {
+    let length = u16::try_from(data.len()).unwrap().to_be_bytes();
+    let fields = [&[0xc0, 12][..], &kind.to_be_bytes(), &[0, 1], &ttl.to_be_bytes(), &length];
+    let mut message = [message, &fields.concat(), data].concat();
+    message[section] += 1;
+    message
+}
+
+/// Appends an OPT record. `flags` is the byte that has the DO bit.
+pub fn with_edns(message: &[u8], flags: u8, options: &[u8]) -> Vec<u8> {
+    let length = options.len().try_into().unwrap();
+    let mut message = [message, &[0, 0, 41, 4, 208, 0, 0, flags, 0, 0, length], options].concat();
+    message[ADDITIONAL] += 1;
+    message
+}
+
+/// Returns the data of an SOA record.
+pub fn soa(negative_ttl: u32) -> Vec<u8> {
+    [&[0; 18][..], &negative_ttl.to_be_bytes()].concat()
 }
 
 /// Prepends the two-byte length that a message has over TCP.
@@ -123,5 +172,39 @@ impl DnsUpstream {
     pub fn nth(&self, index: usize) -> Request {
         super::until("the upstream has the query", || self.state.lock().unwrap().1.len() > index);
         self.seen().swap_remove(index)
+    }
+}
+
+/// A mock DNS upstream on TCP. It answers with its name until it is frozen.
+pub struct DnsStreamUpstream {
+    pub address: SocketAddr,
+    is_frozen: Arc<AtomicBool>,
+    connections: Arc<AtomicUsize>,
+    _server: TcpUpstream,
+}
+
+impl DnsStreamUpstream {
+    pub fn named(name: &'static str) -> Self {
+        let (is_frozen, connections) =
+            (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
+        let (frozen, count) = (is_frozen.clone(), connections.clone());
+        let server = TcpUpstream::scripted(move |mut stream| {
+            count.fetch_add(1, Relaxed);
+            loop {
+                let query = read_frame(&stream)?;
+                if !frozen.load(Relaxed) {
+                    stream.write_all(&framed(&answer(&query, name)))?;
+                }
+            }
+        });
+        Self { address: server.address, is_frozen, connections, _server: server }
+    }
+
+    pub fn freeze(&self) {
+        self.is_frozen.store(true, Relaxed);
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
     }
 }

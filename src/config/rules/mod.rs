@@ -47,7 +47,7 @@ use serde::{Deserialize, Serialize};
 pub use step::{AfterStep, Step};
 
 use super::{
-    AccessLog, Bounded, LimitRef, Name, Networks,
+    AccessLog, Bounded, FixedAnswer, LimitRef, ListenerName, Name, Networks,
     Protocol::{self, Dns, Http, Ntp, Tcp, Udp},
     Retry, Size, Template, UpgradeName,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand, templated},
@@ -137,6 +137,16 @@ rules! {
         ///
         /// Protocols: http.
         [Http] try_files: Arc<Files>,
+        /// Serves [DNS over HTTPS](dns.md#dns-over-https). It takes the name of the dns listener
+        /// that answers the queries.
+        ///
+        /// Protocols: http.
+        [Http] dns: ListenerName,
+        /// Gives a [fixed answer](dns.md#routes): a response code such as `"REFUSED"`, an IP
+        /// address, or a list of addresses.
+        ///
+        /// Protocols: dns.
+        [Dns] answer: Arc<OneOrMany<FixedAnswer>>,
     }
     NotInherited {
         /// A list of [steps](#steps), which test conditions, set variables and rewrite the request.
@@ -422,7 +432,7 @@ rules! {
         /// Default: `"5s"`. Protocols: tcp, http, dns.
         [Tcp, Http, Dns] connect_timeout: NonZeroDuration,
         /// For http, the time that an upstream gets to begin its response, counted from the last
-        /// byte of the request that it accepted. For dns over UDP, for ntp, and for udp with
+        /// byte of the request that it accepted. For dns, for ntp, and for udp with
         /// `replies`, how long to wait for a reply.
         ///
         /// Default: `idle_timeout` for http; otherwise `"5s"`, or `idle_timeout` if that is

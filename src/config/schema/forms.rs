@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
 use crate::config::{
-    Bounded, Condition, DropOddHeaders, InternalTarget, Listen, ListenAddress, Name, PageStatus,
-    Percent, RecordType, ResponseCode, Size, Status, TcpKeepalive, TlsSetting, TlsVersion,
-    Upstream, UpstreamTls,
+    Bounded, Condition, DropOddHeaders, FixedAnswer, InternalTarget, Listen, ListenAddress, Name,
+    PageStatus, Percent, RecordType, ResponseCode, Size, Status, TcpKeepalive, TlsSetting,
+    TlsVersion, Upstream, UpstreamTls,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand},
     health::{Payload, PayloadTable},
     http::StatusRange,
@@ -49,6 +49,7 @@ written_as! {
     impl for ListenAddress: |_| { "type": ["string", "integer"] };
     impl for RecordType: |_| { "type": ["string", "integer"] };
     impl for ResponseCode: |_| { "type": ["string", "integer"] };
+    impl for FixedAnswer: |_| { "type": ["string", "integer"] };
     impl for StatusRange: |_| { "type": ["string", "integer"] };
     impl for Upstream: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<UpstreamTable>()] };
     impl for Payload: |types| { "anyOf": [{ "type": "string" }, types.subschema_for::<PayloadTable>()] };

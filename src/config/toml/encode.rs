@@ -5,15 +5,15 @@ use serde::{Serialize, Serializer};
 use toml::Value;
 
 use crate::config::{
-    AccessLog, AllowedOrigin, AlpnName, AuthRequest, BasicAuth, BodyType, BufferBody,
-    BufferResponse, Caching, CasedHeaderName, Charset, Compression, ConfigDuration, Cors,
-    DomainName, DropOddHeaders, Expires, Files, HashOn, HeaderMatch, HostPattern, InternalTarget,
-    KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror,
-    NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern,
-    Percent, Php, Rate, RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode,
-    RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Template, Ttl, UpstreamAddress,
-    forms::FromShorthand, health::RequestPath, http::HostHeader, root::Version,
-    variable::VariableDefinition,
+    AccessLog, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth, BodyType, BufferBody,
+    BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet, Compression, ConfigDuration,
+    Cors, DomainName, DropOddHeaders, Expires, Files, FixedAnswer, HashOn, HeaderMatch,
+    HostPattern, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing,
+    MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration, OneOrMany, OrFalse,
+    OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource, RecordType, Redirect,
+    Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Template,
+    Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath, http::HostHeader,
+    root::Version, variable::VariableDefinition,
 };
 
 /// Implements `Serialize` for each type, as the value that its closure returns.
@@ -59,6 +59,10 @@ written_as! {
 
     RecordType: |record_type| name_or_number(record_type.to_string(), "TYPE", record_type.0);
     ResponseCode: |code| name_or_number(code.to_string(), "RCODE", code.0.into());
+    FixedAnswer: |answer| match answer {
+        FixedAnswer::Code(code) => name_or_number(code.to_string(), "RCODE", code.0.into()),
+        FixedAnswer::Address(address) => address.to_string().into(),
+    };
     Percent: |percent| match percent.0 % 100 {
         0 => Value::from(percent.0 / 100),
         _ => Value::from(f64::from(percent.0) / 100.0),
@@ -161,12 +165,14 @@ macro_rules! shorthands {
 
 shorthands! {
     AccessLog: |log| log.format?;
+    AnswerCache: |_| true;
     AuthRequest: |auth| &auth.to;
     BasicAuth: |auth| &auth.file;
     BufferBody: |_| true;
     BufferResponse: |_| true;
     Caching: |caching| &caching.name;
     Charset: |charset| &charset.name;
+    ClientSubnet: |_| true;
     Compression: |_| true;
     Cors: |cors| cors.origins.first()?;
     Files: |files| files.root.as_ref()?;

@@ -71,7 +71,7 @@ pub const LISTENER_KEYS: &[ScopedKey<Listener, Protocol>] = &[
     key("preserve_header_case", &[Http], |listener| listener.preserve_header_case.is_some()),
     key("dot_segments", &[Http], |listener| listener.dot_segments.is_some()),
     key("forwarding_headers", &[Http], |listener| listener.forwarding_headers.is_some()),
-    key("route", &[Tcp, Udp, Http], |listener| !listener.routes.is_empty()),
+    key("route", &[Tcp, Udp, Http, Dns], |listener| !listener.routes.is_empty()),
     key("rate_limit", &[Udp, Dns, Ntp], |listener| listener.rate_limit.is_some()),
     key("receive_buffer", &[Udp, Dns, Ntp], |listener| listener.receive_buffer.is_some()),
     key("send_buffer", &[Udp, Dns, Ntp], |listener| listener.send_buffer.is_some()),
@@ -82,6 +82,8 @@ pub const LISTENER_KEYS: &[ScopedKey<Listener, Protocol>] = &[
     key("resend_after", &[Dns], |listener| listener.resend_after.is_some()),
     key("resend_budget", &[Dns], |listener| listener.resend_budget.is_some()),
     key("allow_zone_operations", &[Dns], |listener| listener.allow_zone_operations.is_some()),
+    key("answer_cache", &[Dns], |listener| listener.answer_cache.is_some()),
+    key("track_busiest", &[Dns], |listener| listener.track_busiest.is_some()),
 ];
 
 pub const ROUTE_KEYS: &[ScopedKey<Route, Protocol>] = &[
@@ -95,6 +97,12 @@ pub const ROUTE_KEYS: &[ScopedKey<Route, Protocol>] = &[
     key("headers", &[Http], |route| !route.headers.is_empty()),
     key("name", &[Http], |route| route.name.is_some()),
     key("internal", &[Http], |route| route.internal),
+    key("when", &[Http, Tcp, Udp], |route| route.when.is_some()),
+    key("route", &[Http, Tcp, Udp], |route| !route.routes.is_empty()),
+    key("zone", &[Dns], |route| route.zone.is_some()),
+    key("zones_from", &[Dns], |route| route.zones_from.is_some()),
+    key("query_type", &[Dns], |route| route.query_type.is_some()),
+    key("client", &[Dns], |route| route.client.is_some()),
     key("alpn", &[Tcp], |route| route.alpn.is_some()),
     key("proxy_protocol_trusted", &[Tcp], |route| route.proxy_protocol_trusted.is_some()),
 ];

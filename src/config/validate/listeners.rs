@@ -37,6 +37,7 @@ impl Validator<'_> {
                 self.listener_tls(&path.key("tls"), tls, listener.protocol);
             }
             self.rule_blocks(&path, listener);
+            self.dns_routes(&path, listener);
             self.no_loop(&path, listener, &local_upstreams);
         }
     }

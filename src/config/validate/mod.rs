@@ -6,6 +6,7 @@
 mod access;
 mod addresses;
 mod applications;
+mod dns;
 mod health;
 pub(super) mod key_scope;
 mod listeners;

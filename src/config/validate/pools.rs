@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::Validator;
 use crate::config::{
-    HashOn, Health, KeyPath, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress, TlsSetting,
-    Transport, Upstream, UpstreamAddress, UpstreamProtocol, enabled, problem::alternatives,
+    HashOn, Health, KeyPath, Listener, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress,
+    TlsSetting, Transport, Upstream, UpstreamAddress, UpstreamProtocol, enabled,
+    problem::alternatives,
 };
 
 /// The protocols and transports of the listeners that use one pool, each listed once.
@@ -33,6 +34,7 @@ impl<'a> Validator<'a> {
             self.connection_settings(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
             self.gateway_settings(&path, pool);
+            self.dns_pool(&path, pool, &protocols);
             self.passive_health(&path.key("passive"), &pool.passive);
             let check_for = |protocol| pool.health.check(protocol);
             if let Some(check) =
@@ -51,7 +53,8 @@ impl<'a> Validator<'a> {
                 if !users.protocols.contains(&listener.protocol) {
                     users.protocols.push(listener.protocol);
                 }
-                for transport in listener.transports() {
+                let settings = self.config.pools.get(pool);
+                for transport in upstream_transports(listener, settings) {
                     if !users.transports.contains(transport) {
                         users.transports.push(*transport);
                     }
@@ -319,6 +322,17 @@ impl<'a> Validator<'a> {
         );
         self.reject(path, message);
         None
+    }
+}
+
+/// Returns the transports over which `listener` reaches the upstreams of `pool`.
+fn upstream_transports(listener: &Listener, pool: Option<&Pool>) -> &'static [Transport] {
+    // A pool with `address` needs a client's connection to resolve it for.
+    let is_tcp_only = |pool: &Pool| pool.takes_dns_over_tcp_only() && pool.address.is_none();
+    if listener.protocol == Protocol::Dns && pool.is_some_and(is_tcp_only) {
+        &[Transport::Tcp]
+    } else {
+        listener.transports()
     }
 }
 

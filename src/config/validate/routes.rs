@@ -56,7 +56,7 @@ impl Validator<'_> {
                         format!("another route is named `{name}`; give each its own `name`");
                     self.reject(path, message);
                 }
-            } else if !route.has_conditions() {
+            } else if !route.has_conditions() && listener.protocol != Protocol::Dns {
                 let is_unique = route
                     .hosts()
                     .all(|host| matches.insert((host, route.path_match(), &route.alpn)));

@@ -59,6 +59,7 @@ impl Validator<'_> {
         self.files(&path.key("files"), rules.files.as_deref().map(|files| &files.0));
         self.files(&path.key("try_files"), rules.try_files.as_deref());
         self.application_settings(path, rules);
+        self.dns_actions(path, rules);
         self.steps(path, rules.steps(), protocol);
         self.access_control(path, rules, *kind, listener);
     }
@@ -283,7 +284,10 @@ impl Validator<'_> {
 
 /// Returns whether these rules answer by themselves, without an upstream.
 fn answers_locally(rules: &Rules) -> bool {
-    rules.respond.is_some() || rules.redirect.is_some() || rules.files.is_some()
+    rules.respond.is_some()
+        || rules.redirect.is_some()
+        || rules.files.is_some()
+        || rules.dns.is_some()
 }
 
 fn route_names(routes: &[Route]) -> HashSet<&Name> {

@@ -1,7 +1,6 @@
 //! Gives a forwarder access to its listener, pool and sockets during one round of the receive loop.
 
 use std::{
-    borrow::Cow,
     hash::{BuildHasher, Hash},
     io,
     net::SocketAddr,
@@ -20,7 +19,7 @@ use crate::{
     proxy::WorkerListener,
     session::{Session, SessionOutcome},
     sys::{Outgoing, RecvBatch},
-    upstream::{FailureKind, Fallback, HashKey, Pool, Unreachable},
+    upstream::{FailureKind, Fallback, Pool, PoolId, Unreachable},
     wire::proxy_protocol::SocketType,
 };
 
@@ -52,27 +51,23 @@ impl PollContext<'_> {
         fallback: Fallback,
         tried: &[SocketAddr],
     ) -> Result<SocketAddr, Unreachable> {
-        let hash_key = self.hash_key(client, || SessionOutcome::Proxied, || None);
-        self.pool.pick_address(hash_key, fallback, tried)
-    }
-
-    /// Returns the key for hash balancing. `name` returns the host name that the datagram is about,
-    /// and `outcome` supplies variables such as `$dns_name`. Each is called only if the pool's
-    /// `hash_on` needs it.
-    pub fn hash_key(
-        self,
-        client: &Client,
-        outcome: impl FnOnce() -> SessionOutcome,
-        name: impl FnOnce() -> Option<Vec<u8>>,
-    ) -> HashKey {
-        self.pool.hash_key(client.address(), |hash_on| {
-            let HashOn::Template(key) = hash_on else { return name().map(Cow::Owned) };
-            let mut session =
-                self.listener.session(client.connection(self.sockets.bound), self.now, outcome());
+        let hash_key = self.pool.hash_key(client.address(), |hash_on| {
+            let HashOn::Template(key) = hash_on else { return None };
+            let connection = client.connection(self.sockets.bound);
+            let mut session = self.listener.session(connection, self.now, SessionOutcome::Proxied);
             // This session only evaluates the template, so it must not write an access log line.
             session.logs = None;
             Some(session.evaluate(key).bytes.into())
-        })
+        });
+        self.pool.pick_address(hash_key, fallback, tried)
+    }
+
+    /// Returns this context with the pool `id`, unless a reload has removed that pool.
+    pub fn for_pool(self, id: PoolId) -> Self {
+        Self {
+            pool: self.listener.router.pool_with_id(id).map_or(self.pool, AsRef::as_ref),
+            ..self
+        }
     }
 
     /// Counts and logs a datagram that was dropped because no upstream could be reached.

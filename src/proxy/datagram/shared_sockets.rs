@@ -30,11 +30,12 @@ use crate::{
     },
     observe::DropReason,
     sys::{Outgoing, RecvBatch},
+    upstream::PoolId,
 };
 
 /// One worker's upstream sockets for a DNS or NTP listener, and the requests queued for them.
 pub struct SharedSockets {
-    table: FlowTable<(SocketAddr, Slot), SocketEntry, foldhash::fast::RandomState>,
+    table: FlowTable<(PoolId, SocketAddr, Slot), SocketEntry, foldhash::fast::RandomState>,
     /// The sockets that carry a single request, oldest first. Only these count against `max_flows`:
     /// shared sockets are few, and evicting one would lose many clients' replies.
     dedicated: BTreeMap<SocketToken, FlowPermit>,
@@ -55,6 +56,7 @@ enum Slot {
 
 struct SocketEntry {
     socket: UpstreamSocket,
+    pool: PoolId,
     upstream: SocketAddr,
     slot: Slot,
     opened: Instant,
@@ -97,7 +99,7 @@ impl SharedSockets {
     ) -> Result<SocketToken, DialError> {
         let slot = Slot::Shared((self.staged / REQUESTS_PER_SLOT + offset) % Self::PER_UPSTREAM);
         let max_age = MAX_AGE.min(context.listener.config.response_timeout());
-        let current = self.table.find(&(upstream, slot));
+        let current = self.table.find(&(context.pool.id(), upstream, slot));
         if let Some((token, entry)) = current
             && entry.sent < MAX_SENT
             && context.now < entry.opened + max_age
@@ -182,6 +184,7 @@ impl SharedSockets {
         let socket = context.dial(upstream, None, &mut self.table, buffers)?;
         let entry = SocketEntry {
             socket,
+            pool: context.pool.id(),
             upstream,
             slot,
             opened: context.now,
@@ -189,7 +192,7 @@ impl SharedSockets {
             used_ids: HashSet::new(),
             kernel_drops: KernelDrops::default(),
         };
-        Ok(self.table.insert((upstream, slot), entry, context.now))
+        Ok(self.table.insert((context.pool.id(), upstream, slot), entry, context.now))
     }
 
     /// Records that a request on the socket `token` was answered. A dedicated socket is then
@@ -234,6 +237,7 @@ impl SharedSockets {
                 .iter()
                 .map(|(_, range)| Outgoing { path: None, payload: &self.bytes[range.clone()] })
                 .collect();
+            let context = context.for_pool(entry.pool);
             context.report_sent(entry.upstream, &datagrams);
             if let Some(error) = send_through_refusals(context, &entry.socket, &datagrams) {
                 context.report_dial_error(entry.upstream, &error.into());
@@ -256,6 +260,7 @@ impl SharedSockets {
         batch: &mut RecvBatch,
     ) -> Received {
         let Some(entry) = self.table.get(token) else { return Received::Nothing };
+        let context = context.for_pool(entry.pool);
         let first = batch.len();
         match batch.receive_connected(entry.socket.as_fd()) {
             Ok(()) => {

@@ -1,10 +1,15 @@
-//! `protocol = "dns"`: a DNS proxy for UDP, TCP and TLS.
+//! `protocol = "dns"`: a DNS proxy that balances each query separately, on every transport.
 //!
-//! `udp` balances each query separately, and `stream` balances whole connections. Both pass every
-//! query through `filter` first. `queries` and `resend_policy` make the decisions for `udp`, and do
-//! no I/O.
+//! `udp` and `stream` receive the queries. Each query then goes through the same steps:
+//!
+//! 1. `decide` checks it, finds its route, and answers it if the route or the `cache` can.
+//! 2. `queries` tracks it from its first send, through the resends that `resend_policy` allows.
+//! 3. `finish` stores, counts and logs the result.
 
-mod filter;
+pub mod cache;
+mod context;
+mod decide;
+mod finish;
 mod queries;
 mod resend_policy;
 #[cfg(test)]

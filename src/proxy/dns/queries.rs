@@ -1,12 +1,11 @@
-//! Tracks each UDP query from its first send, through any resends, to its answer or timeout. No
-//! I/O.
+//! Tracks each query from its first send, through any resends, to its answer or timeout. No I/O.
 //!
 //! A resend does not cancel earlier attempts. The first valid answer from any upstream wins, and
 //! the client gets at most one.
 
 use std::{
     collections::BTreeSet,
-    net::SocketAddr,
+    hash::Hash,
     time::{Duration, Instant},
 };
 
@@ -15,48 +14,51 @@ use smallvec::SmallVec;
 
 use super::resend_policy::ResendPolicy;
 use crate::{
+    config,
     net::datagram::SocketToken,
     proxy::datagram::{
         earliest,
         pending::{ExpiryCause, PendingRequests, ReplyKey, RequestId},
     },
-    upstream::{ActiveGuard, Unreachable},
+    upstream::ActiveGuard,
     wire::dns::{self, Message},
 };
 
-/// The clock, sockets and pool that [`Queries`] uses. `C` identifies a client.
-pub trait QueryIo<C> {
+/// The clock, sockets and pools that [`Queries`] uses. `C` identifies a client.
+pub trait QueryIo<C, T: Target> {
     fn now(&self) -> Instant;
     fn settings(&self) -> Settings;
-    /// Draws a random query ID. Returns `None` if that ID has been used on `socket` before.
-    fn random_id(&mut self, socket: SocketToken) -> Option<u16>;
-    /// Picks an upstream that is not in `tried`, and a socket to reach it on.
-    fn pick_target(
-        &mut self,
-        client: C,
-        query: &[u8],
-        tried: &[SocketAddr],
-    ) -> Result<Target, Unreachable>;
+    /// Draws a query ID. Returns `None` if that ID may not be used on the socket of `target`.
+    fn draw_id(&mut self, target: &T) -> Option<u16>;
+    /// Picks the target for a resend, whose upstream is not in `tried`.
+    fn pick_target(&mut self, client: &C, query: &[u8], tried: &[T::Upstream]) -> Option<T>;
     /// Queues `query` for sending. The returned guard counts it as active on the upstream.
-    fn send(&mut self, target: Target, client: C, query: &[u8]) -> Option<ActiveGuard>;
-    /// Returns whether `upstream` is down or has been removed from the pool.
-    fn is_unavailable(&self, upstream: SocketAddr) -> bool;
-    fn report(&mut self, event: Event);
-    /// Is called exactly once for each forwarded query, when it is answered or expires.
-    fn complete(&mut self, completion: &Completion<'_, C>);
+    fn send(&mut self, target: &T, client: &C, query: &[u8]) -> Option<ActiveGuard>;
+    /// Returns whether the upstream is down or has been removed from the pool.
+    fn is_unavailable(&self, target: &T) -> bool;
+    fn report(&mut self, event: Event<'_, T>);
+    /// Is called once for each query that gets no answer.
+    fn give_up(&mut self, finished: Finished<C, T>);
 }
 
-/// A finished query, for the metrics and the access log.
-pub struct Completion<'a, C> {
+/// An upstream, and the socket or the connection that reaches it.
+pub trait Target {
+    type Upstream: Copy + Eq + Hash;
+
+    fn upstream(&self) -> Self::Upstream;
+    fn socket(&self) -> SocketToken;
+}
+
+/// A query that has been answered or given up.
+pub struct Finished<C, T> {
     pub client: C,
-    pub query: &'a [u8],
+    /// The query, with the client's ID.
+    pub query: Box<[u8]>,
     pub began: Instant,
-    /// The upstream that answered, or the last one tried if none did.
-    pub upstream: SocketAddr,
-    /// When the query was sent to `upstream`.
+    /// The target that answered, or the last one tried if none did.
+    pub target: T,
+    /// When the query was sent to `target`.
     pub sent: Instant,
-    /// `None` if the query expired.
-    pub answer: Option<&'a [u8]>,
 }
 
 /// The listener's `resend_after`, `resend_budget` and `response_timeout`.
@@ -68,26 +70,29 @@ pub struct Settings {
     pub timeout: Duration,
 }
 
-/// An upstream, and the shared socket that reaches it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub upstream: SocketAddr,
-    pub socket: SocketToken,
+impl Settings {
+    pub fn of(listener: &config::Listener) -> Self {
+        Self {
+            resend_after: listener.resend_after(),
+            budget: listener.resend_budget(),
+            timeout: listener.response_timeout(),
+        }
+    }
 }
 
 /// Something that [`Queries`] reports for the metrics or the passive health check.
-pub enum Event {
-    /// A query was dropped because no upstream could be picked.
-    Unroutable(Unreachable),
+pub enum Event<'a, T> {
     Expired(ExpiryCause),
+    /// A query's connections have all failed, and no upstream is left to try.
+    Lost,
     Resent,
     /// This upstream has stopped replying, and another one answered its query.
-    Silent(SocketAddr),
+    Silent(&'a T),
 }
 
 /// The queries that are waiting for an answer.
-pub struct Queries<C> {
-    pending: PendingRequests<Query<C>, foldhash::fast::RandomState>,
+pub struct Queries<C, T: Target> {
+    pending: PendingRequests<Query<C, T>, foldhash::fast::RandomState>,
     /// The oldest query that is not late yet. Queries become late in order of arrival, so this
     /// cursor replaces a timer for each of the many that are answered in time.
     oldest_on_time: RequestId,
@@ -96,12 +101,12 @@ pub struct Queries<C> {
     /// For each late query, when to consider resending it.
     timers: BTreeSet<(Instant, RequestId)>,
     /// For each upstream, the queries to resend if it refuses. Some may be finished already.
-    sent: HashMap<SocketAddr, Vec<RequestId>>,
-    resend_policy: ResendPolicy,
+    sent: HashMap<T::Upstream, Vec<RequestId>>,
+    resend_policy: ResendPolicy<T::Upstream>,
     next_cleanup: Option<Instant>,
 }
 
-struct Query<C> {
+struct Query<C, T> {
     client: C,
     /// The ID that the client chose, which is restored in the answer.
     client_id: u16,
@@ -109,19 +114,19 @@ struct Query<C> {
     message: Box<[u8]>,
     /// Only a standard query is resent. An UPDATE, for example, must not be applied twice.
     resendable: bool,
-    attempts: SmallVec<[Attempt; 1]>,
+    attempts: SmallVec<[Attempt<T>; 1]>,
     timer: Option<Instant>,
 }
 
 /// One send of a query to an upstream.
-struct Attempt {
-    upstream: SocketAddr,
+struct Attempt<T> {
+    target: T,
     sent: Instant,
     refused: bool,
     active_guard: Option<ActiveGuard>,
 }
 
-impl<C: Copy> Queries<C> {
+impl<C, T: Target> Queries<C, T> {
     pub fn new() -> Self {
         Self {
             pending: PendingRequests::new(),
@@ -134,13 +139,15 @@ impl<C: Copy> Queries<C> {
         }
     }
 
-    /// Forwards a query that has passed the filter.
-    pub fn handle_query(&mut self, io: &mut impl QueryIo<C>, client: C, message: &[u8]) {
+    /// Sends a well-formed query to its first target.
+    pub fn handle_query(
+        &mut self,
+        io: &mut impl QueryIo<C, T>,
+        client: C,
+        message: &[u8],
+        target: T,
+    ) {
         let Some(parsed) = Message::parse(message) else { return };
-        let target = match io.pick_target(client, message, &[]) {
-            Ok(target) => target,
-            Err(error) => return io.report(Event::Unroutable(error)),
-        };
         self.resend_policy.handle_query(io.settings().budget);
         let query = Query {
             client,
@@ -156,54 +163,87 @@ impl<C: Copy> Queries<C> {
     }
 
     /// If `reply` is the first valid answer to a query, restores the client's ID in it and returns
-    /// the client. Returns `None` for any other reply.
+    /// the query. Returns `None` for any other reply.
     pub fn handle_reply(
         &mut self,
-        io: &mut impl QueryIo<C>,
-        from: Target,
+        io: &mut impl QueryIo<C, T>,
+        upstream: T::Upstream,
+        socket: SocketToken,
         reply: &mut [u8],
-    ) -> Option<C> {
+    ) -> Option<Finished<C, T>> {
         let now = io.now();
         let resend_after = io.settings().resend_after;
-        self.resend_policy.handle_reply(from.upstream, now);
+        self.resend_policy.handle_reply(upstream, now);
         let parsed = Message::parse(reply)?;
-        let id = self.pending.find(ReplyKey { socket: from.socket, id: parsed.id().into() })?;
+        let id = self.pending.find(ReplyKey { socket, id: parsed.id().into() })?;
         // Check the question before removing the query, so that a forged reply cannot make us drop
         // the real answer.
-        if !parsed.is_response_to(Message::parse(&self.pending.get(id)?.message)?) {
+        let query = self.pending.get(id)?;
+        if !parsed.is_response_to(Message::parse(&query.message)?) {
             return None;
         }
+        let winner = query.attempts.iter().position(|attempt| attempt.target.socket() == socket)?;
         let query = self.pending.remove(id)?;
         self.cancel_timer(id, query.timer);
 
-        let winner = query.attempts.iter().position(|attempt| attempt.upstream == from.upstream)?;
+        // A prompt answer shows that the name is not slow, so the earlier upstreams are at fault.
+        let is_prompt = now < query.attempts[winner].sent + resend_after;
         for loser in &query.attempts[..winner] {
             if let Some(active_guard) = &loser.active_guard {
                 active_guard.upstream().report_delay(now - loser.sent);
             }
-        }
-        query.complete(io, &query.attempts[winner], Some(reply));
-        // A prompt answer shows that the name is not slow, so the earlier upstreams are at fault.
-        if now < query.attempts[winner].sent + resend_after {
-            for loser in query.attempts[..winner].iter().filter(|attempt| !attempt.refused) {
-                if self.resend_policy.handle_answered_elsewhere(loser.upstream, now, resend_after) {
-                    io.report(Event::Silent(loser.upstream));
-                }
+            let upstream = loser.target.upstream();
+            if is_prompt
+                && !loser.refused
+                && self.resend_policy.handle_answered_elsewhere(upstream, now, resend_after)
+            {
+                io.report(Event::Silent(&loser.target));
             }
         }
         dns::set_id(reply, query.client_id);
-        Some(query.client)
+        query.finish(winner)
+    }
+
+    /// Returns the open query that was sent on `socket` with `wire_id`, if it may be sent twice.
+    pub fn resendable(&self, socket: SocketToken, wire_id: u16) -> Option<Vec<u8>> {
+        let query =
+            self.pending.get(self.pending.find(ReplyKey { socket, id: wire_id.into() })?)?;
+        let mut message = query.resendable.then(|| query.message.to_vec())?;
+        dns::set_id(&mut message, wire_id);
+        Some(message)
+    }
+
+    /// Handles the failure of the connection on which a query was sent with `wire_id`. The query is
+    /// resent at once, without using the resend budget, or else given up.
+    pub fn handle_lost(&mut self, io: &mut impl QueryIo<C, T>, socket: SocketToken, wire_id: u16) {
+        let Some(id) = self.pending.find(ReplyKey { socket, id: wire_id.into() }) else { return };
+        let Some(query) = self.pending.get_mut(id) else { return };
+        let Some(lost) = query.attempts.iter().position(|each| each.target.socket() == socket)
+        else {
+            return;
+        };
+        query.attempts[lost].refuse();
+        if lost + 1 == query.attempts.len() {
+            self.resend(io, id);
+        }
+        let is_hopeless =
+            |query: &Query<C, T>| query.attempts.iter().all(|attempt| attempt.refused);
+        if self.pending.get(id).is_some_and(is_hopeless)
+            && let Some(query) = self.pending.remove(id)
+        {
+            self.give_up(io, id, query);
+            io.report(Event::Lost);
+        }
     }
 
     /// Handles an ICMP error from `upstream`. Nothing is listening there, so every query that is
     /// waiting for it is resent at once, without using the resend budget.
-    pub fn handle_refusal(&mut self, io: &mut impl QueryIo<C>, upstream: SocketAddr) {
+    pub fn handle_refusal(&mut self, io: &mut impl QueryIo<C, T>, upstream: T::Upstream) {
         let mut resent = 0;
         for id in self.sent.remove(&upstream).unwrap_or_default() {
             let last = self.pending.get_mut(id).and_then(|query| query.attempts.last_mut());
-            if let Some(attempt) = last.filter(|attempt| attempt.upstream == upstream) {
-                attempt.refused = true;
-                attempt.active_guard = None;
+            if let Some(attempt) = last.filter(|attempt| attempt.target.upstream() == upstream) {
+                attempt.refuse();
                 if resent < RESENDS_PER_ROUND {
                     resent += 1;
                     self.resend(io, id);
@@ -215,14 +255,11 @@ impl<C: Copy> Queries<C> {
     }
 
     /// Expires old queries, and resends late ones as far as the resend policy allows.
-    pub fn handle_time(&mut self, io: &mut impl QueryIo<C>) {
+    pub fn handle_time(&mut self, io: &mut impl QueryIo<C, T>) {
         let now = io.now();
         let Settings { resend_after, timeout, .. } = io.settings();
         while let Some((id, query, expiry)) = self.pending.pop_expired(now, timeout) {
-            self.cancel_timer(id, query.timer);
-            if let Some(last) = query.attempts.last() {
-                query.complete(io, last, None);
-            }
+            self.give_up(io, id, query);
             io.report(Event::Expired(expiry));
         }
         self.arm_resend_timers(now, resend_after);
@@ -234,9 +271,14 @@ impl<C: Copy> Queries<C> {
             let Some(last) = self.pending.get(id).and_then(|query| query.attempts.last()) else {
                 continue;
             };
+            // An overloaded upstream fails its checks but goes on replying. Its queries must not be
+            // resent freely, because that would add to the overload.
+            let upstream = last.target.upstream();
+            let is_gone = io.is_unavailable(&last.target)
+                && self.resend_policy.is_silent(upstream, now, resend_after);
             if last.refused
-                || io.is_unavailable(last.upstream)
-                || self.resend_policy.allow_resend(last.upstream, now, resend_after)
+                || is_gone
+                || self.resend_policy.allow_resend(upstream, now, resend_after)
             {
                 self.resend(io, id);
             } else {
@@ -247,7 +289,7 @@ impl<C: Copy> Queries<C> {
         if self.next_cleanup.is_none_or(|due| due <= now) {
             self.next_cleanup = Some(now + CLEANUP_INTERVAL);
             self.sent.retain(|_, ids| ids.iter().any(|&id| self.pending.get(id).is_some()));
-            self.resend_policy.retain(|upstream| !io.is_unavailable(upstream));
+            self.resend_policy.forget_inactive(now, CLEANUP_INTERVAL);
         }
     }
 
@@ -263,6 +305,15 @@ impl<C: Copy> Queries<C> {
     /// Returns whether any unanswered query arrived at or after `since`.
     pub fn any_since(&self, since: Instant) -> bool {
         self.pending.any_since(since)
+    }
+
+    /// Ends a query that has been removed from the table without an answer.
+    fn give_up(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId, query: Query<C, T>) {
+        self.cancel_timer(id, query.timer);
+        let last = query.attempts.len().saturating_sub(1);
+        if let Some(finished) = query.finish(last) {
+            io.give_up(finished);
+        }
     }
 
     /// Advances `oldest_on_time`, and starts a timer for each query that has become late.
@@ -285,12 +336,13 @@ impl<C: Copy> Queries<C> {
     }
 
     /// Sends a query to an upstream that it has not been sent to, if it has attempts left.
-    fn resend(&mut self, io: &mut impl QueryIo<C>, id: RequestId) {
+    fn resend(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId) {
         let Some(query) = self.pending.get(id).filter(|query| query.may_be_resent()) else {
             return;
         };
-        let tried: Vec<_> = query.attempts.iter().map(|attempt| attempt.upstream).collect();
-        if let Ok(target) = io.pick_target(query.client, &query.message, &tried) {
+        let tried: Vec<_> =
+            query.attempts.iter().map(|attempt| attempt.target.upstream()).collect();
+        if let Some(target) = io.pick_target(&query.client, &query.message, &tried) {
             io.report(Event::Resent);
             self.attempt(io, id, target);
         } else {
@@ -299,12 +351,12 @@ impl<C: Copy> Queries<C> {
         }
     }
 
-    /// Gives a query a new random ID, and sends it to `target`.
-    fn attempt(&mut self, io: &mut impl QueryIo<C>, id: RequestId, target: Target) {
+    /// Gives a query a new ID, and sends it to `target`.
+    fn attempt(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId, target: T) {
         // At least three quarters of a socket's IDs are free, so in practice this finds one.
-        let key = |wire_id: u16| ReplyKey { socket: target.socket, id: wire_id.into() };
+        let key = |wire_id: u16| ReplyKey { socket: target.socket(), id: wire_id.into() };
         let mut candidates =
-            std::iter::repeat_with(|| io.random_id(target.socket)).take(MAX_ID_DRAWS).flatten();
+            std::iter::repeat_with(|| io.draw_id(&target)).take(MAX_ID_DRAWS).flatten();
         let Some(wire_id) = candidates.find(|&wire_id| self.pending.is_free(key(wire_id))) else {
             return;
         };
@@ -312,13 +364,9 @@ impl<C: Copy> Queries<C> {
 
         let Some(query) = self.pending.get_mut(id) else { return };
         dns::set_id(&mut query.message, wire_id);
-        let active_guard = io.send(target, query.client, &query.message);
-        query.attempts.push(Attempt {
-            upstream: target.upstream,
-            sent: io.now(),
-            refused: false,
-            active_guard,
-        });
+        let active_guard = io.send(&target, &query.client, &query.message);
+        let upstream = target.upstream();
+        query.attempts.push(Attempt { target, sent: io.now(), refused: false, active_guard });
         if !query.may_be_resent() {
             let timer = query.timer.take();
             return self.cancel_timer(id, timer);
@@ -328,7 +376,7 @@ impl<C: Copy> Queries<C> {
         }
 
         // Finished queries are removed from the list only when it would otherwise have to grow.
-        let sent = self.sent.entry(target.upstream).or_default();
+        let sent = self.sent.entry(upstream).or_default();
         if sent.len() == sent.capacity() {
             sent.retain(|&id| self.pending.get(id).is_some());
             sent.reserve(sent.len());
@@ -350,23 +398,29 @@ impl<C: Copy> Queries<C> {
     }
 }
 
-impl<C: Copy> Query<C> {
-    fn complete(&self, io: &mut impl QueryIo<C>, attempt: &Attempt, answer: Option<&[u8]>) {
-        let began = self.attempts.first().unwrap_or(attempt).sent;
-        io.complete(&Completion {
-            client: self.client,
-            query: &self.message,
-            began,
-            upstream: attempt.upstream,
-            sent: attempt.sent,
-            answer,
-        });
+impl<T> Attempt<T> {
+    fn refuse(&mut self) {
+        self.refused = true;
+        self.active_guard = None;
+    }
+}
+
+impl<C, T: Target> Query<C, T> {
+    /// `decisive` is the index of the attempt that was answered, or else that of the last one.
+    fn finish(mut self, decisive: usize) -> Option<Finished<C, T>> {
+        let began = self.attempts.first()?.sent;
+        let Attempt { target, sent, .. } = self.attempts.swap_remove(decisive);
+        dns::set_id(&mut self.message, self.client_id);
+        Some(Finished { client: self.client, query: self.message, began, target, sent })
     }
 
     fn may_be_resent(&self) -> bool {
         self.resendable && self.attempts.len() < MAX_ATTEMPTS
     }
 }
+
+/// The cause that is reported for [`Event::Silent`].
+pub const SILENCE: &str = "no answer to a query that another upstream answered";
 
 /// The most upstreams that one query is sent to. It bounds the load that one query causes in a
 /// large pool.
@@ -376,7 +430,7 @@ pub const MAX_ATTEMPTS: usize = 8;
 /// whole table can be due at once.
 const RESENDS_PER_ROUND: usize = 256;
 
-/// How often the state of upstreams that are down or removed is discarded. That state is small, so
+/// How often the state of inactive upstreams is discarded. That state is small, so
 /// there is no hurry.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 

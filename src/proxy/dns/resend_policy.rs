@@ -9,17 +9,17 @@
 //! dead upstream, so a silent upstream always gets one free resend, a probe, per `resend_after`.
 
 use std::{
-    net::SocketAddr,
+    hash::Hash,
     time::{Duration, Instant},
 };
 
 use foldhash::HashMap;
 
 /// The resend budget, and what is known about each upstream's silence.
-pub struct ResendPolicy {
+pub struct ResendPolicy<U> {
     /// The resends that are available, in hundredths.
     budget: u32,
-    upstreams: HashMap<SocketAddr, UpstreamActivity>,
+    upstreams: HashMap<U, UpstreamActivity>,
 }
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ struct UpstreamActivity {
     dead_since: Option<Instant>,
 }
 
-impl ResendPolicy {
+impl<U: Copy + Eq + Hash> ResendPolicy<U> {
     pub fn new() -> Self {
         Self { budget: MAX_BUDGET, upstreams: HashMap::default() }
     }
@@ -42,7 +42,7 @@ impl ResendPolicy {
     }
 
     /// Records that `upstream` is alive.
-    pub fn handle_reply(&mut self, upstream: SocketAddr, now: Instant) {
+    pub fn handle_reply(&mut self, upstream: U, now: Instant) {
         let activity = self.upstreams.entry(upstream).or_default();
         activity.last_reply = Some(now);
         activity.dead_since = None;
@@ -52,7 +52,7 @@ impl ResendPolicy {
     /// whether `upstream` has been dead for long enough to report a failure.
     pub fn handle_answered_elsewhere(
         &mut self,
-        upstream: SocketAddr,
+        upstream: U,
         now: Instant,
         resend_after: Duration,
     ) -> bool {
@@ -66,12 +66,7 @@ impl ResendPolicy {
 
     /// Returns whether to resend a query that `upstream` has not answered in time. Unless the
     /// upstream is dead, a resend uses up budget or the current probe.
-    pub fn allow_resend(
-        &mut self,
-        upstream: SocketAddr,
-        now: Instant,
-        resend_after: Duration,
-    ) -> bool {
+    pub fn allow_resend(&mut self, upstream: U, now: Instant, resend_after: Duration) -> bool {
         let activity = self.upstreams.entry(upstream).or_default();
         if activity.dead_since.is_some() {
             true
@@ -88,9 +83,18 @@ impl ResendPolicy {
         }
     }
 
-    /// Forgets the upstreams for which `keep` returns `false`.
-    pub fn retain(&mut self, keep: impl Fn(SocketAddr) -> bool) {
-        self.upstreams.retain(|&upstream, _| keep(upstream));
+    /// Returns whether `upstream` has sent no reply for `resend_after`.
+    pub fn is_silent(&self, upstream: U, now: Instant, resend_after: Duration) -> bool {
+        let last_reply = self.upstreams.get(&upstream).and_then(|activity| activity.last_reply);
+        is_past(last_reply, resend_after, now)
+    }
+
+    /// Forgets the upstreams of which nothing new has been learnt for `span`.
+    pub fn forget_inactive(&mut self, now: Instant, span: Duration) {
+        self.upstreams.retain(|_, activity| {
+            let times = [activity.last_reply, activity.last_probe, activity.dead_since];
+            times.into_iter().any(|time| !is_past(time, span, now))
+        });
     }
 }
 

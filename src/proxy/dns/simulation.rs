@@ -1,22 +1,37 @@
 //! Tests [`Queries`] against simulated servers, on a clock that advances one millisecond at a time.
 //!
 //! Every run checks that each answer reaches the client that asked, once, with the client's own ID.
-//! No upstream is ever marked down here, so only resends can rescue a query.
+//! Picks ignore health here, so only resends can rescue a query.
 
 use std::{
     collections::BTreeMap,
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
 
-use super::queries::{Completion, Event, Queries, QueryIo, Settings, Target};
+use super::queries::{self, Event, Finished, Queries, QueryIo, Settings};
 use crate::{
     net::datagram::SocketToken,
-    upstream::{ActiveGuard, Unreachable},
+    upstream::ActiveGuard,
     wire::dns::{self, Message},
 };
+
+/// A server, which has one socket.
+#[derive(Clone, Copy)]
+struct Target(u16);
+
+impl queries::Target for Target {
+    type Upstream = u16;
+
+    fn upstream(&self) -> u16 {
+        self.0
+    }
+
+    fn socket(&self) -> SocketToken {
+        SocketToken(self.0.into())
+    }
+}
 
 /// What a server does with one query.
 enum Behaviour {
@@ -35,6 +50,8 @@ struct ReceivedQuery {
 struct Simulation<F> {
     behaviour: F,
     servers: u16,
+    /// The server that its health checks have marked down. It is still picked.
+    down: Option<u16>,
     random: Rng,
     start: Instant,
     millisecond: u64,
@@ -62,7 +79,7 @@ impl Outcome {
     }
 }
 
-impl<F: FnMut(ReceivedQuery, &mut Rng) -> Behaviour> QueryIo<u64> for Simulation<F> {
+impl<F: FnMut(ReceivedQuery, &mut Rng) -> Behaviour> QueryIo<u64, Target> for Simulation<F> {
     fn now(&self) -> Instant {
         self.start + Duration::from_millis(self.millisecond)
     }
@@ -71,29 +88,20 @@ impl<F: FnMut(ReceivedQuery, &mut Rng) -> Behaviour> QueryIo<u64> for Simulation
         Settings { resend_after: Duration::from_millis(500), budget: 10, timeout: TIMEOUT }
     }
 
-    fn random_id(&mut self, _: SocketToken) -> Option<u16> {
+    fn draw_id(&mut self, _: &Target) -> Option<u16> {
         // The range is small, so that IDs often collide and are reused.
         Some(self.random.u16(0..8192))
     }
 
-    fn pick_target(
-        &mut self,
-        _: u64,
-        _: &[u8],
-        tried: &[SocketAddr],
-    ) -> Result<Target, Unreachable> {
-        let servers = (0..self.servers).map(|port| SocketAddr::from(([192, 0, 2, 1], port)));
-        let left: Vec<_> = servers.filter(|server| !tried.contains(server)).collect();
+    fn pick_target(&mut self, _: &u64, _: &[u8], tried: &[u16]) -> Option<Target> {
+        let left: Vec<_> = (0..self.servers).filter(|server| !tried.contains(server)).collect();
         self.round_robin += usize::from(tried.is_empty());
-        let upstream =
-            *left.get(self.round_robin % left.len().max(1)).ok_or(Unreachable::NoneAvailable)?;
-        Ok(Target { upstream, socket: SocketToken(upstream.port().into()) })
+        left.get(self.round_robin % left.len().max(1)).copied().map(Target)
     }
 
-    fn send(&mut self, target: Target, client: u64, query: &[u8]) -> Option<ActiveGuard> {
+    fn send(&mut self, &target: &Target, &client: &u64, query: &[u8]) -> Option<ActiveGuard> {
         self.outcome.sent += 1;
-        let asked =
-            ReceivedQuery { server: target.upstream.port(), client, millisecond: self.millisecond };
+        let asked = ReceivedQuery { server: target.0, client, millisecond: self.millisecond };
         let (delay, reply) = match (self.behaviour)(asked, &mut self.random) {
             Behaviour::AnswerAfter(delay) => (delay, Some(answer(query.to_vec()))),
             Behaviour::Refuse => (1, None),
@@ -112,21 +120,17 @@ impl<F: FnMut(ReceivedQuery, &mut Rng) -> Behaviour> QueryIo<u64> for Simulation
         None
     }
 
-    fn is_unavailable(&self, _: SocketAddr) -> bool {
-        false
+    fn is_unavailable(&self, target: &Target) -> bool {
+        self.down == Some(target.0)
     }
 
-    fn complete(&mut self, completion: &Completion<'_, u64>) {
-        if completion.answer.is_none() {
-            self.outcome.expired += 1;
-        }
+    fn give_up(&mut self, _: Finished<u64, Target>) {
+        self.outcome.expired += 1;
     }
 
-    fn report(&mut self, event: Event) {
-        match event {
-            Event::Unroutable(why) => panic!("{why}"),
-            Event::Silent(upstream) => self.outcome.blamed.push(upstream.port()),
-            Event::Resent | Event::Expired(_) => {}
+    fn report(&mut self, event: Event<'_, Target>) {
+        if let Event::Silent(server) = event {
+            self.outcome.blamed.push(server.0);
         }
     }
 }
@@ -150,9 +154,20 @@ fn simulate(
     opcode: u8,
     behaviour: impl FnMut(ReceivedQuery, &mut Rng) -> Behaviour,
 ) -> Outcome {
+    simulate_with_checks(seed, servers, None, opcode, behaviour)
+}
+
+fn simulate_with_checks(
+    seed: u64,
+    servers: u16,
+    down: Option<u16>,
+    opcode: u8,
+    behaviour: impl FnMut(ReceivedQuery, &mut Rng) -> Behaviour,
+) -> Outcome {
     let mut simulation = Simulation {
         behaviour,
         servers,
+        down,
         random: Rng::with_seed(seed),
         start: Instant::now(),
         millisecond: 0,
@@ -164,17 +179,20 @@ fn simulate(
     for now in 0..CLIENTS as u64 + 6000 {
         simulation.millisecond = now;
         if now < CLIENTS as u64 {
-            queries.handle_query(&mut simulation, now, &question(now, opcode));
+            let target = simulation.pick_target(&now, &[], &[]).unwrap();
+            queries.handle_query(&mut simulation, now, &question(now, opcode), target);
         }
         while let Some(arrival) =
             simulation.in_flight.first_entry().filter(|entry| entry.key().0 <= now)
         {
             let (target, reply) = arrival.remove();
             let Some(mut reply) = reply else {
-                queries.handle_refusal(&mut simulation, target.upstream);
+                queries.handle_refusal(&mut simulation, target.0);
                 continue;
             };
-            if let Some(client) = queries.handle_reply(&mut simulation, target, &mut reply) {
+            let socket = queries::Target::socket(&target);
+            let finished = queries.handle_reply(&mut simulation, target.0, socket, &mut reply);
+            if let Some(Finished { client, .. }) = finished {
                 assert_eq!(reply, answer(question(client, opcode)), "seed {seed}");
                 assert_eq!(
                     simulation.outcome.waits.insert(client, now - client),
@@ -308,4 +326,13 @@ fn an_update_is_sent_only_once_whatever_happens() {
         _ => Behaviour::AnswerAfter(800),
     });
     assert_eq!((outcome.sent, outcome.waits.len()), (CLIENTS, CLIENTS / 3));
+}
+
+#[test]
+fn an_overloaded_server_that_is_marked_down_gets_no_free_resends() {
+    let outcome = simulate_with_checks(0, 2, Some(0), 0, |asked, _| {
+        Behaviour::AnswerAfter(asked.millisecond.clamp(1, 2000))
+    });
+    assert_eq!(outcome.expired, 0);
+    assert!(outcome.sent < CLIENTS * 112 / 100, "{}", outcome.sent);
 }

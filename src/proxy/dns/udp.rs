@@ -1,60 +1,144 @@
-//! DNS over UDP. Each query is balanced separately, and only its ID is rewritten.
-//!
-//! `queries` makes the decisions. This file connects it to sockets, the pool and the metrics.
+//! DNS from UDP clients. `decide` and `queries` make the decisions, and this file connects them to
+//! the sockets.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    net::SocketAddr,
+    rc::{Rc, Weak},
+    time::Instant,
+};
 
 use super::{
-    filter::QueryVerdict,
-    queries::{self, Completion, Event, Queries, QueryIo, Settings, Target},
+    context::{QueryContext, QuerySource},
+    decide::{Forward, Verdict},
+    finish::Forwarded,
+    queries::{self, Event, Finished, Queries, QueryIo, Settings},
+    stream::{Recipient, StreamForwarder},
 };
 use crate::{
-    config::{RecordType, ResponseCode},
+    config::Endpoint,
     net::datagram::SocketToken,
-    proxy::datagram::{
-        Client, Forwarder, PollContext, Request, earliest,
-        flow_limit::LimitHandle,
-        shared_sockets::{Received, SharedSockets},
+    observe::DropReason,
+    proxy::{
+        LiveListener,
+        datagram::{
+            Client, Forwarder, PollContext, Request, Sockets, earliest,
+            flow_limit::LimitHandle,
+            shared_sockets::{Received, SharedSockets},
+        },
     },
-    session::SessionOutcome,
     sys::{Outgoing, RecvBatch, ReturnPath},
-    upstream::{ActiveGuard, Fallback, Unreachable},
-    wire::dns::Message,
+    upstream::{ActiveGuard, Fallback, Pool, PoolId, Unreachable},
+    wire::dns::{Message, edns::Removal},
 };
 
 /// The DNS queries and upstream sockets of one listening socket on one worker.
 pub struct Dns {
-    queries: Queries<Client>,
+    queries: Queries<Asker, Target>,
     sockets: SharedSockets,
+    /// The answers that have not come from an upstream socket. They are sent in one batch.
+    own_answers: Vec<(ReturnPath, Vec<u8>)>,
+    /// Takes the queries for pools that are reached over TCP or TLS.
+    streams: Rc<StreamForwarder>,
+    listening: Weak<Sockets>,
+}
+
+/// The client of a query, and what to remove from its answer.
+struct Asker {
+    client: Client,
+    removal: Option<Removal>,
+}
+
+/// An upstream, and the shared socket that reaches it.
+#[derive(Clone, Copy)]
+struct Target {
+    pool: PoolId,
+    upstream: SocketAddr,
+    socket: SocketToken,
 }
 
 impl Dns {
-    pub fn new(limit: LimitHandle) -> Self {
-        Self { queries: Queries::new(), sockets: SharedSockets::new(limit) }
+    pub fn new(limit: LimitHandle, live: Rc<LiveListener>, listening: Weak<Sockets>) -> Self {
+        Self {
+            queries: Queries::new(),
+            sockets: SharedSockets::new(limit),
+            own_answers: Vec::new(),
+            streams: StreamForwarder::new(live),
+            listening,
+        }
     }
 
-    /// Sends the staged queries. A send can report an ICMP error, which makes more queries be
-    /// resent. The loop ends because each query has a limited number of attempts.
+    /// Returns the queries, and what they need for their I/O.
+    fn split<'a>(
+        &'a mut self,
+        context: PollContext<'a>,
+    ) -> (&'a mut Queries<Asker, Target>, SocketIo<'a>) {
+        let io =
+            SocketIo { context, sockets: &mut self.sockets, own_answers: &mut self.own_answers };
+        (&mut self.queries, io)
+    }
+
+    fn forward(&mut self, context: PollContext<'_>, client: Client, forward: &Forward<'_>) {
+        let Forward { pool, ref query, removal } = *forward;
+        let (queries, mut io) = self.split(context);
+        match io.pick_from(pool, &client, query, &[]) {
+            Ok(target) => queries.handle_query(&mut io, Asker { client, removal }, query, target),
+            Err(why) => {
+                context.listener.drop_unreachable(pool, &why);
+                let began = context.now;
+                io.fail(
+                    &client,
+                    Forwarded { query, removal, began, pool: Some(pool), address: None },
+                );
+            }
+        }
+    }
+
+    fn forward_over_stream(
+        &mut self,
+        context: PollContext<'_>,
+        client: Client,
+        forward: &Forward<'_>,
+    ) {
+        // The answer to a zone transfer may be many messages, so the client has to use TCP too.
+        if let Some(query) = Message::parse(&forward.query).filter(|query| query.is_zone_transfer())
+        {
+            let answer = query.truncated_response();
+            query_context(context, &client).record_own_answer(&forward.query, &answer);
+            self.own_answers.push((client.path, answer));
+            return;
+        }
+        let recipient = Recipient::Datagram(client, context.sockets.bound, self.listening.clone());
+        self.streams.forward(context.listener, recipient, forward, context.now);
+    }
+
+    /// Sends the staged queries and answers. A send can report an ICMP error, which makes more
+    /// queries be resent. The loop ends because each query has a limited number of attempts.
     fn flush(&mut self, context: PollContext<'_>) {
         let mut refused_by = self.sockets.flush(context);
         while let Some(upstream) = refused_by.pop() {
-            let mut io = SocketIo { context, sockets: &mut self.sockets };
-            self.queries.handle_refusal(&mut io, upstream);
+            let (queries, mut io) = self.split(context);
+            queries.handle_refusal(&mut io, upstream);
             refused_by.extend(self.sockets.flush(context));
+        }
+        if !self.own_answers.is_empty() {
+            let answers = std::mem::take(&mut self.own_answers);
+            let replies =
+                answers.iter().map(|(path, payload)| Outgoing { path: Some(*path), payload });
+            context.reply(&replies.collect::<Vec<_>>());
         }
     }
 }
 
 impl Forwarder for Dns {
     fn handle_requests(&mut self, context: PollContext<'_>, requests: &[Request<'_>]) {
-        let mut io = SocketIo { context, sockets: &mut self.sockets };
         for Request { client, payload } in requests {
-            match context.listener.filter_query(client.address().ip(), payload) {
-                QueryVerdict::Forward => self.queries.handle_query(&mut io, *client, payload),
-                QueryVerdict::Refuse(refusal) => {
-                    context.reply(&[Outgoing { path: Some(client.path), payload: &refusal }])
+            match query_context(context, client).decide(payload) {
+                Verdict::Forward(forward) if forward.pool.config.takes_dns_over_tcp_only() => {
+                    self.forward_over_stream(context, *client, &forward)
                 }
-                QueryVerdict::Drop => {}
+                Verdict::Forward(forward) => self.forward(context, *client, &forward),
+                Verdict::Answer(answer) => self.own_answers.push((client.path, answer)),
+                Verdict::Drop => {}
             }
         }
         self.flush(context);
@@ -68,25 +152,21 @@ impl Forwarder for Dns {
         clients: &mut Vec<Option<ReturnPath>>,
     ) {
         let received = self.sockets.receive(context, socket, batch);
-        let mut io = SocketIo { context, sockets: &mut self.sockets };
+        let (queries, mut io) = self.split(context);
         match received {
-            Received::Replies(upstream) => {
-                for reply in batch.datagrams().skip(clients.len()) {
-                    let client = self.queries.handle_reply(
-                        &mut io,
-                        Target { upstream, socket },
-                        reply.payload,
-                    );
-                    clients.push(client.map(|client| client.path));
-                }
-            }
-            Received::Refusal(upstream) => self.queries.handle_refusal(&mut io, upstream),
+            Received::Replies(upstream) => batch.edit_from(clients.len(), |reply| {
+                let finished = queries.handle_reply(&mut io, upstream, socket, reply);
+                clients.push(finished.as_ref().map(|finished| finished.client.client.path));
+                finished.map_or(0, |finished| io.handle_answer(&finished, reply))
+            }),
+            Received::Refusal(upstream) => queries.handle_refusal(&mut io, upstream),
             Received::Nothing => {}
         }
     }
 
     fn handle_time(&mut self, context: PollContext<'_>) -> Option<Instant> {
-        self.queries.handle_time(&mut SocketIo { context, sockets: &mut self.sockets });
+        let (queries, mut io) = self.split(context);
+        queries.handle_time(&mut io);
         self.flush(context);
         earliest([
             self.queries.deadline(context.listener.config.response_timeout()),
@@ -95,7 +175,7 @@ impl Forwarder for Dns {
     }
 
     fn awaits_reply(&self, since: Instant) -> bool {
-        self.queries.any_since(since)
+        self.queries.any_since(since) || self.streams.any_since(since)
     }
 
     fn take_kernel_drops(&mut self) -> u64 {
@@ -103,49 +183,41 @@ impl Forwarder for Dns {
     }
 }
 
-/// Returns the name and record type that `query` asks for, for variables and the access log.
-fn question(query: &[u8]) -> Option<(String, RecordType)> {
-    let query = Message::parse(query)?;
-    query.name_as_text().zip(query.record_type().map(RecordType))
+fn query_context<'a>(context: PollContext<'a>, client: &'a Client) -> QueryContext<'a> {
+    let source = QuerySource::Datagram(client, context.sockets.bound);
+    QueryContext { listener: context.listener, source, now: context.now }
 }
 
-/// The [`QueryIo`] of a running server. The tests use a simulated one.
+impl queries::Target for Target {
+    type Upstream = SocketAddr;
+
+    fn upstream(&self) -> SocketAddr {
+        self.upstream
+    }
+
+    fn socket(&self) -> SocketToken {
+        self.socket
+    }
+}
+
+/// The [`QueryIo`] for upstreams that are reached over UDP.
 struct SocketIo<'a> {
     context: PollContext<'a>,
     sockets: &'a mut SharedSockets,
+    own_answers: &'a mut Vec<(ReturnPath, Vec<u8>)>,
 }
 
-impl QueryIo<Client> for SocketIo<'_> {
-    fn now(&self) -> Instant {
-        self.context.now
-    }
-
-    fn settings(&self) -> Settings {
-        let config = &self.context.listener.config;
-        Settings {
-            resend_after: config.resend_after(),
-            budget: config.resend_budget(),
-            timeout: config.response_timeout(),
-        }
-    }
-
-    fn random_id(&mut self, socket: SocketToken) -> Option<u16> {
-        // IDs must be unpredictable. The thread-local generator is cryptographically secure.
-        let id: u16 = rand::random();
-        self.sockets.reserve_id(socket, id.into()).then_some(id)
-    }
-
-    fn pick_target(
+impl SocketIo<'_> {
+    /// Picks an upstream of `pool` that is not in `tried`, and a socket to reach it on.
+    fn pick_from(
         &mut self,
-        client: Client,
+        pool: &Pool,
+        client: &Client,
         query: &[u8],
         tried: &[SocketAddr],
     ) -> Result<Target, Unreachable> {
-        let pool = &self.context.listener.pool;
+        let hash_key = query_context(self.context, client).hash_key(pool, query);
         let mut tried = tried.to_vec();
-        let name = || Some(Message::parse(query)?.name()?.to_ascii_lowercase());
-        let hash_key =
-            self.context.hash_key(&client, || SessionOutcome::Dns(question(query), None), name);
         let mut dial_error = None;
         for _ in 0..queries::MAX_ATTEMPTS {
             // An upstream that is down may send SERVFAIL at once, which would beat a slow but
@@ -154,8 +226,8 @@ impl QueryIo<Client> for SocketIo<'_> {
                 Ok(upstream) => upstream,
                 Err(none_left) => return Err(dial_error.unwrap_or(none_left)),
             };
-            match self.sockets.shared(self.context, upstream, 0) {
-                Ok(socket) => return Ok(Target { upstream, socket }),
+            match self.sockets.shared(PollContext { pool, ..self.context }, upstream, 0) {
+                Ok(socket) => return Ok(Target { pool: pool.id(), upstream, socket }),
                 Err(error) => dial_error = Some(Unreachable::Dial(error)),
             }
             tried.push(upstream);
@@ -163,43 +235,85 @@ impl QueryIo<Client> for SocketIo<'_> {
         Err(dial_error.unwrap_or(Unreachable::NoneAvailable))
     }
 
-    fn send(&mut self, target: Target, client: Client, query: &[u8]) -> Option<ActiveGuard> {
-        self.sockets.stage(self.context, target.socket, &client, query);
-        self.context.listener.pool.count_active_query(target.upstream)
+    /// Prepares `answer` for its client, and returns its new length.
+    fn handle_answer(&self, finished: &Finished<Asker, Target>, answer: &mut [u8]) -> usize {
+        let address = Endpoint::Ip(finished.target.upstream);
+        let forwarded = forwarded(self.context, finished, &address);
+        let upstream = forwarded.pool.and_then(|pool| pool.find(finished.target.upstream));
+        let context = query_context(self.context, &finished.client.client);
+        context.handle_answer(forwarded, upstream.map(AsRef::as_ref), finished.sent, answer)
     }
 
-    fn is_unavailable(&self, upstream: SocketAddr) -> bool {
-        !self.context.listener.pool.keeps_affinity(upstream)
-    }
-
-    fn complete(&mut self, completion: &Completion<'_, Client>) {
-        let Completion { client, query, began, upstream, sent, answer } = *completion;
-        let PollContext { listener, now, .. } = self.context;
-        let code = answer.and_then(Message::parse).map(Message::response_code);
-        if let Some(code) = code {
-            listener.counters.local().answers.count(code);
-            listener.counters.local().durations.observe(now - began);
-            if let Some(upstream) = listener.pool.find(upstream) {
-                upstream.counters.local().answers.count(code);
-                upstream.report_latency(now - sent);
-            }
-        }
-        let outcome = || SessionOutcome::Dns(question(query), code.map(ResponseCode));
-        if let Some(mut session) = self.context.session_for_log(&client, upstream, began, outcome) {
-            session.received = query.len() as u64;
-            session.sent = answer.map_or(0, <[u8]>::len) as u64;
+    fn fail(&mut self, client: &Client, forwarded: Forwarded<'_>) {
+        if let Some(answer) = query_context(self.context, client).handle_failure(forwarded) {
+            self.own_answers.push((client.path, answer));
         }
     }
+}
 
-    fn report(&mut self, event: Event) {
+fn forwarded<'a>(
+    context: PollContext<'a>,
+    finished: &'a Finished<Asker, Target>,
+    address: &'a Endpoint,
+) -> Forwarded<'a> {
+    Forwarded {
+        query: &finished.query,
+        removal: finished.client.removal,
+        began: finished.began,
+        pool: context.listener.router.pool_with_id(finished.target.pool).map(AsRef::as_ref),
+        address: Some(address),
+    }
+}
+
+impl QueryIo<Asker, Target> for SocketIo<'_> {
+    fn now(&self) -> Instant {
+        self.context.now
+    }
+
+    fn settings(&self) -> Settings {
+        Settings::of(&self.context.listener.config)
+    }
+
+    fn draw_id(&mut self, target: &Target) -> Option<u16> {
+        // IDs must be unpredictable. The thread-local generator is cryptographically secure.
+        let id: u16 = rand::random();
+        self.sockets.reserve_id(target.socket, id.into()).then_some(id)
+    }
+
+    fn pick_target(&mut self, asker: &Asker, query: &[u8], tried: &[SocketAddr]) -> Option<Target> {
+        let pool = query_context(self.context, &asker.client).pool_for(query)?;
+        // A reload may have moved the query to a pool that must not get datagrams.
+        if pool.config.takes_dns_over_tcp_only() {
+            return None;
+        }
+        self.pick_from(pool, &asker.client, query, tried).ok()
+    }
+
+    fn send(&mut self, target: &Target, asker: &Asker, query: &[u8]) -> Option<ActiveGuard> {
+        let context = self.context.for_pool(target.pool);
+        self.sockets.stage(context, target.socket, &asker.client, query);
+        context.pool.count_active_query(target.upstream)
+    }
+
+    fn is_unavailable(&self, target: &Target) -> bool {
+        !self.context.for_pool(target.pool).pool.keeps_affinity(target.upstream)
+    }
+
+    fn give_up(&mut self, finished: Finished<Asker, Target>) {
+        let address = Endpoint::Ip(finished.target.upstream);
+        self.fail(&finished.client.client, forwarded(self.context, &finished, &address));
+    }
+
+    fn report(&mut self, event: Event<'_, Target>) {
         let listener = self.context.listener;
         match event {
-            Event::Unroutable(error) => self.context.drop_unreachable(&error),
             Event::Expired(expiry) => listener.count_drops(expiry.into(), 1),
+            Event::Lost => listener.count_drops(DropReason::NoUpstream, 1),
             Event::Resent => listener.counters.local().resends.add(1),
-            Event::Silent(upstream) => self
+            Event::Silent(target) => self
                 .context
-                .report_failure(upstream, &"no answer to a query that another upstream answered"),
+                .for_pool(target.pool)
+                .report_failure(target.upstream, &queries::SILENCE),
         }
     }
 }

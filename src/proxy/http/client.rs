@@ -9,7 +9,10 @@ use std::{
 use super::{background::BackgroundTasks, disk::OpenFiles, upstream::ConnectionCache};
 use crate::{
     config::{self, Bounded},
-    proxy::{LiveListener, WorkerDrain, accept::Rejection, idle::IdleConnections},
+    proxy::{
+        LiveListener, WorkerDrain, accept::Rejection, dns::stream::StreamForwarders,
+        idle::IdleConnections,
+    },
     session::Connection,
     wire::proxy_protocol::AddressPair,
 };
@@ -22,6 +25,8 @@ pub struct WorkerState {
     pub mirrored_requests: BackgroundTasks,
     /// The responses that are fetched for a cache, and for no client.
     pub cache_fetches: BackgroundTasks,
+    /// For DNS over HTTPS.
+    pub dns_forwarders: Rc<StreamForwarders>,
     pub drain: Rc<WorkerDrain>,
 }
 
@@ -42,13 +47,14 @@ pub struct Client {
 }
 
 impl WorkerState {
-    pub fn new(drain: Rc<WorkerDrain>) -> Rc<Self> {
+    pub fn new(drain: Rc<WorkerDrain>, dns_forwarders: Rc<StreamForwarders>) -> Rc<Self> {
         Rc::new(Self {
             upstream_connections: Rc::default(),
             idle_clients: IdleConnections::default(),
             open_files: Rc::default(),
             mirrored_requests: BackgroundTasks::default(),
             cache_fetches: BackgroundTasks::default(),
+            dns_forwarders,
             drain,
         })
     }

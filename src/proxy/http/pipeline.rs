@@ -6,7 +6,7 @@ use super::{
     client::Client,
     context::{Outcome, RequestContext, Start, Stop},
     filters::{self, cors},
-    handlers::{error_page, files, php, proxy, respond},
+    handlers::{dns, error_page, files, php, proxy, respond},
     phases::{access, admit, limit, mirror, real_ip, rewrite},
     response::Response,
     subrequest::{Subrequest, SubrequestFuture},
@@ -72,6 +72,7 @@ async fn run_once(context: &mut RequestContext<'_>, start: Start) -> Outcome {
             Box::pin(files::try_before_proxying(context, candidates)).await?;
             Box::pin(proxy::run(context, settings, None)).await
         }
+        Handler::Dns(listener, timeout) => Box::pin(dns::run(context, listener, *timeout)).await,
         Handler::Respond(settings) => respond::fixed(context, settings),
         Handler::Redirect(settings) => Err(respond::redirect(context, settings)),
     }

@@ -21,7 +21,7 @@ pub fn serve(
     // A connection may last for days. The setup is boxed so that its state, and the config
     // generation that it refers to, are freed as soon as the relay starts.
     let opening = Box::pin(async move {
-        let Connected { client, upstream, guards, .. } = connect(accepted, &live).await?;
+        let Connected { client, upstream, guards } = connect(accepted, &live).await?;
         let config = &live.get().config;
         let mut relay = Box::new(Relay::new(client, upstream));
         relay.half_close = config.half_close != Some(false);

@@ -1,6 +1,6 @@
 //! Routes and answers the requests to the admin listener.
 
-use std::{rc::Rc, sync::Arc};
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
@@ -40,10 +40,8 @@ impl Handler {
     /// Samples the counters for the status page's graphs until the future is dropped.
     pub async fn keep_history(self: Rc<Self>) {
         loop {
-            self.run_blocking(|state, history| {
-                history.record(&state.status(), std::time::Instant::now())
-            })
-            .await;
+            self.run_blocking(|state, history| history.record(&state.status(), Instant::now()))
+                .await;
             tokio::time::sleep(history::INTERVAL).await;
         }
     }
@@ -70,6 +68,7 @@ impl Handler {
             "/readyz" => return text(StatusCode::OK, "ready"),
             "/metrics" => |state, _| rendered(prometheus::TEXT_FORMAT, state.metrics()),
             "/status" => |state, _| json(&state.status()),
+            "/busiest" => |state, _| busiest(state),
             "/" => |state, history| html(state, history),
             _ => {
                 return text(
@@ -162,6 +161,19 @@ fn bearer_token(request: &Request<Incoming>) -> Option<&[u8]> {
     let value = request.headers().get(header::AUTHORIZATION)?;
     let (scheme, token) = value.as_bytes().split_at_checked("Bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token.trim_ascii())
+}
+
+/// Returns the busiest DNS clients and names, by the name of their listener.
+fn busiest(state: &State) -> Response<String> {
+    let snapshot = state.snapshot.load();
+    let reports = snapshot.listeners.iter().filter_map(|listener| {
+        Some((listener.name.as_str(), listener.busiest.as_ref()?.report(Instant::now())))
+    });
+    let reports: BTreeMap<_, _> = reports.collect();
+    if reports.is_empty() {
+        return text(StatusCode::NOT_FOUND, "no dns listener has `track_busiest = true`");
+    }
+    json(&reports)
 }
 
 /// Returns the status page.

@@ -30,7 +30,7 @@ use crate::{
     observe::{
         DROPPED_DIAGNOSTIC_LINES, DropReason, ListenerCounters, RcodeCounters, StatusCounters,
     },
-    proxy::Listener,
+    proxy::{Listener, dns::cache::AnswerCache},
     session::CacheStatus,
     upstream::{Pool, Upstream, UpstreamCounters},
 };
@@ -133,6 +133,9 @@ fn add_listener(families: &mut Families, listener: &Listener) {
             counters.sum(|counters| counters.answers.0[code].get())
         });
     }
+    if let Some(cache) = &listener.answer_cache {
+        add_answer_cache(families, labels, cache);
+    }
     if matches!(protocol, Http | Dns | Ntp) {
         families.add_histogram(
             metric::DURATION,
@@ -150,6 +153,13 @@ fn add_listener(families: &mut Families, listener: &Listener) {
             counters.sum(|counters| counters.drops(reason).get()),
         );
     }
+}
+
+fn add_answer_cache(families: &mut Families, labels: Labels<'_>, cache: &AnswerCache) {
+    let lookups = |result: usize| cache.lookups.sum(|counters| counters[result].get());
+    families.add_each(metric::DNS_CACHE_LOOKUPS, labels, LOOKUP_RESULTS, lookups);
+    families.add(metric::DNS_CACHE_ENTRIES, labels, cache.entries() as u64);
+    families.add(metric::DNS_CACHE_BYTES, labels, cache.bytes() as u64);
 }
 
 fn add_cache(families: &mut Families, labels: Labels<'_>, cache: &Cache) {
@@ -234,6 +244,8 @@ fn add_upstream(families: &mut Families, labels: Labels<'_>, pool: &Pool, upstre
 const CLASSES: Dimension = Dimension { label: "class", values: &StatusCounters::LABELS };
 
 const CACHE_STATUSES: Dimension = Dimension { label: "status", values: &CacheStatus::ALL };
+
+const LOOKUP_RESULTS: Dimension = Dimension { label: "result", values: &AnswerCache::RESULTS };
 
 const TIERS: Dimension = Dimension { label: "tier", values: &["memory", "disk"] };
 

@@ -13,11 +13,11 @@ use std::{
 };
 
 use super::{
-    ActiveGuard, HashKey, Member, Pool, Unreachable,
+    ActiveGuard, HashKey, Member, Pool, Unreachable, Upstream,
     balance::{nginx, slow_start::SlowStart},
     healthy_set::{HealthySet, Tier},
 };
-use crate::config::{Balance, HashOn};
+use crate::config::{Balance, Endpoint, HashOn};
 
 /// Whether a pick may return an upstream that is down, once all that are up have been tried.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,9 +65,20 @@ impl Pool {
         let is_excluded = |member: &Member| {
             member.upstream.address.ip().is_none_or(|address| tried.contains(&address))
         };
-        let upstream = &self.pick(hash_key, fallback, is_excluded)?.upstream;
-        upstream.counters.local().picks.add(1);
-        upstream.address.ip().ok_or(Unreachable::NoneAvailable)
+        let member = self.pick_member(hash_key, fallback, is_excluded)?;
+        member.upstream.address.ip().ok_or(Unreachable::NoneAvailable)
+    }
+
+    /// Picks a member for which `is_excluded` is false, and counts the pick.
+    pub fn pick_member(
+        &self,
+        hash_key: HashKey,
+        fallback: Fallback,
+        is_excluded: impl Fn(&Member) -> bool,
+    ) -> Result<&Member, Unreachable> {
+        let member = self.pick(hash_key, fallback, is_excluded)?;
+        member.upstream.counters.local().picks.add(1);
+        Ok(member)
     }
 
     /// Counts a UDP flow as active on the upstream at `address`, if the pool has one.
@@ -81,11 +92,21 @@ impl Pool {
         if self.uses_active_counts { self.count_active(address) } else { None }
     }
 
+    /// Like [`Self::count_active_query`], for a caller that has the upstream itself.
+    pub fn count_active_query_on(&self, upstream: &Arc<Upstream>) -> Option<ActiveGuard> {
+        self.uses_active_counts.then(|| ActiveGuard::new(upstream))
+    }
+
     /// Whether a flow or query that already uses the upstream at `address` should stay there. It
     /// stays if the upstream is up, even while draining. It also stays if the whole pool is down,
     /// unless the upstream serves the wrong time.
     pub fn keeps_affinity(&self, address: SocketAddr) -> bool {
-        self.find(address).is_some_and(|upstream| {
+        self.keeps_affinity_at(&Endpoint::Ip(address))
+    }
+
+    /// Like [`Self::keeps_affinity`], for an upstream that may be a Unix socket.
+    pub fn keeps_affinity_at(&self, address: &Endpoint) -> bool {
+        self.find_at(address).is_some_and(|upstream| {
             upstream.is_up() || (!upstream.has_wrong_time() && self.is_all_down())
         })
     }
@@ -101,7 +122,7 @@ impl Pool {
         Tier::of(member).is_some_and(|tier| !tier.is_down() || self.is_all_down())
     }
 
-    fn is_all_down(&self) -> bool {
+    pub fn is_all_down(&self) -> bool {
         self.with_healthy_set(|set| set.tier.is_down())
     }
 

@@ -3,6 +3,7 @@
 mod cache;
 mod cgi_request;
 mod conditional;
+pub mod dns;
 pub mod error_page;
 mod fetch;
 pub mod files;

@@ -1,0 +1,124 @@
+//! Ends a forwarded query: it stores the answer or finds a substitute, and counts and logs the result.
+
+use std::time::{Duration, Instant};
+
+use super::{cache::CacheLookup, context::QueryContext, decide::without};
+use crate::{
+    config::{Endpoint, ResponseCode},
+    upstream::{Pool, Upstream},
+    wire::dns::{
+        Message,
+        edns::{self, Removal},
+    },
+};
+
+/// A query that was meant for a pool.
+#[derive(Clone, Copy)]
+pub struct Forwarded<'a> {
+    /// The query as the upstream got it, but with the client's ID.
+    pub query: &'a [u8],
+    pub removal: Option<Removal>,
+    pub began: Instant,
+    /// `None` if a reload has removed the pool.
+    pub pool: Option<&'a Pool>,
+    /// The upstream that answered, or else the last one tried. `None` if none could be picked.
+    pub address: Option<&'a Endpoint>,
+}
+
+/// What the client was sent.
+#[derive(Clone, Copy)]
+pub struct Sent {
+    pub code: u8,
+    pub length: usize,
+}
+
+impl QueryContext<'_> {
+    /// Prepares an upstream's `answer` for the client, and returns its new length. `sent` is when
+    /// the query was sent to `upstream`.
+    pub fn handle_answer(
+        self,
+        forwarded: Forwarded<'_>,
+        upstream: Option<&Upstream>,
+        sent: Instant,
+        answer: &mut [u8],
+    ) -> usize {
+        let Some(parsed) = Message::parse(answer) else { return answer.len() };
+        let code = parsed.response_code();
+        if let Some(upstream) = upstream {
+            upstream.counters.local().answers.count(code);
+            upstream.report_latency(self.now - sent);
+        }
+        if let Some((cache, pool)) = self.listener.answer_cache.as_ref().zip(forwarded.pool) {
+            cache.store(self, pool, forwarded.query, parsed);
+        }
+        let length = match forwarded.removal {
+            Some(removal) => edns::remove(answer, removal),
+            None => answer.len(),
+        };
+        self.record(forwarded, Some(Sent { code, length }));
+        length
+    }
+
+    /// Returns what the client gets for a query that no upstream has answered. That is a stale
+    /// answer if there is one. Otherwise a UDP client gets nothing, since it will ask again by
+    /// itself, and any other client gets SERVFAIL.
+    pub fn handle_failure(self, forwarded: Forwarded<'_>) -> Option<Vec<u8>> {
+        let cache = self.listener.answer_cache.as_ref().zip(forwarded.pool);
+        let mut answer = cache.and_then(|(cache, pool)| {
+            cache.find(self, pool, forwarded.query, CacheLookup::AfterFailure)
+        });
+        if answer.is_none() && self.is_stream() {
+            let query = Message::parse(forwarded.query);
+            answer = query.map(|query| query.empty_response(ResponseCode::SERVFAIL.0));
+        }
+        let answer = answer.map(|answer| without(answer, forwarded.removal));
+        if answer.is_some() || forwarded.address.is_some() {
+            self.record(forwarded, answer.as_deref().and_then(Sent::of));
+        }
+        answer
+    }
+
+    /// Counts and logs an answer that no upstream was asked for.
+    pub fn record_own_answer(self, query: &[u8], answer: &[u8]) {
+        let began = self.now;
+        let not_forwarded = Forwarded { query, removal: None, began, pool: None, address: None };
+        self.record(not_forwarded, Sent::of(answer));
+    }
+
+    /// Counts the end of a query, and writes its access log lines.
+    pub fn record(self, forwarded: Forwarded<'_>, sent: Option<Sent>) {
+        if let Some(sent) = sent {
+            let counters = self.listener.counters.local();
+            counters.answers.count(sent.code);
+            counters.durations.observe(self.now - forwarded.began);
+        }
+        if !self.listener.router.logs.is_empty() {
+            self.write_logs(forwarded, sent);
+        }
+    }
+
+    fn write_logs(self, forwarded: Forwarded<'_>, sent: Option<Sent>) {
+        let Some(query) = Message::parse(forwarded.query) else { return };
+        let Some(logs) = self.listener.router.dns.find(query, self.client_ip()).logs else {
+            return;
+        };
+        let mut session = self.session(query, forwarded.began, sent.map(|sent| sent.code));
+        session.logs = Some(logs);
+        session.received = forwarded.query.len() as u64;
+        session.sent = sent.map_or(0, |sent| sent.length) as u64;
+        if let Some(address) = forwarded.address {
+            let pool = forwarded.pool.unwrap_or(&self.listener.pool);
+            session.begin_attempt(pool.name(), Some(address));
+            session.update_attempt(|attempt, _| {
+                attempt.began = forwarded.began;
+                attempt.connect_time = Some(Duration::ZERO);
+            });
+        }
+    }
+}
+
+impl Sent {
+    fn of(answer: &[u8]) -> Option<Self> {
+        Some(Self { code: Message::parse(answer)?.response_code(), length: answer.len() })
+    }
+}

@@ -1,0 +1,117 @@
+//! The task that owns the socket of an [`UpstreamConnection`]: it connects, writes the queries, and
+//! reads the replies.
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, Waker, ready},
+    time::Instant,
+};
+
+use tokio::io::AsyncWrite;
+
+use super::{
+    connection::UpstreamConnection,
+    connection_pool::ConnectionKey,
+    forwarder::{Recovery, StreamForwarder},
+    framed::{Framed, Input},
+};
+use crate::{observe::warn_throttled, runtime::Timer, upstream::FailureKind};
+
+pub async fn run(
+    forwarder: Rc<StreamForwarder>,
+    connection: Rc<UpstreamConnection>,
+    key: ConnectionKey,
+) {
+    // A server may close a connection at any time, for example after a number of queries. Each
+    // reconnect follows a reply, so the loop ends.
+    while serve_socket(&forwarder, &connection).await == Recovery::Reconnect {
+        forwarder.handle_close(&connection, Recovery::Reconnect);
+        if connection.queries_in_flight() == 0 {
+            break;
+        }
+    }
+    connection.close();
+    forwarder.connections.borrow_mut().remove(key, &connection);
+    forwarder.handle_close(&connection, Recovery::FailOver);
+}
+
+/// Connects, and then serves the connection until its socket ends or is no longer needed.
+async fn serve_socket(
+    forwarder: &Rc<StreamForwarder>,
+    connection: &Rc<UpstreamConnection>,
+) -> Recovery {
+    let timeout = {
+        let config = &forwarder.live.get().config;
+        config.connect_timeout(&config.rules)
+    };
+    let channel = match Box::pin(connection.dial(timeout)).await {
+        Ok(channel) => channel,
+        Err(error) => {
+            let pool = connection.pool.borrow();
+            pool.report_dial_error(&connection.upstream, &error);
+            let listener = &forwarder.live.get().name;
+            warn_throttled!(%listener, pool = %pool.name(), upstream = %connection.upstream.address, "cannot connect to a DNS upstream: {error}");
+            return Recovery::FailOver;
+        }
+    };
+    let mut socket =
+        Socket { forwarder, connection, framed: Framed::new(channel), has_replied: false };
+    let timer = Timer::default();
+    let ended = poll_fn(|cx| socket.poll(cx, &timer)).await;
+    // Send a TLS close_notify if that is possible without waiting.
+    let channel = Pin::new(&mut socket.framed.channel);
+    let _ = channel.poll_shutdown(&mut Context::from_waker(Waker::noop()));
+    match ended {
+        Ok(()) => Recovery::FailOver,
+        Err(_) if socket.has_replied => Recovery::Reconnect,
+        Err(error) => {
+            if connection.queries_in_flight() > 0 {
+                let cause = format_args!("the connection ended before any answer: {error}");
+                let pool = connection.pool.borrow();
+                pool.report_failure(&connection.upstream, FailureKind::NoContact, &cause);
+            }
+            Recovery::FailOver
+        }
+    }
+}
+
+struct Socket<'a> {
+    forwarder: &'a Rc<StreamForwarder>,
+    connection: &'a Rc<UpstreamConnection>,
+    framed: Framed,
+    /// Whether the upstream has replied to any query on this socket.
+    has_replied: bool,
+}
+
+impl Socket<'_> {
+    /// Returns `Ok` once the connection is no longer needed.
+    fn poll(&mut self, cx: &mut Context<'_>, timer: &Timer) -> Poll<io::Result<()>> {
+        let listener = self.forwarder.live.get();
+        // An upstream that takes no more queries may still have replies for us.
+        let written = self.framed.write(cx, &mut self.connection.outgoing.borrow_mut());
+        self.connection.register_waker(cx);
+        let mut now = Instant::now();
+        while let Poll::Ready(input) = self.framed.poll_read(cx)? {
+            if input == Input::Eof {
+                return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+            }
+            while let Some(reply) = self.framed.take_message() {
+                let id = reply.first_chunk().copied().map(u16::from_be_bytes);
+                if id.is_some_and(|id| self.connection.handle_reply(id, now)) {
+                    self.has_replied = true;
+                    self.connection.upstream.report_success();
+                }
+                self.forwarder.handle_reply(&listener, self.connection, reply, now);
+            }
+        }
+        written?;
+        while let Some(due) = self.connection.handle_time(now, listener.config.response_timeout()) {
+            ready!(timer.poll(cx, due));
+            now = Instant::now();
+        }
+        Poll::Ready(Ok(()))
+    }
+}

@@ -4,7 +4,7 @@
 use std::{net::SocketAddr, path::Path};
 
 use crate::{
-    kit::{pool, pooled_listener},
+    kit::{free_port, pool, pooled_listener},
     workloads::{ACCESS_LOG, Metric, Workload},
 };
 
@@ -33,6 +33,9 @@ impl Setup<'_> {
         }
         if workload.has_access_log() {
             lines.push(format!("access_log.path = '{ACCESS_LOG}'"));
+        }
+        if workload == Workload::DnsCacheHit {
+            lines.push("answer_cache = true".to_owned());
         }
         lines.push(pool(&[upstream]));
         // iperf3 would mistake a health check for a client. Instructions are compared with those
@@ -163,14 +166,29 @@ impl Setup<'_> {
     }
 
     pub fn dnsdist_conf(self) -> String {
-        let Self { front, upstream, .. } = self;
+        let Self { workload, front, upstream, pem, .. } = self;
+        let pem = pem.display();
+        // `maxInFlight` lets dnsdist pipeline queries, from clients and to its upstream.
+        let listen = match workload {
+            Workload::DnsTls => format!(
+                "setLocal('127.0.0.1:{}') setMaxTCPClientThreads(1)
+                 addTLSLocal('{front}', '{pem}', '{pem}', {{ maxInFlight = 256, minTLSVersion = 'tls1.3' }})",
+                free_port()
+            ),
+            _ => format!("setLocal('{front}')"),
+        };
+        let cache = match workload {
+            Workload::DnsCacheHit => "getPool(''):setCache(newPacketCache(100000))",
+            _ => "",
+        };
         // Without the first line, dnsdist would query its vendor's name servers for security
         // notices.
         format!(
             "setSecurityPollSuffix('')
-             setLocal('{front}')
+             {listen}
              setUDPMultipleMessagesVectorSize(32)
-             newServer({{ address = '{upstream}', checkName = 'www.test.' }})"
+             newServer({{ address = '{upstream}', checkName = 'www.test.', maxInFlight = 256 }})
+             {cache}"
         )
     }
 }

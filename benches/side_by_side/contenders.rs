@@ -39,6 +39,10 @@ impl Contender {
             Format::Toml => Self::EvenkeelToml,
             Format::NginxConf => Self::EvenkeelConf,
         });
+        // nginx has no DNS cache, and cannot balance the queries of a connection.
+        if matches!(workload, Workload::DnsTls | Workload::DnsCacheHit) {
+            return ours.chain(Self::Dnsdist.installed_at().map(|_| Self::Dnsdist)).collect();
+        }
         let third_peer = match workload {
             _ if workload.metric() == Metric::Instructions => None,
             Workload::Ntp
@@ -94,7 +98,9 @@ impl Contender {
             Self::Dnsdist => start_dnsdist(command, setup),
         };
         match workload {
-            Workload::Dns | Workload::Udp => server.answering(&dns::query(1, "test", dns::A)),
+            Workload::Dns | Workload::DnsCacheHit | Workload::Udp => {
+                server.answering(&dns::query(1, "test", dns::A))
+            }
             Workload::Ntp => server.answering(&ntp::request(1)),
             _ => server.accepting(),
         }

@@ -74,12 +74,16 @@ impl Load {
                     .and_then(|before| before.rsplit('\n').next()?.parse().ok());
                 count.filter(|&count| count > 0.0 && !report.contains("bytes read 0")).ok_or(report)
             }
-            Workload::Dns | Workload::Udp => {
+            Workload::Dns | Workload::DnsTls | Workload::DnsCacheHit | Workload::Udp => {
+                let mode = if self.workload.has_tls() { "dot" } else { "udp" };
                 let queries = self.files.path().join("queries");
                 fs::write(&queries, "www.example.test A\nwho.test TXT\n").unwrap();
                 Ok(dnsperf_queries(&run(
                     "dnsperf",
-                    &format!("-s {ip} -p {port} -c 32 -q 100 -l 1 -d {}", queries.display()),
+                    &format!(
+                        "-m {mode} -s {ip} -p {port} -c 32 -q 100 -l 1 -d {}",
+                        queries.display()
+                    ),
                 ))? as f64)
             }
             Workload::Ntp => self

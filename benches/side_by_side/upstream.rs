@@ -34,7 +34,9 @@ impl Upstream {
                 Server::php_fpm(&format!("pm.max_children = {PHP_PROCESSES}"))
             }
             Workload::TcpBulk => Server::iperf3(),
-            Workload::Dns | Workload::Udp => Server::nsd("a"),
+            Workload::Dns | Workload::DnsTls | Workload::DnsCacheHit | Workload::Udp => {
+                Server::nsd("a")
+            }
             // A real NTP server would use more CPU for each request than the proxy does, and limit
             // the load.
             Workload::Ntp => {

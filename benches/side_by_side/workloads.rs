@@ -35,7 +35,11 @@ pub enum Workload {
     TcpBulk,
     /// DNS over UDP, 32 clients, 100 queries in flight
     Dns,
-    /// The same traffic, passed on as plain UDP flows
+    /// The same queries over TLS, to an upstream over TCP
+    DnsTls,
+    /// The same queries over UDP, answered from the cache
+    DnsCacheHit,
+    /// The traffic of `dns`, passed on as plain UDP flows
     Udp,
     /// NTP, with a new client for each request
     Ntp,
@@ -100,7 +104,7 @@ impl Workload {
         match self {
             _ if self.metric() == Metric::Instructions => "k/request",
             Self::Latency => "µs",
-            Self::Dns | Self::Udp => "µs/query",
+            Self::Dns | Self::DnsTls | Self::DnsCacheHit | Self::Udp => "µs/query",
             Self::TcpExchange => "µs/exchange",
             Self::TcpConnect | Self::TlsConnect => "µs/connection",
             Self::TcpBulk => "µs/MiB",
@@ -133,7 +137,7 @@ impl Workload {
             | Self::Fastcgi => 1.1,
             Self::Http => 1.15,
             Self::CacheHit => 1.3,
-            Self::Udp => 1.2,
+            Self::Udp | Self::DnsTls | Self::DnsCacheHit => 1.2,
             Self::Dns => 1.25,
             Self::Browser => 1.4,
             Self::IdleClient => 1.5,
@@ -163,7 +167,7 @@ impl Workload {
     /// Returns the `protocol` of evenkeel's listener.
     pub fn protocol(self) -> &'static str {
         match self {
-            Self::Dns => "dns",
+            Self::Dns | Self::DnsTls | Self::DnsCacheHit => "dns",
             Self::Udp => "udp",
             Self::Ntp => "ntp",
             Self::TcpExchange
@@ -180,7 +184,7 @@ impl Workload {
     }
 
     pub fn has_tls(self) -> bool {
-        matches!(self, Self::Https | Self::Http2 | Self::TlsConnect)
+        matches!(self, Self::Https | Self::Http2 | Self::TlsConnect | Self::DnsTls)
     }
 
     pub fn has_access_log(self) -> bool {

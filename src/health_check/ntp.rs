@@ -10,7 +10,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{CheckError, HealthCheck, unhealthy};
 use crate::{
     upstream::{CheckResult, ClockConsensus, ClockSample, ClockState, Thresholds, Upstream},
-    wire::ntp::{self, Packet, ServerStatus, Timestamp},
+    wire::ntp::{self, Packet, RequestMode, ServerStatus, Timestamp},
 };
 
 /// Polls the server and measures its clock. [`compare_clocks`] then decides whether that is right.
@@ -23,8 +23,8 @@ pub async fn check(health_check: &HealthCheck) -> Result<ClockSample, CheckError
     let received = monotonic_time();
     let host_time = host_time();
 
-    let reply =
-        Packet::reply(&reply).ok_or_else(|| unhealthy("the reply is not an NTP server reply"))?;
+    let reply = Packet::reply(&reply).filter(|reply| reply.can_answer(RequestMode::Client));
+    let reply = reply.ok_or_else(|| unhealthy("the reply is not an NTP server reply"))?;
     if reply.origin() != nonce {
         return Err(unhealthy("the reply has the wrong origin timestamp"));
     }

@@ -1,5 +1,8 @@
 //! Reads the fixed header of an NTP packet (RFC 5905, section 7.3). Extension fields and MACs are
 //! never read.
+//!
+//! No packet is both a request and a reply. So a reply that a forged source address directs at
+//! another proxy or server, or back at this proxy, is never answered in turn.
 
 use std::time::Duration;
 
@@ -29,13 +32,21 @@ impl Timestamp {
 #[derive(Clone, Copy)]
 pub struct Packet<'a>(&'a [u8; HEADER_LENGTH]);
 
+/// The mode in which a client asks for the time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RequestMode {
+    Client,
+    /// Windows asks in this mode, unless its server is configured with the client flag.
+    SymmetricActive,
+}
+
 /// Why a client's packet is not forwarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BadRequest {
     Malformed,
-    /// The packet has another mode, such as control or peer. It would reach the server from our
+    /// The packet is a reply, a broadcast or a control message. It would reach the server from our
     /// address, which the server may trust.
-    NotClientMode,
+    OtherMode,
 }
 
 /// The state of a server's clock, according to its reply.
@@ -50,18 +61,34 @@ pub enum ServerStatus<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// Parses a packet in client mode.
+    /// Parses a packet in client mode or in symmetric active mode.
     pub fn request(bytes: &'a [u8]) -> Result<Self, BadRequest> {
         match (bytes.first().map(|first| first & MODE_MASK), Self::parse(bytes)) {
-            (Some(CLIENT), Some(packet)) => Ok(packet),
-            (Some(CLIENT) | None, _) => Err(BadRequest::Malformed),
-            (Some(_), _) => Err(BadRequest::NotClientMode),
+            (Some(CLIENT | SYMMETRIC_ACTIVE), Some(packet)) => Ok(packet),
+            (Some(CLIENT | SYMMETRIC_ACTIVE) | None, _) => Err(BadRequest::Malformed),
+            (Some(_), _) => Err(BadRequest::OtherMode),
         }
     }
 
-    /// Parses a packet in server mode. Returns `None` for anything else.
+    /// Parses a packet in server mode or in symmetric passive mode. Returns `None` for anything
+    /// else.
     pub fn reply(bytes: &'a [u8]) -> Option<Self> {
-        Self::parse(bytes).filter(|packet| packet.0[0] & MODE_MASK == SERVER)
+        Self::parse(bytes).filter(|packet| matches!(packet.mode(), SERVER | SYMMETRIC_PASSIVE))
+    }
+
+    /// Returns the mode of this request.
+    pub fn request_mode(self) -> RequestMode {
+        if self.mode() == SYMMETRIC_ACTIVE { RequestMode::SymmetricActive } else { RequestMode::Client }
+    }
+
+    /// Returns whether this reply is in a mode that can answer a request in `mode`. Some servers
+    /// reply in server mode to every request.
+    pub fn can_answer(self, mode: RequestMode) -> bool {
+        self.mode() == SERVER || mode == RequestMode::SymmetricActive
+    }
+
+    fn mode(self) -> u8 {
+        self.0[0] & MODE_MASK
     }
 
     fn parse(bytes: &'a [u8]) -> Option<Self> {
@@ -136,6 +163,8 @@ const HEADER_LENGTH: usize = 48;
 
 // The mode is in the low three bits of the first byte.
 const MODE_MASK: u8 = 0b111;
+const SYMMETRIC_ACTIVE: u8 = 1;
+const SYMMETRIC_PASSIVE: u8 = 2;
 const CLIENT: u8 = 3;
 const SERVER: u8 = 4;
 
@@ -210,8 +239,8 @@ mod tests {
         #![proptest_config(crate::wire::seeded())]
 
         #[test]
-        fn only_a_complete_client_mode_packet_is_a_request(bytes in prop::collection::vec(any::<u8>(), 0..100)) {
-            let expected = bytes.len() >= 48 && [0x0b, 0x13, 0x1b, 0x23].contains(&(bytes[0] & 0x3f));
+        fn only_a_complete_client_or_symmetric_active_packet_is_a_request(bytes in prop::collection::vec(any::<u8>(), 0..100)) {
+            let expected = bytes.len() >= 48 && [0x09, 0x0b, 0x11, 0x13, 0x19, 0x1b, 0x21, 0x23].contains(&(bytes[0] & 0x3f));
             prop_assert_eq!(Packet::request(&bytes).is_ok(), expected);
             if let Ok(packet) = Packet::request(&bytes) {
                 let reply_origins: Vec<_> = packet.reply_origins().map(|echo| echo.0.to_be_bytes()).collect();

@@ -110,17 +110,17 @@ fn an_interleaved_reply_finds_its_client() {
 }
 
 #[test]
-fn only_client_mode_goes_out_and_only_the_matching_reply_comes_back() {
+fn only_a_request_goes_out_and_only_the_matching_reply_comes_back() {
     let (balancer, front, held, _upstream) = holding(Launch::new());
     let client = client(1, front);
-    for mode in [0, 1, 2, 4, 5, 6, 7] {
+    for mode in [0, 2, 4, 5, 6, 7] {
         client.send(&[&[0x20 | mode][..], &request(9)[1..]].concat());
     }
     client.send(&request(9)[..47]);
     client.send(&request(1));
     let seen = held.recv_timeout(PATIENCE).unwrap();
     assert_eq!(seen.payload, request(1));
-    assert_eq!((balancer.drops("not_a_request"), balancer.drops("malformed")), (7, 1));
+    assert_eq!((balancer.drops("not_a_request"), balancer.drops("malformed")), (6, 1));
 
     let kiss = Clock { leap: 3, stratum: 0, ..Clock::good("RATE") }.reply(&request(1));
     for reply in [Clock::good("a").reply(&request(2)), kiss.clone(), kiss.clone()] {
@@ -130,6 +130,45 @@ fn only_client_mode_goes_out_and_only_the_matching_reply_comes_back() {
     until("the others are dropped", || balancer.drops("unmatched_reply") == 2);
     assert_eq!(balancer.metric("evenkeel_upstream_ntp_kisses_total"), 1);
     balancer.await_log("exempt this host");
+}
+
+/// Returns `packet` with its mode replaced.
+fn in_mode(mode: u8, mut packet: Vec<u8>) -> Vec<u8> {
+    packet[0] = packet[0] & !0b111 | mode;
+    packet
+}
+
+#[test]
+fn a_symmetric_active_request_gets_a_passive_or_a_server_reply_but_never_an_active_one() {
+    let (balancer, front, held, _upstream) = holding(Launch::new());
+    let client = client(1, front);
+    for (request_mode, dropped_mode, delivered_mode) in [(1, 1, 2), (1, 3, 4), (3, 2, 4)] {
+        let sent = in_mode(request_mode, request(fastrand::u64(..)));
+        client.send(&sent);
+        let seen = held.recv_timeout(PATIENCE).unwrap();
+        assert_eq!(seen.payload, sent);
+        let reply = Clock::good("a").reply(&sent);
+        seen.reply(&in_mode(dropped_mode, reply.clone()));
+        seen.reply(&in_mode(delivered_mode, reply.clone()));
+        assert_eq!(client.receive(), in_mode(delivered_mode, reply));
+    }
+    until("the others are dropped", || balancer.drops("unmatched_reply") == 3);
+}
+
+/// The client stands for a second server that replies to everything, as RFC 4330 allows, and whose
+/// address someone has forged.
+#[test]
+fn a_server_that_answers_our_reply_starts_no_loop() {
+    let (balancer, front, held, _upstream) = holding(Launch::new());
+    let other_server = client(1, front);
+    other_server.send(&in_mode(1, request(1)));
+    let seen = held.recv_timeout(PATIENCE).unwrap();
+    seen.reply(&in_mode(2, Clock::good("a").reply(&seen.payload)));
+
+    let our_reply = other_server.receive();
+    other_server.send(&in_mode(2, Clock::good("b").reply(&our_reply)));
+    until("its answer is dropped", || balancer.drops("not_a_request") == 1);
+    assert!(held.try_recv().is_err());
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Tests NTP with chrony as both client and upstream.
 
-use std::net::SocketAddr;
+use std::{fs, net::SocketAddr, path::Path};
+
+use tempfile::TempDir;
 
 use crate::kit::*;
 
@@ -41,6 +43,15 @@ fn measure(front: SocketAddr, options: &str) -> String {
     chronyd("-Q", front, &source, KEYS).process.finish().stderr
 }
 
+#[track_caller]
+fn assert_has_the_time(report: &str) {
+    let error = report
+        .split("System clock wrong by ")
+        .nth(1)
+        .and_then(|rest| rest.split(' ').next()?.parse::<f64>().ok());
+    assert!(error.is_some_and(|seconds| seconds.abs() < 0.5), "{report}");
+}
+
 #[test]
 fn chrony_takes_its_time_from_chrony_plainly_with_a_key_and_interleaved() {
     let ([a, b, adrift], front) =
@@ -55,13 +66,87 @@ fn chrony_takes_its_time_from_chrony_plainly_with_a_key_and_interleaved() {
         until("its stratum is known", || balancer.upstream(good.address)["stratum"] == 3);
     }
     for options in ["", "key 1", "xleave", "xleave key 1"] {
-        let report = measure(front, options);
-        let error = report
-            .split("System clock wrong by ")
-            .nth(1)
-            .and_then(|rest| rest.split(' ').next()?.parse::<f64>().ok());
-        assert!(error.is_some_and(|seconds| seconds.abs() < 0.5), "{options}: {report}");
+        assert_has_the_time(&measure(front, options));
     }
     // The server lacks key 2, so this shows that it verifies the MAC.
     assert!(measure(front, "key 2").contains("No suitable source"));
+}
+
+#[test]
+fn chrony_answers_a_request_in_symmetric_active_mode() {
+    let upstream = server("local stratum 3");
+    let front = free_address();
+    let _balancer = Balancer::start(&listener("ntp", front, &[upstream.address]));
+
+    // Windows sends version 3 in mode 1.
+    let mut request = ntp::request(7);
+    request[0] = 3 << 3 | 1;
+    let reply = UdpClient::to(front).exchange(&request);
+    assert_eq!(reply[..2], [3 << 3 | 2, 3], "expected mode 2 and stratum 3");
+    assert_eq!(reply[24..32], request[40..48]);
+}
+
+/// A chrony server that also serves NTS key exchange.
+struct NtsServer {
+    server: Server,
+    key_exchange: SocketAddr,
+}
+
+impl NtsServer {
+    /// The server names its own port to clients. So it listens on the port of `front`, at `ip`.
+    fn start(ip: [u8; 4], front: SocketAddr, certificates: &Path, cookie_keys: &Path) -> Self {
+        let address = SocketAddr::from((ip, front.port()));
+        let key_exchange = SocketAddr::from((ip, free_port()));
+        let config = format!(
+            "bindaddress {}\nport {}\nntsport {}\nallow 127.0.0.0/8\nlocal stratum 3\n\
+             ntsservercert {certificates}/tls.crt\nntsserverkey {certificates}/tls.key\n\
+             ntsprocesses 0\nntsrotate 0\nntsdumpdir {}",
+            address.ip(),
+            address.port(),
+            key_exchange.port(),
+            cookie_keys.display(),
+            certificates = certificates.display(),
+        );
+        let server = chronyd("-x", address, &config, b"").answering(&ntp::request(1));
+        until("it accepts key exchanges", || !is_refused(key_exchange));
+        Self { server, key_exchange }
+    }
+}
+
+/// Returns a directory with a key for cookies, in the format of chrony's `ntskeys` file.
+fn cookie_keys() -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    let key: String = (0..64).map(|_| fastrand::digit(16)).collect();
+    fs::write(directory.path().join("ntskeys"), format!("NKS0\n15 0.0\n00000001 {key}\n")).unwrap();
+    directory
+}
+
+#[test]
+fn nts_works_with_the_key_exchange_on_one_server_and_the_polls_on_another() {
+    let launch = tls::Authority::new().launch();
+    let certificates = launch.directory.path().to_owned();
+    let [front, key_exchange] = [(); 2].map(|()| free_address());
+    let [shared_keys, other_keys] = [(); 2].map(|()| cookie_keys());
+    let [a, b, stranger] = [(2, &shared_keys), (3, &shared_keys), (4, &other_keys)]
+        .map(|(host, keys)| NtsServer::start([127, 0, 0, host], front, &certificates, keys.path()));
+    let config = |polled: &NtsServer| {
+        listener("tcp", key_exchange, &[a.key_exchange])
+            + &listener("ntp", front, &[polled.server.address])
+    };
+    let options = format!(
+        "nts ntsport {}\nnosystemcert\nntstrustedcerts {}/ca.crt",
+        key_exchange.port(),
+        certificates.display()
+    );
+
+    let balancer = launch.start(&config(&b));
+    assert_has_the_time(&measure(front, &options));
+    assert!(balancer.upstream(a.key_exchange)["total"].as_u64().unwrap() >= 1);
+    assert!(balancer.upstream(b.server.address)["total"].as_u64().unwrap() >= 3);
+
+    // This server cannot read the cookies, which shows that the polls are authenticated.
+    balancer.reload(&config(&stranger));
+    let report = measure(front, &options);
+    assert!(!report.contains("System clock wrong"), "{report}");
+    assert!(balancer.upstream(stranger.server.address)["total"].as_u64().unwrap() >= 1);
 }

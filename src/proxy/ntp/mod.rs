@@ -128,7 +128,7 @@ impl Forwarder for Ntp {
                 Err(BadRequest::Malformed) => {
                     context.listener.count_drops(DropReason::Malformed, 1)
                 }
-                Err(BadRequest::NotClientMode) => {
+                Err(BadRequest::OtherMode) => {
                     context.listener.count_drops(DropReason::NotARequest, 1)
                 }
             }

@@ -5,11 +5,17 @@ use std::time::Instant;
 use crate::{
     net::datagram::SocketToken,
     proxy::datagram::pending::{PendingRequests, ReplyKey},
-    wire::ntp::Packet,
+    wire::ntp::{Packet, RequestMode},
 };
 
 /// The clients that are waiting for a reply, indexed by socket and origin timestamp.
-pub struct RequestTable<C>(pub PendingRequests<C>);
+pub struct RequestTable<C>(pub PendingRequests<Pending<C>>);
+
+/// A request that has no reply yet.
+pub struct Pending<C> {
+    client: C,
+    mode: RequestMode,
+}
 
 impl<C> RequestTable<C> {
     /// Adds a request that is sent on `socket`. Returns `false`, and adds nothing, if its reply
@@ -25,7 +31,8 @@ impl<C> RequestTable<C> {
         if !keys.clone().all(|key| self.0.is_free(key)) {
             return false;
         }
-        let id = self.0.insert(client(), 0, now);
+        let pending = Pending { client: client(), mode: request.request_mode() };
+        let id = self.0.insert(pending, 0, now);
         for key in keys {
             self.0.add_key(id, key);
         }
@@ -34,7 +41,11 @@ impl<C> RequestTable<C> {
 
     /// Removes and returns the client whose request `reply` answers.
     pub fn take(&mut self, reply: Packet<'_>, socket: SocketToken) -> Option<C> {
-        self.0.remove(self.0.find(ReplyKey { socket, id: reply.origin().0 })?)
+        let id = self.0.find(ReplyKey { socket, id: reply.origin().0 })?;
+        if !reply.can_answer(self.0.get(id)?.mode) {
+            return None;
+        }
+        self.0.remove(id).map(|pending| pending.client)
     }
 }
 
@@ -95,7 +106,7 @@ mod tests {
                 }
                 expired.extend(
                     std::iter::from_fn(|| requests.0.pop_expired(now, TIMEOUT))
-                        .map(|(_, client, _)| client),
+                        .map(|(_, pending, _)| pending.client),
                 );
             }
             assert_eq!((expired, requests.0.deadline(TIMEOUT)), (lost, None), "seed {seed}");

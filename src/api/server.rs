@@ -114,8 +114,8 @@ impl Server {
     /// Returns the address of the listener with this name. Use it to learn the port of a listener
     /// that asked for port 0.
     ///
-    /// For a range of ports, this is the first. Returns `None` if no listener has this name, or if
-    /// it is on a Unix socket.
+    /// For a list of addresses or a range of ports, this is the first. Returns `None` if no
+    /// listener has this name, or if that address is a Unix socket.
     #[must_use]
     pub fn address(&self, listener: &str) -> Option<SocketAddr> {
         let addresses = self.state.addresses();

@@ -81,8 +81,8 @@ pub enum Command {
     /// Send traffic to a drained upstream again
     #[command(after_help = examples(&["evenkeel restore app-1 -c evenkeel.toml"]))]
     Restore(Upstream),
-    /// Exit with 0 if a running balancer is ready, and with 1 otherwise; for container health checks
-    #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --live --admin :9900"]))]
+    /// Exit with 0 if a running balancer is ready, and with 1 otherwise; for container health checks and keepalived
+    #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --pool dns", "evenkeel probe --live --admin :9900"]))]
     Probe(Probe),
     #[cfg(feature = "controller")]
     #[command(flatten)]
@@ -131,6 +131,10 @@ pub struct Probe {
     /// Check liveness instead of readiness; a balancer that is shutting down is still alive
     #[arg(long)]
     pub live: bool,
+
+    /// Also require that this pool has an upstream that is up; may be repeated
+    #[arg(long, value_name = "NAME", conflicts_with = "live")]
+    pub pool: Vec<String>,
 }
 
 #[derive(clap::Args)]

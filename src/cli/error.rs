@@ -15,6 +15,8 @@ pub enum Error {
     Start(#[from] StartError),
     #[error(transparent)]
     Admin(#[from] AdminError),
+    #[error(transparent)]
+    Pool(#[from] super::probe::PoolError),
     #[error("--wait timed out while the upstream was still active; it stays drained")]
     DrainTimedOut,
     #[error("the upstream is still draining because the config sets `drain`; remove that setting")]

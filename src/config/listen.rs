@@ -12,7 +12,7 @@ use super::{
     address::{port, socket_address},
 };
 
-/// The value of a listener's `listen`: one address, with one port or a range of ports.
+/// One entry of a listener's `listen`: one address, with one port or a range of ports.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Listen {
@@ -195,6 +195,13 @@ impl fmt::Display for ListenAddress {
             Self::Unix(path) => path.fmt(f),
         }
     }
+}
+
+/// Whether a socket may be bound to an IP address that the host does not have (`IP_FREEBIND`).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freebind {
+    Off,
+    On,
 }
 
 /// The transport of a listening socket.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders,
-    ForwardingHeaders, KeyPath, Listen, ListenAddress, ListenerTls, Name, Networks, OrFalse,
+    ForwardingHeaders, Freebind, KeyPath, Listen, ListenList, ListenerTls, Name, Networks, OrFalse,
     Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size, SocketKey,
     TcpKeepalive, Transport, UnixClient, Upstream,
     forms::is_default,
@@ -30,9 +30,16 @@ pub struct Listener {
     /// The protocol that clients speak: `"tcp"`, `"http"`, `"udp"`, `"dns"` (over both UDP and TCP)
     /// or `"ntp"`.
     pub protocol: Protocol,
-    /// The address to listen on. The addresses of two listeners may not overlap, but a TCP and a
-    /// UDP listener may share a port. A listener may not be its own upstream.
-    pub listen: Listen,
+    /// The address to listen on, or a [list of addresses](host.md#several-addresses). No two
+    /// addresses may overlap, but a TCP and a UDP listener may share a port. A listener may not be
+    /// its own upstream.
+    #[schemars(with = "super::OneOrMany<Listen>")]
+    pub listen: ListenList,
+    /// Whether the listener may bind an IP address that this host does not have yet, such as a
+    /// [virtual IP address](host.md#a-virtual-ip-address).
+    ///
+    /// Default: `false`.
+    pub freebind: Option<bool>,
     /// With `"nginx"`, the keys that are not set here get [nginx's defaults](nginx.md#importing).
     ///
     /// Default: evenkeel's own. Protocols: http.
@@ -266,7 +273,7 @@ pub struct Listener {
 impl Listener {
     /// Returns a listener whose other settings all have their defaults.
     pub fn new(protocol: Protocol, listen: Listen, upstreams: Vec<Upstream>) -> Self {
-        Self { protocol, listen, upstreams: Some(upstreams), ..Self::default() }
+        Self { protocol, listen: listen.into(), upstreams: Some(upstreams), ..Self::default() }
     }
 
     /// Returns the transports that the listener binds. DNS uses both, but DNS over TLS only TCP.
@@ -278,7 +285,8 @@ impl Listener {
         }
     }
 
-    /// Returns a key for each socket that the listener needs: one for each transport and port.
+    /// Returns a key for each socket that the listener needs: one for each transport, address and
+    /// port.
     pub fn sockets(&self) -> impl Iterator<Item = SocketKey> {
         self.transports().iter().flat_map(|&transport| {
             self.listen.addresses().map(move |address| SocketKey { transport, address })
@@ -316,6 +324,10 @@ impl Listener {
         self.references().into_iter().filter_map(|reference| {
             if let Reference::Pool(name) = reference { Some(name) } else { None }
         })
+    }
+
+    pub fn freebind(&self) -> Freebind {
+        if self.freebind == Some(true) { Freebind::On } else { Freebind::Off }
     }
 
     pub fn idle_timeout(&self) -> Duration {
@@ -381,8 +393,7 @@ impl Listener {
     /// Returns the address that rules see for a connection from `peer`. It differs from `peer` only
     /// on a Unix socket with `unix_client = "unix"`.
     pub fn peer_address(&self, peer: SocketAddr) -> SocketAddr {
-        let is_unix = matches!(self.listen.first, ListenAddress::Unix(_));
-        if is_unix && self.unix_client == Some(UnixClient::Unix) {
+        if self.unix_client == Some(UnixClient::Unix) && self.listen.is_unix_peer(peer) {
             (UnixClient::IP, 0).into()
         } else {
             peer

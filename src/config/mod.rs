@@ -22,6 +22,7 @@ mod hosts;
 mod http;
 mod limit;
 mod listen;
+mod listen_list;
 mod listen_set;
 mod listener;
 mod lookalike;
@@ -64,7 +65,8 @@ pub use http::{
     UpgradeName,
 };
 pub use limit::{Limit, LimitParams, LimitRef};
-pub use listen::{Listen, ListenAddress, SocketKey, Transport};
+pub use listen::{Freebind, Listen, ListenAddress, SocketKey, Transport};
+pub use listen_list::ListenList;
 pub use listen_set::ListenSet;
 pub use listener::{Listener, Spread};
 pub use lookalike::lookalike_hint;

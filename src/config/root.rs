@@ -80,9 +80,10 @@ pub struct Config {
 
 impl Config {
     /// Returns each listener with its name. A listener without a `name` is named after its protocol
-    /// and port, or after its protocol and full address if that would not be unique.
+    /// and port, or after its protocol and full address if that would not be unique. Only its
+    /// first address counts.
     pub fn named_listeners(&self) -> impl Iterator<Item = (Name, &Listener)> {
-        let short_name = |listener: &Listener| match &listener.listen.first {
+        let short_name = |listener: &Listener| match &listener.listen.first().first {
             ListenAddress::Unix(_) => format!("{}-unix", listener.protocol),
             address => format!("{}-{}", listener.protocol, address.port()),
         };
@@ -100,7 +101,7 @@ impl Config {
                 Name::generated(&format!(
                     "{}-{}",
                     listener.protocol,
-                    listener.listen.to_explicit_string()
+                    listener.listen.first().to_explicit_string()
                 ))
             });
             (name, listener)

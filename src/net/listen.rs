@@ -17,7 +17,7 @@ use super::{
     unix::{self, Access, SocketFile},
 };
 use crate::{
-    config::{ListenAddress, SocketKey, Transport},
+    config::{Freebind, ListenAddress, SocketKey, Transport},
     sys,
 };
 
@@ -29,7 +29,12 @@ pub struct Binding {
 
 /// Binds one socket to `key` for each of `workers`. `held` lists the addresses that this process
 /// already has on that port.
-pub fn bind(key: &SocketKey, workers: usize, held: &[SocketKey]) -> Result<Binding, BindError> {
+pub fn bind(
+    key: &SocketKey,
+    workers: usize,
+    held: &[SocketKey],
+    freebind: Freebind,
+) -> Result<Binding, BindError> {
     let binding = match &key.address {
         // Unix sockets have no `SO_REUSEPORT`, so the workers share one accept queue.
         ListenAddress::Unix(path) => {
@@ -39,21 +44,27 @@ pub fn bind(key: &SocketKey, workers: usize, held: &[SocketKey]) -> Result<Bindi
                 Ok(Binding { sockets, file: Some(file) })
             })
         }
-        _ => bind_port(key, workers, held).map(|sockets| Binding { sockets, file: None }),
+        _ => bind_port(key, workers, held, freebind).map(|sockets| Binding { sockets, file: None }),
     };
     binding.map_err(|cause| BindError { key: key.clone(), cause })
 }
 
-fn bind_port(key: &SocketKey, workers: usize, held: &[SocketKey]) -> io::Result<Vec<Socket>> {
+fn bind_port(
+    key: &SocketKey,
+    workers: usize,
+    held: &[SocketKey],
+    freebind: Freebind,
+) -> io::Result<Vec<Socket>> {
     if !held.iter().any(|own| own.overlaps(key)) {
-        return add_siblings(open(key, PortSharing::Exclusive)?, key, workers);
+        return add_siblings(open(key, PortSharing::Exclusive, freebind)?, key, workers, freebind);
     }
     // One of our own sockets overlaps `key`, so an exclusive bind would fail. Scan for other
     // processes instead: before binding, so that we take none of their traffic, and afterwards, in
     // case one was binding at the same moment.
     check_no_other_process(key, workers, held)?;
-    let sockets =
-        (0..workers).map(|_| open(key, PortSharing::ReusePort)).collect::<io::Result<_>>()?;
+    let sockets = (0..workers)
+        .map(|_| open(key, PortSharing::ReusePort, freebind))
+        .collect::<io::Result<_>>()?;
     let now_held = [held, std::slice::from_ref(key)].concat();
     check_no_other_process(key, workers, &now_held)?;
     Ok(sockets)
@@ -64,6 +75,7 @@ pub fn bind_any_port(
     address: &ListenAddress,
     transports: &[Transport],
     workers: usize,
+    freebind: Freebind,
 ) -> Result<Vec<(SocketKey, Vec<Socket>)>, BindError> {
     let attempt = || {
         // The first transport gets a port from the kernel, and the others then ask for that port.
@@ -71,8 +83,8 @@ pub fn bind_any_port(
         let mut bound = Vec::new();
         for &transport in transports {
             let key = SocketKey { transport, address };
-            let (key, sockets) =
-                bind_and_read_port(&key, workers).map_err(|cause| BindError { key, cause })?;
+            let (key, sockets) = bind_and_read_port(&key, workers, freebind)
+                .map_err(|cause| BindError { key, cause })?;
             address = key.address.clone();
             bound.push((key, sockets));
         }
@@ -87,19 +99,28 @@ pub fn bind_any_port(
 }
 
 /// Binds `key`, whose port may be 0. Returns the sockets, and the key with the port that they got.
-fn bind_and_read_port(key: &SocketKey, workers: usize) -> io::Result<(SocketKey, Vec<Socket>)> {
-    let first = open(key, PortSharing::Exclusive)?;
+fn bind_and_read_port(
+    key: &SocketKey,
+    workers: usize,
+    freebind: Freebind,
+) -> io::Result<(SocketKey, Vec<Socket>)> {
+    let first = open(key, PortSharing::Exclusive, freebind)?;
     let port = first.local_addr()?.as_socket().map_or(0, |local| local.port());
     let key = SocketKey { transport: key.transport, address: key.address.with_port(port) };
-    let sockets = add_siblings(first, &key, workers)?;
+    let sockets = add_siblings(first, &key, workers, freebind)?;
     Ok((key, sockets))
 }
 
 /// Enables `SO_REUSEPORT` on `first`, and binds more sockets to `key` until each worker has one.
-fn add_siblings(first: Socket, key: &SocketKey, workers: usize) -> io::Result<Vec<Socket>> {
+fn add_siblings(
+    first: Socket,
+    key: &SocketKey,
+    workers: usize,
+    freebind: Freebind,
+) -> io::Result<Vec<Socket>> {
     first.set_reuse_port(true)?;
     std::iter::once(Ok(first))
-        .chain((1..workers).map(|_| open(key, PortSharing::ReusePort)))
+        .chain((1..workers).map(|_| open(key, PortSharing::ReusePort, freebind)))
         .collect()
 }
 
@@ -136,7 +157,7 @@ pub fn bind_exclusive(key: &SocketKey) -> Result<(Socket, Option<SocketFile>), B
         ListenAddress::Unix(path) => {
             unix::listen(path, Access::Owner).map(|(socket, file)| (socket, Some(file)))
         }
-        _ => open(key, PortSharing::Exclusive).map(|socket| (socket, None)),
+        _ => open(key, PortSharing::Exclusive, Freebind::Off).map(|socket| (socket, None)),
     };
     bound.map_err(|cause| BindError { key: key.clone(), cause })
 }
@@ -149,7 +170,7 @@ enum PortSharing {
 
 /// Creates and binds one TCP or UDP socket. An address for all interfaces gets a dual-stack socket,
 /// or an IPv4 socket on a host without IPv6.
-fn open(key: &SocketKey, sharing: PortSharing) -> io::Result<Socket> {
+fn open(key: &SocketKey, sharing: PortSharing, freebind: Freebind) -> io::Result<Socket> {
     let kind = match key.transport {
         Transport::Tcp => Type::STREAM.nonblocking(),
         Transport::Udp => Type::DGRAM.nonblocking(),
@@ -165,6 +186,11 @@ fn open(key: &SocketKey, sharing: PortSharing) -> io::Result<Socket> {
     };
     if address.is_ipv6() {
         socket.set_only_v6(!everywhere)?;
+    }
+    match freebind {
+        Freebind::Off => {}
+        Freebind::On if address.is_ipv4() => socket.set_freebind_v4(true)?,
+        Freebind::On => socket.set_freebind_v6(true)?,
     }
     socket.set_reuse_port(sharing == PortSharing::ReusePort)?;
     match key.transport {
@@ -214,7 +240,8 @@ impl fmt::Display for BindError {
             ),
             Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => write!(
                 f,
-                "this host has no such address; use one that it has, or \":{port}\" for all of them"
+                "this host has no such address; use one that it has, or \":{port}\" for all of them \
+                 (a `[[listener]]` with `freebind = true` can bind an address that comes later)"
             ),
             Some(libc::EMFILE) => write!(f, "too many open files; raise the limit (`ulimit -n`)"),
             _ => self.cause.fmt(f),

@@ -84,7 +84,7 @@ impl<'a> Port<'a> {
     pub fn listener(&self, protocol: Protocol) -> Located<Listener> {
         let value = Listener {
             protocol,
-            listen: self.listen.clone(),
+            listen: self.listen.clone().into(),
             proxy_protocol_from: self.options.proxy_protocol.then(all_networks),
             unix_client: self.is_unix().then_some(UnixClient::Unix),
             receive_buffer: self.options.receive_buffer,

@@ -8,7 +8,7 @@ use tokio::{io::AsyncReadExt, time::Instant};
 
 use super::{Listener, LiveListener};
 use crate::{
-    config::{Bounded, Protocol},
+    config::{Bounded, Protocol, UnixPath},
     limits::ConnectionSlot,
     net::{
         accept::Accepted,
@@ -94,6 +94,7 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
     let Accepted { socket, peer, pending_dial: _pending_dial } = accepted;
     let listener = live.get();
     let config = &listener.config;
+    let is_unix = config.listen.is_unix_peer(peer);
     let peer = config.peer_address(peer);
     let limit = config.max_connections.map(Bounded::get);
     let (connection_slot, rejection) = match listener.connection_counter.acquire(limit) {
@@ -101,14 +102,16 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
         None => (listener.over_limit(Rejection::ListenerFull)?, Some(Rejection::ListenerFull)),
     };
     stream::set_keepalive(&socket, config.tcp_keepalive);
-    let local = if listener.needs_local_address {
+    let local = if is_unix {
+        Some(UnixPath::AS_IP)
+    } else if listener.needs_local_address {
         socket.local_addr().ok().and_then(|address| address.as_socket())
     } else {
         None
     };
     let addresses = AddressPair {
         client: peer,
-        listener: local.unwrap_or(config.listen.first.socket_address()),
+        listener: local.unwrap_or(config.listen.first().first.socket_address()),
     };
     let connection = Connection::new(addresses);
     let mut state =

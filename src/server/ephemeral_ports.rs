@@ -32,29 +32,33 @@ impl AssignedPorts {
         let mut next = Self::default();
         let mut reserved = ReservedSockets::new();
         for (index, listener) in config.listeners.iter_mut().enumerate() {
-            if !listener.listen.first.is_any_port() {
-                continue;
-            }
-            let requested = listener.listen.first.clone();
             let transports = listener.transports();
-            let identity = (listener.name.clone(), transports, requested.clone());
-            let previous = self.0.get(&identity);
-            let assigned = next.0.entry(identity).or_default();
-            let address = if let Some(address) =
-                previous.and_then(|previous| previous.get(assigned.len()))
-            {
-                address.clone()
-            } else {
-                let bound = listen::bind_any_port(&requested, transports, workers.get());
-                let bound = bound.map_err(|error| {
-                    KeyPath::of("listener").index(index).key("listen").problem(error.to_string())
-                })?;
-                let address = bound.first().map_or(requested, |(key, _)| key.address.clone());
-                reserved.extend(bound);
-                address
-            };
-            assigned.push(address.clone());
-            listener.listen = address.into();
+            let freebind = listener.freebind();
+            for entry in listener.listen.entries_mut().filter(|entry| entry.first.is_any_port()) {
+                let requested = entry.first.clone();
+                let identity = (listener.name.clone(), transports, requested.clone());
+                let previous = self.0.get(&identity);
+                let assigned = next.0.entry(identity).or_default();
+                let address = if let Some(address) =
+                    previous.and_then(|previous| previous.get(assigned.len()))
+                {
+                    address.clone()
+                } else {
+                    let bound =
+                        listen::bind_any_port(&requested, transports, workers.get(), freebind);
+                    let bound = bound.map_err(|error| {
+                        KeyPath::of("listener")
+                            .index(index)
+                            .key("listen")
+                            .problem(error.to_string())
+                    })?;
+                    let address = bound.first().map_or(requested, |(key, _)| key.address.clone());
+                    reserved.extend(bound);
+                    address
+                };
+                assigned.push(address.clone());
+                *entry = address.into();
+            }
         }
         Ok((next, reserved))
     }

@@ -197,7 +197,7 @@ impl Snapshot {
         for (name, listener) in config.named_listeners() {
             let inline = listener.upstreams.as_ref().map(|_| name);
             for pool in listener.named_pools().cloned().chain(inline) {
-                listen_addresses.entry(pool).or_default().push(&listener.listen);
+                listen_addresses.entry(pool).or_default().extend(listener.listen.entries());
             }
         }
         for (name, (pool, protocol)) in &pools {

@@ -10,7 +10,7 @@ use socket2::Socket;
 
 use super::{ephemeral_ports::ReservedSockets, worker::Workers};
 use crate::{
-    config::{Config, KeyPath, Problem, SocketKey, Transport},
+    config::{Config, Freebind, KeyPath, Problem, SocketKey, Transport},
     net::{
         accept::AcceptQueue,
         inherited::Inherited,
@@ -91,8 +91,9 @@ impl ListenSockets {
             let problem = |error: BindError| {
                 KeyPath::of("listener").index(*index).key("listen").problem(error.to_string())
             };
+            let freebind = config.listeners[*index].freebind();
             let bindings =
-                self.obtain(key, changes.opened.len(), &mut reserved).map_err(problem)?;
+                self.obtain(key, changes.opened.len(), freebind, &mut reserved).map_err(problem)?;
             for (key, Binding { sockets, file }) in bindings {
                 let flow_limit = datagram::FlowLimit::new(Instant::now());
                 let sharing = match self.inherited.wider_than(&key) {
@@ -131,6 +132,7 @@ impl ListenSockets {
         &self,
         key: &SocketKey,
         workers: usize,
+        freebind: Freebind,
         reserved: &mut ReservedSockets,
     ) -> Result<Vec<(SocketKey, Binding)>, BindError> {
         if key.transport == Transport::Tcp
@@ -142,7 +144,7 @@ impl ListenSockets {
             self.inherited.refuse_wider_than(key)?;
             let binding = match reserved.remove(key) {
                 Some(sockets) => Binding { sockets, file: None },
-                None => listen::bind(key, workers, self.on_port(key))?,
+                None => listen::bind(key, workers, self.on_port(key), freebind)?,
             };
             return Ok(vec![(key.clone(), binding)]);
         }
@@ -157,7 +159,7 @@ impl ListenSockets {
         {
             // A failure is not fatal, since the inherited socket still serves. We may lack the
             // privilege to bind, or the host may lack IPv6.
-            match listen::bind(&other, workers, self.on_port(key)) {
+            match listen::bind(&other, workers, self.on_port(key), freebind) {
                 Ok(binding) => bindings.push((other, binding)),
                 Err(error) if error.cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
                 Err(error) => tracing::warn!(

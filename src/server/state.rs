@@ -70,7 +70,9 @@ impl State {
         snapshot
             .listeners
             .iter()
-            .map(|listener| (listener.name.to_string(), listener.config.listen.first.clone()))
+            .map(|listener| {
+                (listener.name.to_string(), listener.config.listen.first().first.clone())
+            })
             .collect()
     }
 

@@ -51,7 +51,8 @@ pub struct ListenerStatus {
     pub name: String,
     /// The protocol, spelled as in the config.
     pub protocol: String,
-    /// The address that it listens on. Port 0 is replaced by the port that the kernel chose.
+    /// The addresses that it listens on, separated by a comma and a space. Port 0 is replaced by
+    /// the port that the kernel chose.
     pub listen: String,
     /// The pool for traffic that matches no route, or `None` if only its routes have pools.
     pub pool: Option<String>,

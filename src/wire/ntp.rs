@@ -78,7 +78,11 @@ impl<'a> Packet<'a> {
 
     /// Returns the mode of this request.
     pub fn request_mode(self) -> RequestMode {
-        if self.mode() == SYMMETRIC_ACTIVE { RequestMode::SymmetricActive } else { RequestMode::Client }
+        if self.mode() == SYMMETRIC_ACTIVE {
+            RequestMode::SymmetricActive
+        } else {
+            RequestMode::Client
+        }
     }
 
     /// Returns whether this reply is in a mode that can answer a request in `mode`. Some servers

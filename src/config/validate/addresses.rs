@@ -52,7 +52,7 @@ impl<'a> Validator<'a> {
             }
         }
         for (index, listener) in config.listeners.iter().enumerate() {
-            if listener.listen.first.is_any_port() {
+            if listener.listen.entries().any(|entry| entry.first.is_any_port()) {
                 self.reject(KeyPath::of("listener").index(index).key("listen"), MESSAGE);
             }
         }
@@ -62,7 +62,7 @@ impl<'a> Validator<'a> {
     /// few left to compare with each listener.
     pub(super) fn local_upstreams(&self) -> LocalUpstreams<'a> {
         let all: ListenSet =
-            self.config.listeners.iter().map(|listener| &listener.listen).collect();
+            self.config.listeners.iter().flat_map(|listener| listener.listen.entries()).collect();
         let mut by_pool = LocalUpstreams::new();
         for (name, pool) in &self.config.pools {
             let local = pool
@@ -82,7 +82,7 @@ impl<'a> Validator<'a> {
         listener: &Listener,
         local: &LocalUpstreams<'_>,
     ) {
-        let own_addresses = &ListenSet::from_iter([&listener.listen]);
+        let own_addresses = &listener.listen.entries().collect::<ListenSet>();
         let mut pool_names: Vec<_> = listener.named_pools().collect();
         pool_names.sort_unstable();
         pool_names.dedup();

@@ -7,8 +7,8 @@ use super::{
     key_scope::{LISTENER_KEYS, out_of_scope},
 };
 use crate::config::{
-    ForwardingHeaders, KeyPath, ListenAddress, Listener, ListenerTls, Name, Protocol, Spread,
-    TlsVersion, Transport,
+    ForwardingHeaders, KeyPath, Listener, ListenerTls, Name, Protocol, Spread, TlsVersion,
+    Transport,
 };
 
 impl Validator<'_> {
@@ -76,9 +76,7 @@ impl Validator<'_> {
     }
 
     fn stream_settings(&mut self, path: &KeyPath, listener: &Listener) {
-        if matches!(listener.listen.first, ListenAddress::Unix(_))
-            && listener.transports().contains(&Transport::Udp)
-        {
+        if listener.listen.has_unix_socket() && listener.transports().contains(&Transport::Udp) {
             self.reject(
                 path.key("listen"),
                 "a listener on a Unix socket cannot receive datagrams; \

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
     DomainName, Protocol, RecordType, ResponseCode, Statuses, TlsSetting,
-    forms::TextOrTable,
+    forms::{TextOrTable, is_default},
     http::HostHeader,
     units::{Bounded, NonZeroDuration},
 };
@@ -40,6 +40,12 @@ pub struct Health {
     ///
     /// Default: `2`.
     pub rise: Option<Bounded<1, 1000>>,
+    /// Whether a new upstream [waits for its first check](pools.md#waiting-for-the-first-check)
+    /// before it gets traffic. `/readyz` waits with it.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mandatory: bool,
 
     /// A separate port for checks. On that port, checks use HTTP/1.1, no TLS and no PROXY header,
     /// unless `tls` or `proxy_protocol` says otherwise.
@@ -82,6 +88,11 @@ pub struct Health {
     ///
     /// Default: anything. Checks: tcp, http, udp.
     pub expect: Option<Payload>,
+    /// Up to 32 [steps](pools.md#checks-of-several-steps) that run in order on one connection. Use
+    /// them instead of `send` and `expect`.
+    ///
+    /// Default: none. Checks: tcp.
+    pub steps: Option<Vec<CheckStep>>,
 
     /// The domain name to query.
     ///
@@ -160,6 +171,21 @@ impl Health {
     pub fn max_offset(&self) -> Duration {
         self.max_offset.map_or(Duration::from_millis(100), NonZeroDuration::get)
     }
+}
+
+/// One step of a tcp check. It sends first, and then waits.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CheckStep {
+    /// The data that the step sends, as text or as `{ hex = "00 ff" }`.
+    ///
+    /// Default: nothing.
+    pub send: Option<Payload>,
+    /// The data that the step waits for. It must occur within 64 KiB after the end of the previous
+    /// match.
+    ///
+    /// Default: nothing.
+    pub expect: Option<Payload>,
 }
 
 /// The kind of an active health check.

@@ -58,7 +58,7 @@ pub use dns::{DomainName, RecordType, ResponseCode, Zone};
 pub use dns_settings::{AnswerCache, ClientSubnet, DnsTransport, FixedAnswer, ListenerName};
 pub use file_path::FilePath;
 pub use forms::{OneOrMany, OrFalse, OrderedMap, Shorthand};
-pub use health::{Check, Health, Passive, Payload};
+pub use health::{Check, CheckStep, Health, Passive, Payload};
 pub use hosts::{HostPattern, HostTable, MAX_DNS_NAME_LENGTH, canonical_host};
 pub use http::{
     DotSegments, DropOddHeaders, ForwardingHeaders, QueryValues, Status, StatusRange, Statuses,

@@ -75,8 +75,14 @@ pub struct Pool {
     pub slow_start: Option<NonZeroDuration>,
     /// Whether upstreams are still tried when all of them are down.
     ///
-    /// Default: `true`.
+    /// Default: `true`, but `false` with `health.mandatory` or `close_on_down`.
     pub last_resort: Option<bool>,
+    /// Whether the connections of tcp listeners are [closed](pools.md#closing-connections) when
+    /// their upstream goes down or leaves the pool.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub close_on_down: bool,
 
     /// What http listeners speak to the upstreams: `"http1"`, `"http2"`, or [`"fastcgi"`, `"uwsgi"`
     /// or `"scgi"`](applications.md). gRPC needs `"http2"`.
@@ -178,6 +184,11 @@ impl Pool {
             None if protocol == Some(Protocol::Ntp) => Balance::ClientIp,
             None => Balance::RoundRobin,
         }
+    }
+
+    /// Returns whether upstreams that are down may get traffic.
+    pub fn last_resort(&self) -> bool {
+        self.last_resort.unwrap_or(!self.health.mandatory && !self.close_on_down)
     }
 
     /// Returns the limits on reusing upstream connections, or `None` if they are not reused.

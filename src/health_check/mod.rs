@@ -13,7 +13,7 @@ mod schedule;
 mod tcp;
 mod udp;
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc, time::Duration};
 
 pub use schedule::HealthChecker;
 
@@ -56,8 +56,18 @@ enum CheckError {
 }
 
 impl HealthCheck {
-    /// Runs the check once. Only an NTP check returns a sample. The caller must apply a timeout.
+    /// Runs the check once, within its timeout. Only an NTP check returns a sample.
     async fn run(&self) -> Result<Option<ClockSample>, CheckError> {
+        let timeout = self.settings.timeout();
+        if self.check == Check::Tcp {
+            // This check has a timeout of its own, which gives a better reason.
+            return self.run_by_kind().await;
+        }
+        let outcome = tokio::time::timeout(timeout, self.run_by_kind()).await;
+        outcome.unwrap_or_else(|_| Err(no_answer(timeout)))
+    }
+
+    async fn run_by_kind(&self) -> Result<Option<ClockSample>, CheckError> {
         match self.check {
             Check::None => {}
             Check::Tcp => tcp::check(self).await?,
@@ -75,9 +85,30 @@ impl HealthCheck {
     }
 }
 
-fn unhealthy(cause: impl std::fmt::Display) -> CheckError {
+fn unhealthy(cause: impl fmt::Display) -> CheckError {
     CheckError::Unhealthy(cause.to_string())
 }
+
+fn no_answer(timeout: Duration) -> CheckError {
+    unhealthy(format_args!("no answer within {}", humantime::format_duration(timeout)))
+}
+
+/// Shows the start of a reply in quotes, with everything but printable ASCII escaped.
+struct Excerpt<'a>(&'a [u8]);
+
+impl fmt::Display for Excerpt<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shown, rest) = self.0.split_at(self.0.len().min(MAX_EXCERPT));
+        write!(f, "\"{}\"", shown.escape_ascii())?;
+        if rest.is_empty() { Ok(()) } else { write!(f, " and {} more bytes", rest.len()) }
+    }
+}
+
+const MISMATCH: &str = "the reply does not contain what `expect` says";
+
+/// A reason shows this many bytes of a reply. That is enough for a database's error message, and
+/// keeps a log line readable.
+const MAX_EXCERPT: usize = 200;
 
 /// A check stops reading a reply after this many bytes, which bounds its memory. The text of
 /// `expect` has to appear within them.

@@ -67,10 +67,9 @@ pub fn compare_clocks(
     thresholds: Thresholds,
 ) -> CheckResult {
     let clocks: Vec<_> = pool.iter().map(|upstream| upstream.clock()).collect();
-    let undecided = pool
-        .iter()
-        .zip(&clocks)
-        .filter(|(upstream, clock)| upstream.is_up() && clock.sample.is_none());
+    let undecided = pool.iter().zip(&clocks).filter(|(upstream, clock)| {
+        upstream.is_unchecked() || (upstream.is_up() && clock.sample.is_none())
+    });
     let consensus = ClockConsensus::new(&clocks, undecided.count(), max_offset);
     for (other, &clock) in pool.iter().zip(&clocks) {
         if other.address != checked.address

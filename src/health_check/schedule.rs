@@ -13,7 +13,7 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use super::{CheckError, HealthCheck, ntp, unhealthy};
+use super::{CheckError, HealthCheck, ntp};
 use crate::{
     config::{Check, Name},
     observe::warn_throttled,
@@ -136,12 +136,7 @@ impl Monitor {
     async fn check_once(&self, backoff: &mut Backoff) {
         let upstream = &self.upstream;
         let HealthCheck { check, settings, .. } = &self.health_check;
-        let timeout = settings.timeout();
-        let outcome = tokio::time::timeout(timeout, self.health_check.run()).await;
-        let outcome = outcome.unwrap_or_else(|_| {
-            let timeout = humantime::format_duration(timeout);
-            Err(unhealthy(format_args!("no answer within {timeout}")))
-        });
+        let outcome = self.health_check.run().await;
         // A local error, such as a lack of file descriptors, says nothing about the upstream.
         if let Err(CheckError::Dial(error)) = &outcome
             && error.is_local()

@@ -1,6 +1,6 @@
 //! `check = "udp"`: sends a datagram and expects a reply. An upstream that stays silent fails.
 
-use super::{CheckError, HealthCheck, unhealthy};
+use super::{CheckError, Excerpt, HealthCheck, MISMATCH, unhealthy};
 
 pub async fn check(health_check: &HealthCheck) -> Result<(), CheckError> {
     let settings = &health_check.settings;
@@ -9,7 +9,7 @@ pub async fn check(health_check: &HealthCheck) -> Result<(), CheckError> {
     if let Some(expected) = &settings.expect
         && !expected.is_found_in(&reply)
     {
-        return Err(unhealthy("the reply does not contain what `expect` says"));
+        return Err(unhealthy(format_args!("{MISMATCH}; got {}", Excerpt(&reply))));
     }
     Ok(())
 }

@@ -34,7 +34,8 @@ pub struct Relay {
     to_upstream: Direction,
     to_client: Direction,
     client_sent_last: bool,
-    has_timed_out: bool,
+    /// Why the relay's owner has ended it, if it has.
+    ended_for: Option<AbortReason>,
     /// Whether one direction stays open after the other has reached EOF.
     pub half_close: bool,
 }
@@ -47,7 +48,7 @@ impl Relay {
             to_upstream: Direction::default(),
             to_client: Direction::default(),
             client_sent_last: false,
-            has_timed_out: false,
+            ended_for: None,
             half_close: true,
         }
     }
@@ -79,8 +80,13 @@ impl Relay {
 
     /// Ends the relay because it was idle. The connections are then closed normally, not reset.
     pub fn time_out(&mut self, cx: &mut Context<'_>) {
-        self.has_timed_out = true;
+        self.ended_for = Some(AbortReason::Idle);
         self.end(cx);
+    }
+
+    /// Records why the relay is about to be dropped, which resets the connections that are open.
+    pub fn abort(&mut self, reason: AbortReason) {
+        self.ended_for = Some(reason);
     }
 
     /// Marks both directions as finished, and sends a TLS `close_notify` where that needs no wait.
@@ -118,8 +124,8 @@ impl Relay {
     /// Returns why the relay would be incomplete if it ended now, or `None` if it ended normally.
     fn abort_reason(&self) -> Option<AbortReason> {
         let states = [self.to_upstream.state, self.to_client.state];
-        if self.has_timed_out {
-            Some(AbortReason::Idle)
+        if self.ended_for.is_some() {
+            self.ended_for
         } else if states.contains(&State::ReadFailed) || states.contains(&State::WriteFailed) {
             Some(AbortReason::Reset)
         } else if states.contains(&State::Open) {

@@ -19,7 +19,7 @@ use crate::{
     },
     router::{Decision, Proxy},
     session::{Session, SessionOutcome},
-    upstream::{ActiveGuard, Failover, Member, Pool, Unreachable},
+    upstream::{ActiveGuard, DownWatch, Failover, Member, Pool, Unreachable},
     wire::proxy_protocol::AddressPair,
 };
 
@@ -30,6 +30,8 @@ pub struct Connected {
     /// These count the connection against the listener, the upstream and the route's limits, until
     /// they are dropped.
     pub guards: (ConnectionSlot, ActiveGuard, Box<[Permit]>),
+    /// Present if the pool has `close_on_down`.
+    pub down_watch: Option<Box<DownWatch>>,
 }
 
 /// Returns `None` if the client was rejected, got a fixed response, or no upstream could be
@@ -80,6 +82,7 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
     Some(Connected {
         client,
         upstream,
+        down_watch: pool.down_watch(&active_guard),
         guards: (connection_slot, active_guard, grants.permits.into()),
     })
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::WorkerDrain;
-use crate::{net::relay::Relay, runtime::DeadlineTimer};
+use crate::{net::relay::Relay, runtime::DeadlineTimer, session::AbortReason, upstream::DownWatch};
 
 /// Tells a graceful shutdown whether a quiet tunnel may still be waiting for a response.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,17 +20,25 @@ pub enum TrafficPattern {
 
 /// Relays until both directions have ended, or no bytes have moved for `idle_timeout`. During a
 /// graceful shutdown, an idle tunnel is closed after the shorter time that `drain` gives.
+///
+/// With a `down_watch`, the tunnel also ends when its upstream goes down.
 pub async fn run(
     relay: &mut Relay,
     pattern: TrafficPattern,
     idle_timeout: Duration,
     drain: &WorkerDrain,
+    mut down_watch: Option<Box<DownWatch>>,
 ) {
     let mut last_progress = Instant::now();
     let sleep = pin!(tokio::time::sleep(idle_timeout));
     let mut timer = DeadlineTimer::new(sleep);
     drain
         .drive(move |cx| {
+            // This comes first, so that no further byte reaches an upstream that is down.
+            if down_watch.as_mut().is_some_and(|watch| watch.poll(cx).is_ready()) {
+                relay.abort(AbortReason::UpstreamDown);
+                return Poll::Ready(());
+            }
             if relay.poll(cx).is_ready() {
                 return Poll::Ready(());
             }

@@ -18,7 +18,7 @@ use super::{
     status::{ConfigStatus, Status},
 };
 use crate::{
-    config::ListenAddress,
+    config::{ListenAddress, Name},
     loader::{LoadedConfig, Token},
     observe::Counter,
 };
@@ -105,6 +105,13 @@ impl State {
     /// Makes the readiness check fail from now on.
     pub(super) fn begin_draining(&self) {
         self.draining.store(true, Relaxed);
+    }
+
+    /// Returns a pool whose mandatory first checks hold up readiness, if there is one.
+    pub(super) fn unchecked_pool(&self) -> Option<Name> {
+        let snapshot = self.snapshot.load();
+        let pool = snapshot.pools.values().find(|pool| pool.holds_up_readiness())?;
+        Some(pool.name().clone())
     }
 
     pub(super) fn is_draining(&self) -> bool {

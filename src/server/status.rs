@@ -118,7 +118,8 @@ pub struct UpstreamStatus {
 pub enum UpstreamState {
     /// It is healthy, and receives traffic.
     Up,
-    /// It is unhealthy, and receives traffic only if all others are down too.
+    /// It is unhealthy, or waits for a mandatory first check. It receives traffic only as the
+    /// pool's `last_resort`.
     Down,
     /// It finishes the traffic that it has, and receives no more.
     Draining,

@@ -256,6 +256,7 @@ impl Session {
             SessionOutcome::Aborted(AbortReason::Reset) => Some("reset".into()),
             SessionOutcome::Aborted(AbortReason::Idle) => Some("idle".into()),
             SessionOutcome::Aborted(AbortReason::Shutdown) => Some("shutdown".into()),
+            SessionOutcome::Aborted(AbortReason::UpstreamDown) => Some("upstream_down".into()),
             SessionOutcome::Dropped(reason) => Some(reason.label().into()),
             SessionOutcome::Dns(_, Some(code)) => Some(code.to_string().into()),
             SessionOutcome::Dns(_, None) => Some("unanswered".into()),

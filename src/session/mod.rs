@@ -134,6 +134,8 @@ pub enum AbortReason {
     Reset,
     Idle,
     Shutdown,
+    /// The upstream went down, and its pool has `close_on_down`.
+    UpstreamDown,
 }
 
 impl Connection {

@@ -2,6 +2,7 @@
 //!
 //! An upstream is down while its active health checks fail, or while it is ejected. Ejection is the
 //! passive health check: it follows from failures of real traffic, as with nginx's `max_fails`.
+//! With `health.mandatory`, a new upstream is also down until its first check.
 
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ use crate::config::Passive;
 pub struct Health {
     /// The reason of the last failed check, while active checks have the upstream marked down.
     check_failure: Option<String>,
+    /// Whether the upstream waits for a mandatory first check. `check_failure` says so meanwhile.
+    unchecked: bool,
     /// Whether an NTP check has found the upstream's time wrong since it was last up.
     wrong_time: bool,
     /// Consecutive checks that contradict the current state: failures while up, passes while down.
@@ -64,6 +67,16 @@ pub struct Thresholds {
 }
 
 impl Health {
+    /// Returns the state of an upstream that is down until its first check.
+    pub fn unchecked() -> Self {
+        let reason = "waiting for its first check".to_owned();
+        Self { check_failure: Some(reason), unchecked: true, ..Self::default() }
+    }
+
+    pub fn is_unchecked(&self) -> bool {
+        self.unchecked
+    }
+
     /// Returns why the upstream is down, or `None` if it is up.
     pub fn reason(&self) -> Option<&str> {
         let ejection_reason = self.ejection.as_ref().map(|ejection| ejection.reason.as_str());
@@ -93,7 +106,10 @@ impl Health {
     }
 
     pub fn handle_check(&mut self, result: CheckResult, thresholds: Thresholds) {
+        let is_first = std::mem::take(&mut self.unchecked);
         match result {
+            // `rise` guards against an upstream that flaps, and this one has not failed yet.
+            CheckResult::Passed if is_first => *self = Self::default(),
             CheckResult::Passed => self.handle_check_passed(thresholds),
             CheckResult::Failed(reason) => self.handle_check_failed(reason, thresholds.fall),
             CheckResult::KissOfDeath(reason) => self.handle_check_failed(reason, 1),
@@ -131,6 +147,7 @@ impl Health {
     /// upstream that they had marked down would stay down for ever.
     pub fn handle_checks_ended(&mut self) {
         self.check_failure = None;
+        self.unchecked = false;
         self.wrong_time = false;
         self.streak = 0;
     }
@@ -215,7 +232,10 @@ mod tests {
     /// - Real traffic: `o` succeeds, `x` cannot connect, and `5` gets an error status.
     /// - `.` is ten seconds without any event.
     fn play(events: &str) -> String {
-        let mut health = Health::default();
+        play_from(Health::default(), events)
+    }
+
+    fn play_from(mut health: Health, events: &str) -> String {
         let mut now = Instant::now();
         let step = |event| {
             now += Duration::from_secs(if event == '.' { 10 } else { 1 });
@@ -252,6 +272,12 @@ mod tests {
     #[test]
     fn a_wrong_time_marks_the_upstream_down_at_once_and_until_checks_pass() {
         assert_eq!(play("+t--o.++-+++--"), "UTTTTTTTTTTUUD");
+    }
+
+    #[test]
+    fn a_mandatory_first_check_decides_alone_and_later_ones_count_as_usual() {
+        assert_eq!(play_from(Health::unchecked(), ".o+--"), "DDUUD");
+        assert_eq!(play_from(Health::unchecked(), "-+++"), "DDDU");
     }
 
     #[test]

@@ -34,15 +34,15 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// Returns `None` for a member that must get no new traffic, because it is draining or is an
-    /// NTP server with the wrong time.
+    /// Returns `None` for a member that must get no new traffic, because it is draining, waits for
+    /// its first check, or is an NTP server with the wrong time.
     pub fn of(member: &Member) -> Option<Self> {
         let upstream = &member.upstream;
         if upstream.is_draining() {
             None
         } else if upstream.is_up() {
             Some(Self::Up { backup: member.config.backup, priority: member.priority })
-        } else if upstream.has_wrong_time() {
+        } else if upstream.has_wrong_time() || upstream.is_unchecked() {
             None
         } else {
             Some(Self::Down { fails_checks: !upstream.is_ejected() })

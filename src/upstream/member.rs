@@ -72,6 +72,10 @@ impl ActiveGuard {
     pub fn upstream(&self) -> &Upstream {
         &self.0
     }
+
+    pub(super) fn shared_upstream(&self) -> Arc<Upstream> {
+        self.0.clone()
+    }
 }
 
 impl Drop for ActiveGuard {

@@ -1,6 +1,7 @@
 //! Builds one generation of a pool from its config, the resolved names and the previous generation.
 //!
-//! The other methods of [`Pool`] are in `pick/`, `passive.rs`, `drain.rs` and `dynamic.rs`.
+//! The other methods of [`Pool`] are in `pick/`, `passive.rs`, `drain.rs`, `dynamic.rs`,
+//! `first_check.rs` and `down_signal.rs`.
 
 use std::{
     hash::Hash,
@@ -105,6 +106,7 @@ impl Pool {
             state.name.store(Arc::new(name.clone()));
         }
         state.tracks_latency.store(balance == Balance::LeastLatency, Relaxed);
+        state.closes_on_down.store(config.close_on_down, Relaxed);
 
         let mut pool = Self {
             name: name.clone(),
@@ -129,6 +131,12 @@ impl Pool {
             && pool.has_same_layout(previous)
         {
             pool.healthy_set.store(previous.healthy_set.load_full());
+        }
+        if let Some(previous) = previous {
+            previous.record_first_checks();
+            if config.close_on_down {
+                pool.signal_removed_upstreams(previous);
+            }
         }
         pool.apply_drain_overrides();
         if balance.is_nginx_compatible() {
@@ -279,7 +287,10 @@ impl Pool {
         let upstream = if let Some(member) = inherited {
             member.upstream.clone()
         } else {
-            let upstream = Upstream::new(address.clone(), self.state.clone(), workers);
+            let mut upstream = Upstream::new(address.clone(), self.state.clone(), workers);
+            if self.config.health.mandatory {
+                upstream.wait_for_first_check();
+            }
             if previous.is_some_and(|previous| !previous.members.is_empty()) {
                 upstream.start_warming();
             }
@@ -301,7 +312,7 @@ impl Pool {
     }
 
     /// Returns the members that have `address`, in order.
-    fn members_at(&self, address: &Endpoint) -> impl Iterator<Item = &Member> {
+    pub(super) fn members_at(&self, address: &Endpoint) -> impl Iterator<Item = &Member> {
         let first = self.by_address.get(address).copied().unwrap_or(self.members.len());
         self.members[first..].iter().filter(move |member| member.upstream.address == *address)
     }

@@ -28,6 +28,10 @@ pub(super) struct PoolState {
     pub revision: AtomicU64,
     /// Whether the pool balances by `least-latency`. Other methods skip the latency estimates.
     pub tracks_latency: AtomicBool,
+    /// The pool's `close_on_down`, as the latest generation has it.
+    pub closes_on_down: AtomicBool,
+    /// Whether an earlier generation has had upstreams, and a check result for each of them.
+    pub has_been_checked: AtomicBool,
     pub retries: PerWorker<RetryBudget>,
     /// Held while an ejection is decided, so that two workers cannot together exceed `max_ejected`.
     pub ejection_lock: Mutex<()>,
@@ -45,6 +49,8 @@ impl PoolState {
             turn: AtomicU64::new(0),
             revision: AtomicU64::new(0),
             tracks_latency: AtomicBool::new(false),
+            closes_on_down: AtomicBool::new(false),
+            has_been_checked: AtomicBool::new(false),
             retries: PerWorker::new(workers),
             ejection_lock: Mutex::default(),
             latencies: PerWorker::new(workers),

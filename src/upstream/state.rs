@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 use super::{
     ClockState, UpstreamCounters,
     balance::latency::PeakEwma,
+    down_signal::DownSignal,
     health::{CheckResult, FailureKind, Health, Thresholds},
     pool_state::PoolState,
 };
@@ -44,11 +45,14 @@ pub struct Upstream {
     /// When the upstream last went up or down, or started or stopped draining.
     changed: Mutex<Instant>,
     wrong_time: AtomicBool,
+    unchecked: AtomicBool,
     has_failures: AtomicBool,
     health: Mutex<Health>,
     clock: Mutex<ClockState>,
     /// Wakes [`Self::run_ejection_timer`].
     went_down: Notify,
+    /// Ends the connections of a pool with `close_on_down`.
+    pub(super) down_signal: DownSignal,
 }
 
 /// Who has asked for an upstream to be drained, so that it gets no new traffic.
@@ -90,11 +94,25 @@ impl Upstream {
             drain_sources: AtomicU8::new(0),
             changed: Mutex::new(Instant::now()),
             wrong_time: AtomicBool::new(false),
+            unchecked: AtomicBool::new(false),
             has_failures: AtomicBool::new(false),
             clock: Mutex::default(),
             health: Mutex::default(),
             went_down: Notify::new(),
+            down_signal: DownSignal::default(),
         }
+    }
+
+    /// Makes a new upstream down until its first check.
+    pub(super) fn wait_for_first_check(&mut self) {
+        self.health = Mutex::new(Health::unchecked());
+        self.up = AtomicBool::new(false);
+        self.unchecked = AtomicBool::new(true);
+    }
+
+    /// Whether the upstream still waits for a mandatory first check.
+    pub fn is_unchecked(&self) -> bool {
+        self.unchecked.load(Ordering::Relaxed)
     }
 
     pub fn is_up(&self) -> bool {
@@ -277,7 +295,9 @@ impl Upstream {
         let was_up = self.up.swap(up, Ordering::Relaxed);
         let wrong_time = health.has_wrong_time();
         let had_wrong_time = self.wrong_time.swap(wrong_time, Ordering::Relaxed);
-        if up == was_up && wrong_time == had_wrong_time {
+        let unchecked = health.is_unchecked();
+        let was_unchecked = self.unchecked.swap(unchecked, Ordering::Relaxed);
+        if up == was_up && wrong_time == had_wrong_time && unchecked == was_unchecked {
             return;
         }
         if up {
@@ -291,6 +311,9 @@ impl Upstream {
         let upstream = &self.address;
         if let Some(reason) = down_reason {
             self.went_down.notify_one();
+            if self.pool.closes_on_down.load(Ordering::Relaxed) {
+                self.down_signal.send();
+            }
             tracing::warn!(%pool, %upstream, reason, "upstream is down");
         } else {
             tracing::info!(%pool, %upstream, reason = up_reason, "upstream is up");

@@ -90,7 +90,12 @@ fn a_tcp_check_can_send_and_expect_and_the_reply_may_come_in_pieces() {
     let upstream = TcpUpstream::scripted(script);
     for (send, reason) in [
         ("PING", None),
-        ("INFO", Some("tcp check failed: the reply does not contain what `expect` says")),
+        (
+            "INFO",
+            Some(
+                r#"tcp check failed: the reply does not contain what `expect` says; got "+POOF\r\n""#,
+            ),
+        ),
     ] {
         let keys = format!("health.send = \"{send}\\r\\n\"\nhealth.expect = '+PONG'");
         assert_eq!(verdict(Launch::new(), upstream.address, &keys, &checks).as_deref(), reason);

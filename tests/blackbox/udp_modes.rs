@@ -198,7 +198,10 @@ fn a_udp_check_sends_and_expects_text_or_hex() {
     let balancer = Balancer::start(&failing);
     for passing in ["send = 'ping', expect = 'ing>'", "send.hex = '00 ff', expect.hex = '3C00FF'"] {
         let reason = balancer.await_state(upstream.address, "down");
-        assert_eq!(reason, "udp check failed: the reply does not contain what `expect` says");
+        assert_eq!(
+            reason,
+            r#"udp check failed: the reply does not contain what `expect` says; got "<ping>""#
+        );
         balancer.reload(&config(passing));
         balancer.await_state(upstream.address, "up");
         balancer.reload(&failing);

@@ -90,51 +90,55 @@ fn chrony_answers_a_request_in_symmetric_active_mode() {
 struct NtsServer {
     server: Server,
     key_exchange: SocketAddr,
+    cookie_keys: TempDir,
 }
 
 impl NtsServer {
-    /// The server names its own port to clients. So it listens on the port of `front`, at `ip`.
-    fn start(ip: [u8; 4], front: SocketAddr, certificates: &Path, cookie_keys: &Path) -> Self {
-        let address = SocketAddr::from((ip, front.port()));
-        let key_exchange = SocketAddr::from((ip, free_port()));
-        let config = format!(
+    /// Starts a server that takes its cookie keys from `source`, or else makes its own.
+    ///
+    /// The server names its own port to clients, so it listens on the port of `front`.
+    fn start(host: u8, front: SocketAddr, certificates: &Path, source: Option<&Self>) -> Self {
+        let address = SocketAddr::from(([127, 0, 0, host], front.port()));
+        let key_exchange = SocketAddr::new(address.ip(), free_port());
+        let cookie_keys = tempfile::tempdir().unwrap();
+        let key_file = cookie_keys.path().join("ntskeys");
+        let mut config = format!(
             "bindaddress {}\nport {}\nntsport {}\nallow 127.0.0.0/8\nlocal stratum 3\n\
              ntsservercert {certificates}/tls.crt\nntsserverkey {certificates}/tls.key\n\
-             ntsprocesses 0\nntsrotate 0\nntsdumpdir {}",
+             ntsprocesses 0\nntsdumpdir {}\n{KEEP_USER}\n",
             address.ip(),
             address.port(),
             key_exchange.port(),
-            cookie_keys.display(),
+            cookie_keys.path().display(),
             certificates = certificates.display(),
         );
+        if let Some(source) = source {
+            fs::copy(source.cookie_keys.path().join("ntskeys"), &key_file).unwrap();
+            config += "ntsrotate 0";
+        }
         let server = chronyd("-x", address, &config, b"").answering(&ntp::request(1));
-        until("it accepts key exchanges", || !is_refused(key_exchange));
-        Self { server, key_exchange }
+        until("it accepts key exchanges", || key_file.exists() && !is_refused(key_exchange));
+        Self { server, key_exchange, cookie_keys }
     }
 }
 
-/// Returns a directory with a key for cookies, in the format of chrony's `ntskeys` file.
-fn cookie_keys() -> TempDir {
-    let directory = tempfile::tempdir().unwrap();
-    let key: String = (0..64).map(|_| fastrand::digit(16)).collect();
-    fs::write(directory.path().join("ntskeys"), format!("NKS0\n15 0.0\n00000001 {key}\n")).unwrap();
-    directory
-}
+/// Started as root, chronyd would switch to a user that cannot read the test's files.
+const KEEP_USER: &str = "user root";
 
 #[test]
 fn nts_works_with_the_key_exchange_on_one_server_and_the_polls_on_another() {
     let launch = tls::Authority::new().launch();
     let certificates = launch.directory.path().to_owned();
     let [front, key_exchange] = [(); 2].map(|()| free_address());
-    let [shared_keys, other_keys] = [(); 2].map(|()| cookie_keys());
-    let [a, b, stranger] = [(2, &shared_keys), (3, &shared_keys), (4, &other_keys)]
-        .map(|(host, keys)| NtsServer::start([127, 0, 0, host], front, &certificates, keys.path()));
+    let a = NtsServer::start(2, front, &certificates, None);
+    let b = NtsServer::start(3, front, &certificates, Some(&a));
+    let stranger = NtsServer::start(4, front, &certificates, None);
     let config = |polled: &NtsServer| {
         listener("tcp", key_exchange, &[a.key_exchange])
             + &listener("ntp", front, &[polled.server.address])
     };
     let options = format!(
-        "nts ntsport {}\nnosystemcert\nntstrustedcerts {}/ca.crt",
+        "nts ntsport {}\nnosystemcert\nntstrustedcerts {}/ca.crt\n{KEEP_USER}",
         key_exchange.port(),
         certificates.display()
     );

@@ -5,7 +5,9 @@ use super::{
     key_scope::{HEALTH_KEYS, out_of_scope},
     pools::has_unix_upstream,
 };
-use crate::config::{Check, KeyPath, Passive, Pool, Statuses, TlsSetting, problem::alternatives};
+use crate::config::{
+    Check, CheckStep, Health, KeyPath, Passive, Pool, Statuses, TlsSetting, problem::alternatives,
+};
 
 impl Validator<'_> {
     /// `check` is the kind of check that the pool gets, whether it is set or a default.
@@ -23,6 +25,14 @@ impl Validator<'_> {
                 "a udp check needs `send`: a datagram that the upstream answers",
             );
         }
+        if health.mandatory && check == Check::None {
+            self.reject(
+                path.key("mandatory"),
+                "`mandatory` needs a check to wait for, but this pool's check is \"none\"; \
+                 set `check`",
+            );
+        }
+        self.check_steps(&path.key("steps"), health);
         if health.accept_codes.as_ref().is_some_and(Vec::is_empty) {
             self.reject(
                 path.key("accept_codes"),
@@ -64,6 +74,22 @@ impl Validator<'_> {
         }
     }
 
+    fn check_steps(&mut self, path: &KeyPath, health: &Health) {
+        let Some(steps) = &health.steps else { return };
+        if health.send.is_some() || health.expect.is_some() {
+            self.reject(
+                path.clone(),
+                "a check takes `steps`, or `send` and `expect`, not both; move those into a step",
+            );
+        }
+        if !(1..=MAX_CHECK_STEPS).contains(&steps.len()) {
+            self.reject(path.clone(), format!("expected 1 to {MAX_CHECK_STEPS} steps"));
+        }
+        if let Some(index) = steps.iter().position(|step| *step == CheckStep::default()) {
+            self.reject(path.index(index), "a step needs `send`, `expect` or both");
+        }
+    }
+
     pub(super) fn passive_health(&mut self, path: &KeyPath, passive: &Passive) {
         if passive.max_eject_for.is_some_and(|max| max.get() < passive.eject_for()) {
             self.reject(
@@ -74,3 +100,7 @@ impl Validator<'_> {
         }
     }
 }
+
+/// Bounds the work that one check causes on the control thread. A login and a query take under ten
+/// steps.
+const MAX_CHECK_STEPS: usize = 32;

@@ -124,6 +124,7 @@ pub const HEALTH_KEYS: &[ScopedKey<Health, Check>] = &[
     key("service", &[Check::Grpc], |health| health.service.is_some()),
     key("send", &[Check::Tcp, Check::Udp], |health| health.send.is_some()),
     key("expect", &[Check::Tcp, Check::Http, Check::Udp], |health| health.expect.is_some()),
+    key("steps", &[Check::Tcp], |health| health.steps.is_some()),
     key("query_name", &[Check::Dns], |health| health.query_name.is_some()),
     key("query_type", &[Check::Dns], |health| health.query_type.is_some()),
     key("accept_codes", &[Check::Dns], |health| health.accept_codes.is_some()),

@@ -6,6 +6,7 @@
 mod access;
 mod addresses;
 mod applications;
+mod close_on_down;
 mod dns;
 mod health;
 pub(super) mod key_scope;

@@ -31,6 +31,7 @@ impl<'a> Validator<'a> {
                 self.template(&path.key(key), template, &protocols);
             }
             self.balancing(&path, pool, &protocols);
+            self.close_on_down(&path, pool, &protocols);
             self.connection_settings(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
             self.gateway_settings(&path, pool);

@@ -55,7 +55,9 @@ impl Translator {
                 ("passes", Some(count), _) => health.rise = self.bounded(span, count),
                 ("port", Some(port), _) => health.port = self.bounded(span, port),
                 ("uri", ..) if kind == Check::Http => health.path = self.parse(span, value),
-                ("grpc_service", ..) if kind == Check::Grpc => health.service = Some(value.to_owned()),
+                ("grpc_service", ..) if kind == Check::Grpc => {
+                    health.service = Some(value.to_owned())
+                }
                 ("match", ..) => {
                     let find = |name| scope.top().find_labelled("match", name);
                     let block = self.parse_arg(check, value, find, "the name of a `match` block");
@@ -64,10 +66,7 @@ impl Translator {
                     }
                 }
                 ("udp" | "type" | "jitter" | "keepalive_time" | "persistent", ..) => {}
-                ("mandatory", ..) => self.warn(
-                    check,
-                    "has \"mandatory\", which has no effect: a new upstream is checked at once, but receives traffic until that check fails",
-                ),
+                ("mandatory", ..) => health.mandatory = true,
                 _ => self.invalid_parameter(check, parameter),
             }
         }

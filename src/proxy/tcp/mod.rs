@@ -21,16 +21,16 @@ pub fn serve(
     // A connection may last for days. The setup is boxed so that its state, and the config
     // generation that it refers to, are freed as soon as the relay starts.
     let opening = Box::pin(async move {
-        let Connected { client, upstream, guards } = connect(accepted, &live).await?;
+        let Connected { client, upstream, guards, down_watch } = connect(accepted, &live).await?;
         let config = &live.get().config;
         let mut relay = Box::new(Relay::new(client, upstream));
         relay.half_close = config.half_close != Some(false);
-        Some((relay, config.idle_timeout(), guards))
+        Some((relay, config.idle_timeout(), down_watch, guards))
     });
     async move {
-        let Some((mut relay, idle_timeout, _guards)) = opening.await else { return };
-        tunnel::run(&mut relay, tunnel::TrafficPattern::RequestResponse, idle_timeout, &drain)
-            .await;
+        let Some((mut relay, idle_timeout, down_watch, _guards)) = opening.await else { return };
+        let pattern = tunnel::TrafficPattern::RequestResponse;
+        tunnel::run(&mut relay, pattern, idle_timeout, &drain, down_watch).await;
     }
 }
 

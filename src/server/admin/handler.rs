@@ -62,10 +62,7 @@ impl Handler {
             "/purge" => return self.purge(&request, authorization).await,
             _ if !is_read => return wrong_method("GET, HEAD"),
             "/healthz" => return text(StatusCode::OK, "ok"),
-            "/readyz" if self.state.is_draining() => {
-                return text(StatusCode::SERVICE_UNAVAILABLE, "draining");
-            }
-            "/readyz" => return text(StatusCode::OK, "ready"),
+            "/readyz" => return self.readiness(),
             "/metrics" => |state, _| rendered(prometheus::TEXT_FORMAT, state.metrics()),
             "/status" => |state, _| json(&state.status()),
             "/busiest" => |state, _| busiest(state),
@@ -78,6 +75,20 @@ impl Handler {
             }
         };
         self.run_blocking(render).await.unwrap_or_else(panicked)
+    }
+
+    /// Answers `GET /readyz`.
+    fn readiness(&self) -> Response<String> {
+        if self.state.is_draining() {
+            return text(StatusCode::SERVICE_UNAVAILABLE, "draining");
+        }
+        match self.state.unchecked_pool() {
+            Some(pool) => {
+                let reason = format!("the pool `{pool}` waits for its first health checks");
+                text(StatusCode::SERVICE_UNAVAILABLE, &reason)
+            }
+            None => text(StatusCode::OK, "ready"),
+        }
     }
 
     /// Runs `job` on a blocking thread, because rendering thousands of upstreams takes a while.

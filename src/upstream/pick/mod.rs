@@ -98,17 +98,15 @@ impl Pool {
     }
 
     /// Whether a flow or query that already uses the upstream at `address` should stay there. It
-    /// stays if the upstream is up, even while draining. It also stays if the whole pool is down,
-    /// unless the upstream serves the wrong time.
+    /// stays if the upstream is up, even while draining.
     pub fn keeps_affinity(&self, address: SocketAddr) -> bool {
         self.keeps_affinity_at(&Endpoint::Ip(address))
     }
 
     /// Like [`Self::keeps_affinity`], for an upstream that may be a Unix socket.
     pub fn keeps_affinity_at(&self, address: &Endpoint) -> bool {
-        self.find_at(address).is_some_and(|upstream| {
-            upstream.is_up() || (!upstream.has_wrong_time() && self.is_all_down())
-        })
+        self.find_at(address)
+            .is_some_and(|upstream| upstream.is_up() || self.keeps_affinity_while_down(upstream))
     }
 
     /// Returns the member that the value of a sticky cookie names.
@@ -119,7 +117,16 @@ impl Pool {
     /// Whether a new request with session affinity to `member` should go there. It should if the
     /// member may get new traffic and a fresh pick would not find a healthier one.
     pub(super) fn keeps_affinity_to(&self, member: &Member) -> bool {
-        Tier::of(member).is_some_and(|tier| !tier.is_down() || self.is_all_down())
+        Tier::of(member)
+            .is_some_and(|tier| !tier.is_down() || self.keeps_affinity_while_down(&member.upstream))
+    }
+
+    /// Whether clients stay with `upstream`, which is down, because no other is up. Without
+    /// `last_resort`, they never stay with one that fails its checks.
+    fn keeps_affinity_while_down(&self, upstream: &Upstream) -> bool {
+        let is_ruled_out = upstream.has_wrong_time() || upstream.is_unchecked();
+        let is_allowed = self.config.last_resort() || upstream.is_ejected();
+        !is_ruled_out && is_allowed && self.is_all_down()
     }
 
     pub fn is_all_down(&self) -> bool {
@@ -134,7 +141,7 @@ impl Pool {
         was_tried: impl Fn(&Member) -> bool,
     ) -> Result<&Member, Unreachable> {
         let members = &self.members[..];
-        let may_use_down = self.config.last_resort != Some(false);
+        let may_use_down = self.config.last_resort();
         let is_available = |&index: &usize| {
             let member = &members[index];
             !was_tried(member)

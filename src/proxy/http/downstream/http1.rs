@@ -171,7 +171,7 @@ impl Connection {
             End::AfterResponse(AfterResponse::Upgrade(tunnel, _permits)) => {
                 let relay = &mut Relay::new(channel, tunnel.upstream);
                 let drain = &client.worker.drain;
-                tunnel::run(relay, TrafficPattern::Unknown, tunnel.idle_timeout, drain).await;
+                tunnel::run(relay, TrafficPattern::Unknown, tunnel.idle_timeout, drain, None).await;
             }
             End::AfterResponse(AfterResponse::Linger) => linger(&mut channel, &client).await,
             End::AfterResponse(AfterResponse::Reset) => {}

@@ -2,7 +2,8 @@
 //!
 //! The whole process changes user. The control thread, and the threads that it starts later, keep
 //! two capabilities, so that a reload can still bind a privileged port and read a key that only
-//! root may read. Worker threads drop those capabilities too.
+//! root may read. Worker threads drop those capabilities too. If a pool has
+//! `transparent`, all threads keep `CAP_NET_RAW`.
 
 use std::{ffi::CString, io};
 
@@ -33,7 +34,9 @@ pub fn switch(source: &ConfigSource, config: &Config) -> Result<Option<&'static 
     if !is_root {
         return Ok(Some("`user` has no effect, because the process was not started as root"));
     }
-    change_to(name.as_str()).map_err(|error| report(source, &error))?;
+    let mut wanted = CapabilitySet::NET_BIND_SERVICE | CapabilitySet::DAC_OVERRIDE;
+    wanted.set(CapabilitySet::NET_RAW, config.transparent_pool().is_some());
+    change_to(name.as_str(), wanted).map_err(|error| report(source, &error))?;
     Ok(None)
 }
 
@@ -78,13 +81,13 @@ fn look_up(setting: &str) -> io::Result<(CString, Uid, Gid)> {
     Ok((CString::new(name)?, uid, gid))
 }
 
-fn change_to(name: &str) -> io::Result<()> {
+/// Becomes the user `name`, and keeps those of the `wanted` capabilities that the process has.
+fn change_to(name: &str, wanted: CapabilitySet) -> io::Result<()> {
     let (name, uid, gid) = look_up(name)?;
     if uid.is_root() && gid == Gid::effective() {
         return Ok(());
     }
-    let kept = capabilities(None)?.permitted
-        & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::DAC_OVERRIDE);
+    let kept = capabilities(None)?.permitted & wanted;
     set_keep_capabilities(true)?;
     unistd::initgroups(&name, gid)?;
     unistd::setgid(gid)?;

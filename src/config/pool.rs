@@ -118,6 +118,13 @@ pub struct Pool {
     ///
     /// Default: chosen by the kernel.
     pub source_address: Option<SourceAddress>,
+    /// Whether the connections and flows of tcp and udp listeners reach the upstreams [from the
+    /// client's own IP address](host.md#the-clients-address-towards-upstreams). This needs the
+    /// capability `CAP_NET_RAW`, and routes that bring the replies back.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub transparent: bool,
     /// Sends [TCP keepalive probes](#tcp_keepalive) to upstreams.
     ///
     /// Default: off.

@@ -165,6 +165,11 @@ impl Config {
         templates
     }
 
+    /// Returns the name of a pool with `transparent`, if there is one.
+    pub fn transparent_pool(&self) -> Option<&Name> {
+        self.pools.iter().find(|(_, pool)| pool.transparent).map(|(name, _)| name)
+    }
+
     /// Returns every pool, including those that a listener's `upstreams` defines. Each comes with
     /// the protocol that selects its defaults, or `None` if no listener uses it.
     pub fn all_pools(&self) -> BTreeMap<Name, (Cow<'_, Pool>, Option<Protocol>)> {

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::AsFd,
 };
 
@@ -11,6 +11,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::{
     descriptors,
     stream::{self, Stream},
+    transparent,
 };
 use crate::{
     config::{Endpoint, SourceAddress, TcpKeepalive, UnixPath},
@@ -25,6 +26,8 @@ pub enum DialError {
     Local(io::Error),
     #[error("cannot dial from the pool's `source_address`, {0}: {1}")]
     Source(IpAddr, io::Error),
+    #[error("cannot dial from the client's address, {0}: {1}")]
+    Transparent(IpAddr, io::Error),
     #[error("connection refused")]
     Refused,
     #[error("connection timed out")]
@@ -40,7 +43,7 @@ pub enum DialError {
 impl DialError {
     /// Returns whether the failure is local, and so must not count against the upstream's health.
     pub fn is_local(&self) -> bool {
-        matches!(self, Self::Local(_) | Self::Source(..))
+        matches!(self, Self::Local(_) | Self::Source(..) | Self::Transparent(..))
     }
 }
 
@@ -60,8 +63,17 @@ impl From<io::Error> for DialError {
 /// The options for the local end of an upstream socket.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Options {
-    pub source: Option<SourceAddress>,
+    pub source: Option<Source>,
     pub keepalive: Option<TcpKeepalive>,
+}
+
+/// The IP address that an upstream socket is bound to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Source {
+    /// An address of this host.
+    Local(SourceAddress),
+    /// The address of the client, for a pool with `transparent`.
+    Client(IpAddr),
 }
 
 impl Options {
@@ -69,15 +81,42 @@ impl Options {
     pub async fn stream(&self, to: &Endpoint) -> Result<Stream, DialError> {
         match to {
             Endpoint::Ip(address) => self.tcp(*address).await,
-            Endpoint::Unix(path) => unix(path),
+            Endpoint::Unix(path) => match self.source {
+                Some(Source::Client(ip)) => Err(DialError::Transparent(
+                    ip,
+                    io::Error::other("the upstream is a Unix socket"),
+                )),
+                _ => unix(path),
+            },
         }
     }
 
     /// Opens a connected UDP socket, which receives only from `address` and reports ICMP errors.
     pub fn udp(&self, address: SocketAddr) -> Result<Socket, DialError> {
         let socket = self.socket(address, Type::DGRAM)?;
-        socket.connect(&address.into())?;
+        socket.connect(&address.into()).map_err(|error| self.connect_error(error))?;
         Ok(socket)
+    }
+
+    /// Opens a UDP socket like [`Self::udp`], but on the local `port`. Returns `None` if that port
+    /// cannot be bound.
+    pub fn udp_on_port(&self, address: SocketAddr, port: u16) -> Result<Option<Socket>, DialError> {
+        let socket = new_socket(Domain::for_address(address), Type::DGRAM)?;
+        let ip = match self.source {
+            Some(Source::Local(SourceAddress(ip))) => ip,
+            Some(Source::Client(ip)) => {
+                transparent::prepare(&socket, ip, address)
+                    .map_err(|error| DialError::Transparent(ip, error))?;
+                ip
+            }
+            None if address.is_ipv4() => Ipv4Addr::UNSPECIFIED.into(),
+            None => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        if socket.bind(&SocketAddr::new(ip, port).into()).is_err() {
+            return Ok(None);
+        }
+        socket.connect(&address.into()).map_err(|error| self.connect_error(error))?;
+        Ok(Some(socket))
     }
 
     async fn tcp(&self, address: SocketAddr) -> Result<Stream, DialError> {
@@ -91,7 +130,7 @@ impl Options {
             Err(error) if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
                 return Err(self.udp(address).err().unwrap_or(DialError::Local(error)));
             }
-            result => result?,
+            result => result.map_err(|error| self.connect_error(error))?,
         }
         // On loopback the handshake is usually complete when `connect` returns, which saves a wait.
         if address.ip().is_loopback() && socket.peer_addr().is_ok() {
@@ -103,13 +142,34 @@ impl Options {
     /// Creates a non-blocking socket, bound to the source address if there is one.
     fn socket(&self, to: SocketAddr, kind: Type) -> Result<Socket, DialError> {
         let socket = new_socket(Domain::for_address(to), kind)?;
-        if let Some(SourceAddress(ip)) = self.source {
-            let source_error = |error| DialError::Source(ip, error);
-            sys::defer_port(socket.as_fd()).map_err(source_error)?;
-            socket.bind(&SocketAddr::new(ip, 0).into()).map_err(source_error)?;
+        match self.source {
+            Some(Source::Local(SourceAddress(ip))) => {
+                bind_source(&socket, ip).map_err(|error| DialError::Source(ip, error))?
+            }
+            Some(Source::Client(ip)) => transparent::prepare(&socket, ip, to)
+                .and_then(|()| bind_source(&socket, ip))
+                .map_err(|error| DialError::Transparent(ip, error))?,
+            None => {}
         }
         Ok(socket)
     }
+
+    /// Classifies the error of a `connect` call. The kernel refuses some sources for some
+    /// destinations, such as loopback for another host. A client's address must not get the
+    /// upstream ejected in that way.
+    fn connect_error(&self, error: io::Error) -> DialError {
+        match (self.source, error.raw_os_error()) {
+            (Some(Source::Client(ip)), Some(libc::EINVAL | libc::EADDRNOTAVAIL)) => {
+                DialError::Transparent(ip, error)
+            }
+            _ => error.into(),
+        }
+    }
+}
+
+fn bind_source(socket: &Socket, ip: IpAddr) -> io::Result<()> {
+    sys::defer_port(socket.as_fd())?;
+    socket.bind(&SocketAddr::new(ip, 0).into())
 }
 
 fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {

@@ -19,6 +19,7 @@ pub mod scratch;
 mod socket_scan;
 pub mod socket_set;
 pub mod stream;
+pub mod transparent;
 pub mod unix;
 
 /// Formats a hyper error with its source. hyper's own message leaves out the cause, such as a TLS

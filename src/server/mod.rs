@@ -7,6 +7,7 @@
 mod accept;
 mod access_logs;
 mod admin;
+mod capabilities;
 mod dispatch;
 mod ephemeral_ports;
 mod fd_reserve;
@@ -28,10 +29,11 @@ use std::{
 use self::{
     access_logs::AccessLogs,
     admin::Admin,
+    capabilities::Capabilities,
     ephemeral_ports::AssignedPorts,
     snapshot::{ProcessLimits, Snapshot},
     sockets::ListenSockets,
-    worker::{Capabilities, Command, Workers},
+    worker::{Command, Workers},
 };
 pub use self::{admin::drain::AffectedUpstream, state::State};
 use crate::{
@@ -55,6 +57,7 @@ pub struct Server {
     /// The settings that only a restart can change, as they were at startup.
     startup_config: Config,
     limits: ProcessLimits,
+    capabilities: Capabilities,
     state: Arc<State>,
     workers: Workers,
     listen_sockets: ListenSockets,
@@ -95,8 +98,7 @@ impl Server {
         let config = &loaded.config;
         let limits = ProcessLimits::new(worker_count(config));
         let state = Arc::new(State::default());
-        let capabilities =
-            if config.user.is_some() { Capabilities::Drop } else { Capabilities::Keep };
+        let capabilities = Capabilities::for_config(config);
         let mut server = Self {
             loaded: LoadedConfig::default(),
             maps: Arc::default(),
@@ -107,6 +109,7 @@ impl Server {
                 ..Config::default()
             },
             limits,
+            capabilities,
             admin: Admin::bind(config.admin.as_ref(), &inherited).map_err(StartError::Config)?,
             workers: Workers::start(limits.workers, capabilities, &state.snapshot)?,
             listen_sockets: ListenSockets::new(inherited),
@@ -206,6 +209,7 @@ impl Server {
     /// Opens the logs and binds the sockets that `config` adds. If this succeeds, the caller must
     /// pass the result to [`Self::commit`].
     fn prepare(&mut self, config: &mut Config) -> Result<sockets::SocketChanges, Problem> {
+        self.capabilities.check(config)?;
         self.logs.open(config)?;
         let (assigned_ports, reserved) =
             self.assigned_ports.fill_in(config, self.limits.workers)?;

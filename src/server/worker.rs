@@ -12,11 +12,11 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
     accept::Acceptor,
+    capabilities::Capabilities,
     dispatch::{Dispatch, ListenersByAddress},
     snapshot::Snapshot,
     sockets::NewSocket,
@@ -39,14 +39,6 @@ pub enum Command {
     Drain(Duration),
 }
 
-/// Whether the workers keep the Linux capabilities of the process.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Capabilities {
-    Keep,
-    /// They drop all capabilities, because the config sets `user`.
-    Drop,
-}
-
 /// A command, and the channel on which the worker reports that it is done.
 type QueuedCommand = (Command, oneshot::Sender<()>);
 
@@ -67,9 +59,7 @@ impl Workers {
             let thread = Thread::spawn(format!("worker-{index}"), async move || {
                 observe::set_worker_index(index);
                 // If this fails the worker exits, which ends the process.
-                if capabilities == Capabilities::Drop
-                    && let Err(error) = drop_capabilities()
-                {
+                if let Err(error) = capabilities.drop_others() {
                     tracing::error!(
                         "a worker cannot drop its capabilities for `user`: {error}; allow the system call capset"
                     );
@@ -116,12 +106,6 @@ impl Workers {
         let threads: Vec<_> = self.workers.into_iter().map(|(thread, _)| thread).collect();
         threads.into_iter().for_each(Thread::join);
     }
-}
-
-/// Drops all capabilities of the calling thread.
-fn drop_capabilities() -> rustix::io::Result<()> {
-    let none = CapabilitySet::empty();
-    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
 }
 
 /// The state of one worker thread.

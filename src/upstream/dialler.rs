@@ -1,6 +1,8 @@
 //! Opens connections to upstreams, for traffic and for health checks: first the socket, then the
 //! PROXY protocol header, then the TLS handshake.
 
+use std::net::SocketAddr;
+
 use tokio::io::AsyncWriteExt;
 
 use crate::{
@@ -17,6 +19,8 @@ use crate::{
 #[derive(Clone, Default, PartialEq, Hash)]
 pub struct Dialler {
     pub options: dial::Options,
+    /// Whether a client's traffic leaves from that client's address.
+    pub transparent: bool,
     pub proxy_protocol: Option<ProxyProtocol>,
     pub tls: Option<Connector>,
 }
@@ -24,8 +28,8 @@ pub struct Dialler {
 impl Dialler {
     /// Connects to `endpoint`, which was resolved from `host`. The caller must apply a timeout.
     ///
-    /// `addresses` holds the client's addresses for the PROXY header, and is `None` for a health
-    /// check.
+    /// `addresses` holds the client's addresses for the PROXY header and for `transparent`. It is
+    /// `None` for a health check.
     pub async fn connect(
         &self,
         endpoint: &Endpoint,
@@ -33,7 +37,8 @@ impl Dialler {
         addresses: Option<&AddressPair>,
         alpn: Option<HttpVersion>,
     ) -> Result<Channel, DialError> {
-        let mut stream = self.options.stream(endpoint).await?;
+        let options = self.options_for(addresses.map(|addresses| addresses.client));
+        let mut stream = options.stream(endpoint).await?;
         let mut header = Vec::new();
         self.write_proxy_header(&mut header, SocketType::Stream, addresses.copied());
         stream.write_all(&header).await?;
@@ -43,6 +48,18 @@ impl Dialler {
                 Box::pin(tls.connect(stream, endpoint, host, alpn)).await.map_err(DialError::Tls)
             }
             None => Ok(Channel::cleartext(stream)),
+        }
+    }
+
+    /// Returns the options for a socket that carries the traffic of `client` alone, or of no single
+    /// client.
+    pub fn options_for(&self, client: Option<SocketAddr>) -> dial::Options {
+        match client {
+            Some(client) if self.transparent => {
+                let source = dial::Source::Client(client.ip().to_canonical());
+                dial::Options { source: Some(source), ..self.options }
+            }
+            _ => self.options,
         }
     }
 

@@ -85,10 +85,11 @@ impl Pool {
         previous: Option<&Self>,
         context: PoolContext<'_>,
     ) -> Self {
-        let options =
-            dial::Options { source: config.source_address, keepalive: config.tcp_keepalive };
+        let source = config.source_address.map(dial::Source::Local);
+        let options = dial::Options { source, keepalive: config.tcp_keepalive };
         let dialler = |proxy_protocol, tls: Option<_>| Dialler {
             options,
+            transparent: config.transparent,
             proxy_protocol,
             tls: tls.and_then(|tls| context.credentials.connector(&tls)),
         };

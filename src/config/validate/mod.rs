@@ -16,6 +16,7 @@ mod references;
 mod routes;
 mod rules;
 mod steps;
+mod transparent;
 mod variables;
 
 use std::collections::HashSet;
@@ -37,6 +38,7 @@ impl Config {
         validator.listeners();
         validator.address_conflicts();
         validator.pools();
+        validator.transparent_pools();
         validator.variables();
         validator.limits();
         validator.cache_zones();

@@ -7,7 +7,7 @@
 use std::{
     hash::{BuildHasher, Hash, RandomState},
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
@@ -17,16 +17,10 @@ use rustix::{
     io::Errno,
     net::{RecvFlags, recv},
 };
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
 use super::quarantine::{ClientId, ClosedPort, Quarantine, UpstreamId};
-use crate::{
-    config::SourceAddress,
-    net::{
-        descriptors,
-        dial::{DialError, Options},
-    },
-};
+use crate::net::dial::{DialError, Options};
 
 /// A connected UDP socket. Its source port goes into quarantine when it is dropped.
 pub struct UpstreamSocket {
@@ -122,7 +116,7 @@ impl PortSearch<'_> {
 
     /// Gives a returning client its previous port, if a reply is still expected there, so that the
     /// client gets that reply.
-    fn reserved_port(&self) -> io::Result<Option<UpstreamSocket>> {
+    fn reserved_port(&self) -> Result<Option<UpstreamSocket>, DialError> {
         let Some(client) = self.client else { return Ok(None) };
         let Some(port) = quarantine().reserved_for(self.upstream, client, self.now) else {
             return Ok(None);
@@ -136,7 +130,7 @@ impl PortSearch<'_> {
 
     /// Reuses a port that the quarantine is about to evict. When a few busy upstreams fill the
     /// quarantine, most random ports are in it, and each miss costs a socket.
-    fn nearly_forgotten_port(&self) -> io::Result<Option<UpstreamSocket>> {
+    fn nearly_forgotten_port(&self) -> Result<Option<UpstreamSocket>, DialError> {
         let Some(port) = quarantine().next_forgotten(self.upstream, self.now) else {
             return Ok(None);
         };
@@ -170,7 +164,7 @@ impl PortSearch<'_> {
     }
 
     /// Reuses the quarantined port that has waited longest and can be bound.
-    fn oldest_port(&self) -> io::Result<Option<UpstreamSocket>> {
+    fn oldest_port(&self) -> Result<Option<UpstreamSocket>, DialError> {
         for _ in 0..ATTEMPTS {
             let Some(port) = quarantine().next_reusable(self.upstream, self.now) else { break };
             if let Some(socket) = self.bind(port)? {
@@ -182,19 +176,8 @@ impl PortSearch<'_> {
 
     /// Opens a socket on `port`. Returns `None` if another socket has the port, or has just used it
     /// and left it reserved.
-    fn bind(&self, port: u16) -> io::Result<Option<UpstreamSocket>> {
-        let ip: IpAddr = match self.options.source {
-            Some(SourceAddress(ip)) => ip,
-            None if self.address.is_ipv4() => Ipv4Addr::UNSPECIFIED.into(),
-            None => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        let socket =
-            Socket::new(Domain::for_address(self.address), Type::DGRAM.nonblocking(), None)
-                .inspect_err(descriptors::report_if_exhausted)?;
-        if socket.bind(&SocketAddr::new(ip, port).into()).is_err() {
-            return Ok(None);
-        }
-        socket.connect(&self.address.into())?;
+    fn bind(&self, port: u16) -> Result<Option<UpstreamSocket>, DialError> {
+        let Some(socket) = self.options.udp_on_port(self.address, port)? else { return Ok(None) };
         if !quarantine().try_take(self.upstream, port, self.client, self.now) {
             return Ok(None);
         }

@@ -59,9 +59,10 @@ impl Translator {
                 Ok(ip) if bind.args.len() == 1 => {
                     set!(pool.source_address = Some(SourceAddress(ip.to_canonical())), bind.span);
                 }
+                _ if is_transparent_client(bind) => set!(pool.transparent = true, bind.span),
                 _ => self.error(
                     bind,
-                    "needs one fixed IP address, without `transparent`; to give upstreams the client's address, use the PROXY protocol",
+                    "needs one fixed IP address without `transparent`, or in `stream` exactly `$remote_addr transparent`",
                 ),
             }
         }
@@ -115,4 +116,9 @@ impl Translator {
         }
         self.pools.borrow_mut().add(id, pool)
     }
+}
+
+/// Returns whether a `proxy_bind` asks for the client's address, with a port of the kernel's choice.
+fn is_transparent_client(bind: &Directive) -> bool {
+    ["$remote_addr", "${remote_addr}"].contains(&bind.arg(0)) && bind.has_arg("transparent")
 }

@@ -117,8 +117,9 @@ impl PollContext<'_> {
         let pool = self.pool;
         let mut destination = upstream;
         destination.set_port(pool.port_for(self.sockets.bound.port()).unwrap_or(upstream.port()));
+        let options = pool.dialler.options_for(client.as_ref().map(Client::address));
         let client = client.map(|client| ClientId::of((client, self.sockets.bound)));
-        let connect = || UpstreamSocket::connect(&pool.dialler.options, destination, client);
+        let connect = || UpstreamSocket::connect(&options, destination, client);
         let mut socket = connect();
         for _ in 0..EVICTIONS_PER_DIAL {
             let Err(DialError::Local(error)) = &socket else { break };

@@ -41,6 +41,17 @@ pub fn check_nginx_conf(config: &str) -> Finished {
     Process::run(evenkeel().current_dir(&directory).args(["check", "-c", "nginx.conf"]))
 }
 
+/// Asserts that `evenkeel check` refuses a TOML config, and returns its report.
+#[track_caller]
+pub fn config_error(config: &str) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("lb.toml"), config).unwrap();
+    let finished =
+        Process::run(evenkeel().current_dir(&directory).args(["check", "-c", "lb.toml"]));
+    assert_eq!(finished.status.code(), Some(1), "{config}");
+    finished.stderr
+}
+
 /// Returns a `[[listener]]` table with its own `upstreams`. The caller may append more keys.
 pub fn listener(protocol: &str, listen: impl Display, upstreams: &[SocketAddr]) -> String {
     format!(

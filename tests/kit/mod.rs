@@ -22,7 +22,9 @@ mod udp;
 
 use std::time::{Duration, Instant};
 
-pub use balancer::{Balancer, Launch, check_nginx_conf, evenkeel, listener, pool, pooled_listener};
+pub use balancer::{
+    Balancer, Launch, check_nginx_conf, config_error, evenkeel, listener, pool, pooled_listener,
+};
 pub use config_map::ConfigMap;
 pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
 pub use http::{HttpClient, HttpUpstream, Message, ask, get, read_chunk, response};

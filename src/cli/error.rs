@@ -16,7 +16,7 @@ pub enum Error {
     #[error(transparent)]
     Admin(#[from] AdminError),
     #[error(transparent)]
-    Pool(#[from] super::probe::PoolError),
+    Pool(#[from] PoolError),
     #[error("--wait timed out while the upstream was still active; it stays drained")]
     DrainTimedOut,
     #[error("the upstream is still draining because the config sets `drain`; remove that setting")]
@@ -55,4 +55,15 @@ pub enum AdminError {
     /// The token file could not be read.
     #[error("{0}")]
     Token(String),
+}
+
+/// Why a pool fails `evenkeel probe --pool`.
+#[derive(Debug, thiserror::Error)]
+pub enum PoolError {
+    #[error("no pool is named {0:?}; did you mean {1:?}?")]
+    Misspelled(String, String),
+    #[error("no pool is named {0:?}; `evenkeel status` lists the pools")]
+    Unknown(String),
+    #[error("the pool {0:?} has no upstream that is up; `evenkeel status` says why")]
+    Down(String),
 }

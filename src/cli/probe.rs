@@ -3,22 +3,15 @@
 
 use std::io::{self, Write};
 
-use super::{admin_client::AdminClient, args, error::Error};
+use super::{
+    admin_client::AdminClient,
+    args,
+    error::{Error, PoolError},
+};
 use crate::{
     config::closest_match,
     server::status::{Status, UpstreamState},
 };
-
-/// Why a pool fails the probe.
-#[derive(Debug, thiserror::Error)]
-pub enum PoolError {
-    #[error("no pool is named {0:?}; did you mean {1:?}?")]
-    Misspelled(String, String),
-    #[error("no pool is named {0:?}; `evenkeel status` lists the pools")]
-    Unknown(String),
-    #[error("the pool {0:?} has no upstream that is up; `evenkeel status` says why")]
-    Down(String),
-}
 
 pub async fn run(args: args::Probe) -> Result<(), Error> {
     let client = AdminClient::find(&args.target)?;

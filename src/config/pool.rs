@@ -18,6 +18,7 @@ use super::{
 /// One `[pool.NAME]` table.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a key of the config")]
 pub struct Pool {
     /// The pool's upstreams (backend servers). Each is an address, or a table with an `address` and
     /// settings of its own.

@@ -190,6 +190,25 @@ fn upstreams_see_the_clients_address_with_the_documented_routing() {
 }
 
 #[test]
+fn a_flow_on_a_reused_source_port_has_the_clients_address_too() {
+    if !is_inside("host::a_flow_on_a_reused_source_port_has_the_clients_address_too", "true") {
+        return;
+    }
+    let network = Network::new();
+    let balancer = Balancer::start(&transparent(&UPSTREAMS, "replies = 1"));
+    await_readiness(&balancer);
+    // Each closed flow leaves its port in quarantine, so later flows have to bind those ports.
+    fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40007").unwrap();
+    network.client.run(|| {
+        for (client, front) in CLIENTS.into_iter().zip(FRONTS.map(address)) {
+            for _ in 0..30 {
+                assert_eq!(UdpClient::between(client.parse().unwrap(), front).ask(), client);
+            }
+        }
+    });
+}
+
+#[test]
 fn a_client_whose_address_cannot_be_used_is_dropped_and_no_upstream_is_blamed() {
     let test = "host::a_client_whose_address_cannot_be_used_is_dropped_and_no_upstream_is_blamed";
     if !is_inside(test, "true") {

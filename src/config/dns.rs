@@ -88,7 +88,8 @@ impl TryFrom<String> for RecordType {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        by_name_or_number(&text, RECORD_TYPES)
+        // `TYPE65` is how RFC 3597 writes a type by its number.
+        by_name_or_number(text.trim().to_ascii_uppercase().trim_start_matches("TYPE"), RECORD_TYPES)
             .map(Self)
             .ok_or(r#"expected a record type such as "A", "AAAA" or "SOA", or its number"#)
     }

@@ -56,7 +56,7 @@ pub struct AnswerCache {
     ///
     /// Default: `"32MiB"`.
     pub max_size: Option<Size<{ 1 << 20 }, { 64 << 30 }>>,
-    /// The longest time for which an answer is kept. A longer TTL is lowered to this.
+    /// The longest time for which an answer is kept. A hit has no longer TTL than this.
     ///
     /// Default: `"1d"`.
     pub max_ttl: Option<NonZeroDuration>,
@@ -65,7 +65,7 @@ pub struct AnswerCache {
     ///
     /// Default: `"1h"`.
     pub max_negative_ttl: Option<ConfigDuration>,
-    /// For how long after its TTL an answer is still given if no upstream answers.
+    /// For how long after its TTL an answer is still given if the upstreams fail.
     ///
     /// Default: `"0s"`.
     pub serve_stale: Option<ConfigDuration>,
@@ -111,7 +111,7 @@ pub struct ClientSubnet {
 
 impl ClientSubnet {
     /// Returns the subnet that stands for `client`.
-    pub fn of(self, client: IpAddr) -> Option<IpNet> {
+    pub fn subnet_for(self, client: IpAddr) -> Option<IpNet> {
         let client = client.to_canonical();
         let prefix = match client {
             IpAddr::V4(_) => self.ipv4_prefix.map_or(24, Bounded::get),

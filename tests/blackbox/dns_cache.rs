@@ -220,3 +220,31 @@ fn the_clients_subnet_reaches_the_upstream_but_not_the_client_and_keeps_answers_
     assert!(seen[0].ends_with(&[0, 8, 0, 7, 0, 1, 24, 0, 127, 0, 5]));
     assert!(seen[1].ends_with(&[127, 0, 6]) && seen[2].ends_with(&opt_out));
 }
+
+#[test]
+fn a_stale_answer_takes_the_place_of_servfail() {
+    let (front, mut has_answered) = (free_address(), false);
+    let upstream = UdpUpstream::scripted(move |request| {
+        let is_first = !std::mem::replace(&mut has_answered, true);
+        let failure = response(&request.payload, SERVFAIL);
+        request.reply(&if is_first { reply_to(&request.payload) } else { failure });
+    });
+    let _balancer =
+        Balancer::start(&config(front, upstream.address, "answer_cache.serve_stale = '1h'", ""));
+    let client = UdpClient::to(front);
+    until("the stale answer is given", || first_ttl(&client, "short.test") == 30);
+}
+
+#[test]
+fn an_answer_for_another_subnet_is_dropped() {
+    let front = free_address();
+    let upstream = UdpUpstream::scripted(|request| {
+        let mut forged = response(&request.payload, NXDOMAIN);
+        *forged.last_mut().unwrap() ^= 1;
+        request.reply(&forged);
+        request.reply(&reply_to(&request.payload));
+    });
+    let _balancer =
+        Balancer::start(&config(front, upstream.address, PATIENT, "client_subnet = true"));
+    assert_eq!(first_ttl(&UdpClient::to(front), "www.test"), 300);
+}

@@ -373,3 +373,71 @@ fn the_allow_list_of_the_dns_listener_applies_over_https() {
     let target = format!("/dns-query?dns={}", URL_SAFE_NO_PAD.encode(query(0, "x.test", A)));
     assert_eq!(get(front, &target).status(), 403);
 }
+
+/// Answers the queries of a connection in order. It closes the connection at the name `poison`, and
+/// stops reading at the name `slow`.
+fn touchy_server() -> TcpUpstream {
+    TcpUpstream::scripted(|mut stream| {
+        loop {
+            let query = read_frame(&stream)?;
+            if query[13..].starts_with(b"poison") {
+                return Ok(());
+            }
+            if query[13..].starts_with(b"slow") {
+                return std::io::copy(&mut stream, &mut std::io::sink()).map(drop);
+            }
+            stream.write_all(&framed(&answer(&query, "a")))?;
+        }
+    })
+}
+
+#[test]
+fn a_query_that_makes_upstreams_close_fails_alone_and_ejects_nobody() {
+    for count in [1, 2] {
+        let upstreams: Vec<_> = (0..count).map(|_| touchy_server()).collect();
+        let addresses: Vec<_> = upstreams.iter().map(|upstream| upstream.address).collect();
+        let (balancer, client) = unchecked(&addresses, PATIENT);
+        let mut stream = connect(client.target);
+        let name = |id: u16| if id < 6 { "poison.test" } else { "x.test" };
+        let bytes: Vec<_> = (0..20).flat_map(|id| framed(&query(id, name(id), A))).collect();
+        stream.write_all(&bytes).unwrap();
+        for _ in 0..20 {
+            let reply = read_frame(&stream).unwrap();
+            assert_eq!(reply[3], if reply[1] < 6 { SERVFAIL } else { 0 }, "query {}", reply[1]);
+        }
+        assert_eq!(balancer.metric("evenkeel_upstream_failures_total"), 0);
+    }
+}
+
+#[test]
+fn a_query_behind_a_slow_one_gets_a_connection_of_its_own() {
+    let upstream = touchy_server();
+    let (_balancer, client) =
+        unchecked(&[upstream.address], "resend_after = '100ms'\nresponse_timeout = '1m'");
+    let mut stream = connect(client.target);
+    let fast = query(2, "x.test", A);
+    stream.write_all(&[framed(&query(1, "slow.test", A)), framed(&fast)].concat()).unwrap();
+    assert_eq!(read_frame(&stream).unwrap(), answer(&fast, "a"));
+}
+
+#[test]
+fn an_invalid_reply_leaves_its_query_open_for_the_real_answer() {
+    let (upstream, next_connection) = played_server();
+    let (balancer, client) = unchecked(&[upstream.address], PATIENT);
+    let (mut stream, asked) = (connect(client.target), query(7, "x.test", A));
+    stream.write_all(&framed(&asked)).unwrap();
+    let mut server = next_connection();
+    let received = read_frame(&server).unwrap();
+    let bare = [&received[..2], &[0x80, 0], &[0; 8]].concat();
+    server.write_all(&[framed(&bare), framed(&answer(&received, "a"))].concat()).unwrap();
+    assert_eq!(read_frame(&stream).unwrap(), answer(&asked, "a"));
+    assert_eq!(balancer.drops("unmatched_reply"), 1);
+}
+
+#[test]
+fn an_update_is_never_forwarded_from_https() {
+    let (_balancer, upstream, front) = dns_over_https("");
+    let update = URL_SAFE_NO_PAD.encode(with_opcode(query(0, "test", 6), 5));
+    assert_eq!(get(front, &format!("/dns-query?dns={update}")).body[3], 4);
+    assert_eq!(upstream.connections(), 0);
+}

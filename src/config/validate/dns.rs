@@ -96,8 +96,9 @@ impl Validator<'_> {
         }
         let Some(ListenerName(name)) = &rules.dns else { return };
         if !self.has_dns_listener(name) {
-            let message =
-                format!("no listener with protocol `dns` is named `{name}`; give one that `name`");
+            let message = format!(
+                "no listener with protocol `dns` is named `{name}`; set that `name` on a dns listener"
+            );
             self.reject(path.key("dns"), message);
         }
         if rules.php.is_some() || rules.try_files.is_some() {

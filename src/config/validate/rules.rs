@@ -111,10 +111,11 @@ impl Validator<'_> {
             && route.routes.is_empty()
             && !route.internal
         {
-            self.reject(
-                path.clone(),
-                "the key `pool` is missing; set it to the pool that gets this route's traffic",
+            let or_answer = if protocol == Protocol::Dns { ", or set `answer`" } else { "" };
+            let message = format!(
+                "the key `pool` is missing; set it to the pool that gets this route's traffic{or_answer}"
             );
+            self.reject(path.clone(), message);
         }
         if rules.split_on.is_some() && rules.split.is_none() {
             self.reject(

@@ -15,7 +15,7 @@ use hashlink::LinkedHashMap;
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{context::QueryContext, decide::without};
+use super::{context::QueryContext, decide::strip_edns};
 use crate::{
     config,
     observe::{Counter, PerWorker},
@@ -83,7 +83,7 @@ impl AnswerCache {
         self.shards.iter().map(|shard| lock(shard).bytes).sum()
     }
 
-    /// Returns the answer that `pool` has given to the same query, if it can reach the client.
+    /// Returns the cached answer of `pool`, unless it is too large for the client's transport.
     pub(super) fn find(
         &self,
         context: QueryContext<'_>,
@@ -124,7 +124,7 @@ impl AnswerCache {
         query: &[u8],
         answer: Message<'_>,
     ) {
-        // After an error or a truncated answer, an old answer is still the best that there is.
+        // Errors and truncated answers do not replace a cached entry.
         if !matches!(answer.response_code(), NOERROR | NXDOMAIN) || answer.is_truncated() {
             return;
         }
@@ -175,7 +175,7 @@ impl Entry {
         settings: config::AnswerCache,
         now: Instant,
     ) -> Option<Self> {
-        // An answer for another subnet than the query's is forged or broken (RFC 7871, section 7.3).
+        // An answer that has a subnet is only for the queries with that subnet.
         let subnet = answer.edns().and_then(Edns::subnet);
         if (subnet.is_some() && subnet != query.edns().and_then(Edns::subnet))
             || answer.question().len() != query.question().len()
@@ -195,7 +195,7 @@ impl Entry {
             *bytes[record.ttl_offset()..].first_chunk_mut()? = ttl.min(max_ttl).to_be_bytes();
             ttl_offsets.push(record.ttl_offset());
         }
-        let bytes = without(bytes, Some(Removal::HopByHopOptions));
+        let bytes = strip_edns(bytes, Some(Removal::HopByHopOptions));
         if lifetime == 0 || Message::parse(&bytes)?.edns().is_some_and(Edns::has_hop_by_hop_options)
         {
             return None;
@@ -228,7 +228,7 @@ impl Entry {
     }
 }
 
-/// Returns all that the answer to `query` can depend on, or `None` if that is not known.
+/// Returns the cache key, or `None` if the query is not cacheable.
 fn key(query: Message<'_>, pool: &Pool, client: IpAddr) -> Option<Key> {
     let edns = query.edns();
     // Any record but the OPT record, such as a signature, makes the query unique.

@@ -14,16 +14,16 @@ use crate::{
     },
 };
 
-pub enum Verdict<'a> {
+pub enum Decision<'a> {
     /// The message is malformed, or is a response.
     Drop,
     /// This answer has been counted and logged, and has only to be sent.
     Answer(Vec<u8>),
-    Forward(Forward<'a>),
+    Forward(OutgoingQuery<'a>),
 }
 
 /// A query for a pool.
-pub struct Forward<'a> {
+pub struct OutgoingQuery<'a> {
     pub pool: &'a Arc<Pool>,
     /// The query as the upstream gets it.
     pub query: Cow<'a, [u8]>,
@@ -33,7 +33,7 @@ pub struct Forward<'a> {
 
 impl<'a> QueryContext<'a> {
     /// The client must have passed `allow` and `deny`, and over UDP also `rate_limit`.
-    pub fn decide(self, message: &'a [u8]) -> Verdict<'a> {
+    pub fn decide(self, message: &'a [u8]) -> Decision<'a> {
         let listener = self.listener;
         let query = match Message::query(message) {
             Ok(query) => query,
@@ -43,10 +43,10 @@ impl<'a> QueryContext<'a> {
                     BadQuery::IsResponse => DropReason::NotARequest,
                 };
                 listener.count_drops(reason, 1);
-                return Verdict::Drop;
+                return Decision::Drop;
             }
         };
-        // The address of a stream's client cannot be forged, so it can be told of the limit.
+        // Over TCP the source cannot be spoofed, so the query gets REFUSED and is not dropped.
         if self.is_stream() && !listener.is_within_rate_limit(self.client_ip(), self.now) {
             return self.refuse(query);
         }
@@ -73,18 +73,18 @@ impl<'a> QueryContext<'a> {
         }
     }
 
-    fn forward_or_find_in_cache(self, query: Message<'a>, pool: &'a Arc<Pool>) -> Verdict<'a> {
+    fn forward_or_find_in_cache(self, query: Message<'a>, pool: &'a Arc<Pool>) -> Decision<'a> {
         let forward = match self.with_subnet(query, pool) {
             Some((extended, removal)) => {
-                Forward { pool, query: extended.into(), removal: Some(removal) }
+                OutgoingQuery { pool, query: extended.into(), removal: Some(removal) }
             }
-            None => Forward { pool, query: query.bytes().into(), removal: None },
+            None => OutgoingQuery { pool, query: query.bytes().into(), removal: None },
         };
-        let Some(cache) = &self.listener.answer_cache else { return Verdict::Forward(forward) };
+        let Some(cache) = &self.listener.answer_cache else { return Decision::Forward(forward) };
         let lookup = if pool.is_all_down() { CacheLookup::AllowStale } else { CacheLookup::Fresh };
         match cache.find(self, pool, &forward.query, lookup) {
-            Some(cached) => self.answer(query, without(cached, forward.removal)),
-            None => Verdict::Forward(forward),
+            Some(cached) => self.answer(query, strip_edns(cached, forward.removal)),
+            None => Decision::Forward(forward),
         }
     }
 
@@ -94,21 +94,21 @@ impl<'a> QueryContext<'a> {
         if query.needs_own_connection() {
             return None;
         }
-        edns::add_subnet(query, settings.of(self.client_ip())?)
+        edns::add_subnet(query, settings.subnet_for(self.client_ip())?)
     }
 
-    fn refuse(self, query: Message<'_>) -> Verdict<'a> {
+    fn refuse(self, query: Message<'_>) -> Decision<'a> {
         self.answer(query, query.empty_response(ResponseCode::REFUSED.0))
     }
 
-    fn answer(self, query: Message<'_>, answer: Vec<u8>) -> Verdict<'a> {
-        self.record_own_answer(query.bytes(), &answer);
-        Verdict::Answer(answer)
+    fn answer(self, query: Message<'_>, answer: Vec<u8>) -> Decision<'a> {
+        self.record_local_answer(query.bytes(), &answer);
+        Decision::Answer(answer)
     }
 }
 
 /// Returns `answer` without what was added to its query.
-pub fn without(mut answer: Vec<u8>, removal: Option<Removal>) -> Vec<u8> {
+pub fn strip_edns(mut answer: Vec<u8>, removal: Option<Removal>) -> Vec<u8> {
     if let Some(removal) = removal {
         let length = edns::remove(&mut answer, removal);
         answer.truncate(length);

@@ -30,8 +30,15 @@ pub trait QueryIo<C, T: Target> {
     fn settings(&self) -> Settings;
     /// Draws a query ID. Returns `None` if that ID may not be used on the socket of `target`.
     fn draw_id(&mut self, target: &T) -> Option<u16>;
-    /// Picks the target for a resend, whose upstream is not in `tried`.
-    fn pick_target(&mut self, client: &C, query: &[u8], tried: &[T::Upstream]) -> Option<T>;
+    /// Picks the target for a resend. `tried` has the upstream of each attempt so far, and `last` is
+    /// the target of the latest one, whose ID `query` has.
+    fn pick_target(
+        &mut self,
+        client: &C,
+        query: &[u8],
+        tried: &[T::Upstream],
+        last: &T,
+    ) -> Option<T>;
     /// Queues `query` for sending. The returned guard counts it as active on the upstream.
     fn send(&mut self, target: &T, client: &C, query: &[u8]) -> Option<ActiveGuard>;
     /// Returns whether the upstream is down or has been removed from the pool.
@@ -122,8 +129,17 @@ struct Query<C, T> {
 struct Attempt<T> {
     target: T,
     sent: Instant,
-    refused: bool,
+    state: AttemptState,
     active_guard: Option<ActiveGuard>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum AttemptState {
+    Waiting,
+    /// ICMP has said that nothing listens at the upstream's port.
+    Unreachable,
+    /// The connection has failed, or the query could not be sent.
+    Lost,
 }
 
 impl<C, T: Target> Queries<C, T> {
@@ -179,7 +195,8 @@ impl<C, T: Target> Queries<C, T> {
         // Check the question before removing the query, so that a forged reply cannot make us drop
         // the real answer.
         let query = self.pending.get(id)?;
-        if !parsed.is_response_to(Message::parse(&query.message)?) {
+        let asked = Message::parse(&query.message)?;
+        if !parsed.is_response_to(asked) || parsed.is_for_other_subnet_than(asked) {
             return None;
         }
         let winner = query.attempts.iter().position(|attempt| attempt.target.socket() == socket)?;
@@ -194,7 +211,7 @@ impl<C, T: Target> Queries<C, T> {
             }
             let upstream = loser.target.upstream();
             if is_prompt
-                && !loser.refused
+                && loser.state != AttemptState::Unreachable
                 && self.resend_policy.handle_answered_elsewhere(upstream, now, resend_after)
             {
                 io.report(Event::Silent(&loser.target));
@@ -204,8 +221,13 @@ impl<C, T: Target> Queries<C, T> {
         query.finish(winner)
     }
 
+    /// Returns whether an open query was sent on `socket` with `wire_id`.
+    pub fn awaits(&self, socket: SocketToken, wire_id: u16) -> bool {
+        !self.pending.is_free(ReplyKey { socket, id: wire_id.into() })
+    }
+
     /// Returns the open query that was sent on `socket` with `wire_id`, if it may be sent twice.
-    pub fn resendable(&self, socket: SocketToken, wire_id: u16) -> Option<Vec<u8>> {
+    pub fn message_for_resend(&self, socket: SocketToken, wire_id: u16) -> Option<Vec<u8>> {
         let query =
             self.pending.get(self.pending.find(ReplyKey { socket, id: wire_id.into() })?)?;
         let mut message = query.resendable.then(|| query.message.to_vec())?;
@@ -222,13 +244,13 @@ impl<C, T: Target> Queries<C, T> {
         else {
             return;
         };
-        query.attempts[lost].refuse();
+        query.attempts[lost].fail(AttemptState::Lost);
         if lost + 1 == query.attempts.len() {
             self.resend(io, id);
         }
-        let is_hopeless =
-            |query: &Query<C, T>| query.attempts.iter().all(|attempt| attempt.refused);
-        if self.pending.get(id).is_some_and(is_hopeless)
+        let all_attempts_failed =
+            |query: &Query<C, T>| query.attempts.iter().all(Attempt::has_failed);
+        if self.pending.get(id).is_some_and(all_attempts_failed)
             && let Some(query) = self.pending.remove(id)
         {
             self.give_up(io, id, query);
@@ -243,7 +265,7 @@ impl<C, T: Target> Queries<C, T> {
         for id in self.sent.remove(&upstream).unwrap_or_default() {
             let last = self.pending.get_mut(id).and_then(|query| query.attempts.last_mut());
             if let Some(attempt) = last.filter(|attempt| attempt.target.upstream() == upstream) {
-                attempt.refuse();
+                attempt.fail(AttemptState::Unreachable);
                 if resent < RESENDS_PER_ROUND {
                     resent += 1;
                     self.resend(io, id);
@@ -276,7 +298,7 @@ impl<C, T: Target> Queries<C, T> {
             let upstream = last.target.upstream();
             let is_gone = io.is_unavailable(&last.target)
                 && self.resend_policy.is_silent(upstream, now, resend_after);
-            if last.refused
+            if last.has_failed()
                 || is_gone
                 || self.resend_policy.allow_resend(upstream, now, resend_after)
             {
@@ -335,14 +357,15 @@ impl<C, T: Target> Queries<C, T> {
         }
     }
 
-    /// Sends a query to an upstream that it has not been sent to, if it has attempts left.
+    /// Sends a query to a new target, if it has attempts left.
     fn resend(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId) {
         let Some(query) = self.pending.get(id).filter(|query| query.may_be_resent()) else {
             return;
         };
         let tried: Vec<_> =
             query.attempts.iter().map(|attempt| attempt.target.upstream()).collect();
-        if let Some(target) = io.pick_target(&query.client, &query.message, &tried) {
+        let Some(last) = query.attempts.last() else { return };
+        if let Some(target) = io.pick_target(&query.client, &query.message, &tried, &last.target) {
             io.report(Event::Resent);
             self.attempt(io, id, target);
         } else {
@@ -353,20 +376,24 @@ impl<C, T: Target> Queries<C, T> {
 
     /// Gives a query a new ID, and sends it to `target`.
     fn attempt(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId, target: T) {
-        // At least three quarters of a socket's IDs are free, so in practice this finds one.
         let key = |wire_id: u16| ReplyKey { socket: target.socket(), id: wire_id.into() };
         let mut candidates =
             std::iter::repeat_with(|| io.draw_id(&target)).take(MAX_ID_DRAWS).flatten();
-        let Some(wire_id) = candidates.find(|&wire_id| self.pending.is_free(key(wire_id))) else {
-            return;
-        };
-        self.pending.add_key(id, key(wire_id));
+        let wire_id = candidates.find(|&wire_id| self.pending.is_free(key(wire_id)));
+        if let Some(wire_id) = wire_id {
+            self.pending.add_key(id, key(wire_id));
+        }
 
         let Some(query) = self.pending.get_mut(id) else { return };
-        dns::set_id(&mut query.message, wire_id);
-        let active_guard = io.send(&target, &query.client, &query.message);
         let upstream = target.upstream();
-        query.attempts.push(Attempt { target, sent: io.now(), refused: false, active_guard });
+        let mut attempt =
+            Attempt { target, sent: io.now(), state: AttemptState::Lost, active_guard: None };
+        if let Some(wire_id) = wire_id {
+            dns::set_id(&mut query.message, wire_id);
+            attempt.active_guard = io.send(&attempt.target, &query.client, &query.message);
+            attempt.state = AttemptState::Waiting;
+        }
+        query.attempts.push(attempt);
         if !query.may_be_resent() {
             let timer = query.timer.take();
             return self.cancel_timer(id, timer);
@@ -399,17 +426,21 @@ impl<C, T: Target> Queries<C, T> {
 }
 
 impl<T> Attempt<T> {
-    fn refuse(&mut self) {
-        self.refused = true;
+    fn has_failed(&self) -> bool {
+        self.state != AttemptState::Waiting
+    }
+
+    fn fail(&mut self, state: AttemptState) {
+        self.state = state;
         self.active_guard = None;
     }
 }
 
 impl<C, T: Target> Query<C, T> {
-    /// `decisive` is the index of the attempt that was answered, or else that of the last one.
-    fn finish(mut self, decisive: usize) -> Option<Finished<C, T>> {
+    /// `attempt_index` is the index of the attempt that was answered, or else that of the last one.
+    fn finish(mut self, attempt_index: usize) -> Option<Finished<C, T>> {
         let began = self.attempts.first()?.sent;
-        let Attempt { target, sent, .. } = self.attempts.swap_remove(decisive);
+        let Attempt { target, sent, .. } = self.attempts.swap_remove(attempt_index);
         dns::set_id(&mut self.message, self.client_id);
         Some(Finished { client: self.client, query: self.message, began, target, sent })
     }
@@ -422,7 +453,7 @@ impl<C, T: Target> Query<C, T> {
 /// The cause that is reported for [`Event::Silent`].
 pub const SILENCE: &str = "no answer to a query that another upstream answered";
 
-/// The most upstreams that one query is sent to. It bounds the load that one query causes in a
+/// The most times that one query is sent. It bounds the load that one query causes in a
 /// large pool.
 pub const MAX_ATTEMPTS: usize = 8;
 
@@ -438,6 +469,6 @@ const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 /// the wait after an upstream dies, but cost more timer work while the budget is empty.
 const RECHECKS_PER_INTERVAL: u32 = 4;
 
-/// Each draw finds a used ID with a chance of at most one in four, so all of them fail with a
-/// chance of at most 2^-128.
+/// At least three quarters of a socket's IDs are free, so in practice one of this many draws finds
+/// one. If none does, the attempt counts as lost.
 const MAX_ID_DRAWS: usize = 64;

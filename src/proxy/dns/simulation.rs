@@ -93,7 +93,7 @@ impl<F: FnMut(ReceivedQuery, &mut Rng) -> Behaviour> QueryIo<u64, Target> for Si
         Some(self.random.u16(0..8192))
     }
 
-    fn pick_target(&mut self, _: &u64, _: &[u8], tried: &[u16]) -> Option<Target> {
+    fn pick_target(&mut self, _: &u64, _: &[u8], tried: &[u16], _: &Target) -> Option<Target> {
         let left: Vec<_> = (0..self.servers).filter(|server| !tried.contains(server)).collect();
         self.round_robin += usize::from(tried.is_empty());
         left.get(self.round_robin % left.len().max(1)).copied().map(Target)
@@ -179,7 +179,7 @@ fn simulate_with_checks(
     for now in 0..CLIENTS as u64 + 6000 {
         simulation.millisecond = now;
         if now < CLIENTS as u64 {
-            let target = simulation.pick_target(&now, &[], &[]).unwrap();
+            let target = simulation.pick_target(&now, &[], &[], &Target(0)).unwrap();
             queries.handle_query(&mut simulation, now, &question(now, opcode), target);
         }
         while let Some(arrival) =

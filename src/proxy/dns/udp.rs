@@ -9,8 +9,8 @@ use std::{
 
 use super::{
     context::{QueryContext, QuerySource},
-    decide::{Forward, Verdict},
-    finish::Forwarded,
+    decide::{Decision, OutgoingQuery},
+    finish::ForwardedQuery,
     queries::{self, Event, Finished, Queries, QueryIo, Settings},
     stream::{Recipient, StreamForwarder},
 };
@@ -33,17 +33,17 @@ use crate::{
 
 /// The DNS queries and upstream sockets of one listening socket on one worker.
 pub struct Dns {
-    queries: Queries<Asker, Target>,
+    queries: Queries<Requester, Target>,
     sockets: SharedSockets,
     /// The answers that have not come from an upstream socket. They are sent in one batch.
-    own_answers: Vec<(ReturnPath, Vec<u8>)>,
+    local_answers: Vec<(ReturnPath, Vec<u8>)>,
     /// Takes the queries for pools that are reached over TCP or TLS.
     streams: Rc<StreamForwarder>,
     listening: Weak<Sockets>,
 }
 
 /// The client of a query, and what to remove from its answer.
-struct Asker {
+struct Requester {
     client: Client,
     removal: Option<Removal>,
 }
@@ -61,7 +61,7 @@ impl Dns {
         Self {
             queries: Queries::new(),
             sockets: SharedSockets::new(limit),
-            own_answers: Vec::new(),
+            local_answers: Vec::new(),
             streams: StreamForwarder::new(live),
             listening,
         }
@@ -71,23 +71,28 @@ impl Dns {
     fn split<'a>(
         &'a mut self,
         context: PollContext<'a>,
-    ) -> (&'a mut Queries<Asker, Target>, SocketIo<'a>) {
-        let io =
-            SocketIo { context, sockets: &mut self.sockets, own_answers: &mut self.own_answers };
+    ) -> (&'a mut Queries<Requester, Target>, SocketIo<'a>) {
+        let io = SocketIo {
+            context,
+            sockets: &mut self.sockets,
+            local_answers: &mut self.local_answers,
+        };
         (&mut self.queries, io)
     }
 
-    fn forward(&mut self, context: PollContext<'_>, client: Client, forward: &Forward<'_>) {
-        let Forward { pool, ref query, removal } = *forward;
+    fn forward(&mut self, context: PollContext<'_>, client: Client, forward: &OutgoingQuery<'_>) {
+        let OutgoingQuery { pool, ref query, removal } = *forward;
         let (queries, mut io) = self.split(context);
         match io.pick_from(pool, &client, query, &[]) {
-            Ok(target) => queries.handle_query(&mut io, Asker { client, removal }, query, target),
+            Ok(target) => {
+                queries.handle_query(&mut io, Requester { client, removal }, query, target)
+            }
             Err(why) => {
                 context.listener.drop_unreachable(pool, &why);
                 let began = context.now;
                 io.fail(
                     &client,
-                    Forwarded { query, removal, began, pool: Some(pool), address: None },
+                    ForwardedQuery { query, removal, began, pool: Some(pool), address: None },
                 );
             }
         }
@@ -97,14 +102,14 @@ impl Dns {
         &mut self,
         context: PollContext<'_>,
         client: Client,
-        forward: &Forward<'_>,
+        forward: &OutgoingQuery<'_>,
     ) {
         // The answer to a zone transfer may be many messages, so the client has to use TCP too.
         if let Some(query) = Message::parse(&forward.query).filter(|query| query.is_zone_transfer())
         {
             let answer = query.truncated_response();
-            query_context(context, &client).record_own_answer(&forward.query, &answer);
-            self.own_answers.push((client.path, answer));
+            query_context(context, &client).record_local_answer(&forward.query, &answer);
+            self.local_answers.push((client.path, answer));
             return;
         }
         let recipient = Recipient::Datagram(client, context.sockets.bound, self.listening.clone());
@@ -120,8 +125,8 @@ impl Dns {
             queries.handle_refusal(&mut io, upstream);
             refused_by.extend(self.sockets.flush(context));
         }
-        if !self.own_answers.is_empty() {
-            let answers = std::mem::take(&mut self.own_answers);
+        if !self.local_answers.is_empty() {
+            let answers = std::mem::take(&mut self.local_answers);
             let replies =
                 answers.iter().map(|(path, payload)| Outgoing { path: Some(*path), payload });
             context.reply(&replies.collect::<Vec<_>>());
@@ -133,12 +138,12 @@ impl Forwarder for Dns {
     fn handle_requests(&mut self, context: PollContext<'_>, requests: &[Request<'_>]) {
         for Request { client, payload } in requests {
             match query_context(context, client).decide(payload) {
-                Verdict::Forward(forward) if forward.pool.config.takes_dns_over_tcp_only() => {
+                Decision::Forward(forward) if forward.pool.config.takes_dns_over_tcp_only() => {
                     self.forward_over_stream(context, *client, &forward)
                 }
-                Verdict::Forward(forward) => self.forward(context, *client, &forward),
-                Verdict::Answer(answer) => self.own_answers.push((client.path, answer)),
-                Verdict::Drop => {}
+                Decision::Forward(forward) => self.forward(context, *client, &forward),
+                Decision::Answer(answer) => self.local_answers.push((client.path, answer)),
+                Decision::Drop => {}
             }
         }
         self.flush(context);
@@ -157,7 +162,7 @@ impl Forwarder for Dns {
             Received::Replies(upstream) => batch.edit_from(clients.len(), |reply| {
                 let finished = queries.handle_reply(&mut io, upstream, socket, reply);
                 clients.push(finished.as_ref().map(|finished| finished.client.client.path));
-                finished.map_or(0, |finished| io.handle_answer(&finished, reply))
+                io.handle_answer(&finished?, reply)
             }),
             Received::Refusal(upstream) => queries.handle_refusal(&mut io, upstream),
             Received::Nothing => {}
@@ -204,7 +209,7 @@ impl queries::Target for Target {
 struct SocketIo<'a> {
     context: PollContext<'a>,
     sockets: &'a mut SharedSockets,
-    own_answers: &'a mut Vec<(ReturnPath, Vec<u8>)>,
+    local_answers: &'a mut Vec<(ReturnPath, Vec<u8>)>,
 }
 
 impl SocketIo<'_> {
@@ -235,8 +240,12 @@ impl SocketIo<'_> {
         Err(dial_error.unwrap_or(Unreachable::NoneAvailable))
     }
 
-    /// Prepares `answer` for its client, and returns its new length.
-    fn handle_answer(&self, finished: &Finished<Asker, Target>, answer: &mut [u8]) -> usize {
+    /// Returns what the client gets in place of `answer`, if it does not get that unchanged.
+    fn handle_answer(
+        &self,
+        finished: &Finished<Requester, Target>,
+        answer: &[u8],
+    ) -> Option<Vec<u8>> {
         let address = Endpoint::Ip(finished.target.upstream);
         let forwarded = forwarded(self.context, finished, &address);
         let upstream = forwarded.pool.and_then(|pool| pool.find(finished.target.upstream));
@@ -244,19 +253,19 @@ impl SocketIo<'_> {
         context.handle_answer(forwarded, upstream.map(AsRef::as_ref), finished.sent, answer)
     }
 
-    fn fail(&mut self, client: &Client, forwarded: Forwarded<'_>) {
+    fn fail(&mut self, client: &Client, forwarded: ForwardedQuery<'_>) {
         if let Some(answer) = query_context(self.context, client).handle_failure(forwarded) {
-            self.own_answers.push((client.path, answer));
+            self.local_answers.push((client.path, answer));
         }
     }
 }
 
 fn forwarded<'a>(
     context: PollContext<'a>,
-    finished: &'a Finished<Asker, Target>,
+    finished: &'a Finished<Requester, Target>,
     address: &'a Endpoint,
-) -> Forwarded<'a> {
-    Forwarded {
+) -> ForwardedQuery<'a> {
+    ForwardedQuery {
         query: &finished.query,
         removal: finished.client.removal,
         began: finished.began,
@@ -265,7 +274,7 @@ fn forwarded<'a>(
     }
 }
 
-impl QueryIo<Asker, Target> for SocketIo<'_> {
+impl QueryIo<Requester, Target> for SocketIo<'_> {
     fn now(&self) -> Instant {
         self.context.now
     }
@@ -280,18 +289,29 @@ impl QueryIo<Asker, Target> for SocketIo<'_> {
         self.sockets.reserve_id(target.socket, id.into()).then_some(id)
     }
 
-    fn pick_target(&mut self, asker: &Asker, query: &[u8], tried: &[SocketAddr]) -> Option<Target> {
-        let pool = query_context(self.context, &asker.client).pool_for(query)?;
+    fn pick_target(
+        &mut self,
+        requester: &Requester,
+        query: &[u8],
+        tried: &[SocketAddr],
+        _: &Target,
+    ) -> Option<Target> {
+        let pool = query_context(self.context, &requester.client).pool_for(query)?;
         // A reload may have moved the query to a pool that must not get datagrams.
         if pool.config.takes_dns_over_tcp_only() {
             return None;
         }
-        self.pick_from(pool, &asker.client, query, tried).ok()
+        self.pick_from(pool, &requester.client, query, tried).ok()
     }
 
-    fn send(&mut self, target: &Target, asker: &Asker, query: &[u8]) -> Option<ActiveGuard> {
+    fn send(
+        &mut self,
+        target: &Target,
+        requester: &Requester,
+        query: &[u8],
+    ) -> Option<ActiveGuard> {
         let context = self.context.for_pool(target.pool);
-        self.sockets.stage(context, target.socket, &asker.client, query);
+        self.sockets.stage(context, target.socket, &requester.client, query);
         context.pool.count_active_query(target.upstream)
     }
 
@@ -299,7 +319,7 @@ impl QueryIo<Asker, Target> for SocketIo<'_> {
         !self.context.for_pool(target.pool).pool.keeps_affinity(target.upstream)
     }
 
-    fn give_up(&mut self, finished: Finished<Asker, Target>) {
+    fn give_up(&mut self, finished: Finished<Requester, Target>) {
         let address = Endpoint::Ip(finished.target.upstream);
         self.fail(&finished.client.client, forwarded(self.context, &finished, &address));
     }

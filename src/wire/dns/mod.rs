@@ -118,9 +118,11 @@ impl<'a> Message<'a> {
 
     /// Returns whether the message cannot share a connection with those of other clients. A zone
     /// transfer has many answers, changes must stay in order, a TKEY negotiation has to continue on
-    /// one server, and SIG(0) signs the ID.
+    /// one server, and SIG(0) signs the ID. Some servers close the connection at a query without a
+    /// question.
     pub fn needs_own_connection(self) -> bool {
         !self.is_standard_query()
+            || self.question.is_empty()
             || self.is_zone_transfer()
             || self.record_type() == Some(TKEY)
             || self.records().any(|record| record.kind == SIG)

@@ -44,7 +44,7 @@ impl Transfer {
         } else if self.serial == Some(serial) {
             self.remaining_soa_records = self.remaining_soa_records.saturating_sub(1);
         } else if self.records == 2 {
-            // This is a list of changes. Its last change also has the current serial number.
+            // This is an incremental transfer, so the current SOA record appears twice more.
             self.remaining_soa_records = 2;
         }
     }

@@ -23,6 +23,8 @@ pub struct StreamClient {
     connection: Connection,
     /// The addresses for a PROXY header to an upstream.
     pub addresses: AddressPair,
+    /// The port of the dns listener, for `same_port`.
+    pub local_port: u16,
     /// What the listener's pool resolves to for this client, if it has an `address`.
     dynamic_pool: Option<Arc<Pool>>,
     /// The answers, each with its length prefix.
@@ -40,12 +42,14 @@ impl StreamClient {
         listener: &WorkerListener,
         connection: Connection,
         addresses: AddressPair,
+        local_port: u16,
     ) -> Rc<Self> {
         Rc::new(Self {
             dynamic_pool: Box::pin(resolve_dynamic_pool(listener, &connection)).await,
             waker: std::future::poll_fn(|cx| cx.waker().clone().into()).await,
             connection,
             addresses,
+            local_port,
             outgoing: RefCell::default(),
             open_queries: Cell::new(0),
             private_connections: RefCell::default(),
@@ -62,11 +66,6 @@ impl StreamClient {
             Some(resolved) if pool.config.address.is_some() => resolved,
             _ => pool,
         }
-    }
-
-    /// Returns the port that the client has connected to.
-    pub fn local_port(&self) -> u16 {
-        self.connection.local.port()
     }
 
     pub fn open_queries(&self) -> usize {

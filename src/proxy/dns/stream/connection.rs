@@ -16,7 +16,7 @@ use crate::{
     config::{Endpoint, HostName},
     net::{channel::Channel, datagram::SocketToken, dial::DialError},
     proxy::dns::queries,
-    upstream::{Member, Pool, Upstream},
+    upstream::{Pool, Upstream},
     wire::{dns::frame, proxy_protocol::AddressPair},
 };
 
@@ -25,11 +25,8 @@ pub struct UpstreamConnection {
     pub upstream: Arc<Upstream>,
     /// The generation of the pool that last picked the connection.
     pub pool: RefCell<Arc<Pool>>,
-    /// The upstream's address, with `same_port` applied.
-    address: Endpoint,
-    host: Option<HostName>,
-    /// The addresses for the PROXY header, if the connection serves only one client.
-    client: Option<AddressPair>,
+    pub dial_target: DialTarget,
+    sharing: Sharing,
     /// The queries that are still to be written, each with its length prefix.
     pub outgoing: RefCell<Vec<u8>>,
     /// The ID of each query that the upstream may still answer, and when it was sent. The oldest is
@@ -38,11 +35,38 @@ pub struct UpstreamConnection {
     next_id: Cell<u16>,
     /// When the last reply arrived, or else when the connection was opened.
     last_reply: Cell<Instant>,
-    is_closed: Cell<bool>,
+    /// How many queries have been sent on the connection.
+    queries_sent: Cell<u64>,
+    state: Cell<State>,
     waker: Cell<Option<Waker>>,
 }
 
-/// Identifies an upstream by the address of its state.
+/// Where a connection goes, and on whose behalf.
+#[derive(Clone)]
+pub struct DialTarget {
+    /// The upstream's address, with `same_port` applied.
+    pub address: Endpoint,
+    pub host: Option<HostName>,
+    /// The client's addresses, if the upstream is told them.
+    pub client: Option<AddressPair>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    Shared,
+    /// The connection carries one query, which must neither wait for others nor harm them.
+    SingleQuery,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    Closed,
+    /// The upstream closed the connection without a reply. One of the queries may be the cause.
+    Aborted,
+}
+
+/// Identifies an upstream by its `Arc` pointer.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UpstreamId(usize);
 
@@ -65,34 +89,34 @@ impl queries::Target for Rc<UpstreamConnection> {
 }
 
 impl UpstreamConnection {
-    /// `port` replaces the upstream's own.
     pub fn new(
         token: SocketToken,
-        (pool, member): (&Arc<Pool>, &Member),
-        port: Option<u16>,
-        client: Option<AddressPair>,
+        pool: Arc<Pool>,
+        upstream: Arc<Upstream>,
+        dial_target: DialTarget,
+        sharing: Sharing,
         now: Instant,
     ) -> Rc<Self> {
         Rc::new(Self {
             token,
-            upstream: member.upstream.clone(),
-            pool: RefCell::new(pool.clone()),
-            address: member.upstream.address.at_port(port),
-            host: member.host.clone(),
-            client,
+            upstream,
+            pool: RefCell::new(pool),
+            dial_target,
+            sharing,
             outgoing: RefCell::default(),
             in_flight: RefCell::default(),
             next_id: Cell::new(rand::random()),
             last_reply: Cell::new(now),
-            is_closed: Cell::new(false),
+            queries_sent: Cell::new(0),
+            state: Cell::new(State::Open),
             waker: Cell::new(None),
         })
     }
 
     pub async fn dial(&self, timeout: Duration) -> Result<Channel, DialError> {
         let pool = self.pool.borrow().clone();
-        let connect =
-            pool.dialler.connect(&self.address, self.host.as_ref(), self.client.as_ref(), None);
+        let DialTarget { address, host, client } = &self.dial_target;
+        let connect = pool.dialler.connect(address, host.as_ref(), client.as_ref(), None);
         let mut channel =
             tokio::time::timeout(timeout, connect).await.map_err(|_| DialError::TimedOut)??;
         self.upstream.counters.local().connections.add(1);
@@ -105,17 +129,35 @@ impl UpstreamConnection {
         self.queries_in_flight() < MAX_IN_FLIGHT && self.outgoing.borrow().len() < MAX_UNSENT
     }
 
-    /// Returns whether a new query might have to wait for earlier ones. Some servers answer the
-    /// queries of a connection one after the other.
+    /// Returns whether a new query should rather go on another connection.
     pub fn is_busy(&self, now: Instant) -> bool {
+        self.queries_in_flight() >= BUSY_IN_FLIGHT || self.is_stalled(now)
+    }
+
+    /// Returns whether the query `id` seems to suffer from head-of-line blocking. Some servers answer
+    /// the queries of a connection one after the other.
+    pub fn is_blocked(&self, id: u16, now: Instant) -> bool {
         let in_flight = self.in_flight.borrow();
-        let waiting_since = in_flight.front().map(|(_, &sent)| sent.max(self.last_reply.get()));
-        in_flight.len() >= BUSY_IN_FLIGHT || waiting_since.is_some_and(|since| since + STALL <= now)
+        let is_first = in_flight.front().is_some_and(|(&first, _)| first == id);
+        in_flight.contains_key(&id) && !is_first && self.is_stalled(now)
+    }
+
+    fn is_stalled(&self, now: Instant) -> bool {
+        let oldest = self.in_flight.borrow().front().map(|(_, &sent)| sent);
+        oldest.is_some_and(|sent| sent.max(self.last_reply.get()) + STALL <= now)
+    }
+
+    pub fn was_aborted(&self) -> bool {
+        self.state.get() == State::Aborted
+    }
+
+    pub fn has_carried_several_queries(&self) -> bool {
+        self.queries_sent.get() > 1
     }
 
     /// Returns whether the connection takes no more queries. It has been idle, or it is dead.
     pub fn is_retired(&self, now: Instant) -> bool {
-        self.is_closed.get() || self.retirement() <= now
+        self.state.get() != State::Open || self.idle_deadline() <= now
     }
 
     pub fn queries_in_flight(&self) -> usize {
@@ -135,6 +177,7 @@ impl UpstreamConnection {
     /// Queues `query`, whose ID is `id`.
     pub fn send(&self, id: u16, query: &[u8], now: Instant) {
         self.in_flight.borrow_mut().insert(id, now);
+        self.queries_sent.update(|sent| sent + 1);
         frame::write(query, &mut self.outgoing.borrow_mut());
         self.wake();
     }
@@ -156,10 +199,10 @@ impl UpstreamConnection {
             in_flight.pop_front();
         }
         match in_flight.front() {
-            _ if self.is_closed.get() => None,
+            _ if self.state.get() != State::Open => None,
             Some((_, &sent)) => Some(sent + timeout),
-            None if self.is_retired(now) => None,
-            None => Some(self.retirement()),
+            None if self.is_retired(now) || self.sharing == Sharing::SingleQuery => None,
+            None => Some(self.idle_deadline()),
         }
     }
 
@@ -170,8 +213,15 @@ impl UpstreamConnection {
     }
 
     pub fn close(&self) {
-        self.is_closed.set(true);
+        if self.state.get() == State::Open {
+            self.state.set(State::Closed);
+        }
         self.wake();
+    }
+
+    /// Records that the upstream has closed the connection without a reply.
+    pub fn mark_as_aborted(&self) {
+        self.state.set(State::Aborted);
     }
 
     /// Wakes the task of `cx` at the next query, or when the connection is closed.
@@ -185,7 +235,7 @@ impl UpstreamConnection {
         }
     }
 
-    fn retirement(&self) -> Instant {
+    fn idle_deadline(&self) -> Instant {
         self.last_reply.get() + MAX_SILENCE
     }
 }

@@ -18,15 +18,15 @@ use super::{
     forwarder::{Recovery, StreamForwarder},
     framed::{Framed, Input},
 };
-use crate::{observe::warn_throttled, runtime::Timer, upstream::FailureKind};
+use crate::{observe::warn_throttled, runtime::Timer};
 
 pub async fn run(
     forwarder: Rc<StreamForwarder>,
     connection: Rc<UpstreamConnection>,
-    key: ConnectionKey,
+    key: Option<ConnectionKey>,
 ) {
-    // A server may close a connection at any time, for example after a number of queries. Each
-    // reconnect follows a reply, so the loop ends.
+    // A server may close a connection at any time, for example after a number of queries. We
+    // reconnect only if the last socket got a reply, so this cannot loop without progress.
     while serve_socket(&forwarder, &connection).await == Recovery::Reconnect {
         forwarder.handle_close(&connection, Recovery::Reconnect);
         if connection.queries_in_flight() == 0 {
@@ -67,12 +67,10 @@ async fn serve_socket(
     match ended {
         Ok(()) => Recovery::FailOver,
         Err(_) if socket.has_replied => Recovery::Reconnect,
-        Err(error) => {
-            if connection.queries_in_flight() > 0 {
-                let cause = format_args!("the connection ended before any answer: {error}");
-                let pool = connection.pool.borrow();
-                pool.report_failure(&connection.upstream, FailureKind::NoContact, &cause);
-            }
+        // A query may be the cause, so this counts against the upstream only once another upstream
+        // has answered that query.
+        Err(_) => {
+            connection.mark_as_aborted();
             Recovery::FailOver
         }
     }
@@ -90,7 +88,7 @@ impl Socket<'_> {
     /// Returns `Ok` once the connection is no longer needed.
     fn poll(&mut self, cx: &mut Context<'_>, timer: &Timer) -> Poll<io::Result<()>> {
         let listener = self.forwarder.live.get();
-        // An upstream that takes no more queries may still have replies for us.
+        // A write error is reported only after reading, since replies may still be buffered.
         let written = self.framed.write(cx, &mut self.connection.outgoing.borrow_mut());
         self.connection.register_waker(cx);
         let mut now = Instant::now();
@@ -99,12 +97,10 @@ impl Socket<'_> {
                 return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
             }
             while let Some(reply) = self.framed.take_message() {
-                let id = reply.first_chunk().copied().map(u16::from_be_bytes);
-                if id.is_some_and(|id| self.connection.handle_reply(id, now)) {
+                if self.forwarder.handle_reply(&listener, self.connection, reply, now) {
                     self.has_replied = true;
                     self.connection.upstream.report_success();
                 }
-                self.forwarder.handle_reply(&listener, self.connection, reply, now);
             }
         }
         written?;

@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 
 use super::{
     client::StreamClient,
-    connection::{UpstreamConnection, UpstreamId},
-    connection_pool::{Choice, ConnectionPool},
+    connection::{Sharing, UpstreamConnection, UpstreamId},
+    connection_pool::{ConnectionPool, PickedConnection},
     connection_task,
 };
 use crate::{
@@ -24,8 +24,8 @@ use crate::{
         datagram::{self, PollContext},
         dns::{
             context::{QueryContext, QuerySource},
-            decide::{Forward, without},
-            finish::Forwarded,
+            decide::{OutgoingQuery, strip_edns},
+            finish::ForwardedQuery,
             queries::{self, Event, Finished, Queries, QueryIo, Settings, Target},
         },
     },
@@ -38,7 +38,7 @@ use crate::{
 /// The open queries and the upstream connections of one listener on one worker.
 pub struct StreamForwarder {
     pub(super) live: Rc<LiveListener>,
-    queries: RefCell<Queries<Asker, Rc<UpstreamConnection>>>,
+    queries: RefCell<Queries<Requester, Rc<UpstreamConnection>>>,
     pub(super) connections: RefCell<ConnectionPool>,
     /// When the timer's task wakes next. `None` while there is no such task.
     timer_due: Cell<Option<Instant>>,
@@ -52,7 +52,7 @@ pub enum Recipient {
     Datagram(datagram::Client, SocketAddr, Weak<datagram::Sockets>),
 }
 
-struct Asker {
+struct Requester {
     recipient: Recipient,
     removal: Option<Removal>,
 }
@@ -81,24 +81,24 @@ impl StreamForwarder {
         self: &Rc<Self>,
         listener: &WorkerListener,
         recipient: Recipient,
-        forward: &Forward<'_>,
+        forward: &OutgoingQuery<'_>,
         now: Instant,
     ) {
-        let Forward { pool, ref query, removal } = *forward;
+        let OutgoingQuery { pool, ref query, removal } = *forward;
         if let Recipient::Stream(client) = &recipient {
             client.begin_query();
         }
         let mut io = StreamIo { forwarder: self, listener, now };
-        let asker = Asker { recipient, removal };
-        match io.pick_from(pool, &asker.recipient, query, &[]) {
+        let requester = Requester { recipient, removal };
+        match io.pick_from(pool, &requester.recipient, query, &[], Sharing::Shared) {
             Ok(connection) => {
-                self.queries.borrow_mut().handle_query(&mut io, asker, query, connection)
+                self.queries.borrow_mut().handle_query(&mut io, requester, query, connection)
             }
             Err(why) => {
                 listener.drop_unreachable(pool, &why);
                 io.fail(
-                    &asker,
-                    Forwarded { query, removal, began: now, pool: Some(pool), address: None },
+                    &requester,
+                    ForwardedQuery { query, removal, began: now, pool: Some(pool), address: None },
                 );
             }
         }
@@ -110,25 +110,31 @@ impl StreamForwarder {
         self.queries.borrow().any_since(since)
     }
 
-    /// Delivers `reply` if it is the first valid answer to a query.
+    /// Delivers `reply` if it is the first valid answer to a query. Returns whether it is a reply that
+    /// the connection was waiting for.
     pub(super) fn handle_reply(
         self: &Rc<Self>,
         listener: &WorkerListener,
         from: &Rc<UpstreamConnection>,
         reply: &mut [u8],
         now: Instant,
-    ) {
+    ) -> bool {
+        let wire_id = reply.first_chunk().copied().map(u16::from_be_bytes);
         let mut io = StreamIo { forwarder: self, listener, now };
-        let finished =
-            self.queries.borrow_mut().handle_reply(&mut io, from.upstream(), from.socket(), reply);
-        let Some(finished) = finished else {
-            return listener.count_drops(DropReason::UnmatchedReply, 1);
-        };
-        let pool = from.pool.borrow();
-        let context = io.context(&finished.client.recipient);
-        let forwarded = forwarded(&finished, &pool);
-        let length = context.handle_answer(forwarded, Some(&from.upstream), finished.sent, reply);
-        io.deliver(&finished.client, &finished.query, &reply[..length]);
+        let mut queries = self.queries.borrow_mut();
+        if let Some(finished) = queries.handle_reply(&mut io, from.upstream(), from.socket(), reply)
+        {
+            let pool = from.pool.borrow();
+            let context = io.context(&finished.client.recipient);
+            let forwarded = forwarded(&finished, &pool);
+            let replacement =
+                context.handle_answer(forwarded, Some(&from.upstream), finished.sent, reply);
+            io.deliver(&finished.client, &finished.query, replacement.as_deref().unwrap_or(reply));
+        } else {
+            listener.count_drops(DropReason::UnmatchedReply, 1);
+        }
+        // After an invalid reply the query is still open, and keeps its ID.
+        wire_id.is_some_and(|id| !queries.awaits(from.socket(), id) && from.handle_reply(id, now))
     }
 
     /// Recovers the queries that `connection` has left unanswered.
@@ -141,7 +147,7 @@ impl StreamForwarder {
         let mut io = StreamIo { forwarder: self, listener: &listener, now: Instant::now() };
         for id in connection.take_unanswered() {
             let mut queries = self.queries.borrow_mut();
-            match queries.resendable(connection.socket(), id) {
+            match queries.message_for_resend(connection.socket(), id) {
                 Some(query) if recovery == Recovery::Reconnect => {
                     connection.send(id, &query, io.now)
                 }
@@ -151,7 +157,7 @@ impl StreamForwarder {
         self.handle_time(&mut io);
     }
 
-    /// Expires and resends queries, and makes sure that this is called again when that is due.
+    /// Expires and resends queries, and then sets the timer for the next deadline.
     fn handle_time(self: &Rc<Self>, io: &mut StreamIo<'_>) {
         let mut queries = self.queries.borrow_mut();
         queries.handle_time(io);
@@ -181,10 +187,10 @@ impl StreamForwarder {
 }
 
 fn forwarded<'a>(
-    finished: &'a Finished<Asker, Rc<UpstreamConnection>>,
+    finished: &'a Finished<Requester, Rc<UpstreamConnection>>,
     pool: &'a Pool,
-) -> Forwarded<'a> {
-    Forwarded {
+) -> ForwardedQuery<'a> {
+    ForwardedQuery {
         query: &finished.query,
         removal: finished.client.removal,
         began: finished.began,
@@ -222,9 +228,10 @@ impl<'a> StreamIo<'a> {
         recipient: &Recipient,
         query: &[u8],
         tried: &[UpstreamId],
+        sharing: Sharing,
     ) -> Result<Rc<UpstreamConnection>, Unreachable> {
         let (pool, client, local_port) = match recipient {
-            Recipient::Stream(client) => (client.resolved(pool), Some(client), client.local_port()),
+            Recipient::Stream(client) => (client.resolved(pool), Some(client), client.local_port),
             Recipient::Datagram(_, bound, _) => (pool, None, bound.port()),
         };
         let hash_key = self.context(recipient).hash_key(pool, query);
@@ -233,26 +240,41 @@ impl<'a> StreamIo<'a> {
             let was_tried = |member: &Member| tried.contains(&UpstreamId::of(&member.upstream));
             let member = pool.pick_member(hash_key, Fallback::AvoidDown, was_tried)?;
             let mut connections = self.forwarder.connections.borrow_mut();
-            match connections.choose((pool, member), client, local_port, self.now) {
-                Some(Choice::Existing(connection)) => return Ok(connection),
-                Some(Choice::New(connection, key)) => {
-                    spawn(connection_task::run(self.forwarder.clone(), connection.clone(), key));
-                    return Ok(connection);
-                }
-                None => tried.push(UpstreamId::of(&member.upstream)),
+            if let Some(picked) =
+                connections.pick((pool, member), client, local_port, sharing, self.now)
+            {
+                return Ok(self.start(picked));
             }
+            tried.push(UpstreamId::of(&member.upstream));
         }
         Err(Unreachable::NoneAvailable)
     }
 
-    fn fail(&self, asker: &Asker, forwarded: Forwarded<'_>) {
-        if let Some(answer) = self.context(&asker.recipient).handle_failure(forwarded) {
-            self.deliver(asker, forwarded.query, &answer);
+    /// Opens a connection for a single query to the same upstream as `like`.
+    fn open_like(&self, like: &UpstreamConnection) -> Option<Rc<UpstreamConnection>> {
+        let picked = self.forwarder.connections.borrow_mut().open_like(like, self.now)?;
+        Some(self.start(picked))
+    }
+
+    /// Starts the task of a connection that is new.
+    fn start(&self, picked: PickedConnection) -> Rc<UpstreamConnection> {
+        match picked {
+            PickedConnection::Existing(connection) => connection,
+            PickedConnection::New(connection, key) => {
+                spawn(connection_task::run(self.forwarder.clone(), connection.clone(), key));
+                connection
+            }
         }
     }
 
-    fn deliver(&self, asker: &Asker, query: &[u8], answer: &[u8]) {
-        let (client, sockets) = match &asker.recipient {
+    fn fail(&self, requester: &Requester, forwarded: ForwardedQuery<'_>) {
+        if let Some(answer) = self.context(&requester.recipient).handle_failure(forwarded) {
+            self.deliver(requester, forwarded.query, &answer);
+        }
+    }
+
+    fn deliver(&self, requester: &Requester, query: &[u8], answer: &[u8]) {
+        let (client, sockets) = match &requester.recipient {
             Recipient::Stream(client) => return client.finish_query(answer),
             Recipient::Datagram(client, _, sockets) => (client, sockets),
         };
@@ -260,7 +282,8 @@ impl<'a> StreamIo<'a> {
             return;
         };
         let is_too_long = answer.len() > query.max_udp_answer();
-        let truncated = is_too_long.then(|| without(query.truncated_response(), asker.removal));
+        let truncated =
+            is_too_long.then(|| strip_edns(query.truncated_response(), requester.removal));
         let payload = truncated.as_deref().unwrap_or(answer);
         let Self { listener, now, .. } = *self;
         let context = PollContext { listener, pool: &listener.pool, sockets: &sockets, now };
@@ -268,7 +291,7 @@ impl<'a> StreamIo<'a> {
     }
 }
 
-impl QueryIo<Asker, Rc<UpstreamConnection>> for StreamIo<'_> {
+impl QueryIo<Requester, Rc<UpstreamConnection>> for StreamIo<'_> {
     fn now(&self) -> Instant {
         self.now
     }
@@ -283,18 +306,34 @@ impl QueryIo<Asker, Rc<UpstreamConnection>> for StreamIo<'_> {
 
     fn pick_target(
         &mut self,
-        asker: &Asker,
+        requester: &Requester,
         query: &[u8],
         tried: &[UpstreamId],
+        last: &Rc<UpstreamConnection>,
     ) -> Option<Rc<UpstreamConnection>> {
-        let pool = self.context(&asker.recipient).pool_for(query)?;
-        self.pick_from(pool, &asker.recipient, query, tried).ok()
+        let pool = self.context(&requester.recipient).pool_for(query)?;
+        let is_same_pool = pool.id() == last.pool.borrow().id();
+        // Any query on an aborted connection may be the cause. So each is tried alone, first on the
+        // same upstream, and one client cannot make the queries of others fail.
+        if last.was_aborted()
+            && last.has_carried_several_queries()
+            && is_same_pool
+            && let Some(alone) = self.open_like(last)
+        {
+            return Some(alone);
+        }
+        let sharing = if last.was_aborted() { Sharing::SingleQuery } else { Sharing::Shared };
+        if let Ok(connection) = self.pick_from(pool, &requester.recipient, query, tried, sharing) {
+            return Some(connection);
+        }
+        let is_blocked = last.is_blocked(Message::parse(query)?.id(), self.now);
+        if is_blocked && is_same_pool { self.open_like(last) } else { None }
     }
 
     fn send(
         &mut self,
         to: &Rc<UpstreamConnection>,
-        _: &Asker,
+        _: &Requester,
         query: &[u8],
     ) -> Option<ActiveGuard> {
         to.send(u16::from_be_bytes(*query.first_chunk()?), query, self.now);
@@ -306,7 +345,7 @@ impl QueryIo<Asker, Rc<UpstreamConnection>> for StreamIo<'_> {
         !pool.is_some_and(|pool| pool.keeps_affinity_at(&connection.upstream.address))
     }
 
-    fn give_up(&mut self, finished: Finished<Asker, Rc<UpstreamConnection>>) {
+    fn give_up(&mut self, finished: Finished<Requester, Rc<UpstreamConnection>>) {
         self.fail(&finished.client, forwarded(&finished, &finished.target.pool.borrow()));
     }
 

@@ -14,7 +14,7 @@ use tokio::io::AsyncWrite;
 use super::{
     StreamForwarders,
     client::StreamClient,
-    exclusive::{ExclusiveConnection, ExclusiveRequest},
+    dedicated::{DedicatedConnection, DedicatedRequest},
     forwarder::{Recipient, StreamForwarder},
     framed::{Framed, Input},
 };
@@ -23,7 +23,7 @@ use crate::{
     proxy::{
         LiveListener, WorkerListener,
         accept::{self, CLOSING_GRACE, ClientConnection},
-        dns::decide::Verdict,
+        dns::decide::Decision,
     },
     runtime::Timer,
     wire::dns::Message,
@@ -43,19 +43,20 @@ pub async fn serve(accepted: Accepted, live: Rc<LiveListener>, forwarders: Rc<St
         channel.meter.traffic = Some(listener.traffic.clone());
         // A listener that a reload has removed still serves the connections in its backlog.
         let forwarder = forwarders.named(&listener.name);
+        let local_port = connection.local.port();
         DnsStream {
             framed: Framed::new(channel),
-            client: StreamClient::new(&listener, connection, addresses).await,
+            client: StreamClient::new(&listener, connection, addresses, local_port).await,
             forwarder: forwarder.unwrap_or_else(|| StreamForwarder::new(live.clone())),
             reading: Reading::FirstQuery,
-            exclusive: Exclusive::default(),
+            dedicated: Dedicated::default(),
             last_progress: Instant::now(),
         }
     };
     let timer = Timer::default();
     let ended = live.drive(|cx| stream.poll(cx, &live, &timer)).await;
     let mut channel = stream.framed.channel;
-    drop((stream.client, stream.exclusive));
+    drop((stream.client, stream.dedicated));
     if ended.is_ok() {
         // Use a lingering close: the client may have sent more than we read, and a reset could
         // destroy answers that it has not read yet.
@@ -71,7 +72,7 @@ struct DnsStream {
     client: Rc<StreamClient>,
     forwarder: Rc<StreamForwarder>,
     reading: Reading,
-    exclusive: Exclusive,
+    dedicated: Dedicated,
     /// When a whole message was last read, or anything was written. A client cannot stay connected
     /// by trickling in an incomplete message.
     last_progress: Instant,
@@ -87,10 +88,10 @@ enum Reading {
 
 /// The messages that need an upstream connection of their own. They are relayed one at a time.
 #[derive(Default)]
-struct Exclusive {
-    running: Option<LocalBoxFuture<'static, Option<ExclusiveConnection>>>,
-    next: Option<Box<ExclusiveRequest>>,
-    kept: Option<Box<ExclusiveConnection>>,
+struct Dedicated {
+    running: Option<LocalBoxFuture<'static, Option<DedicatedConnection>>>,
+    next: Option<Box<DedicatedRequest>>,
+    kept: Option<Box<DedicatedConnection>>,
 }
 
 impl DnsStream {
@@ -107,9 +108,9 @@ impl DnsStream {
         if live.closing_since().is_some_and(|since| since + CLOSING_GRACE <= now) {
             self.reading = Reading::Ended;
         }
-        self.move_messages(cx, &listener, now)?;
+        self.read_and_write(cx, &listener, now)?;
 
-        let is_waiting = self.client.open_queries() > 0 || self.exclusive.running.is_some();
+        let is_waiting = self.client.open_queries() > 0 || self.dedicated.running.is_some();
         let is_flushed = self.client.outgoing.borrow().is_empty() && self.framed.is_flushed();
         let is_closing = live.closing_since().is_some();
         let is_between_queries =
@@ -121,7 +122,7 @@ impl DnsStream {
         if is_flushed && (self.reading == Reading::Ended || (is_closing && is_between_queries)) {
             return Poll::Ready(Ok(()));
         }
-        let is_in_transfer = self.exclusive.running.is_some();
+        let is_in_transfer = self.dedicated.running.is_some();
         let timeout = if is_closing && !is_in_transfer {
             CLOSING_GRACE
         } else {
@@ -132,14 +133,14 @@ impl DnsStream {
 
     /// Reads queries and writes answers, until neither is possible. The answers that are ready
     /// together are written together.
-    fn move_messages(
+    fn read_and_write(
         &mut self,
         cx: &mut Context<'_>,
         listener: &Rc<WorkerListener>,
         now: Instant,
     ) -> io::Result<()> {
         loop {
-            self.exclusive.poll(cx, &self.client);
+            self.dedicated.poll(cx, &self.client);
             if self.has_room_for_query() {
                 if self.handle_next_message(listener, now) {
                     self.last_progress = now;
@@ -164,7 +165,7 @@ impl DnsStream {
     fn has_room_for_query(&self) -> bool {
         self.client.open_queries() < MAX_OPEN_QUERIES
             && self.client.has_room_for_answers()
-            && self.exclusive.next.is_none()
+            && self.dedicated.next.is_none()
     }
 
     /// Handles the next message, and returns whether there was one.
@@ -176,25 +177,25 @@ impl DnsStream {
         let context = self.client.context(listener, now);
         // A reload may have denied the client since it connected.
         let is_admitted = listener.admits(context.client_ip());
-        match if is_admitted { context.decide(message) } else { Verdict::Drop } {
-            Verdict::Answer(answer) => self.client.send(&answer),
-            Verdict::Forward(forward)
+        match if is_admitted { context.decide(message) } else { Decision::Drop } {
+            Decision::Answer(answer) => self.client.send(&answer),
+            Decision::Forward(forward)
                 if Message::parse(message).is_some_and(Message::needs_own_connection) =>
             {
-                self.exclusive.next = Some(Box::new(ExclusiveRequest {
+                self.dedicated.next = Some(Box::new(DedicatedRequest {
                     listener: listener.clone(),
                     pool: forward.pool.clone(),
                     message: message.to_vec(),
                     began: now,
                 }));
             }
-            Verdict::Forward(forward) => self.forwarder.forward(
+            Decision::Forward(forward) => self.forwarder.forward(
                 listener,
                 Recipient::Stream(self.client.clone()),
                 &forward,
                 now,
             ),
-            Verdict::Drop => {
+            Decision::Drop => {
                 self.reading = Reading::Ended;
                 self.framed.discard_input();
             }
@@ -203,7 +204,7 @@ impl DnsStream {
     }
 }
 
-impl Exclusive {
+impl Dedicated {
     /// Advances the running request, and starts the next one when that has finished.
     fn poll(&mut self, cx: &mut Context<'_>, client: &Rc<StreamClient>) {
         loop {
@@ -219,6 +220,6 @@ impl Exclusive {
     }
 }
 
-/// The most queries that one connection has open. Their answers can make a client that does not
-/// read hold this many times 64 KiB.
+/// The limit on the open queries of one connection. A client that never reads can hold this many
+/// answers of 64 KiB.
 const MAX_OPEN_QUERIES: usize = 64;

@@ -2,12 +2,10 @@
 
 use std::{future::poll_fn, task::Poll, time::Instant};
 
-use super::{
-    StreamForwarders, client::StreamClient, exclusive::ExclusiveRequest, forwarder::Recipient,
-};
+use super::{StreamForwarders, client::StreamClient, forwarder::Recipient};
 use crate::{
     config::{Name, ResponseCode},
-    proxy::dns::decide::Verdict,
+    proxy::dns::decide::Decision,
     session::Connection,
     wire::{
         dns::{Message, frame},
@@ -36,28 +34,24 @@ pub async fn answer_single_query(
     if !listener.admits(connection.client.ip()) {
         return Err(QueryError::Denied);
     }
-    let client = StreamClient::new(&listener, connection, addresses).await;
+    let port = listener.config.listen.first().first.socket_address().port();
+    let client = StreamClient::new(&listener, connection, addresses, port).await;
     let began = Instant::now();
     let context = client.context(&listener, began);
     let forward = match context.decide(message) {
-        Verdict::Drop => return Err(QueryError::Malformed),
-        Verdict::Answer(answer) => return Ok(answer),
-        Verdict::Forward(forward) => forward,
+        Decision::Drop => return Err(QueryError::Malformed),
+        Decision::Answer(answer) => return Ok(answer),
+        Decision::Forward(forward) => forward,
     };
     let query = Message::parse(message).ok_or(QueryError::Malformed)?;
-    if query.is_zone_transfer() {
+    // Every client of a proxy on this host would pass the default of `allow_zone_operations`.
+    if query.needs_own_connection() {
         let answer = query.empty_response(ResponseCode::NOTIMP.0);
-        context.record_own_answer(message, &answer);
+        context.record_local_answer(message, &answer);
         return Ok(answer);
     }
-    if query.needs_own_connection() {
-        let (listener, pool) = (listener.clone(), forward.pool.clone());
-        let request = ExclusiveRequest { listener, pool, message: message.to_vec(), began };
-        request.relay(client.clone(), None).await;
-    } else {
-        forwarder.forward(&listener, Recipient::Stream(client.clone()), &forward, began);
-        poll_fn(|_| if client.open_queries() == 0 { Poll::Ready(()) } else { Poll::Pending }).await;
-    }
+    forwarder.forward(&listener, Recipient::Stream(client.clone()), &forward, began);
+    poll_fn(|_| if client.open_queries() == 0 { Poll::Ready(()) } else { Poll::Pending }).await;
     let mut outgoing = client.outgoing.take();
     frame::first_message(&mut outgoing).map(|answer| answer.to_vec()).ok_or(QueryError::Malformed)
 }

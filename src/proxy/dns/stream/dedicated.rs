@@ -18,13 +18,13 @@ use crate::{
     observe::warn_throttled,
     proxy::{
         WorkerListener,
-        dns::finish::{Forwarded, Sent},
+        dns::finish::{AnswerSummary, ForwardedQuery},
     },
     upstream::{ActiveGuard, Failover, Pool, PoolId, Unreachable},
     wire::dns::{Message, Transfer, frame},
 };
 
-pub struct ExclusiveRequest {
+pub struct DedicatedRequest {
     pub listener: Rc<WorkerListener>,
     pub pool: Arc<Pool>,
     pub message: Vec<u8>,
@@ -33,23 +33,23 @@ pub struct ExclusiveRequest {
 
 /// An upstream connection that is kept for a client's next such message, so that all of them reach
 /// one server in their order.
-pub struct ExclusiveConnection {
+pub struct DedicatedConnection {
     framed: Framed,
     pool: PoolId,
     active_guard: ActiveGuard,
 }
 
-impl ExclusiveRequest {
+impl DedicatedRequest {
     /// Relays the request, on the `kept` connection if that is still good. Returns the connection to
     /// keep.
     ///
-    /// This must run in the client's task. That has to poll it after each write to the client, since
-    /// nothing else tells it of room for more responses.
+    /// The client's task must poll this after each write, because no waker fires when the client's
+    /// buffer drains.
     pub async fn relay(
         self,
         client: Rc<StreamClient>,
-        mut kept: Option<ExclusiveConnection>,
-    ) -> Option<ExclusiveConnection> {
+        mut kept: Option<DedicatedConnection>,
+    ) -> Option<DedicatedConnection> {
         let pool = client.resolved(&self.pool);
         kept.take_if(|connection| !connection.is_usable_for(pool));
         let connected = match kept {
@@ -57,7 +57,7 @@ impl ExclusiveRequest {
             None => self.connect(&client, pool).await,
         };
         let began = self.began;
-        let unsent = Forwarded {
+        let unsent = ForwardedQuery {
             query: &self.message,
             removal: None,
             began,
@@ -74,7 +74,7 @@ impl ExclusiveRequest {
         };
         let relayed = self.exchange(&client, &mut connection.framed).await;
         let upstream = connection.active_guard.upstream();
-        let forwarded = Forwarded { address: Some(&upstream.address), ..unsent };
+        let forwarded = ForwardedQuery { address: Some(&upstream.address), ..unsent };
         match relayed {
             Ok(sent) => {
                 upstream.counters.local().answers.count(sent.code);
@@ -82,7 +82,7 @@ impl ExclusiveRequest {
                 Some(connection)
             }
             Err(error) => {
-                warn_throttled!(listener = %self.listener.name, upstream = %upstream.address, "answered SERVFAIL: the upstream did not finish a zone transfer or another exclusive request: {error}");
+                warn_throttled!(listener = %self.listener.name, upstream = %upstream.address, "answered SERVFAIL: the upstream did not finish its response on a dedicated connection, as for a zone transfer or an UPDATE: {error}");
                 self.fail(&client, forwarded);
                 None
             }
@@ -93,27 +93,33 @@ impl ExclusiveRequest {
         &self,
         client: &StreamClient,
         pool: &Pool,
-    ) -> Result<ExclusiveConnection, Unreachable> {
+    ) -> Result<DedicatedConnection, Unreachable> {
         let config = &self.listener.config;
         let hash_key = client.context(&self.listener, self.began).hash_key(pool, &self.message);
-        let mut failover = Failover::new(
-            pool,
-            &client.addresses,
-            client.local_port(),
-            hash_key,
-            &pool.config.retry,
-        );
+        let mut failover =
+            Failover::new(pool, &client.addresses, client.local_port, hash_key, &pool.config.retry);
         let (channel, active_guard) =
             failover.connect(config.connect_timeout(&config.rules), |_| {}).await?;
-        Ok(ExclusiveConnection { framed: Framed::new(channel), pool: pool.id(), active_guard })
+        Ok(DedicatedConnection { framed: Framed::new(channel), pool: pool.id(), active_guard })
     }
 
     /// Sends the request, and passes on its responses up to the last one.
-    async fn exchange(&self, client: &StreamClient, upstream: &mut Framed) -> io::Result<Sent> {
+    async fn exchange(
+        &self,
+        client: &StreamClient,
+        upstream: &mut Framed,
+    ) -> io::Result<AnswerSummary> {
         let request = Message::parse(&self.message).ok_or(io::ErrorKind::InvalidInput)?;
         let mut transfer = Transfer::new(request);
         let mut outgoing = Vec::new();
         frame::write(&self.message, &mut outgoing);
+        let config = &self.listener.config;
+        // A server may need long to prepare a large zone.
+        let timeout = if request.is_zone_transfer() {
+            config.idle_timeout()
+        } else {
+            config.response_timeout()
+        };
         let mut length = 0;
         loop {
             while let Some(bytes) = upstream.take_message() {
@@ -123,7 +129,7 @@ impl ExclusiveRequest {
                 client.send(response.bytes());
                 length += response.bytes().len();
                 if transfer.handle_response(response) {
-                    return Ok(Sent { code: response.response_code(), length });
+                    return Ok(AnswerSummary { code: response.response_code(), length });
                 }
             }
             poll_fn(
@@ -134,14 +140,13 @@ impl ExclusiveRequest {
                 upstream.write(cx, &mut outgoing)?;
                 upstream.poll_read(cx)
             });
-            if tokio::time::timeout(self.listener.config.idle_timeout(), read).await?? == Input::Eof
-            {
+            if tokio::time::timeout(timeout, read).await?? == Input::Eof {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
     }
 
-    fn fail(&self, client: &StreamClient, forwarded: Forwarded<'_>) {
+    fn fail(&self, client: &StreamClient, forwarded: ForwardedQuery<'_>) {
         if let Some(answer) =
             client.context(&self.listener, Instant::now()).handle_failure(forwarded)
         {
@@ -150,7 +155,7 @@ impl ExclusiveRequest {
     }
 }
 
-impl ExclusiveConnection {
+impl DedicatedConnection {
     /// Returns whether the upstream is still one of `pool`, and has neither closed nor sent more.
     fn is_usable_for(&mut self, pool: &Pool) -> bool {
         self.pool == pool.id()

@@ -10,6 +10,7 @@ mod credentials;
 mod pem;
 mod resumption;
 mod server;
+mod ticket_keys;
 mod trust;
 mod verify;
 
@@ -23,6 +24,7 @@ use rustls::{
     version::{TLS12, TLS13},
 };
 pub use server::Terminator;
+pub use ticket_keys::TicketKeys;
 
 use crate::config::TlsVersion;
 

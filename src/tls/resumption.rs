@@ -16,14 +16,13 @@ use std::{
 
 use rustls::{
     ServerConfig,
-    crypto::aws_lc_rs::Ticketer,
     pki_types::UnixTime,
     server::{
         NoServerSessionStorage, ProducesTickets, ServerSessionMemoryCache, StoresServerSessions,
     },
 };
 
-use super::trust::NotAfter;
+use super::{ticket_keys::Ticketer, trust::NotAfter};
 use crate::config::{Bounded, ListenerTls};
 
 /// A hash of a listener's address and of its rules for client certificates. It has the role of
@@ -31,24 +30,19 @@ use crate::config::{Bounded, ListenerTls};
 pub type Scope = [u8; 32];
 
 /// Sets up session tickets and the session cache in `config`, as far as `tls` allows them.
-pub fn enable(
-    config: &mut ServerConfig,
-    scope: Scope,
-    tls: &ListenerTls,
-) -> Result<(), rustls::Error> {
+pub fn enable(config: &mut ServerConfig, scope: Scope, tls: &ListenerTls) {
     let timeout = tls.session_timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0).as_secs();
     let cache_size = tls.session_cache.map_or(DEFAULT_CACHE_SIZE, Bounded::get);
     config.session_storage = Arc::new(NoServerSessionStorage {});
     if timeout == 0 {
-        return Ok(());
+        return;
     }
     if tls.session_tickets != Some(false) {
-        config.ticketer = Arc::new(Scoped { scope, timeout, inner: TICKETS.clone()? });
+        config.ticketer = Arc::new(Scoped { scope, timeout, inner: Ticketer });
     }
     if cache_size > 0 {
         config.session_storage = Arc::new(Scoped { scope, timeout, inner: cache(cache_size) });
     }
-    Ok(())
 }
 
 /// Runs `handshake` with the task-local state that resumption needs. A handshake that runs without
@@ -95,10 +89,6 @@ fn prepend_dates(session: &[u8]) -> Option<Vec<u8>> {
     let dates = HANDSHAKE.try_with(|handshake| handshake.dates.get()).ok()?;
     Some([&dates.began.to_be_bytes(), &dates.not_after.0.to_be_bytes(), session].concat())
 }
-
-/// The ticket keys of the whole process. While tickets are in use, the key rotates every six hours.
-static TICKETS: LazyLock<Result<Arc<dyn ProducesTickets>, rustls::Error>> =
-    LazyLock::new(Ticketer::new);
 
 /// Returns the session cache of this size. Listeners with the same `session_cache` share one cache,
 /// so it survives a reload.
@@ -150,7 +140,7 @@ impl<T> Scoped<T> {
     }
 }
 
-impl ProducesTickets for Scoped<Arc<dyn ProducesTickets>> {
+impl ProducesTickets for Scoped<Ticketer> {
     fn enabled(&self) -> bool {
         self.inner.enabled()
     }
@@ -220,7 +210,7 @@ mod tests {
         let builder = ServerConfig::builder_with_provider(PROVIDER.clone());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let mut config = builder.with_single_cert(vec![pair.cert.der().clone()], key).unwrap();
-        enable(&mut config, [0; 32], &ListenerTls::default()).unwrap();
+        enable(&mut config, [0; 32], &ListenerTls::default());
         Arc::new(config).into()
     }
 

@@ -42,7 +42,7 @@ impl Terminator {
         };
         let mut config = builder.with_cert_resolver(Arc::new(CertificateResolver::new(identities)));
         config.alpn_protocols = alpn_protocols(listener, tls);
-        resumption::enable(&mut config, scope, tls)?;
+        resumption::enable(&mut config, scope, tls);
         Ok(Self(Arc::new(config).into()))
     }
 

@@ -3,6 +3,10 @@
 //! A file gets its name only once it is complete. The manager lists the files of an earlier run,
 //! writes the responses that are also in memory, and removes the evicted ones. It never touches a
 //! file whose name is not one of its own.
+//!
+//! During an upgrade two processes have the directory, and only the one that serves on may add to
+//! it. It would not know of the other's files, so it could neither count nor purge them. Either
+//! process may remove a file, which costs the other no more than a miss.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -11,6 +15,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
         mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
     },
     time::{Duration, Instant},
@@ -31,6 +36,10 @@ pub struct Disk {
     writes: SyncSender<QueuedWrite>,
     /// Is held while a file gets or loses its name, so that the index agrees with the directory.
     rename_lock: Mutex<()>,
+    /// Whether the directory is left to the other process of an upgrade.
+    is_released: AtomicBool,
+    /// Tells the manager to list the files again.
+    needs_scan: AtomicBool,
 }
 
 /// A response in memory that has yet to be written.
@@ -45,7 +54,14 @@ pub struct QueuedWrite {
 impl Disk {
     pub fn start(directory: PathBuf, index: SharedIndex) -> Arc<Self> {
         let (writes, queue) = mpsc::sync_channel(MAX_QUEUED_WRITES);
-        let disk = Arc::new(Self { directory, index, writes, rename_lock: Mutex::default() });
+        let disk = Arc::new(Self {
+            directory,
+            index,
+            writes,
+            rename_lock: Mutex::default(),
+            is_released: AtomicBool::new(false),
+            needs_scan: AtomicBool::new(false),
+        });
         let weak = Arc::downgrade(&disk);
         let thread = std::thread::Builder::new().name("cache".to_owned());
         if let Err(error) = thread.spawn(move || manage(&weak, &queue)) {
@@ -57,6 +73,20 @@ impl Disk {
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// Stops adding and changing files. This does not block.
+    pub fn release(&self) {
+        self.is_released.store(true, SeqCst);
+    }
+
+    /// Undoes [`Self::release`], and has the manager list what the other process has added.
+    pub fn reclaim(&self) {
+        if self.is_released.swap(false, SeqCst) {
+            let mut index = self.index.lock();
+            index.is_scanning = true;
+            self.needs_scan.store(true, SeqCst);
+        }
     }
 
     /// Has the manager write a response, unless it is too far behind. This does not block.
@@ -119,6 +149,9 @@ impl Disk {
     /// Replaces the metadata in the open file of a response that has been revalidated.
     pub fn update(&self, id: Id, file: &File, metadata: &Metadata) -> io::Result<()> {
         let _lock = self.lock_names();
+        if self.is_released.load(SeqCst) {
+            return Ok(());
+        }
         let Some((_, body)) = file::read_metadata(file, file.metadata()?.len()) else {
             return Ok(());
         };
@@ -150,6 +183,9 @@ impl Disk {
         let status = temporary.as_file().metadata()?;
         let path = self.path(id);
         let _lock = self.lock_names();
+        if self.is_released.load(SeqCst) {
+            return Ok(());
+        }
         in_directory(path.parent().unwrap_or(&path), || fs::rename(temporary.path(), &path))?;
         // The temporary name is gone, so there is nothing to clean up.
         let _ = temporary.keep();
@@ -263,13 +299,17 @@ fn manage(disk: &Weak<Disk>, queue: &Receiver<QueuedWrite>) {
         if let Some(Err(error)) = write.map(|write| disk.write(&write)) {
             disk.report(&error);
         }
+        if disk.needs_scan.swap(false, SeqCst) {
+            unscanned = 0..=u8::MAX;
+        }
         if let Some(subdirectory) = unscanned.next() {
             disk.scan(subdirectory);
             while disk.remove_evicted() {}
-            disk.index.lock().is_scanning = !unscanned.is_empty();
+            let mut index = disk.index.lock();
+            index.is_scanning = !unscanned.is_empty() || disk.needs_scan.load(SeqCst);
         }
         let now = Instant::now();
-        if now >= next_eviction {
+        if now >= next_eviction && !disk.is_released.load(SeqCst) {
             next_eviction = now + INTERVAL;
             disk.evict();
         }

@@ -99,6 +99,20 @@ impl Cache {
         self.disk.as_ref().map(|disk| disk.directory())
     }
 
+    /// Leaves the directory to the other process of an upgrade. New responses then stay in memory.
+    pub fn release_directory(&self) {
+        if let Some(disk) = &self.disk {
+            disk.release();
+        }
+    }
+
+    /// Undoes [`Self::release_directory`].
+    pub fn reclaim_directory(&self) {
+        if let Some(disk) = &self.disk {
+            disk.reclaim();
+        }
+    }
+
     pub fn usage(&self) -> Usage {
         self.index.lock().usage()
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::upgrade::TakeOverError;
 use crate::{
     config::{Report, UpstreamAddress},
     server::StartError,
@@ -13,6 +14,8 @@ pub enum Error {
     Config(Report),
     #[error(transparent)]
     Start(#[from] StartError),
+    #[error(transparent)]
+    TakeOver(#[from] TakeOverError),
     #[error(transparent)]
     Admin(#[from] AdminError),
     #[error(transparent)]

@@ -1,11 +1,12 @@
 //! The command line, and everything else that belongs to the process and not to the library:
-//! signals, the diagnostic log, resource limits, the user, and systemd.
+//! signals, upgrades, the diagnostic log, resource limits, the user, and systemd.
 //!
 //! `args.rs` declares the commands, and [`main`] dispatches them. When the binary is invoked as
 //! `nginx`, the `nginx/` module handles the command line instead.
 
 mod admin_client;
 mod args;
+mod binary;
 mod check;
 mod control_thread;
 mod demo;
@@ -17,6 +18,7 @@ mod kubernetes;
 mod log;
 mod nginx;
 mod panic;
+mod pid_file;
 mod probe;
 mod reload;
 mod run;
@@ -24,6 +26,7 @@ mod signals;
 mod status;
 mod systemd;
 mod table;
+mod upgrade;
 mod user;
 
 use std::{
@@ -54,7 +57,8 @@ pub fn main() -> ExitCode {
     let sockets = systemd::sockets();
     let log = Log::install(args.log_level, args.log_format, &LogTarget::Stderr);
     let outcome = match args.command {
-        Command::Run(args) => on_control_thread(run::from_args(args, sockets)),
+        Command::Run(args) => on_control_thread(run::from_args(args, sockets))
+            .inspect_err(|error| upgrade::report_failure(error)),
         Command::Check(args) => check::check(&args.input()),
         Command::Import { file } => check::import(&file),
         #[cfg(feature = "controller")]

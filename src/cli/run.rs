@@ -9,7 +9,9 @@ use super::{
     error::Error,
     reload::{self, InitialConfig, ReloadOn, Reloader},
     signals::{self, ReopenSignals, SignalStyle, StopSignals},
-    systemd, user,
+    systemd,
+    upgrade::{self, Greeted, Next, Procedure, TakeOverError, Upgrades},
+    user,
 };
 use crate::{
     config::{Config, PortPolicy},
@@ -19,24 +21,46 @@ use crate::{
 };
 
 pub async fn from_args(args: args::Run, sockets: io::Result<Inherited>) -> Result<(), Error> {
+    let origin = Origin::find(sockets?)?;
     let reload_on = if args.no_watch { ReloadOn::SighupOnly } else { ReloadOn::FileChange };
     let process = if let Some(config) = args.inline_config() {
-        Process::without_file(config, sockets?).await?
+        Process::without_file(config, origin).await?
     } else {
         let initial = Reloader::start(args.input(), reload_on)?;
-        if let Some(warning) = user::switch(&initial.source, &initial.loaded_config.config)? {
+        if !origin.is_upgrade()
+            && let Some(warning) = user::switch(&initial.source, &initial.loaded_config.config)?
+        {
             tracing::warn!("{warning}");
         }
         reload::log_warnings(&initial.source);
-        Process::with_file(initial, sockets?).await?
+        Process::with_file(initial, origin, Procedure::Native).await?
     };
-    process.serve(SignalStyle::Native).await
+    process.serve().await
+}
+
+/// Where the process comes from.
+pub enum Origin {
+    /// It starts anew, perhaps with sockets from systemd.
+    Fresh(Inherited),
+    /// An upgrade has started it, as the user that the old process had become.
+    Upgrade(Greeted),
+}
+
+impl Origin {
+    pub fn find(sockets: Inherited) -> Result<Self, Error> {
+        Ok(upgrade::greet()?.map_or(Self::Fresh(sockets), Self::Upgrade))
+    }
+
+    pub fn is_upgrade(&self) -> bool {
+        matches!(self, Self::Upgrade(_))
+    }
 }
 
 /// A started server, with the signal handlers and the reloader that control it.
 pub struct Process {
     stop: StopSignals,
     reopen: ReopenSignals,
+    upgrades: Upgrades,
     server: Server,
     /// `None` if the config came from flags.
     reloader: Option<Reloader>,
@@ -46,68 +70,131 @@ impl Process {
     /// Starts a server whose config is reloaded from a file.
     pub async fn with_file(
         InitialConfig { reloader, source, loaded_config }: InitialConfig,
-        sockets: Inherited,
+        origin: Origin,
+        procedure: Procedure,
     ) -> Result<Self, Error> {
-        let (stop, reopen) = set_up()?;
-        let server = Server::start(loaded_config, sockets).await.map_err(|error| match error {
-            StartError::Config(problem) => Error::Config(source.report(vec![problem])),
-            StartError::Worker(_) => error.into(),
-        })?;
-        Ok(Self { stop, reopen, server, reloader: Some(reloader) })
+        match Self::start(loaded_config, origin, procedure).await {
+            Ok(process) => Ok(Self { reloader: Some(reloader), ..process }),
+            Err(
+                Error::Start(StartError::Config(problem))
+                | Error::TakeOver(TakeOverError::Start(StartError::Config(problem))),
+            ) => Err(Error::Config(source.report(vec![problem]))),
+            Err(error) => Err(error),
+        }
     }
 
     /// Validates a config that came from flags, and starts a server on it.
-    async fn without_file(config: Config, sockets: Inherited) -> Result<Self, Error> {
-        let (stop, reopen) = set_up()?;
+    async fn without_file(config: Config, origin: Origin) -> Result<Self, Error> {
         if let Some(problem) = config.problems(PortPolicy::Fixed).into_iter().next() {
             return Err(StartError::Config(problem).into());
         }
-        let server =
-            Server::start(LoadedConfig { config, ..LoadedConfig::default() }, sockets).await?;
-        Ok(Self { stop, reopen, server, reloader: None })
+        let loaded = LoadedConfig { config, ..LoadedConfig::default() };
+        Self::start(loaded, origin, Procedure::Native).await
     }
 
-    /// Serves until a stop signal arrives or a worker dies, and then shuts the server down.
-    pub async fn serve(self, style: SignalStyle) -> Result<(), Error> {
-        let Self { mut stop, mut reopen, mut server, mut reloader } = self;
-        release_free_memory();
-        systemd::notify_ready();
-        let requested = loop {
-            tokio::select! {
-                            requested = stop.next() => break requested,
-                            () = reopen.next() => server.reopen_logs(),
-                            event = server.next_event() => match event {
-                                ServerEvent::AddressesChanged => server.refresh().await,
-                                ServerEvent::WorkerDied => {
-                                    server.stop(StopMode::Fast);
-                                    return Err(Error::WorkerDied);
-                                }
-                            },
-                            Some(request) = async { reloader.as_mut()?.next().await } => {
-                                if let Some(reloader) = &mut reloader {
-                                    reloader.apply(request, &mut server).await;
-            release_free_memory();
-                                }
-                            }
-                        }
-        };
-        systemd::notify_stopping();
-        if style == SignalStyle::Nginx && requested == StopMode::Fast {
-            server.stop(requested);
-            return Ok(());
-        }
-        tracing::info!("shutting down gracefully; a second signal exits at once");
-        let mode = tokio::select! {
-            () = server.drain() => StopMode::Graceful,
-            () = stop.next_in_drain(style) => {
-                tracing::warn!("exiting without waiting for work in flight");
-                StopMode::Fast
+    /// Installs the signal handlers, starts the server, and announces that it is serving.
+    async fn start(
+        loaded: LoadedConfig,
+        origin: Origin,
+        procedure: Procedure,
+    ) -> Result<Self, Error> {
+        raise_open_files_limit();
+        signals::ignore_sigxfsz()?;
+        let stop = StopSignals::install()?;
+        let reopen = ReopenSignals::install()?;
+        let mut upgrades = Upgrades::new(procedure)?;
+        let (server, predecessor) = match origin {
+            Origin::Fresh(sockets) => (Server::start(loaded, sockets).await?, None),
+            Origin::Upgrade(greeted) => {
+                let (server, predecessor) = greeted.take_over(loaded).await?;
+                (server, Some(predecessor))
             }
         };
-        server.stop(mode);
-        tracing::info!("stopped");
+        upgrades.announce(predecessor).await;
+        Ok(Self { stop, reopen, upgrades, server, reloader: None })
+    }
+
+    /// Serves until a stop signal arrives, an upgrade replaces the process or a worker dies, and
+    /// then shuts the server down.
+    pub async fn serve(self) -> Result<(), Error> {
+        let Self { mut stop, mut reopen, mut upgrades, mut server, mut reloader } = self;
+        release_free_memory();
+        let requested = loop {
+            let allows_reload = upgrades.allows_reload();
+            let next_reload = async { reloader.as_mut()?.next().await };
+            tokio::select! {
+                requested = stop.next() => {
+                    if upgrades.handle_stop(requested, &mut server).await == Next::Stop {
+                        break Some(requested);
+                    }
+                }
+                signal = reopen.next() => {
+                    server.reopen_logs();
+                    upgrades.handle_reopen(signal, &server).await;
+                }
+                event = upgrades.next() => {
+                    if upgrades.handle(event, &mut server).await == Next::Stop {
+                        break None;
+                    }
+                }
+                event = server.next_event() => match event {
+                    ServerEvent::AddressesChanged => server.refresh().await,
+                    ServerEvent::WorkerDied => {
+                        upgrades.handle_stop(StopMode::Fast, &mut server).await;
+                        server.stop(StopMode::Fast);
+                        return Err(Error::WorkerDied);
+                    }
+                },
+                Some(request) = next_reload, if allows_reload => {
+                    if let Some(reloader) = &mut reloader {
+                        reloader.apply(request, &mut server).await;
+                        release_free_memory();
+                    }
+                }
+            }
+        };
+        shut_down(server, requested, stop, upgrades).await;
         Ok(())
     }
+}
+
+/// Drains and stops the server. `requested` is `None` if an upgrade has ended the serving, and not
+/// a stop signal.
+async fn shut_down(
+    server: Server,
+    requested: Option<StopMode>,
+    mut stop: StopSignals,
+    mut upgrades: Upgrades,
+) {
+    let style = if upgrades.follows_nginx() { SignalStyle::Nginx } else { SignalStyle::Native };
+    let is_replaced = upgrades.is_replaced();
+    if !is_replaced {
+        systemd::notify_stopping();
+    }
+    if style == SignalStyle::Nginx && requested == Some(StopMode::Fast) {
+        return server.stop(StopMode::Fast);
+    }
+    tracing::info!("shutting down gracefully; a second signal exits at once");
+    let drained = async {
+        if is_replaced { server.drain_after_upgrade().await } else { server.drain().await }
+    };
+    let cut_short = async {
+        // `systemctl stop` signals both processes, and that is only the first signal for each.
+        if requested.is_none() && style == SignalStyle::Native {
+            stop.next().await;
+        }
+        stop.next_in_drain(style).await;
+    };
+    let mode = tokio::select! {
+        () = drained => StopMode::Graceful,
+        () = cut_short => {
+            tracing::warn!("exiting without waiting for work in flight");
+            StopMode::Fast
+        }
+        () = upgrades.refuse_while_stopping() => StopMode::Fast,
+    };
+    server.stop(mode);
+    tracing::info!("stopped");
 }
 
 /// Returns all free memory to the system. Loading a config takes several times the memory that
@@ -116,12 +203,9 @@ fn release_free_memory() {
     mimalloc::collect(true);
 }
 
-/// Raises the limit on open files, and installs the signal handlers.
-fn set_up() -> io::Result<(StopSignals, ReopenSignals)> {
-    // The usual soft limit of 1,024 exists for programs that use select(). If it cannot be raised,
-    // the server runs with it.
+/// The usual soft limit of 1,024 exists for programs that use `select()`. If it cannot be raised,
+/// the server runs with it.
+fn raise_open_files_limit() {
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    signals::ignore_sigxfsz()?;
-    Ok((StopSignals::install()?, ReopenSignals::install()?))
 }

@@ -57,15 +57,22 @@ pub struct ReopenSignals {
     sighup: Signal,
 }
 
+/// A signal that reopens the logs. The greater one does all that the lesser one does.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reopen {
+    Sigusr1,
+    Sighup,
+}
+
 impl ReopenSignals {
     pub fn install() -> io::Result<Self> {
         Ok(Self { sigusr1: signal(SignalKind::user_defined1())?, sighup: sighup()? })
     }
 
-    pub async fn next(&mut self) {
+    pub async fn next(&mut self) -> Reopen {
         tokio::select! {
-            _ = self.sigusr1.recv() => {}
-            _ = self.sighup.recv() => {}
+            _ = self.sigusr1.recv() => Reopen::Sigusr1,
+            _ = self.sighup.recv() => Reopen::Sighup,
         }
     }
 }
@@ -74,12 +81,5 @@ impl ReopenSignals {
 /// then fail as they would on a full disk.
 pub fn ignore_sigxfsz() -> io::Result<()> {
     let _ = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
-    Ok(())
-}
-
-/// Ignores SIGUSR2, which starts a binary upgrade in nginx. evenkeel has no such upgrade, but must
-/// not be killed by a script that asks for one.
-pub fn ignore_sigusr2() -> io::Result<()> {
-    let _ = signal(SignalKind::user_defined2())?;
     Ok(())
 }

@@ -41,6 +41,11 @@ pub fn notify_ready() {
     notify(NotifyState::Ready);
 }
 
+/// Makes another process the service's main process. systemd accepts this only from the current one.
+pub fn notify_main_pid(pid: u32) {
+    notify(NotifyState::MainPid(pid));
+}
+
 pub fn notify_stopping() {
     notify(NotifyState::Stopping);
 }

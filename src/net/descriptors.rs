@@ -40,6 +40,14 @@ pub fn number(descriptor: impl AsFd) -> u64 {
     descriptor.as_fd().as_raw_fd().cast_unsigned().into()
 }
 
+/// Grows the process's table of descriptors, so that `count` more fit after `newest`. The kernel
+/// would otherwise double it step by step, and each step stalls for an RCU grace period.
+pub fn make_room(newest: impl AsFd, count: u64) {
+    let highest = number(&newest).saturating_add(count).min(reserve_start());
+    // Without the room, opening descriptors is only slower.
+    let _ = rustix::io::fcntl_dupfd_cloexec(newest, highest.try_into().unwrap_or(0));
+}
+
 /// Returns the lowest descriptor number in the reserve, which is kept for health checks and the
 /// admin listener. New clients and idle connections may not use the reserve.
 pub fn reserve_start() -> u64 {

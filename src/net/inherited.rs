@@ -105,6 +105,10 @@ impl Inherited {
         }
     }
 
+    pub fn sockets(&self) -> impl Iterator<Item = &(SocketKey, Socket)> {
+        self.0.iter()
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &SocketKey> {
         self.0.iter().map(|(key, _)| key)
     }

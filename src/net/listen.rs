@@ -27,12 +27,15 @@ pub struct Binding {
     pub file: Option<SocketFile>,
 }
 
+/// An address that this process listens on, and how many sockets it has there.
+pub type Held = (SocketKey, usize);
+
 /// Binds one socket to `key` for each of `workers`. `held` lists the addresses that this process
 /// already has on that port.
 pub fn bind(
     key: &SocketKey,
     workers: usize,
-    held: &[SocketKey],
+    held: &[Held],
     freebind: Freebind,
 ) -> Result<Binding, BindError> {
     let binding = match &key.address {
@@ -49,24 +52,30 @@ pub fn bind(
     binding.map_err(|cause| BindError { key: key.clone(), cause })
 }
 
+/// Binds one more socket to an address whose sockets this process has already.
+pub fn bind_sibling(key: &SocketKey, freebind: Freebind) -> Result<Socket, BindError> {
+    open(key, PortSharing::ReusePort, freebind)
+        .map_err(|cause| BindError { key: key.clone(), cause })
+}
+
 fn bind_port(
     key: &SocketKey,
     workers: usize,
-    held: &[SocketKey],
+    held: &[Held],
     freebind: Freebind,
 ) -> io::Result<Vec<Socket>> {
-    if !held.iter().any(|own| own.overlaps(key)) {
+    if !held.iter().any(|(own, _)| own.overlaps(key)) {
         return add_siblings(open(key, PortSharing::Exclusive, freebind)?, key, workers, freebind);
     }
     // One of our own sockets overlaps `key`, so an exclusive bind would fail. Scan for other
     // processes instead: before binding, so that we take none of their traffic, and afterwards, in
     // case one was binding at the same moment.
-    check_no_other_process(key, workers, held)?;
+    check_no_other_process(key, held)?;
     let sockets = (0..workers)
         .map(|_| open(key, PortSharing::ReusePort, freebind))
         .collect::<io::Result<_>>()?;
-    let now_held = [held, std::slice::from_ref(key)].concat();
-    check_no_other_process(key, workers, &now_held)?;
+    let now_held = [held, &[(key.clone(), workers)]].concat();
+    check_no_other_process(key, &now_held)?;
     Ok(sockets)
 }
 
@@ -124,9 +133,9 @@ fn add_siblings(
         .collect()
 }
 
-/// Fails with `EADDRINUSE` if a socket of another process overlaps `key`. We have one socket per
-/// worker for each address in `held`, so any further socket is someone else's.
-fn check_no_other_process(key: &SocketKey, workers: usize, held: &[SocketKey]) -> io::Result<()> {
+/// Fails with `EADDRINUSE` if a socket of another process overlaps `key`. Any socket beyond those
+/// that `held` counts is someone else's.
+fn check_no_other_process(key: &SocketKey, held: &[Held]) -> io::Result<()> {
     let overlapping = |address| {
         key.overlaps(&SocketKey { address: ListenAddress::Ip(address), transport: key.transport })
     };
@@ -140,7 +149,8 @@ fn check_no_other_process(key: &SocketKey, workers: usize, held: &[SocketKey]) -
         ListenAddress::Unix(_) => false,
     };
     let has_foreign_socket = |&address: &SocketAddr| {
-        let ours = held.iter().filter(|own| is_at(own, address)).count() * workers;
+        let ours: usize =
+            held.iter().filter(|(own, _)| is_at(own, address)).map(|(_, count)| count).sum();
         overlapping(address) && found.iter().filter(|&&other| other == address).count() > ours
     };
     if found.iter().any(has_foreign_socket) {

@@ -15,6 +15,8 @@ use crate::config::UnixPath;
 pub struct SocketFile {
     path: UnixPath,
     identity: Option<Identity>,
+    /// Whether the other process of an upgrade listens on the socket too. The file then stays.
+    pub is_shared: bool,
 }
 
 /// The mode of the socket file. A client also needs access to its directory.
@@ -43,16 +45,28 @@ pub fn listen(path: &UnixPath, access: Access) -> io::Result<(Socket, SocketFile
     }
     let socket = open()?;
     socket.bind(&address)?;
-    let file = SocketFile { path: path.clone(), identity: identity(path.as_path()) };
+    let file =
+        SocketFile { path: path.clone(), identity: identity(path.as_path()), is_shared: false };
     // Clients cannot connect before `listen`, so the default mode is never exposed.
     fs::set_permissions(path.as_path(), Permissions::from_mode(access as u32))?;
     socket.listen(BACKLOG)?;
     Ok((socket, file))
 }
 
+impl SocketFile {
+    /// Returns the file of a socket that another process has bound, and still listens on.
+    pub fn shared(path: &UnixPath) -> Self {
+        Self { path: path.clone(), identity: identity(path.as_path()), is_shared: true }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.path.as_path()
+    }
+}
+
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if identity(self.path.as_path()) == self.identity {
+        if !self.is_shared && identity(self.path.as_path()) == self.identity {
             // If this fails, the next start replaces the stale file.
             let _ = fs::remove_file(self.path.as_path());
         }

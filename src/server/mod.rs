@@ -11,6 +11,7 @@ mod capabilities;
 mod dispatch;
 mod ephemeral_ports;
 mod fd_reserve;
+mod handover;
 mod metrics;
 mod snapshot;
 mod sockets;
@@ -19,12 +20,14 @@ pub mod status;
 mod worker;
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     io,
     num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
+
+use socket2::Socket;
 
 use self::{
     access_logs::AccessLogs,
@@ -35,9 +38,14 @@ use self::{
     sockets::ListenSockets,
     worker::{Command, Workers},
 };
-pub use self::{admin::drain::AffectedUpstream, state::State};
+pub use self::{
+    admin::drain::AffectedUpstream,
+    handover::{HandedSocket, SavedState, SocketRole},
+    state::State,
+    worker::{FlowsBySocket, SocketId},
+};
 use crate::{
-    config::{self, Config, ListenAddress, Problem, Shutdown},
+    config::{self, Config, ListenAddress, Problem, Shutdown, SocketKey},
     health_check::HealthChecker,
     loader::LoadedConfig,
     net::inherited::Inherited,
@@ -74,6 +82,8 @@ pub enum StartError {
     Config(Problem),
     #[error("cannot start a worker: {0}")]
     Worker(#[from] io::Error),
+    #[error("cannot use a socket of the old process: {0}")]
+    Handover(io::Error),
 }
 
 /// An event that the server's owner has to act on.
@@ -95,11 +105,26 @@ impl Server {
     /// Starts the workers and applies the first config. `inherited` holds the sockets that were
     /// passed to the process, for example by systemd.
     pub async fn start(loaded: LoadedConfig, inherited: Inherited) -> Result<Self, StartError> {
-        let config = &loaded.config;
+        let mut server = Self::without_config(&loaded.config, inherited, HashMap::new())?;
+        if let Err(problem) = server.apply(loaded).await {
+            server.stop(StopMode::Fast);
+            return Err(StartError::Config(problem));
+        }
+        server.admin.serve(&server.state);
+        Ok(server)
+    }
+
+    /// Starts the workers and binds the admin listener, but does not apply `config`.
+    /// `admin_sockets` are those of the admin listener before an upgrade.
+    fn without_config(
+        config: &Config,
+        inherited: Inherited,
+        admin_sockets: HashMap<SocketKey, Socket>,
+    ) -> Result<Self, StartError> {
         let limits = ProcessLimits::new(worker_count(config));
         let state = Arc::new(State::default());
         let capabilities = Capabilities::for_config(config);
-        let mut server = Self {
+        let server = Self {
             loaded: LoadedConfig::default(),
             maps: Arc::default(),
             startup_config: Config {
@@ -110,7 +135,8 @@ impl Server {
             },
             limits,
             capabilities,
-            admin: Admin::bind(config.admin.as_ref(), &inherited).map_err(StartError::Config)?,
+            admin: Admin::bind(config.admin.as_ref(), &inherited, admin_sockets)
+                .map_err(StartError::Config)?,
             workers: Workers::start(limits.workers, capabilities, &state.snapshot)?,
             listen_sockets: ListenSockets::new(inherited),
             assigned_ports: AssignedPorts::default(),
@@ -123,11 +149,6 @@ impl Server {
             let control = tokio::runtime::Handle::current().metrics();
             server.workers.threads().map(Thread::metrics).chain([control]).collect()
         });
-        if let Err(problem) = server.apply(loaded).await {
-            server.stop(StopMode::Fast);
-            return Err(StartError::Config(problem));
-        }
-        server.admin.serve(&server.state);
         Ok(server)
     }
 
@@ -185,9 +206,13 @@ impl Server {
     ///
     /// [`Self::stop`] must be called afterwards, even if this future is cancelled.
     pub async fn drain(&self) {
-        let Shutdown { delay, timeout, idle } = self.loaded.config.shutdown;
         self.state.begin_draining();
-        tokio::time::sleep(delay.0).await;
+        tokio::time::sleep(self.loaded.config.shutdown.delay.0).await;
+        self.drain_workers().await;
+    }
+
+    async fn drain_workers(&self) {
+        let Shutdown { timeout, idle, .. } = self.loaded.config.shutdown;
         let drained = self.workers.broadcast(|_| Command::Drain(idle.0));
         if tokio::time::timeout(timeout.0, drained).await.is_err() {
             tracing::warn!("shutdown.timeout has passed; closing the connections that are left");

@@ -4,17 +4,20 @@
 //! stays open as long as some listener wants all of its traffic. For example, when `127.0.0.1:80`
 //! becomes `:80`, the old socket keeps serving beside the new one.
 
+mod handed;
+
 use std::{collections::HashMap, io, sync::Arc, time::Instant};
 
 use socket2::Socket;
 
+use self::handed::HandedGroup;
 use super::{ephemeral_ports::ReservedSockets, worker::Workers};
 use crate::{
     config::{Config, Freebind, KeyPath, Problem, SocketKey, Transport},
     net::{
         accept::AcceptQueue,
         inherited::Inherited,
-        listen::{self, BindError, Binding},
+        listen::{self, BindError, Binding, Held},
         unix::SocketFile,
     },
     proxy::datagram,
@@ -27,6 +30,8 @@ pub struct ListenSockets {
     /// The files of the Unix sockets, which are removed when they are dropped.
     files: HashMap<SocketKey, SocketFile>,
     inherited: Inherited,
+    /// The addresses whose sockets came from the process before an upgrade.
+    handed: HashMap<SocketKey, HandedGroup>,
 }
 
 /// The sockets that a reload opens and closes.
@@ -59,6 +64,14 @@ impl ListenSockets {
         Self { inherited, ..Self::default() }
     }
 
+    pub fn inherited(&self) -> &Inherited {
+        &self.inherited
+    }
+
+    pub fn files(&mut self) -> impl Iterator<Item = &mut SocketFile> {
+        self.files.values_mut()
+    }
+
     /// Returns the inherited sockets that no listener uses.
     pub fn unused(&self) -> impl Iterator<Item = &SocketKey> {
         self.inherited.keys().filter(|key| !self.overlaps(key))
@@ -81,10 +94,7 @@ impl ListenSockets {
         // those last, when little else can fail.
         missing.sort_by_key(|(_, key)| self.overlaps(key));
 
-        let mut changes = SocketChanges {
-            opened: workers.threads().map(|_| Vec::new()).collect(),
-            ..SocketChanges::default()
-        };
+        let mut changes = SocketChanges::new(workers);
         let mut added = Vec::new();
         let mut files = Vec::new();
         for (index, key) in missing {
@@ -123,6 +133,9 @@ impl ListenSockets {
         self.by_port = Self::from_iter(kept).by_port;
         self.files.retain(|key, _| !changes.closing.contains(key));
         self.files.extend(files);
+        for key in &changes.closing {
+            self.handed.remove(key);
+        }
         Ok(changes)
     }
 
@@ -144,7 +157,7 @@ impl ListenSockets {
             self.inherited.refuse_wider_than(key)?;
             let binding = match reserved.remove(key) {
                 Some(sockets) => Binding { sockets, file: None },
-                None => listen::bind(key, workers, self.on_port(key), freebind)?,
+                None => listen::bind(key, workers, &self.held(key, workers), freebind)?,
             };
             return Ok(vec![(key.clone(), binding)]);
         }
@@ -159,7 +172,7 @@ impl ListenSockets {
         {
             // A failure is not fatal, since the inherited socket still serves. We may lack the
             // privilege to bind, or the host may lack IPv6.
-            match listen::bind(&other, workers, self.on_port(key), freebind) {
+            match listen::bind(&other, workers, &self.held(key, workers), freebind) {
                 Ok(binding) => bindings.push((other, binding)),
                 Err(error) if error.cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
                 Err(error) => tracing::warn!(
@@ -168,6 +181,12 @@ impl ListenSockets {
             }
         }
         Ok(bindings)
+    }
+
+    /// Returns the open addresses on the port of `key`, each with its number of sockets.
+    fn held(&self, key: &SocketKey, workers: usize) -> Vec<Held> {
+        let count = |key| self.handed.get(key).map_or(workers, |group| group.size);
+        self.on_port(key).iter().map(|key| (key.clone(), count(key))).collect()
     }
 
     fn is_open(&self, key: &SocketKey) -> bool {
@@ -204,6 +223,10 @@ impl FromIterator<SocketKey> for ListenSockets {
 }
 
 impl SocketChanges {
+    fn new(workers: &Workers) -> Self {
+        Self { opened: workers.threads().map(|_| Vec::new()).collect(), ..Self::default() }
+    }
+
     pub fn take_opened(&mut self, worker: usize) -> Vec<(SocketKey, NewSocket)> {
         self.opened.get_mut(worker).map(std::mem::take).unwrap_or_default()
     }

@@ -2,18 +2,21 @@
 //!
 //! Each worker owns its listening sockets, and runs one task for each of them.
 
+mod intake;
+
 use std::{
-    collections::HashMap,
+    collections::HashSet,
     io,
     num::NonZeroUsize,
     rc::{Rc, Weak},
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::intake::{FlowsBySocket, Intake, SocketId};
 use super::{
     accept::Acceptor,
     capabilities::Capabilities,
@@ -37,6 +40,11 @@ pub enum Command {
     /// Stop accepting, and reply once all connections and flows have ended. Tunnels are closed
     /// after being idle for this long.
     Drain(Duration),
+    /// Reply with a copy of each listening socket that is being served.
+    CopySockets(oneshot::Sender<io::Result<Vec<(SocketKey, socket2::Socket)>>>),
+    /// Take only this traffic from now on. The worker puts the flows that it gives up into the
+    /// table, and takes the flows of the sockets that it resumes out of it.
+    SetIntake(Intake, Arc<Mutex<FlowsBySocket>>),
 }
 
 /// A command, and the channel on which the worker reports that it is done.
@@ -92,6 +100,18 @@ impl Workers {
         }
     }
 
+    /// Sends each worker a command that has a reply, and returns the replies.
+    pub async fn ask<T>(&self, command: fn(oneshot::Sender<T>) -> Command) -> Vec<T> {
+        let mut replies = Vec::new();
+        self.broadcast(|_| {
+            let (sender, reply) = oneshot::channel();
+            replies.push(reply);
+            command(sender)
+        })
+        .await;
+        replies.into_iter().filter_map(|mut reply| reply.try_recv().ok()).collect()
+    }
+
     /// Waits until any worker has exited.
     pub async fn until_one_dies(&self) {
         let closings = self.workers.iter().map(|(_, sender)| Box::pin(sender.closed()));
@@ -111,7 +131,11 @@ impl Workers {
 /// The state of one worker thread.
 struct Worker {
     snapshot: Arc<ArcSwap<Snapshot>>,
-    sockets: HashMap<SocketKey, ServedSocket>,
+    /// An address has several sockets here if the process before an upgrade had more workers.
+    sockets: Vec<(SocketKey, ServedSocket)>,
+    intake: Intake,
+    /// The TCP sockets that are open, but not served while the intake is [`Intake::Nothing`].
+    unserved: Vec<(SocketKey, Socket)>,
     /// Listeners whose socket was closed, but which still have open connections.
     orphans: Vec<Weak<LiveListener>>,
     acceptor: Acceptor,
@@ -136,7 +160,9 @@ impl Worker {
     fn new(snapshot: Arc<ArcSwap<Snapshot>>) -> Self {
         Self {
             snapshot,
-            sockets: HashMap::new(),
+            sockets: Vec::new(),
+            intake: Intake::Everything,
+            unserved: Vec::new(),
             orphans: Vec::new(),
             acceptor: Acceptor::new(),
             by_address: Rc::default(),
@@ -148,6 +174,8 @@ impl Worker {
             match command {
                 Command::Reload(opened) => self.reload(opened).await,
                 Command::Close(keys) => self.close(&keys).await,
+                Command::CopySockets(reply) => drop(reply.send(self.copy_sockets())),
+                Command::SetIntake(intake, flows) => self.set_intake(intake, &flows).await,
                 // The control thread closes the channel when `shutdown.timeout` has passed.
                 Command::Drain(idle) => tokio::select! {
                     () = self.drain(idle) => {}
@@ -165,6 +193,7 @@ impl Worker {
         self.acceptor.reload(&snapshot.listeners);
         let mut unserved: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();
+        unserved.append(&mut self.unserved);
         for (key, served) in std::mem::take(&mut self.sockets) {
             match snapshot.listener_for(&key) {
                 Some(listener) if listener.config.protocol != served.live.get().config.protocol => {
@@ -175,22 +204,28 @@ impl Worker {
                 // A `Close` command for this socket follows.
                 None => {}
             }
-            self.sockets.insert(key, served);
+            self.sockets.push((key, served));
         }
         for (key, socket) in unserved {
-            if let Some(listener) = snapshot.listener_for(&key) {
-                self.sockets.insert(key, self.serve(socket, listener));
+            let Some(listener) = snapshot.listener_for(&key) else { continue };
+            if !self.intake.includes(listener.config.protocol) {
+                let Socket::Udp(sockets) = &socket else {
+                    self.unserved.push((key, socket));
+                    continue;
+                };
+                sockets.pause();
             }
+            self.sockets.push((key, self.serve(socket, listener)));
         }
         self.index_listeners();
         self.update_orphans();
     }
 
     async fn close(&mut self, keys: &[SocketKey]) {
-        for key in keys {
-            if let Some(served) = self.sockets.remove(key) {
-                self.close_socket(served).await;
-            }
+        let keys: HashSet<_> = keys.iter().collect();
+        let closing: Vec<_> = self.sockets.extract_if(.., |(key, _)| keys.contains(key)).collect();
+        for (_, served) in closing {
+            self.close_socket(served).await;
         }
         self.index_listeners();
         self.update_orphans();
@@ -200,7 +235,8 @@ impl Worker {
     /// meanwhile, because the last replies are sent through them.
     async fn drain(&mut self, idle: Duration) {
         let mut udp_tasks = Vec::new();
-        for served in std::mem::take(&mut self.sockets).into_values() {
+        self.unserved.clear();
+        for (_, served) in std::mem::take(&mut self.sockets) {
             served.live.close();
             match served.socket {
                 Socket::Tcp(_) | Socket::SharedTcp(_) => self.close_socket(served).await,
@@ -258,7 +294,7 @@ impl Worker {
     fn index_listeners(&self) {
         let mut by_address = self.by_address.borrow_mut();
         by_address.clear();
-        if self.sockets.values().any(|served| matches!(served.socket, Socket::SharedTcp(_))) {
+        if self.sockets.iter().any(|(_, served)| matches!(served.socket, Socket::SharedTcp(_))) {
             let sockets = self.sockets.iter();
             by_address
                 .extend(sockets.map(|(key, served)| (key.clone(), Rc::downgrade(&served.live))));

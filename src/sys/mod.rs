@@ -23,9 +23,7 @@ mod registered_fd;
 mod sockaddr;
 
 pub use bind::defer_port;
-#[cfg(feature = "unstable")]
-pub use cmsg::LocalIp;
-pub use cmsg::report_local_ip;
+pub use cmsg::{LocalIp, report_local_ip};
 pub use file_lease::is_open_for_writing;
 pub use meminfo::dropped_datagrams;
 pub use mmsg::{BATCH_SIZE, Datagram, Outgoing, RecvBatch, ReturnPath, send_batch};

@@ -7,8 +7,11 @@
 
 use std::time::Duration;
 
-/// What NTP health checks know about one upstream's clock.
-#[derive(Clone, Copy, Debug, Default)]
+use serde::{Deserialize, Serialize};
+
+/// What NTP health checks know about one upstream's clock. Its fields, and those of the sample, are
+/// part of the handover format.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct ClockState {
     /// The sample from the last check, or `None` if that check got no usable time.
     pub sample: Option<ClockSample>,
@@ -19,7 +22,7 @@ pub struct ClockState {
 }
 
 /// The measurement of one NTP check. All times are in seconds.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ClockSample {
     pub stratum: u8,
     /// How far the server is ahead of this host's wall clock. It is reported, but decides nothing.

@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    fmt,
     net::{IpAddr, SocketAddr},
     sync::{MutexGuard, PoisonError},
 };
@@ -60,6 +61,15 @@ impl UpstreamSelector {
     }
 }
 
+impl fmt::Display for UpstreamSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip(ip) => ip.fmt(f),
+            Self::Text(text) => f.write_str(text),
+        }
+    }
+}
+
 impl Pool {
     pub fn selected(&self, selector: &UpstreamSelector) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| selector.selects(member))
@@ -112,7 +122,7 @@ impl Pool {
         });
     }
 
-    fn drain_overrides(&self) -> MutexGuard<'_, HashSet<UpstreamSelector>> {
+    pub(super) fn drain_overrides(&self) -> MutexGuard<'_, HashSet<UpstreamSelector>> {
         self.state.drain_overrides.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -6,6 +6,9 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
+use super::saved::{SavedEjection, SavedHealth};
 use crate::config::Passive;
 
 /// The active and passive health state of one upstream.
@@ -36,7 +39,7 @@ struct Ejection {
 }
 
 /// How real traffic to an upstream failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FailureKind {
     /// The upstream refused the connection or did not reply. This is the only kind of ejection that
     /// passing health checks end early, because they prove that the upstream is reachable again.
@@ -212,6 +215,32 @@ impl Health {
         if self.check_failure.is_none() {
             self.streak = 0;
         }
+    }
+
+    pub(super) fn save(&self, now: Instant) -> SavedHealth {
+        let ejection = self.ejection.as_ref().map(|ejection| SavedEjection {
+            remaining: ejection.until.saturating_duration_since(now),
+            length: self.last_ejection.map_or(Duration::ZERO, |(length, _)| length),
+            kind: ejection.kind,
+            reason: ejection.reason.clone(),
+        });
+        SavedHealth {
+            check_failure: self.check_failure.clone(),
+            wrong_time: self.wrong_time,
+            streak: self.streak,
+            ejection,
+        }
+    }
+
+    pub(super) fn load(saved: SavedHealth, now: Instant) -> Self {
+        let SavedHealth { check_failure, wrong_time, streak, ejection } = saved;
+        let mut health = Self { check_failure, wrong_time, streak, ..Self::default() };
+        if let Some(SavedEjection { remaining, length, kind, reason }) = ejection {
+            let until = now.checked_add(remaining).unwrap_or(now);
+            health.ejection = Some(Ejection { until, kind, reason });
+            health.last_ejection = Some((length, until));
+        }
+        health
     }
 }
 

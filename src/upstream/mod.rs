@@ -26,6 +26,7 @@ mod pick;
 mod pool;
 mod pool_state;
 mod retry_budget;
+mod saved;
 mod state;
 mod sticky;
 
@@ -42,4 +43,5 @@ pub use health::{CheckResult, FailureKind, Thresholds};
 pub use member::{ActiveGuard, Member};
 pub use pick::Fallback;
 pub use pool::{Pool, PoolContext, PoolId};
+pub use saved::SavedPool;
 pub use state::{DrainSource, Upstream};

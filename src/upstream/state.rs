@@ -18,6 +18,7 @@ use super::{
     down_signal::DownSignal,
     health::{CheckResult, FailureKind, Health, Thresholds},
     pool_state::PoolState,
+    saved::SavedHealth,
 };
 use crate::{
     config::{Endpoint, Passive},
@@ -131,10 +132,13 @@ impl Upstream {
     /// Returns who is draining the upstream. If both are, it returns the config, because an
     /// operator's `restore` cannot undo that.
     pub fn drain_source(&self) -> Option<DrainSource> {
-        let sources = self.drain_sources.load(Ordering::Relaxed);
         [DrainSource::Config, DrainSource::Operator]
             .into_iter()
-            .find(|&source| sources & source as u8 != 0)
+            .find(|&source| self.is_drained_by(source))
+    }
+
+    pub(super) fn is_drained_by(&self, source: DrainSource) -> bool {
+        self.drain_sources.load(Ordering::Relaxed) & source as u8 != 0
     }
 
     /// Records whether `source` wants the upstream drained. It drains while any source does.
@@ -163,6 +167,11 @@ impl Upstream {
     /// Returns how long the upstream has been up, down or draining.
     pub fn time_in_state(&self) -> Duration {
         self.changed.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
+    }
+
+    pub(super) fn set_time_in_state(&self, time: Duration, now: Instant) {
+        let changed = now.checked_sub(time).unwrap_or(now);
+        *self.changed.lock().unwrap_or_else(PoisonError::into_inner) = changed;
     }
 
     fn record_state_change(&self) {
@@ -259,6 +268,16 @@ impl Upstream {
 
     pub fn report_checks_ended(&self) {
         self.update("its checks are turned off", Health::handle_checks_ended);
+    }
+
+    pub(super) fn save_health(&self, now: Instant) -> SavedHealth {
+        self.health().save(now)
+    }
+
+    pub(super) fn load_health(&self, saved: SavedHealth, now: Instant) {
+        self.update("it was up before the upgrade", |health| *health = Health::load(saved, now));
+        // The end of an ejection may have moved, even if the upstream was down already.
+        self.went_down.notify_one();
     }
 
     /// Ends each ejection when it expires. Never returns.

@@ -14,6 +14,7 @@ mod access_logs;
 mod admin;
 mod allowed_sources;
 mod balancing;
+mod binary_upgrade;
 mod body_filters;
 mod buffering;
 mod cache;

@@ -143,7 +143,6 @@ fn quit_waits_for_a_request_and_term_does_not() {
             (home.serve(&mut home.nginx(&[])), HttpClient::connect(home.front));
         client.write("GET / HTTP/1.1\r\nHost: a\r\n\r\n");
         until("the request is under way", || upstream.requests() == 1);
-        process.signal(Signal::USR2);
         process.signal(signal);
         until("it takes no more", || is_refused(home.front));
         if is_answered {

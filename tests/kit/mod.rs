@@ -19,6 +19,7 @@ mod servers;
 mod tcp;
 pub mod tls;
 mod udp;
+mod upgrade;
 
 use std::time::{Duration, Instant};
 
@@ -35,6 +36,7 @@ pub use process::{Finished, Process};
 pub use servers::{NSD_KEY, Server, dnsperf_queries, find_tool, iperf3_bytes, tool, wrk_requests};
 pub use tcp::{BlackHole, TcpUpstream, connect, connect_from, greeting, is_refused, read_line};
 pub use udp::{Request, UdpClient, UdpUpstream};
+pub use upgrade::{Binary, Descendant, REAL_BINARY, Upgradable};
 
 /// The deadline of every wait. Only a failing test waits this long, so it allows for a very busy
 /// machine.

@@ -118,6 +118,13 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// Like [`Self::finish`], for a process whose output stays open in its descendants.
+    #[track_caller]
+    pub fn await_exit(&mut self) -> ExitStatus {
+        until("the process ends", || !self.is_running());
+        self.child.wait().unwrap()
+    }
+
     /// Waits for the process to end by itself.
     #[track_caller]
     pub fn finish(&mut self) -> Finished {

@@ -13,6 +13,7 @@
 mod kit;
 
 mod applications;
+mod binary_upgrade;
 mod browser;
 mod crowds;
 mod databases;

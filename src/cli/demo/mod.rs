@@ -12,8 +12,8 @@ use std::{
 use super::{
     error::Error,
     reload::{ReloadOn, Reloader},
-    run::Process,
-    signals::SignalStyle,
+    run::{Origin, Process},
+    upgrade::Procedure,
 };
 use crate::{loader::ConfigInput, net::inherited::Inherited};
 
@@ -61,7 +61,8 @@ upstreams = ["{}", "{}"]
     )?;
 
     let initial = Reloader::start(ConfigInput::from_path(&path), ReloadOn::FileChange)?;
-    let process = Process::with_file(initial, Inherited::default()).await?;
+    let origin = Origin::Fresh(Inherited::default());
+    let process = Process::with_file(initial, origin, Procedure::Unsupported).await?;
     let path = path.display();
     let b_http = b.http;
     writeln!(
@@ -90,7 +91,7 @@ evenkeel is balancing two built-in upstreams, a and b. In another terminal:
 Ctrl-C stops it.
 "
     )?;
-    process.serve(SignalStyle::Native).await
+    process.serve().await
 }
 
 /// Returns ports that are free for both TCP and UDP: each `preferred` one, or another if it is in use.

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::stdio;
 
-use crate::config::Config;
+use crate::{cli::binary, config::Config};
 
 /// Returns whether this process is the child that [`start`] has spawned.
 pub fn is_daemon() -> bool {
@@ -26,7 +26,7 @@ pub fn start(config: &Config) -> io::Result<ExitCode> {
     // If the config names no log file, its access log would go to the terminal forever.
     let names_log =
         config.rule_blocks().any(|block| block.rules.logs().any(|log| log.path.is_some()));
-    let mut daemon = Command::new(std::env::current_exe()?)
+    let mut daemon = Command::new(binary::path()?)
         .arg0("nginx")
         .args(std::env::args_os().skip(1))
         .env(DAEMON_VARIABLE, "1")

@@ -4,7 +4,6 @@
 mod container;
 mod daemon;
 mod flags;
-mod pid_file;
 mod templates;
 
 use std::{
@@ -17,21 +16,23 @@ use std::{
 use clap::{Parser, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
-use self::{flags::Flags, pid_file::PidFile, templates::TempExpansion};
+use self::{flags::Flags, templates::TempExpansion};
 use super::{
     args,
     control_thread::on_control_thread,
     error::Error,
     log::{self, Log},
+    pid_file::PidFile,
     reload::{self, ReloadOn, Reloader},
-    run::Process,
-    signals::{self, ReopenSignals, SignalStyle},
-    systemd, user,
+    run::{Origin, Process},
+    signals::ReopenSignals,
+    systemd,
+    upgrade::{self, Procedure},
+    user,
 };
 use crate::{
     config::PortPolicy,
     loader::{ConfigInput, ConfigSource},
-    net::inherited::Inherited,
     nginx::{CONFIGURE_ARGUMENTS, ProcessSettings, VERSION},
     observe::LogTarget,
 };
@@ -59,7 +60,7 @@ pub fn main() -> ExitCode {
         }
         _ if flags.test || flags.dump => test(&flags),
         Some(name) => send(&flags, name),
-        None => start(&flags),
+        None => start(&flags).inspect_err(|error| upgrade::report_failure(error)),
     };
     outcome.unwrap_or_else(|error| {
         let _ = io::stderr().write_all(emerg_lines(&error).as_bytes());
@@ -141,21 +142,24 @@ fn send(flags: &Flags, name: flags::SignalName) -> Result<ExitCode, Error> {
 /// Starts the balancer, in this process or as a daemon.
 fn start(flags: &Flags) -> Result<ExitCode, Error> {
     // This modifies the environment, so it must run before the first thread is started.
-    let sockets = systemd::sockets()?;
-    templates::expand_at_start();
+    let origin = Origin::find(systemd::sockets()?)?;
+    // An upgrade keeps the results of the templates, as a reload does.
+    if !origin.is_upgrade() {
+        templates::expand_at_start();
+    }
     let input = flags.input(templates::stream_files());
     let source = input.read()?;
     let config = source.parse(PortPolicy::Fixed)?;
     let settings = settings(&source);
-    if settings.is_daemon && !daemon::is_daemon() {
+    if settings.is_daemon && !daemon::is_daemon() && !origin.is_upgrade() {
         return Ok(daemon::start(&config)?);
     }
     let level = log_level(&settings);
     let target = log_target(flags, &settings);
-    // A daemon is started by the binary's real name, so `pgrep nginx` would not find it otherwise.
+    // The binary's file may have another name, and `pgrep nginx` would not find the process then.
     rustix::thread::set_name(c"nginx").map_err(io::Error::from)?;
     let pid_file = PidFile::draft(&settings);
-    let warning = user::switch(&source, &config)?;
+    let warning = if origin.is_upgrade() { None } else { user::switch(&source, &config)? };
     // `serve` reads the config again, so these need not take memory while it runs.
     drop(source);
     drop(config);
@@ -163,7 +167,7 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     if let Some(warning) = warning {
         tracing::warn!("{warning}");
     }
-    let outcome = on_control_thread(serve(input, pid_file, sockets, &log));
+    let outcome = on_control_thread(serve(input, pid_file, origin, &log));
     // The caller prints the error to stderr. A log file needs its own copy.
     if let (Err(error), LogTarget::File(_)) = (&outcome, &target) {
         tracing::error!("{error}");
@@ -176,7 +180,7 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
 async fn serve(
     input: ConfigInput,
     pid_file: PidFile,
-    sockets: Inherited,
+    origin: Origin,
     log: &Log,
 ) -> Result<(), Error> {
     let initial = Reloader::start(
@@ -185,10 +189,12 @@ async fn serve(
     )?;
     reload::log_warnings(&initial.source);
     let mut reopen = ReopenSignals::install()?;
-    signals::ignore_sigusr2()?;
-    let process = Process::with_file(initial, sockets).await?;
-    pid_file.publish();
-    daemon::notify_ready()?;
+    let is_upgrade = origin.is_upgrade();
+    let process = Process::with_file(initial, origin, Procedure::Nginx(pid_file)).await?;
+    // The old process of an upgrade has left the terminal already.
+    if !is_upgrade {
+        daemon::notify_ready()?;
+    }
     let reopen_on_signal = async {
         loop {
             reopen.next().await;
@@ -196,7 +202,7 @@ async fn serve(
         }
     };
     tokio::select! {
-        outcome = process.serve(SignalStyle::Nginx) => outcome,
+        outcome = process.serve() => outcome,
         () = reopen_on_signal => Ok(()),
     }
 }

@@ -40,8 +40,17 @@ impl UpstreamSocket {
         address: SocketAddr,
         client: Option<ClientId>,
     ) -> Result<Self, DialError> {
-        let upstream = UpstreamId(HASHER.hash_one((address.ip().to_canonical(), address.port())));
+        let upstream = UpstreamId::of(address);
         PortSearch { options, address, upstream, client, now: Instant::now() }.run()
+    }
+
+    /// Wraps a socket that is connected already, and keeps the datagrams that wait in it.
+    pub fn from_connected(socket: Socket, client: Option<ClientId>) -> io::Result<Self> {
+        let address = socket.peer_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
+        let upstream = UpstreamId::of(address);
+        let port = socket.local_addr()?.as_socket().map_or(0, |local| local.port());
+        quarantine().try_take(upstream, port, client, Instant::now());
+        Ok(Self { socket, upstream, port, client, reserved_until: None })
     }
 
     /// Records that a datagram which may get a reply was sent at `now`.
@@ -69,6 +78,12 @@ impl Drop for UpstreamSocket {
 impl AsFd for UpstreamSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+impl UpstreamId {
+    fn of(address: SocketAddr) -> Self {
+        Self(HASHER.hash_one((address.ip().to_canonical(), address.port())))
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Client {
     /// The sender and the local address that it used. Replies go back this way.
     pub path: ReturnPath,
     /// The addresses in the PROXY header, if there was one and its sender is trusted.
-    proxy_header: Option<AddressPair>,
+    pub(super) proxy_header: Option<AddressPair>,
 }
 
 /// A client's datagram, without any PROXY header.

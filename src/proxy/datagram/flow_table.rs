@@ -25,6 +25,13 @@ pub struct FlowTable<K, F, S = RandomState> {
     next_token: u64,
 }
 
+/// Whether a flow is the one that its key leads to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attachment {
+    Attached,
+    Detached,
+}
+
 struct FlowEntry<K, F> {
     key: K,
     flow: F,
@@ -47,9 +54,15 @@ impl<K: Copy + Eq + Hash, F, S: BuildHasher + Default> FlowTable<K, F, S> {
 
     /// Adds a flow, and detaches the flow that had its key, if any.
     pub fn insert(&mut self, key: K, flow: F, now: Instant) -> SocketToken {
+        let token = self.insert_detached(key, flow, now);
+        self.tokens.insert(key, token);
+        token
+    }
+
+    /// Adds a flow that only carries replies.
+    pub fn insert_detached(&mut self, key: K, flow: F, now: Instant) -> SocketToken {
         let token = self.next_token();
         self.next_token += 1;
-        self.tokens.insert(key, token);
         self.flows.insert(token, FlowEntry { key, flow, last_used: now });
         token
     }
@@ -86,6 +99,16 @@ impl<K: Copy + Eq + Hash, F, S: BuildHasher + Default> FlowTable<K, F, S> {
     /// Removes the least recently used flow.
     pub fn remove_oldest(&mut self) -> Option<F> {
         self.remove(*self.flows.front()?.0)
+    }
+
+    /// Removes all flows, and returns each with the time of its last use, least recent first.
+    pub fn drain(&mut self) -> impl Iterator<Item = (K, Attachment, F, Instant)> + use<K, F, S> {
+        let tokens = std::mem::take(&mut self.tokens);
+        std::mem::take(&mut self.flows).into_iter().map(move |(token, entry)| {
+            let is_attached = tokens.get(&entry.key) == Some(&token);
+            let attachment = if is_attached { Attachment::Attached } else { Attachment::Detached };
+            (entry.key, attachment, entry.flow, entry.last_used)
+        })
     }
 
     /// Returns when the least recently used flow was last used.

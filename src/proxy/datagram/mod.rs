@@ -9,6 +9,7 @@ mod client;
 mod context;
 pub(super) mod flow_limit;
 pub mod flow_table;
+mod handover;
 pub mod pending;
 pub(super) mod shared_sockets;
 
@@ -16,6 +17,7 @@ use std::{
     future::poll_fn,
     io,
     net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
     pin::pin,
     rc::Rc,
     sync::Arc,
@@ -25,12 +27,16 @@ use std::{
 
 use socket2::Socket;
 
-pub use self::flow_limit::FlowLimit;
-use self::flow_limit::LimitHandle;
 pub(super) use self::{
     client::{Client, Request},
     context::PollContext,
+    handover::SavedKey,
 };
+pub use self::{
+    flow_limit::FlowLimit,
+    handover::{DetachedFlow, SavedFlow},
+};
+use self::{flow_limit::LimitHandle, handover::Orders};
 use super::{Listener, LiveListener};
 use crate::{
     config::Protocol,
@@ -48,9 +54,10 @@ pub struct Sockets {
     /// The address that the listening socket is bound to.
     pub(super) bound: SocketAddr,
     clients: ClientSocket,
-    upstreams: SocketSet,
+    pub(super) upstreams: SocketSet,
     /// Shared with the other workers.
     flow_limit: Arc<FlowLimit>,
+    orders: Orders,
 }
 
 impl Sockets {
@@ -61,7 +68,15 @@ impl Sockets {
             clients: ClientSocket::new(socket)?,
             upstreams: SocketSet::new()?,
             flow_limit,
+            orders: Orders::default(),
         })
+    }
+}
+
+/// Gives the listening socket.
+impl AsFd for Sockets {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.clients.as_fd()
     }
 }
 
@@ -89,6 +104,15 @@ pub(super) trait Forwarder {
 
     /// Returns how many datagrams the kernel has dropped on upstream sockets since the last call.
     fn take_kernel_drops(&mut self) -> u64;
+
+    /// Gives up the flows that have to move to the other process of an upgrade. A protocol that
+    /// balances each request separately has none.
+    fn detach_flows(&mut self, _context: PollContext<'_>) -> Vec<DetachedFlow> {
+        Vec::new()
+    }
+
+    /// Takes over flows that [`Self::detach_flows`] has returned, in this process or another.
+    fn attach_flows(&mut self, _context: PollContext<'_>, _flows: Vec<DetachedFlow>) {}
 }
 
 /// Runs the receive loop until the listener is closing and no more replies are expected.
@@ -98,6 +122,7 @@ pub(super) async fn serve<F: Forwarder>(
     new_forwarder: impl FnOnce(LimitHandle) -> F,
 ) {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    sockets.orders.register(waker.clone());
     let limit = sockets.flow_limit.join(waker);
     let forwarder = new_forwarder(limit);
     let mut driver =
@@ -106,25 +131,28 @@ pub(super) async fn serve<F: Forwarder>(
     let mut timer = DeadlineTimer::new(sleep);
     let poll = |cx: &mut Context<'_>| {
         let listener = live.get();
-        let drain_deadline = live.closing_since().map(|since| since + DRAIN_TIMEOUT);
+        let drain_deadline =
+            live.closing_since().map(|since| since + drain_timeout(&sockets, &listener));
+        let reads_requests = drain_deadline.is_none() && !sockets.orders.is_paused();
         driver.size_buffers(&sockets, &listener);
         let start = Instant::now();
         let mut now = start;
         for _ in 0..ROUNDS_PER_POLL {
             let context =
                 PollContext { listener: &listener, pool: &listener.pool, sockets: &sockets, now };
+            sockets.orders.carry_out(&mut driver.forwarder, context);
             let busy = with_recv_batch(|batch| {
                 // Replies go first, because dropping one wastes the work spent on its request.
                 let got_replies = driver.poll_replies(cx, context, batch).is_ready();
                 let got_requests =
-                    drain_deadline.is_none() && driver.poll_requests(cx, context, batch).is_ready();
+                    reads_requests && driver.poll_requests(cx, context, batch).is_ready();
                 got_replies || got_requests
             });
             if busy {
                 driver.next_drop_check.get_or_insert(context.now + DROP_CHECK_INTERVAL);
             }
             let due = driver.handle_time(context);
-            if drain_deadline.is_some_and(|deadline| driver.is_drained(deadline, now)) {
+            if drain_deadline.is_some_and(|deadline| driver.is_drained(context, deadline)) {
                 driver.expire_open_queries(context);
                 return Poll::Ready(());
             }
@@ -216,8 +244,9 @@ impl<F: Forwarder> Driver<F> {
     }
 
     /// Returns whether a closing listener can stop waiting for replies.
-    fn is_drained(&self, deadline: Instant, now: Instant) -> bool {
-        let recently = now.checked_sub(DRAIN_TIMEOUT).unwrap_or(now);
+    fn is_drained(&self, context: PollContext<'_>, deadline: Instant) -> bool {
+        let PollContext { sockets, listener, now, .. } = context;
+        let recently = now.checked_sub(drain_timeout(sockets, listener)).unwrap_or(now);
         deadline <= now || !self.forwarder.awaits_reply(recently)
     }
 
@@ -238,6 +267,16 @@ impl<F: Forwarder> Driver<F> {
         {
             warn_throttled!(listener = %listener.name, "{capped}");
         }
+    }
+}
+
+/// Returns how long a closing listener waits for replies. While it is paused, another process
+/// serves the socket, so a longer wait delays no client.
+fn drain_timeout(sockets: &Sockets, listener: &Listener) -> Duration {
+    if sockets.orders.is_paused() {
+        listener.config.response_timeout().max(DRAIN_TIMEOUT)
+    } else {
+        DRAIN_TIMEOUT
     }
 }
 

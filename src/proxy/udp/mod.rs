@@ -7,6 +7,7 @@
 
 mod admission;
 mod forward;
+mod handover;
 mod select;
 mod state;
 
@@ -18,7 +19,7 @@ use self::{
     state::{FlowState, Settings},
 };
 use super::datagram::{
-    CLOSES_PER_ROUND, Client, Forwarder, PollContext, Request, earliest,
+    CLOSES_PER_ROUND, Client, DetachedFlow, Forwarder, PollContext, Request, earliest,
     flow_limit::{FlowPermit, LimitHandle},
     flow_table::FlowTable,
 };
@@ -204,6 +205,14 @@ impl Forwarder for Flows {
 
     fn take_kernel_drops(&mut self) -> u64 {
         std::mem::take(&mut self.kernel_drops)
+    }
+
+    fn detach_flows(&mut self, context: PollContext<'_>) -> Vec<DetachedFlow> {
+        self.detach_all(context)
+    }
+
+    fn attach_flows(&mut self, context: PollContext<'_>, flows: Vec<DetachedFlow>) {
+        self.attach_all(context, flows);
     }
 }
 

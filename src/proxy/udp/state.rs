@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config::{self, Bounded};
+use crate::{
+    config::{self, Bounded},
+    proxy::datagram::SavedFlow,
+};
 
 /// The listener's settings of the same names. They are passed to each call, because a reload can
 /// change them while a flow is open.
@@ -46,6 +49,13 @@ enum ReplyWait {
 }
 
 impl FlowState {
+    /// Returns the state of a flow that was handed over. A reply that is outstanding has no
+    /// deadline until the client sends again.
+    pub fn resumed(saved: &SavedFlow) -> Self {
+        let waiting = if saved.awaits_reply { ReplyWait::WithoutDeadline } else { ReplyWait::No };
+        Self { requests: saved.requests, replies: saved.replies, waiting }
+    }
+
     pub fn requests(&self) -> u64 {
         self.requests
     }

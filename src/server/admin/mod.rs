@@ -9,7 +9,10 @@ mod history;
 mod page;
 mod purge;
 
-use std::{convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc,
+    time::Duration,
+};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -19,7 +22,7 @@ use tokio::sync::Semaphore;
 use self::handler::{Authorization, Handler};
 use super::{State, accept};
 use crate::{
-    config::{self, KeyPath, ListenAddress, Problem, SocketKey},
+    config::{self, KeyPath, ListenAddress, Problem, SocketKey, Transport},
     net::{
         accept::AcceptQueue,
         inherited::Inherited,
@@ -27,49 +30,85 @@ use crate::{
         stream::Stream,
         unix::SocketFile,
     },
-    runtime::{self, SHORT_RESTART_DELAY, Task, restart_on_panic},
+    runtime::{self, SHORT_RESTART_DELAY, Task, TaskGroup, restart_on_panic},
 };
 
 #[derive(Default)]
 pub struct Admin {
     /// The bound addresses, with port 0 replaced by the port that the kernel chose.
     pub addresses: Vec<ListenAddress>,
-    queues: Vec<AcceptQueue>,
+    queues: Vec<Rc<AcceptQueue>>,
     files: Vec<SocketFile>,
     tasks: Vec<Task>,
+    connections: Rc<TaskGroup>,
 }
 
 impl Admin {
     /// Binds the admin sockets. No request is answered until [`Self::serve`] is called.
-    pub fn bind(config: Option<&config::Admin>, inherited: &Inherited) -> Result<Self, Problem> {
+    /// `handed` has the admin sockets of the process before an upgrade.
+    pub fn bind(
+        config: Option<&config::Admin>,
+        inherited: &Inherited,
+        mut handed: HashMap<SocketKey, Socket>,
+    ) -> Result<Self, Problem> {
         let mut admin = Self::default();
         for key in config.into_iter().flat_map(config::Admin::sockets) {
             admin
-                .add(&key, inherited)
+                .add(&key, inherited, handed.remove(&key))
                 .map_err(|error| KeyPath::of("admin").key("listen").problem(error.to_string()))?;
         }
         Ok(admin)
     }
 
     pub fn serve(&mut self, state: &Arc<State>) {
-        if self.queues.is_empty() {
+        if self.queues.is_empty() || !self.tasks.is_empty() {
             return;
         }
         let handler = Rc::new(Handler::new(state.clone()));
         self.tasks.push(Task::spawn(handler.clone().keep_history()));
-        for (queue, address) in self.queues.drain(..).zip(&self.addresses) {
+        for (queue, address) in self.queues.iter().cloned().zip(&self.addresses) {
             let authorization =
                 if is_private(address) { Authorization::FileMode } else { Authorization::Token };
             let handler = handler.clone();
-            let accept = async move || accept_all(&queue, authorization, &handler).await;
+            let connections = self.connections.clone();
+            let accept =
+                async move || accept_all(&queue, authorization, &handler, &connections).await;
             self.tasks.push(Task::spawn(restart_on_panic(SHORT_RESTART_DELAY, accept)));
             tracing::info!(listen = %address, "admin is listening");
         }
     }
 
-    /// Adds the inherited sockets for `key`, or binds a new one if there are none.
-    fn add(&mut self, key: &SocketKey, inherited: &Inherited) -> Result<(), BindError> {
+    /// Stops accepting until [`Self::serve`] is called again, and waits briefly for the requests
+    /// that are under way.
+    pub async fn pause(&mut self) {
+        self.tasks.clear();
+        let _ = tokio::time::timeout(PAUSE_TIMEOUT, self.connections.until_empty()).await;
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = (SocketKey, &AcceptQueue)> {
+        self.addresses.iter().zip(&self.queues).map(|(address, queue)| {
+            (SocketKey { transport: Transport::Tcp, address: address.clone() }, &**queue)
+        })
+    }
+
+    pub fn files(&mut self) -> impl Iterator<Item = &mut SocketFile> {
+        self.files.iter_mut()
+    }
+
+    /// Adds the `handed` socket or the inherited ones for `key`, or binds one if there are none.
+    fn add(
+        &mut self,
+        key: &SocketKey,
+        inherited: &Inherited,
+        handed: Option<Socket>,
+    ) -> Result<(), BindError> {
         let failed = |cause| BindError { key: key.clone(), cause };
+        if let Some(socket) = handed {
+            if let ListenAddress::Unix(path) = &key.address {
+                self.files.push(SocketFile::shared(path));
+            }
+            return self.add_socket(&key.address, socket).map_err(failed);
+        }
         let duplicates: Vec<_> = inherited
             .within(key)
             .map(|(inherited_key, socket)| socket.try_clone().map(|socket| (inherited_key, socket)))
@@ -90,7 +129,7 @@ impl Admin {
     fn add_socket(&mut self, address: &ListenAddress, socket: Socket) -> std::io::Result<()> {
         let port = socket.local_addr()?.as_socket().map_or(0, |local| local.port());
         self.addresses.push(address.with_port(port));
-        self.queues.push(AcceptQueue::new(socket)?);
+        self.queues.push(Rc::new(AcceptQueue::new(socket)?));
         Ok(())
     }
 }
@@ -102,11 +141,17 @@ fn is_private(address: &ListenAddress) -> bool {
     path.as_path().metadata().is_ok_and(|file| file.mode() & libc::S_IWOTH == 0)
 }
 
-async fn accept_all(queue: &AcceptQueue, authorization: Authorization, handler: &Rc<Handler>) {
+async fn accept_all(
+    queue: &AcceptQueue,
+    authorization: Authorization,
+    handler: &Rc<Handler>,
+    connections: &Rc<TaskGroup>,
+) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(slot) = slots.clone().acquire_owned().await {
         let Ok(stream) = Stream::new(accept::next(queue).await.socket) else { continue };
         let handler = handler.clone();
+        let member = connections.join();
         runtime::spawn(async move {
             let service = service_fn(|request| async {
                 Ok::<_, Infallible>(handler.respond(request, authorization).await)
@@ -122,6 +167,7 @@ async fn accept_all(queue: &AcceptQueue, authorization: Authorization, handler: 
             let connection = builder.serve_connection(TokioIo::new(stream), service);
             let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
             drop(slot);
+            drop(member);
         });
     }
 }
@@ -129,6 +175,10 @@ async fn accept_all(queue: &AcceptQueue, authorization: Authorization, handler: 
 /// Limits the descriptors and memory that admin clients can take. It applies to each address
 /// separately, so that a flood on the TCP port cannot lock an operator out of the Unix socket.
 const MAX_CONNECTIONS: usize = 256;
+
+/// How long an upgrade waits for admin requests. Nearly all take milliseconds, and new ones wait
+/// meanwhile. A slower one is still answered while the old process drains.
+const PAUSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Frees the slot of a client that connects and sends no request. Real clients send theirs at once.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);

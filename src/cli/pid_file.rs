@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -23,8 +24,7 @@ impl PidFile {
     pub fn draft(settings: &ProcessSettings) -> Self {
         let path = path(settings).to_owned();
         let draft = path.with_added_extension(std::process::id().to_string());
-        // The rename must not replace a symlink, or a device such as /dev/null.
-        if path.symlink_metadata().map_or(true, |file| file.is_file()) {
+        if is_replaceable(&path) {
             let _ = fs::File::create_new(&draft)
                 .and_then(|mut file| writeln!(file, "{}", std::process::id()));
         }
@@ -44,6 +44,53 @@ impl PidFile {
         }
     }
 
+    /// Renames the pid file as an upgrade begins, so that the new process can write its own.
+    pub fn move_to_oldbin(&self) {
+        if !names_this_process(&self.path) {
+            return;
+        }
+        let oldbin = self.oldbin();
+        let moved = if is_replaceable(&self.path) {
+            fs::rename(&self.path, &oldbin)
+        } else {
+            fs::File::create_new(&oldbin)
+                .and_then(|mut file| writeln!(file, "{}", std::process::id()))
+        };
+        if let Err(error) = moved {
+            tracing::warn!("cannot write {}: {error}", oldbin.display());
+        }
+    }
+
+    /// Undoes [`Self::move_to_oldbin`], after the new process has failed or stopped.
+    pub fn move_back(&self) {
+        let oldbin = self.oldbin();
+        let has_oldbin = names_this_process(&oldbin);
+        if has_oldbin && is_replaceable(&self.path) && fs::rename(&oldbin, &self.path).is_ok() {
+            return;
+        }
+        if has_oldbin {
+            let _ = fs::remove_file(oldbin);
+        }
+        self.publish();
+    }
+
+    /// Gives the new process the pid file that this one has renamed, if that belongs to another
+    /// user. A process that `user` has switched cannot create a file that belongs to root.
+    fn pass_on_oldbin(&self) -> io::Result<()> {
+        let oldbin = self.oldbin();
+        let current = self.path.symlink_metadata()?;
+        if current.is_file() && current.uid() != oldbin.symlink_metadata()?.uid() {
+            let pid = read_pid(&self.path)?;
+            fs::write(&oldbin, format!("{}\n", pid.as_raw_nonzero()))?;
+            fs::rename(oldbin, &self.path)?;
+        }
+        Ok(())
+    }
+
+    fn oldbin(&self) -> PathBuf {
+        self.path.with_added_extension("oldbin")
+    }
+
     /// Sends `signal` to the process that the pid file names.
     pub fn signal(settings: &ProcessSettings, signal: Signal) -> io::Result<()> {
         let path = path(settings);
@@ -58,12 +105,24 @@ impl Drop for PidFile {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.draft);
         // A new process may have replaced the pid file while this one was shutting down.
-        if fs::read_to_string(&self.path)
-            .is_ok_and(|pid| pid.trim().parse() == Ok(std::process::id()))
-        {
+        if names_this_process(&self.path) {
             let _ = fs::remove_file(&self.path);
         }
+        if names_this_process(&self.oldbin()) {
+            let _ = self.pass_on_oldbin();
+            let _ = fs::remove_file(self.oldbin());
+        }
     }
+}
+
+/// Returns whether a file may be renamed to `path`. That must not replace a symlink, or a device
+/// such as /dev/null.
+fn is_replaceable(path: &Path) -> bool {
+    path.symlink_metadata().map_or(true, |file| file.is_file())
+}
+
+fn names_this_process(path: &Path) -> bool {
+    path.is_file() && read_pid(path).is_ok_and(|pid| pid == rustix::process::getpid())
 }
 
 fn read_pid(path: &Path) -> io::Result<Pid> {

@@ -1,0 +1,235 @@
+//! What a server gives to the other process of an upgrade, and how it takes the same from one.
+//!
+//! The new process starts on copies of the listening sockets, but reads none of them. Until it
+//! does, it can fail without any client noticing. The sockets never close, so their queues lose
+//! nothing.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    os::fd::AsFd,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+
+use super::{
+    Server, StartError, StopMode,
+    worker::{Command, FlowsBySocket, Intake, SocketId},
+};
+use crate::{
+    config::{Name, SocketKey},
+    loader::LoadedConfig,
+    net::inherited::Inherited,
+    tls::TicketKeys,
+    upstream::SavedPool,
+};
+
+/// A copy of a listening socket, for the new process.
+pub struct HandedSocket {
+    pub role: SocketRole,
+    pub key: SocketKey,
+    pub socket: Socket,
+}
+
+/// What a listening socket is for. The names are part of the handover format.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SocketRole {
+    /// It was bound for us, for example by systemd.
+    Inherited,
+    Admin,
+    Listener,
+}
+
+/// What outlives a process besides its sockets. The fields are part of the handover format.
+#[derive(Serialize, Deserialize)]
+pub struct SavedState {
+    pools: HashMap<Name, SavedPool>,
+    ticket_keys: Option<TicketKeys>,
+}
+
+impl Server {
+    /// Starts on the sockets of another process, and binds those that the config adds. Nothing is
+    /// served until [`Self::resume`] is called.
+    pub async fn start_paused(
+        loaded: LoadedConfig,
+        sockets: Vec<HandedSocket>,
+    ) -> Result<Self, StartError> {
+        let mut inherited = Inherited::default();
+        let mut admin = HashMap::new();
+        let mut groups = HashMap::<_, Vec<_>>::new();
+        for HandedSocket { role, key, socket } in sockets {
+            match role {
+                SocketRole::Inherited => inherited.add(socket).map_err(StartError::Handover)?,
+                SocketRole::Admin => drop(admin.insert(key, socket)),
+                SocketRole::Listener => groups.entry(key).or_default().push(socket),
+            }
+        }
+        let mut server = Self::without_config(&loaded.config, inherited, admin)?;
+        server.set_intake(Intake::Nothing, FlowsBySocket::new()).await;
+        match server.apply_on(loaded, groups).await {
+            Ok(()) => Ok(server),
+            Err(error) => {
+                server.stop(StopMode::Fast);
+                Err(error)
+            }
+        }
+    }
+
+    /// Applies the first config, as if `groups` had been bound for an earlier one.
+    async fn apply_on(
+        &mut self,
+        loaded: LoadedConfig,
+        groups: HashMap<SocketKey, Vec<Socket>>,
+    ) -> Result<(), StartError> {
+        self.listen_sockets.expect_handed(&groups);
+        self.apply(loaded).await.map_err(StartError::Config)?;
+        let adopted = self.listen_sockets.adopt_handed(groups, &self.workers);
+        let mut changes = adopted.map_err(StartError::Handover)?;
+        self.workers.broadcast(|worker| Command::Reload(changes.take_opened(worker))).await;
+        Ok(())
+    }
+
+    /// Waits until the readiness check would pass, which takes the mandatory first health checks.
+    pub async fn until_ready(&self) {
+        while self.state.unchecked_pool().is_some() {
+            tokio::time::sleep(READINESS_POLL_INTERVAL).await;
+        }
+    }
+
+    /// Returns one copy of each listening socket.
+    pub async fn copy_sockets(&self) -> io::Result<Vec<HandedSocket>> {
+        let mut copies = Vec::new();
+        for (key, socket) in self.listen_sockets.inherited().sockets() {
+            copies.push((SocketRole::Inherited, key.clone(), socket.try_clone()?));
+        }
+        for (key, queue) in self.admin.sockets() {
+            copies.push((SocketRole::Admin, key, queue.as_fd().try_clone_to_owned()?.into()));
+        }
+        for of_worker in self.workers.ask(Command::CopySockets).await {
+            let sockets = of_worker?.into_iter();
+            copies.extend(sockets.map(|(key, socket)| (SocketRole::Listener, key, socket)));
+        }
+        // Workers share a Unix socket and an inherited one, and the first copy has the right role.
+        let mut seen = HashSet::new();
+        let mut sockets = Vec::new();
+        for (role, key, socket) in copies {
+            if seen.insert(SocketId::of(&socket)?) {
+                sockets.push(HandedSocket { role, key, socket });
+            }
+        }
+        Ok(sockets)
+    }
+
+    pub fn open_flows(&self) -> u64 {
+        let snapshot = self.state.snapshot.load();
+        let listeners = snapshot.listeners.iter();
+        listeners.map(|listener| listener.counters.sum(|counters| counters.open_flows.get())).sum()
+    }
+
+    /// Returns the `user` setting that the process has started with.
+    pub fn user(&self) -> Option<&Name> {
+        self.startup_config.user.as_ref()
+    }
+
+    /// Stops adding files to the caches' directories.
+    pub fn release_caches(&self) {
+        self.state.snapshot.load().caches.values().for_each(|cache| cache.release_directory());
+    }
+
+    /// Undoes [`Self::release_caches`].
+    pub fn reclaim_caches(&self) {
+        self.state.snapshot.load().caches.values().for_each(|cache| cache.reclaim_directory());
+    }
+
+    /// Stops serving what only one process can serve at a time: the admin listener and UDP flows.
+    /// Returns what the other process needs to serve them. [`Self::resume`] undoes this.
+    pub async fn suspend(&mut self) -> (SavedState, FlowsBySocket) {
+        self.release_caches();
+        // The admin listener goes first, so that no drain is ordered after the state is saved.
+        self.admin.pause().await;
+        let now = Instant::now();
+        let snapshot = self.state.snapshot.load_full();
+        let pools = snapshot.pools.iter().map(|(name, pool)| (name.clone(), pool.save(now)));
+        let state = SavedState { pools: pools.collect(), ticket_keys: TicketKeys::in_use() };
+        (state, self.set_intake(Intake::AllButFlows, FlowsBySocket::new()).await)
+    }
+
+    /// Takes over the state of the other process, for the pools and upstreams that both have.
+    pub fn load_state(&self, SavedState { pools, ticket_keys }: SavedState) {
+        let now = Instant::now();
+        let snapshot = self.state.snapshot.load();
+        for (name, saved) in pools {
+            if let Some(pool) = snapshot.pools.get(&name) {
+                pool.load(saved, now);
+            }
+        }
+        if let Some(keys) = ticket_keys {
+            keys.install();
+        }
+    }
+
+    /// Serves everything, `flows` included. A flow ends if the config has no use for its listening
+    /// socket.
+    pub async fn resume(&mut self, flows: FlowsBySocket) {
+        self.set_intake(Intake::Everything, flows).await;
+        self.admin.serve(&self.state);
+        self.reclaim_caches();
+    }
+
+    /// Makes a suspended server leave all new clients to the other process. Its HTTP and DNS
+    /// connections close as they do when their listener is removed.
+    pub async fn stop_accepting(&self) {
+        self.set_intake(Intake::Nothing, FlowsBySocket::new()).await;
+    }
+
+    /// Undoes [`Self::stop_accepting`].
+    pub async fn accept_again(&self) {
+        self.set_intake(Intake::AllButFlows, FlowsBySocket::new()).await;
+    }
+
+    /// Returns the paths of the Unix sockets that this process, or one before it, has bound.
+    pub fn socket_files(&mut self) -> Vec<PathBuf> {
+        let files = self.listen_sockets.files().chain(self.admin.files());
+        files.map(|file| file.path().to_owned()).collect()
+    }
+
+    /// Keeps this process from removing the socket files at `paths`.
+    pub fn share_socket_files(&mut self, paths: &[PathBuf]) {
+        for file in self.listen_sockets.files().chain(self.admin.files()) {
+            file.is_shared |= paths.iter().any(|path| path == file.path());
+        }
+    }
+
+    /// Does what had to wait until the old process could no longer take the sockets back: takes
+    /// charge of their files, and binds sockets for the workers that the old process did not have.
+    pub async fn complete_upgrade(&mut self) {
+        for file in self.listen_sockets.files().chain(self.admin.files()) {
+            file.is_shared = false;
+        }
+        let snapshot = self.state.snapshot.load_full();
+        let mut changes = self.listen_sockets.bind_for_added_workers(&snapshot, &self.workers);
+        self.workers.broadcast(|worker| Command::Reload(changes.take_opened(worker))).await;
+    }
+
+    /// Like [`Self::drain`], for a suspended server. The other process serves the new clients, so
+    /// there is no delay, and the readiness check is that process's to answer.
+    pub async fn drain_after_upgrade(&self) {
+        self.stop_accepting().await;
+        self.drain_workers().await;
+    }
+
+    /// Offers `flows` to the workers, and returns the flows that they have not taken or have given
+    /// up.
+    async fn set_intake(&self, intake: Intake, flows: FlowsBySocket) -> FlowsBySocket {
+        let flows = Arc::new(Mutex::new(flows));
+        self.workers.broadcast(|_| Command::SetIntake(intake, flows.clone())).await;
+        std::mem::take(&mut flows.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// It is short beside the time that a new process takes to start.
+const READINESS_POLL_INTERVAL: Duration = Duration::from_millis(10);

@@ -38,7 +38,10 @@ impl Session {
             Builtin::PeerIp => write_ip(into, ip(peer)),
             Builtin::PeerPort => write_number(into, port(peer)?),
             Builtin::Listener => write_display(into, &self.listener_context.listener),
-            Builtin::ListenerIp => write_display(into, ip(local)),
+            Builtin::ListenerIp => {
+                ip::write(ip(local), into);
+                Some(())
+            }
             Builtin::ListenerPort => write_number(into, port(local)?),
             Builtin::Protocol => write_display(into, self.listener_context.protocol),
             Builtin::ProxyProtocolIp => write_display(into, ip(&proxy_header.as_ref()?.client)),

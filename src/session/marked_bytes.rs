@@ -97,6 +97,12 @@ impl MarkedBytes {
 
 /// Percent-encodes a decoded path for use in a URL.
 pub fn encode_path(path: &[u8]) -> Vec<u8> {
+    if path
+        .iter()
+        .all(|&byte| byte.is_ascii_alphanumeric() || matches!(byte, b'/' | b'.' | b'-' | b'_'))
+    {
+        return path.to_vec();
+    }
     MarkedBytes::decoded(path).into_url(QueryValues::Encoded)
 }
 

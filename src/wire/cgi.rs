@@ -110,8 +110,8 @@ impl ParamWriter {
 /// FastCGI and uwsgi give lengths in 16 bits.
 const MAX_CONTENT: usize = u16::MAX as usize;
 
-/// Enough for the standard parameters and a browser's headers.
-const USUAL_SIZE: usize = 1536;
+/// Enough for the standard parameters and a few headers. The allocator is fastest up to this size.
+const USUAL_SIZE: usize = 1024;
 
 #[cfg(test)]
 mod tests {

@@ -205,7 +205,11 @@ impl<'a> RequestContext<'a> {
         if path::has_parent_segment(raw_path) {
             return Err(Failure::BAD_REQUEST);
         }
-        let path = self.decode_path(&[b"/", raw_path].concat())?.into_owned();
+        let mut absolute = Cow::from(raw_path);
+        if !raw_path.starts_with(b"/") {
+            absolute.to_mut().insert(0, b'/');
+        }
+        let path = self.decode_path(&absolute)?.into_owned();
         let request = self.request_mut();
         let kept = (old_query == OldQuery::Append).then(|| request.query());
         let queries: Vec<_> = parts.chain(kept).filter(|query| !query.is_empty()).collect();

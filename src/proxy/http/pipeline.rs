@@ -12,7 +12,10 @@ use super::{
     subrequest::{Subrequest, SubrequestFuture},
     transaction::Transaction,
 };
-use crate::{router::Handler, runtime::Timer};
+use crate::{
+    router::Handler,
+    runtime::{Timer, pin_in_box},
+};
 
 /// Returns the response to a client's request, or `None` if a rule says to close the connection
 /// without one. The caller sends the response. It must let the request go on without its client
@@ -66,11 +69,11 @@ async fn run_once(context: &mut RequestContext<'_>, start: Start) -> Outcome {
     // The rarer handlers are boxed to keep the future of a proxied request small.
     match &context.route.handler {
         Handler::Proxy(settings) => proxy::run(context, settings, None).await,
-        Handler::Files(settings) => Box::pin(files::run(context, settings)).await,
-        Handler::Php(settings, proxy) => Box::pin(php::run(context, settings, proxy)).await,
+        Handler::Files(settings) => pin_in_box(|| files::run(context, settings)).await,
+        Handler::Php(settings, proxy) => pin_in_box(|| php::run(context, settings, proxy)).await,
         Handler::TryFiles(candidates, settings) => {
             Box::pin(files::try_before_proxying(context, candidates)).await?;
-            Box::pin(proxy::run(context, settings, None)).await
+            pin_in_box(|| proxy::run(context, settings, None)).await
         }
         Handler::Dns(listener, timeout) => Box::pin(dns::run(context, listener, *timeout)).await,
         Handler::Respond(settings) => respond::fixed(context, settings),

@@ -24,11 +24,23 @@ pub struct FileBody {
     /// What is left to read.
     pub range: Range<u64>,
     reading: Option<Job<io::Result<Vec<u8>>>>,
+    /// Whether the whole file has just been found in the page cache.
+    is_known_to_be_cached: bool,
 }
 
 impl FileBody {
     pub fn new(file: Arc<File>, range: Range<u64>) -> Self {
-        Self { file, range, reading: None }
+        Self { file, range, reading: None, is_known_to_be_cached: false }
+    }
+
+    /// Returns a whole file for which [`Self::is_small_and_cached`] has just held.
+    pub fn cached(file: Arc<File>, length: u64) -> Self {
+        Self { is_known_to_be_cached: true, ..Self::new(file, 0..length) }
+    }
+
+    /// Returns whether one `sendfile` can send all of a file, without waiting for the disk.
+    pub fn is_small_and_cached(file: &File, length: u64) -> bool {
+        length <= SENDFILE_PIECE && is_in_page_cache(file, &(0..length))
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
@@ -67,16 +79,11 @@ impl BodyStream for FileBody {
         self.range.is_empty()
     }
 
-    /// `sendfile` waits for the disk if it has to. The page cache is filled and emptied in long runs,
-    /// so a part whose first and last bytes are there is nearly always there whole.
+    /// `sendfile` waits for the disk if it has to, so it gets only what is in the page cache.
     fn take_file_range(&mut self) -> Option<FileRange> {
         let range = self.range.start..self.range.end.min(self.range.start + SENDFILE_PIECE);
-        let is_cached = |offset| {
-            preadv2(&self.file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT)
-                == Ok(1)
-        };
         let is_worth_it = self.reading.is_none() && range.end - range.start >= MIN_SENDFILE;
-        if !is_worth_it || !is_cached(range.start) || !is_cached(range.end - 1) {
+        if !is_worth_it || !(self.is_known_to_be_cached || is_in_page_cache(&self.file, &range)) {
             return None;
         }
         self.range.start = range.end;
@@ -87,6 +94,15 @@ impl BodyStream for FileBody {
         let range = self.range.start + part.start..self.range.start + part.end;
         Some(Body::stream(Self::new(self.file.clone(), range)))
     }
+}
+
+/// The page cache is filled and emptied in long runs, so a range whose first and last bytes are there
+/// is nearly always there whole.
+fn is_in_page_cache(file: &File, range: &Range<u64>) -> bool {
+    let has_byte = |offset| {
+        preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Ok(1)
+    };
+    has_byte(range.start) && has_byte(range.end.saturating_sub(1))
 }
 
 /// How much of a file is sent before the page cache is checked again.

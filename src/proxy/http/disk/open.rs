@@ -1,11 +1,12 @@
 //! An open file, with the headers that describe it.
 
 use std::{
+    cell::Cell,
     fs::{File, Metadata},
     io::{self, IoSliceMut},
     os::unix::fs::{FileExt, MetadataExt},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use bytes::Bytes;
@@ -38,6 +39,8 @@ pub struct OpenFile {
     pub etag: String,
     pub last_modified: Option<String>,
     content: Content,
+    /// Until when the file is assumed to stay in the page cache.
+    cached_until: Cell<Option<Instant>>,
 }
 
 enum Content {
@@ -127,14 +130,28 @@ impl OpenFile {
             etag: format!("\"{:x}-{:x}\"", info.modified.0, info.length),
             last_modified: modified.map(httpdate::fmt_http_date),
             content,
+            cached_until: Cell::new(None),
         })
     }
 
-    pub fn body(&self) -> Body {
+    pub fn body(&self, now: Instant) -> Body {
+        let length = self.info.length;
         match &self.content {
             Content::Memory(bytes) => Body::Bytes(bytes.clone()),
-            Content::File(file) => Body::stream(FileBody::new(file.clone(), 0..self.info.length)),
+            Content::File(file) if self.is_small_and_cached(file, now) => {
+                Body::stream(FileBody::cached(file.clone(), length))
+            }
+            Content::File(file) => Body::stream(FileBody::new(file.clone(), 0..length)),
         }
+    }
+
+    fn is_small_and_cached(&self, file: &File, now: Instant) -> bool {
+        if self.cached_until.get().is_some_and(|until| now < until) {
+            return true;
+        }
+        let is_cached = FileBody::is_small_and_cached(file, self.info.length);
+        self.cached_until.set(is_cached.then(|| now + PAGE_CACHE_LIFETIME));
+        is_cached
     }
 
     /// Returns how much memory the content takes, or `None` if it takes a descriptor.
@@ -143,8 +160,11 @@ impl OpenFile {
     }
 }
 
-/// Up to this size, copying a file costs less than `sendfile` and its checks.
-const SMALL_FILE: usize = 64 << 10;
+/// Up to this size, copying a file costs less than the further system call for `sendfile`.
+const SMALL_FILE: usize = 16 << 10;
+
+/// The kernel evicts the pages that have gone unused for longest, so one that was just read stays.
+const PAGE_CACHE_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Some file systems keep times in whole seconds.
 const COARSEST_TICK_SECONDS: i64 = 1;

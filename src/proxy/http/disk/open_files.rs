@@ -164,9 +164,9 @@ fn status_for(path: &RootedPath, error: &io::Error) -> StatusCode {
 }
 
 /// Returns how much of [`MAX_COST`] a file takes. A descriptor counts as so much memory that at
-/// most 32 are held.
+/// most 64 are held.
 fn cost(file: &OpenFile) -> usize {
-    file.memory_size().map_or(MAX_COST / 32, |size| size + 2 * size_of::<OpenFile>())
+    file.memory_size().map_or(MAX_COST / 64, |size| size + 2 * size_of::<OpenFile>())
 }
 
 /// Opening a named pipe that nobody writes to would block for ever without `NONBLOCK`.

@@ -72,7 +72,8 @@ pub(super) async fn serve(
         headers.append(Header::Etag, &file.etag);
     }
     let head = ResponseHead::new(StatusCode::OK, headers);
-    conditional::select(context, Response { head, body: file.body(), upstream: None })
+    let body = file.body(context.session().began);
+    conditional::select(context, Response { head, body, upstream: None })
 }
 
 /// Returns the redirect from a directory's path to the same with a slash.

@@ -20,6 +20,7 @@ use crate::{
         response::Response,
     },
     router::{Proxy, ResponsePlan, path},
+    runtime::pin_in_box,
     upstream::Pool,
     wire::http::{Header, Kinds, ListedNames},
 };
@@ -43,7 +44,7 @@ pub async fn run(
     // The rarer ways are boxed to keep the future of a proxied request small.
     let result = match settings.slice {
         Some(size) if is_read() => Box::pin(slices::fetch(context, fetch, size)).await,
-        _ if settings.cache.is_some() => Box::pin(cache::fetch(context, fetch)).await,
+        _ if settings.cache.is_some() => pin_in_box(|| cache::fetch(context, fetch)).await,
         _ => fetch.send(context).await,
     };
     let mut response = match result {

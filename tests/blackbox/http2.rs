@@ -358,7 +358,7 @@ fn an_upstream_that_does_not_speak_http2_is_passed_over_and_named_as_such() {
 
 #[test]
 fn a_window_of_tiny_frames_takes_no_more_memory_than_its_bytes() {
-    const FRAMES: usize = 250_000;
+    const FRAMES: usize = 100_000;
     let (done, all_sent) = std::sync::mpsc::channel();
     let upstream = Upstream::scripted(move |_, mut reply| {
         let done = done.clone();

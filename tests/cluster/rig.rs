@@ -81,11 +81,9 @@ impl Rig {
             self.install(&std::fs::read_to_string(Path::new(&directory).join(file)).unwrap());
         } else {
             // Bypass the test's output capture, because this fallback makes the test weaker.
-            writeln!(
-                std::io::stderr(),
-                "EVENKEEL_CRDS is not set: {kind} gets a CRD without a schema"
-            )
-            .unwrap();
+            let mut stderr = std::io::stderr();
+            writeln!(stderr, "EVENKEEL_CRDS is not set: {kind} gets a CRD without a schema")
+                .unwrap();
             self.install(&schemaless(group, version, kind));
         }
         self.established(&format!("crd/{}s.{group}", kind.to_lowercase()));

@@ -41,7 +41,7 @@ fn after_user_the_new_process_binds_443_with_roots_key_and_its_workers_have_no_r
          http { server { listen 127.0.0.1:80; root .; access_log off; include more*.conf; } }",
     );
     tls::Authority::new().issue("localhost").write(home.path(), "tls");
-    let script = r#"
+    let script = r"
         echo secret > secret; chown root tls.key; chmod 600 tls.key secret
         ln -s evenkeel nginx
         ./nginx -p . -c nginx.conf
@@ -61,7 +61,7 @@ fn after_user_the_new_process_binds_443_with_roots_key_and_its_workers_have_no_r
         grep -hE '^(Uid|CapPrm|CapAmb)' $(worker $new)/status
         stat -c %U run.pid /proc/$new/mem
         for file in tls.crt secret; do curl -sko /dev/null -w '%{http_code}\n' https://127.0.0.1/$file; done
-    "#;
+    ";
     let none = "0000000000000000";
     assert_eq!(
         run_in(&home, script),
@@ -73,7 +73,7 @@ fn after_user_the_new_process_binds_443_with_roots_key_and_its_workers_have_no_r
 
 #[test]
 fn an_upgrade_adds_a_privileged_port_within_the_services_limits() {
-    let script = r#"
+    let script = r"
         rm -f more.conf
         /usr/bin/python3 confined.py evenkeel.service ./evenkeel run --no-watch -c nginx.conf 2>> log & old=$!
         logged generation=1
@@ -83,7 +83,7 @@ fn an_upgrade_adds_a_privileged_port_within_the_services_limits() {
         wait $old
         curl -s http://127.0.0.1:80/ http://127.0.0.1:81/
         grep -hE '^(CapPrm|Seccomp):' $(worker $(sed -n 's/.*is serving pid=//p' log))/status
-    "#;
+    ";
     let home = home(
         "user nobody; http { access_log off; server { listen 127.0.0.1:80; include more*.conf; return 200 'served\\n'; } }",
     );

@@ -181,7 +181,7 @@ def exchange():
 
 #[test]
 fn with_few_source_ports_answered_flows_go_on_and_no_late_reply_goes_astray() {
-    let script = r#"
+    let script = r"
 sources = [exchange() for _ in range(40)]
 waiting = bound()
 start = time.monotonic()
@@ -192,16 +192,16 @@ again = ask(waiting)
 if time.monotonic() < start + 2:
     assert reserved not in later and again == reserved
 print(len(sources + later))
-"#;
+";
     assert_eq!(with_source_ports(8, "max_flows = 2", script), "60\n");
 }
 
 #[test]
 fn a_new_client_gets_the_last_free_source_port_though_all_older_ones_are_in_use() {
-    let script = r#"
+    let script = r"
 newest = [exchange() for _ in range(300)][-1]
 others = [bound(port) for port in range(40000, 40200) if port != newest[1]]
 print(exchange() == newest)
-"#;
+";
     assert_eq!(with_source_ports(200, "replies = 1", script), "True\n");
 }

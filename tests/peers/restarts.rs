@@ -25,10 +25,14 @@ fn restart_in_turn(
         server.process.signal_family(Signal::KILL);
         server.process.finish();
         balancer.await_state(server.address, "down");
-        loads.iter().for_each(|load| load.await_more(20));
+        for load in &loads {
+            load.await_more(20);
+        }
         servers.push(start(server.address));
         balancer.await_state(server.address, "up");
-        loads.iter().for_each(|load| load.await_more(20));
+        for load in &loads {
+            load.await_more(20);
+        }
     }
     loads.into_iter().for_each(Load::finish);
     assert!(balancer.metric("evenkeel_upstream_failures_total") > 0);

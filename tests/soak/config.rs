@@ -30,7 +30,7 @@ impl Frontends {
 /// Returns a valid config: a random one, or without `random` always the same one.
 pub fn text(
     frontends: &Frontends,
-    ports: &[u16; farm::SIZE],
+    ports: [u16; farm::SIZE],
     mut random: Option<&mut Rng>,
 ) -> String {
     let mut choose = |choices: &[&'static str]| {
@@ -130,7 +130,7 @@ impl<'a> Reloader<'a> {
     fn next_config(&mut self) -> String {
         // The comment makes the file differ, because identical content causes no reload.
         let comment = format!("# {}\n", self.random.u64(..));
-        comment + &text(&self.frontends, &self.ports, Some(&mut self.random))
+        comment + &text(&self.frontends, self.ports, Some(&mut self.random))
     }
 
     /// Replaces the key, which is rejected because it does not match, and then the certificate.

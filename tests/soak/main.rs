@@ -13,6 +13,7 @@
     clippy::panic,
     reason = "that is how tests fail"
 )]
+#![allow(clippy::wildcard_imports, reason = "the other tests import the kit in the same way")]
 
 #[path = "../kit/mod.rs"]
 mod kit;
@@ -56,7 +57,7 @@ fn main() {
     let launch = env::var_os("SOAK_BINARY")
         .map_or_else(Launch::new, |binary| Launch::by(Command::new(binary)));
     authority.issue("localhost").write(launch.directory.path(), "tls");
-    let first = config::text(&frontends, &farm.ports(), None);
+    let first = config::text(&frontends, farm.ports(), None);
     let balancer = launch.start(&first);
     let idle = Usage::least(&balancer);
 

@@ -137,7 +137,7 @@ fn http1(mut stream: &TcpStream) -> io::Result<()> {
             "HTTP/1.1 200 OK\r\nx-receipt: {transfer} {client}\r\nx-upstream: {}\r\n",
             name()
         );
-        stream.write_all(&with_body(&head, transfer.response(), transfer.id % 3 == 0))?;
+        stream.write_all(&with_body(&head, transfer.response(), transfer.id.is_multiple_of(3)))?;
     }
 }
 

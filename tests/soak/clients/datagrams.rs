@@ -15,7 +15,9 @@ pub fn dns(client: &mut Client<'_>) {
     let socket = UdpClient::between(client.ip.into(), client.shared.frontends.dns);
     for _ in 0..client.rounds() {
         let mut queries = Vec::from([(); 4].map(|()| query(client)));
-        queries.iter().for_each(|query| socket.send(query));
+        for query in &queries {
+            socket.send(query);
+        }
         while !queries.is_empty() {
             let reply = socket.receive();
             let index = queries.iter().position(|query| reply == dns::answer(query, "soak"));

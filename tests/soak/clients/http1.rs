@@ -25,7 +25,7 @@ pub fn session(client: &mut Client<'_>, transport: Transport) {
         }
         let mut seen = PartialResponse::default();
         let end = stream.get_mut().write_all(&request).and_then(|()| read(&mut stream, &mut seen));
-        if !call.check_outcome(client, client.ip, &seen, end.map_err(assert_not_timeout))
+        if !call.check_outcome(client, client.ip, &seen, &end.map_err(assert_not_timeout))
             || !client.should_continue()
         {
             return;

@@ -37,7 +37,7 @@ async fn make(client: &Client<'_>, connection: &http2::Client, call: &Call<'_>) 
     let end = tokio::time::timeout(PATIENCE, exchange)
         .await
         .expect("timed out: no response and no reset");
-    call.check_outcome(client, Ipv4Addr::LOCALHOST, &seen, end);
+    call.check_outcome(client, Ipv4Addr::LOCALHOST, &seen, &end);
 }
 
 async fn exchange(

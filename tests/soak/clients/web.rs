@@ -48,7 +48,7 @@ impl<'a> Call<'a> {
         client: &Client<'_>,
         from: Ipv4Addr,
         seen: &PartialResponse,
-        end: Result<(), impl Debug>,
+        end: &Result<(), impl Debug>,
     ) -> bool {
         let Self { transfer, method, path, since, .. } = self;
         let what = format!("{method} {path}: {:?}, {end:?}", seen.status);

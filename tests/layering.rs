@@ -23,8 +23,9 @@ const LAYERS: &[&[&str]] = &[
     &["lib", "main"],
 ];
 
-/// The protocol modules in `proxy/`. None may use another, apart from `http` using `dns`, and the modules that they share may use
-/// none of them. Only `proxy` itself, which dispatches to them, may.
+/// The protocol modules in `proxy/`. None may use another, apart from `http` using `dns`, and the
+/// modules that they share may use none of them. Only `proxy` itself, which dispatches to them,
+/// may.
 const PROXIES: &[&str] = &["tcp", "udp", "dns", "ntp", "http"];
 
 /// The modules whose files must not import each other in a circle.
@@ -143,7 +144,8 @@ fn circular_imports(sources: &[(String, String)]) -> BTreeMap<&str, BTreeSet<&st
         used.remove(module.as_str());
         graph.insert(module.as_str(), used);
     }
-    // A module that imports nothing is on no circle. Once all those are gone, only circles and the ways to them are left.
+    // A module that imports nothing is on no circle. Once all those are gone, only circles and the
+    // ways to them are left.
     while let Some((&leaf, _)) = graph.iter().find(|(_, used)| used.is_empty()) {
         graph.remove(leaf);
         for used in graph.values_mut() {

@@ -342,8 +342,8 @@ fn files_in(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 const TEMPORARY: &str = "tmp";
 const TEMPORARY_PREFIX: &str = "evenkeel-";
 
-/// A temporary file that is unmodified for this long is abandoned. A newer one may belong to another
-/// process, which shares the directory during an upgrade.
+/// A temporary file that is unmodified for this long is abandoned. A newer one may belong to
+/// another process, which shares the directory during an upgrade.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// How often the manager looks for work that no write has caused.

@@ -1,8 +1,8 @@
 //! The format of a file in the cache's directory: the body, its metadata, and a footer.
 //!
 //! The metadata comes last, so that a body can be written before its length is known, and so that a
-//! file which was cut short has no footer. The footer has the lengths and the checksums of the other
-//! two parts. A new format needs a new [`MAGIC`], which turns the old files into misses.
+//! file which was cut short has no footer. The footer has the lengths and the checksums of the
+//! other two parts. A new format needs a new [`MAGIC`], which turns the old files into misses.
 
 use std::{fs::File, io, os::unix::fs::FileExt};
 

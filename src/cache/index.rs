@@ -117,8 +117,8 @@ impl Index {
         version == Version { serial: serial.unwrap_or(0), ..self.latest }
     }
 
-    /// Removes what `id` has, and returns the version for its successor. Returns `None` if there has
-    /// been a purge since `looked_up`, because the new response might predate that.
+    /// Removes what `id` has, and returns the version for its successor. Returns `None` if there
+    /// has been a purge since `looked_up`, because the new response might predate that.
     pub fn replace(&mut self, id: Id, looked_up: Version) -> Option<Version> {
         if looked_up.purges != self.latest.purges {
             return None;

@@ -81,7 +81,8 @@ pub enum Command {
     /// Send traffic to a drained upstream again
     #[command(after_help = examples(&["evenkeel restore app-1 -c evenkeel.toml"]))]
     Restore(Upstream),
-    /// Exit with 0 if a running balancer is ready, and with 1 otherwise; for container health checks and keepalived
+    /// Exit with 0 if a running balancer is ready, and with 1 otherwise; for container health
+    /// checks and keepalived
     #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --pool dns", "evenkeel probe --live --admin :9900"]))]
     Probe(Probe),
     #[cfg(feature = "controller")]
@@ -157,7 +158,8 @@ pub struct Upstream {
     #[arg(long, value_name = "NAME")]
     pub pool: Option<String>,
 
-    /// A file with the admin token, which is needed over TCP but not over a Unix socket [default: the one in the config]
+    /// A file with the admin token, which is needed over TCP but not over a Unix socket [default:
+    /// the one in the config]
     #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
 

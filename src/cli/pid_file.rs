@@ -31,8 +31,8 @@ impl PidFile {
         Self { path, draft }
     }
 
-    /// Moves the pid file into place. A failure is only a warning, so that the balancer can run on a
-    /// read-only file system.
+    /// Moves the pid file into place. A failure is only a warning, so that the balancer can run on
+    /// a read-only file system.
     pub fn publish(&self) {
         let written = fs::rename(&self.draft, &self.path)
             .or_else(|_| fs::write(&self.path, format!("{}\n", std::process::id())));

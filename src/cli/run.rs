@@ -10,7 +10,7 @@ use super::{
     reload::{self, InitialConfig, ReloadOn, Reloader},
     signals::{self, ReopenSignals, SignalStyle, StopSignals},
     systemd,
-    upgrade::{self, Greeted, Next, Procedure, TakeOverError, Upgrades},
+    upgrade::{self, HandoverSocket, Next, Procedure, TakeOverError, Upgrades},
     user,
 };
 use crate::{
@@ -43,12 +43,12 @@ pub enum Origin {
     /// It starts anew, perhaps with sockets from systemd.
     Fresh(Inherited),
     /// An upgrade has started it, as the user that the old process had become.
-    Upgrade(Greeted),
+    Upgrade(HandoverSocket),
 }
 
 impl Origin {
     pub fn find(sockets: Inherited) -> Result<Self, Error> {
-        Ok(upgrade::greet()?.map_or(Self::Fresh(sockets), Self::Upgrade))
+        Ok(upgrade::handshake()?.map_or(Self::Fresh(sockets), Self::Upgrade))
     }
 
     pub fn is_upgrade(&self) -> bool {
@@ -100,13 +100,13 @@ impl Process {
     ) -> Result<Self, Error> {
         raise_open_files_limit();
         signals::ignore_sigxfsz()?;
-        let stop = StopSignals::install()?;
+        let mut stop = StopSignals::install()?;
         let reopen = ReopenSignals::install()?;
         let mut upgrades = Upgrades::new(procedure)?;
         let (server, predecessor) = match origin {
             Origin::Fresh(sockets) => (Server::start(loaded, sockets).await?, None),
-            Origin::Upgrade(greeted) => {
-                let (server, predecessor) = greeted.take_over(loaded).await?;
+            Origin::Upgrade(socket) => {
+                let (server, predecessor) = socket.take_over(loaded, &mut stop).await?;
                 (server, Some(predecessor))
             }
         };
@@ -153,7 +153,7 @@ impl Process {
                 }
             }
         };
-        shut_down(server, requested, stop, upgrades).await;
+        shut_down(server, requested, stop, reopen, upgrades).await;
         Ok(())
     }
 }
@@ -164,6 +164,7 @@ async fn shut_down(
     server: Server,
     requested: Option<StopMode>,
     mut stop: StopSignals,
+    mut reopen: ReopenSignals,
     mut upgrades: Upgrades,
 ) {
     let style = if upgrades.follows_nginx() { SignalStyle::Nginx } else { SignalStyle::Native };
@@ -191,7 +192,7 @@ async fn shut_down(
             tracing::warn!("exiting without waiting for work in flight");
             StopMode::Fast
         }
-        () = upgrades.refuse_while_stopping() => StopMode::Fast,
+        () = upgrades.handle_signals_while_stopping(&mut reopen, &server) => StopMode::Fast,
     };
     server.stop(mode);
     tracing::info!("stopped");

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use futures_util::FutureExt;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::server::StopMode;
@@ -46,6 +47,13 @@ impl StopSignals {
     }
 }
 
+/// Returns the signal that `next` waits for, if it has arrived already.
+pub async fn take_pending<T>(next: impl Future<Output = T>) -> Option<T> {
+    // This lets the event loop deliver the signals that it has been sent.
+    tokio::task::yield_now().await;
+    next.now_or_never()
+}
+
 pub fn sighup() -> io::Result<Signal> {
     signal(SignalKind::hangup())
 }
@@ -57,7 +65,7 @@ pub struct ReopenSignals {
     sighup: Signal,
 }
 
-/// A signal that reopens the logs. The greater one does all that the lesser one does.
+/// A signal that reopens the logs. HUP is the greater, since it does all that USR1 does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reopen {
     Sigusr1,

@@ -41,7 +41,8 @@ pub fn notify_ready() {
     notify(NotifyState::Ready);
 }
 
-/// Makes another process the service's main process. systemd accepts this only from the current one.
+/// Makes another process the service's main process. systemd accepts this only from the current
+/// one.
 pub fn notify_main_pid(pid: u32) {
     notify(NotifyState::MainPid(pid));
 }

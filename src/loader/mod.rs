@@ -67,8 +67,8 @@ pub struct ConfigSource {
 
 enum Content {
     Toml(String),
-    /// An nginx.conf translated to a config, and the files that it includes. Those are kept even if the
-    /// translation failed, so that they can be watched for a fix.
+    /// An nginx.conf translated to a config, and the files that it includes. Those are kept even if
+    /// the translation failed, so that they can be watched for a fix.
     Nginx(Result<Box<Translation>, Report>, FileContents),
     /// The config that `NginxLB` resources were rendered to, and the warnings about them.
     #[cfg_attr(

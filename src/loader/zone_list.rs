@@ -8,6 +8,10 @@ use crate::config::Zone;
 pub enum ZoneListError {
     #[error("the file is not UTF-8; save it as UTF-8")]
     Encoding,
+    #[error(
+        "the file is empty, as after a failed download; for a list without zones, write a `#` comment"
+    )]
+    Empty,
     #[error("line {line}: {cause}")]
     Zone { line: usize, cause: &'static str },
 }
@@ -15,8 +19,12 @@ pub enum ZoneListError {
 /// Returns the zones of a file. `#` starts a comment.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Zone>, ZoneListError> {
     let text = str::from_utf8(bytes).map_err(|_| ZoneListError::Encoding)?;
+    if text.is_empty() {
+        return Err(ZoneListError::Empty);
+    }
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     let mut zones = Vec::new();
-    for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+    for (line, text) in (1..).zip(lines) {
         let without_comment = text.split('#').next().unwrap_or_default();
         let words: Vec<_> = without_comment.split_whitespace().collect();
         for name in names(&words).map_err(|cause| ZoneListError::Zone { line, cause })? {
@@ -59,6 +67,7 @@ mod tests {
     fn a_list_and_a_hosts_file_give_the_same_zones_however_they_are_saved() {
         for text in [
             "ads.test\ntrack.test\n",
+            "# Blocked\rads.test\rtrack.test\r",
             "\u{feff}# Blocked\r\n\r\n  ADS.test. # since May\r\ntrack.test",
             "127.0.0.1 localhost\nfe80::1%lo0 localhost\n0.0.0.0 0.0.0.0\n0.0.0.0\tads.test track.test",
         ] {
@@ -74,5 +83,6 @@ mod tests {
             assert!(error.starts_with("line 2: expected"), "{error}");
         }
         assert!(listed(b"\xff\xfea\0").unwrap_err().contains("UTF-8"));
+        assert!(listed(b"").unwrap_err().contains("empty"));
     }
 }

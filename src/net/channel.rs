@@ -148,8 +148,8 @@ impl Channel {
         self.pacer = pacer.map(Box::new);
     }
 
-    /// Sends `head`, and then a range of a file without copying it. Returns how many bytes of either
-    /// were sent. The channel must not have TLS, and the range should be in the page cache.
+    /// Sends `head`, and then a range of a file without copying it. Returns how many bytes of
+    /// either were sent. The channel must not have TLS, and the range should be in the page cache.
     pub fn poll_send_file(
         &mut self,
         cx: &mut Context<'_>,

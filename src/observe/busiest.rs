@@ -104,8 +104,8 @@ fn lock_at(shard: &Mutex<Periods>, now: Instant) -> MutexGuard<'_, Periods> {
 }
 
 impl<K: Clone + Hash + Ord> Sketch<K> {
-    /// A new key that finds the table full takes one from every count instead. Each such pass undoes
-    /// [`MAX_KEYS`] earlier calls, so the average cost is constant.
+    /// A new key that finds the table full takes one from every count instead. Each such pass
+    /// undoes [`MAX_KEYS`] earlier calls, so the average cost is constant.
     fn count(&mut self, key: &K) {
         if let Some(count) = self.0.get_mut(key) {
             *count += 1;

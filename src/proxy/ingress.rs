@@ -20,7 +20,8 @@ impl Listener {
         self.admits(client) && self.is_within_rate_limit(client, now)
     }
 
-    /// Applies `rate_limit` to a datagram or a DNS query, and counts a drop if it is over the limit.
+    /// Applies `rate_limit` to a datagram or a DNS query, and counts a drop if it is over the
+    /// limit.
     pub(super) fn is_within_rate_limit(&self, client: IpAddr, now: Instant) -> bool {
         let Some((limit, table)) = self.config.rate_limit.zip(self.rates.as_ref()) else {
             return true;

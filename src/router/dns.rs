@@ -1,5 +1,6 @@
 //! Finds the route for a DNS query: by the longest zone that holds its name, and then by its type
-//! and its client. The cost depends on the number of labels in the name, not on the number of zones.
+//! and its client. The cost depends on the number of labels in the name, not on the number of
+//! zones.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -18,7 +19,8 @@ use crate::{
 pub struct DnsRouter {
     /// The routes, in the order of the config.
     routes: Vec<DnsRoute>,
-    /// For each zone in wire format, the indices of its routes in the order in which they are tried.
+    /// For each zone in wire format, the indices of its routes in the order in which they are
+    /// tried.
     by_zone: HashMap<Box<[u8]>, SmallVec<[usize; 1]>>,
     /// The listener's own rules, for the queries that match no route.
     default: DnsRoute,

@@ -18,7 +18,7 @@ use socket2::Socket;
 
 use super::{
     Server, StartError, StopMode,
-    worker::{Command, FlowsBySocket, Intake, SocketId},
+    worker::{AcceptMode, Command, FlowsBySocket, SocketId},
 };
 use crate::{
     config::{Name, SocketKey},
@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// A copy of a listening socket, for the new process.
-pub struct HandedSocket {
+pub struct ListeningSocket {
     pub role: SocketRole,
     pub key: SocketKey,
     pub socket: Socket,
@@ -56,12 +56,12 @@ impl Server {
     /// served until [`Self::resume`] is called.
     pub async fn start_paused(
         loaded: LoadedConfig,
-        sockets: Vec<HandedSocket>,
+        sockets: Vec<ListeningSocket>,
     ) -> Result<Self, StartError> {
         let mut inherited = Inherited::default();
         let mut admin = HashMap::new();
         let mut groups = HashMap::<_, Vec<_>>::new();
-        for HandedSocket { role, key, socket } in sockets {
+        for ListeningSocket { role, key, socket } in sockets {
             match role {
                 SocketRole::Inherited => inherited.add(socket).map_err(StartError::Handover)?,
                 SocketRole::Admin => drop(admin.insert(key, socket)),
@@ -69,8 +69,8 @@ impl Server {
             }
         }
         let mut server = Self::without_config(&loaded.config, inherited, admin)?;
-        server.set_intake(Intake::Nothing, FlowsBySocket::new()).await;
-        match server.apply_on(loaded, groups).await {
+        server.set_accept_mode(AcceptMode::Nothing, FlowsBySocket::new()).await;
+        match server.apply_with_sockets(loaded, groups).await {
             Ok(()) => Ok(server),
             Err(error) => {
                 server.stop(StopMode::Fast);
@@ -80,12 +80,12 @@ impl Server {
     }
 
     /// Applies the first config, as if `groups` had been bound for an earlier one.
-    async fn apply_on(
+    async fn apply_with_sockets(
         &mut self,
         loaded: LoadedConfig,
         groups: HashMap<SocketKey, Vec<Socket>>,
     ) -> Result<(), StartError> {
-        self.listen_sockets.expect_handed(&groups);
+        self.listen_sockets.mark_as_bound(&groups);
         self.apply(loaded).await.map_err(StartError::Config)?;
         let adopted = self.listen_sockets.adopt_handed(groups, &self.workers);
         let mut changes = adopted.map_err(StartError::Handover)?;
@@ -101,7 +101,7 @@ impl Server {
     }
 
     /// Returns one copy of each listening socket.
-    pub async fn copy_sockets(&self) -> io::Result<Vec<HandedSocket>> {
+    pub async fn copy_sockets(&self) -> io::Result<Vec<ListeningSocket>> {
         let mut copies = Vec::new();
         for (key, socket) in self.listen_sockets.inherited().sockets() {
             copies.push((SocketRole::Inherited, key.clone(), socket.try_clone()?));
@@ -118,7 +118,7 @@ impl Server {
         let mut sockets = Vec::new();
         for (role, key, socket) in copies {
             if seen.insert(SocketId::of(&socket)?) {
-                sockets.push(HandedSocket { role, key, socket });
+                sockets.push(ListeningSocket { role, key, socket });
             }
         }
         Ok(sockets)
@@ -130,32 +130,49 @@ impl Server {
         listeners.map(|listener| listener.counters.sum(|counters| counters.open_flows.get())).sum()
     }
 
+    /// Returns the upstreams, as the config writes them, whose host names have addresses.
+    pub fn resolved_names(&self) -> HashSet<String> {
+        let snapshot = self.state.snapshot.load();
+        let members = snapshot.pools.values().flat_map(|pool| &pool.members);
+        let named = members.filter(|member| member.host.is_some());
+        named.map(|member| member.config.address.to_string()).collect()
+    }
+
+    /// Returns the first of `names` that is an upstream without an address here, and the reason.
+    pub fn first_unresolved(&self, names: &HashSet<String>) -> Option<(String, String)> {
+        let snapshot = self.state.snapshot.load();
+        let unresolved = snapshot.pools.values().flat_map(|pool| &pool.unresolved);
+        let mut unresolved =
+            unresolved.map(|(entry, reason)| (entry.address.to_string(), reason.clone()));
+        unresolved.find(|(name, _)| names.contains(name))
+    }
+
     /// Returns the `user` setting that the process has started with.
     pub fn user(&self) -> Option<&Name> {
         self.startup_config.user.as_ref()
     }
 
     /// Stops adding files to the caches' directories.
-    pub fn release_caches(&self) {
+    pub fn pause_cache_writes(&self) {
         self.state.snapshot.load().caches.values().for_each(|cache| cache.release_directory());
     }
 
-    /// Undoes [`Self::release_caches`].
-    pub fn reclaim_caches(&self) {
+    /// Undoes [`Self::pause_cache_writes`].
+    pub fn resume_cache_writes(&self) {
         self.state.snapshot.load().caches.values().for_each(|cache| cache.reclaim_directory());
     }
 
     /// Stops serving what only one process can serve at a time: the admin listener and UDP flows.
     /// Returns what the other process needs to serve them. [`Self::resume`] undoes this.
     pub async fn suspend(&mut self) -> (SavedState, FlowsBySocket) {
-        self.release_caches();
+        self.pause_cache_writes();
         // The admin listener goes first, so that no drain is ordered after the state is saved.
         self.admin.pause().await;
         let now = Instant::now();
         let snapshot = self.state.snapshot.load_full();
         let pools = snapshot.pools.iter().map(|(name, pool)| (name.clone(), pool.save(now)));
         let state = SavedState { pools: pools.collect(), ticket_keys: TicketKeys::in_use() };
-        (state, self.set_intake(Intake::AllButFlows, FlowsBySocket::new()).await)
+        (state, self.set_accept_mode(AcceptMode::AllButFlows, FlowsBySocket::new()).await)
     }
 
     /// Takes over the state of the other process, for the pools and upstreams that both have.
@@ -175,20 +192,20 @@ impl Server {
     /// Serves everything, `flows` included. A flow ends if the config has no use for its listening
     /// socket.
     pub async fn resume(&mut self, flows: FlowsBySocket) {
-        self.set_intake(Intake::Everything, flows).await;
+        self.set_accept_mode(AcceptMode::Everything, flows).await;
         self.admin.serve(&self.state);
-        self.reclaim_caches();
+        self.resume_cache_writes();
     }
 
     /// Makes a suspended server leave all new clients to the other process. Its HTTP and DNS
     /// connections close as they do when their listener is removed.
     pub async fn stop_accepting(&self) {
-        self.set_intake(Intake::Nothing, FlowsBySocket::new()).await;
+        self.set_accept_mode(AcceptMode::Nothing, FlowsBySocket::new()).await;
     }
 
     /// Undoes [`Self::stop_accepting`].
     pub async fn accept_again(&self) {
-        self.set_intake(Intake::AllButFlows, FlowsBySocket::new()).await;
+        self.set_accept_mode(AcceptMode::AllButFlows, FlowsBySocket::new()).await;
     }
 
     /// Returns the paths of the Unix sockets that this process, or one before it, has bound.
@@ -224,12 +241,12 @@ impl Server {
 
     /// Offers `flows` to the workers, and returns the flows that they have not taken or have given
     /// up.
-    async fn set_intake(&self, intake: Intake, flows: FlowsBySocket) -> FlowsBySocket {
+    async fn set_accept_mode(&self, intake: AcceptMode, flows: FlowsBySocket) -> FlowsBySocket {
         let flows = Arc::new(Mutex::new(flows));
-        self.workers.broadcast(|_| Command::SetIntake(intake, flows.clone())).await;
+        self.workers.broadcast(|_| Command::SetAcceptMode(intake, flows.clone())).await;
         std::mem::take(&mut flows.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
-/// It is short beside the time that a new process takes to start.
+/// This is short compared with the time that a new process takes to start.
 const READINESS_POLL_INTERVAL: Duration = Duration::from_millis(10);

@@ -40,7 +40,7 @@ use self::{
 };
 pub use self::{
     admin::drain::AffectedUpstream,
-    handover::{HandedSocket, SavedState, SocketRole},
+    handover::{ListeningSocket, SavedState, SocketRole},
     state::State,
     worker::{FlowsBySocket, SocketId},
 };

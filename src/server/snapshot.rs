@@ -171,7 +171,8 @@ impl Snapshot {
         snapshot
     }
 
-    /// Returns the caches of `config`. One with a directory keeps its content even if it is renamed.
+    /// Returns the caches of `config`. One with a directory keeps its content even if it is
+    /// renamed.
     fn next_caches(&self, config: &Config, workers: NonZeroUsize) -> Caches {
         let caches = config.caches.iter().map(|(name, zone)| {
             let name = name.as_str().as_bytes().to_vec();

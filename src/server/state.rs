@@ -110,7 +110,7 @@ impl State {
     /// Returns a pool whose mandatory first checks hold up readiness, if there is one.
     pub(super) fn unchecked_pool(&self) -> Option<Name> {
         let snapshot = self.snapshot.load();
-        let pool = snapshot.pools.values().find(|pool| pool.holds_up_readiness())?;
+        let pool = snapshot.pools.values().find(|pool| pool.blocks_readiness())?;
         Some(pool.name().clone())
     }
 

@@ -16,7 +16,7 @@ use std::{
 use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::intake::{FlowsBySocket, Intake, SocketId};
+pub use self::intake::{AcceptMode, FlowsBySocket, SocketId};
 use super::{
     accept::Acceptor,
     capabilities::Capabilities,
@@ -44,7 +44,7 @@ pub enum Command {
     CopySockets(oneshot::Sender<io::Result<Vec<(SocketKey, socket2::Socket)>>>),
     /// Take only this traffic from now on. The worker puts the flows that it gives up into the
     /// table, and takes the flows of the sockets that it resumes out of it.
-    SetIntake(Intake, Arc<Mutex<FlowsBySocket>>),
+    SetAcceptMode(AcceptMode, Arc<Mutex<FlowsBySocket>>),
 }
 
 /// A command, and the channel on which the worker reports that it is done.
@@ -133,8 +133,8 @@ struct Worker {
     snapshot: Arc<ArcSwap<Snapshot>>,
     /// An address has several sockets here if the process before an upgrade had more workers.
     sockets: Vec<(SocketKey, ServedSocket)>,
-    intake: Intake,
-    /// The TCP sockets that are open, but not served while the intake is [`Intake::Nothing`].
+    intake: AcceptMode,
+    /// The TCP sockets that are open, but not served while the intake is [`AcceptMode::Nothing`].
     unserved: Vec<(SocketKey, Socket)>,
     /// Listeners whose socket was closed, but which still have open connections.
     orphans: Vec<Weak<LiveListener>>,
@@ -161,7 +161,7 @@ impl Worker {
         Self {
             snapshot,
             sockets: Vec::new(),
-            intake: Intake::Everything,
+            intake: AcceptMode::Everything,
             unserved: Vec::new(),
             orphans: Vec::new(),
             acceptor: Acceptor::new(),
@@ -175,7 +175,7 @@ impl Worker {
                 Command::Reload(opened) => self.reload(opened).await,
                 Command::Close(keys) => self.close(&keys).await,
                 Command::CopySockets(reply) => drop(reply.send(self.copy_sockets())),
-                Command::SetIntake(intake, flows) => self.set_intake(intake, &flows).await,
+                Command::SetAcceptMode(intake, flows) => self.set_accept_mode(intake, &flows).await,
                 // The control thread closes the channel when `shutdown.timeout` has passed.
                 Command::Drain(idle) => tokio::select! {
                     () = self.drain(idle) => {}

@@ -140,8 +140,8 @@ impl RecvBatch {
         Ok(())
     }
 
-    /// Calls `edit` with the payload of each datagram from index `first` on. It may change the payload
-    /// in place, or return another one.
+    /// Calls `edit` with the payload of each datagram from index `first` on. It may change the
+    /// payload in place, or return another one.
     pub fn edit_from(&mut self, first: usize, mut edit: impl FnMut(&mut [u8]) -> Option<Vec<u8>>) {
         let slots = self.payloads.chunks_exact_mut(SLOT_SIZE);
         for ((_, length), slot) in self.received.iter_mut().zip(slots).skip(first) {

@@ -128,8 +128,9 @@ fn random<const N: usize>() -> Option<[u8; N]> {
 
 static KEYS: RwLock<Option<TicketKeys>> = RwLock::new(None);
 
-/// How many seconds a key encrypts for. It decrypts for as long again. A stolen key exposes the
-/// TLS 1.2 sessions of that time, and a shorter time would cause more full handshakes.
+/// How many seconds a key encrypts for. It then only decrypts, for the same time again. A stolen
+/// key exposes the TLS 1.2 sessions of that time, and a shorter time would cause more full
+/// handshakes.
 const ROTATION: u32 = 6 * 60 * 60;
 
 /// The length of a key's name, as RFC 5077 recommends it.

@@ -1,4 +1,5 @@
-//! `close_on_down`: tells the connections to an upstream that it has gone down or has left its pool.
+//! `close_on_down`: tells the connections to an upstream that it has gone down or has left its
+//! pool.
 
 use std::{
     pin::Pin,

@@ -8,8 +8,8 @@ impl Pool {
     /// Returns whether readiness has to wait for first checks in this pool.
     ///
     /// A new pool waits for all of them. Later, it waits only while no upstream is up. Otherwise
-    /// each address that DNS adds would take all replicas of a balancer out of service at once.
-    pub fn holds_up_readiness(&self) -> bool {
+    /// each address that DNS adds would take all evenkeel instances out of service at once.
+    pub fn blocks_readiness(&self) -> bool {
         if !self.config.health.mandatory || !self.has_unchecked_upstream() {
             return false;
         }

@@ -72,8 +72,13 @@ impl Pool {
             let Some(saved) = saved.upstreams.remove(&upstream.address.to_string()) else {
                 continue;
             };
-            if let Some(health) = saved.health {
-                upstream.load_health(health, now);
+            // A mandatory check has just run here, and the other process may have another check.
+            let has_own_result = self.config.health.mandatory && !upstream.is_unchecked();
+            if !has_own_result {
+                if let Some(health) = saved.health {
+                    upstream.load_health(health, now);
+                }
+                upstream.set_time_in_state(saved.time_in_state, now);
             }
             // The other process may have run a kind of check that this config lacks.
             if self.check == Check::None {
@@ -83,7 +88,6 @@ impl Pool {
                 upstream.set_clock(saved.clock);
             }
             upstream.set_draining(DrainSource::Operator, saved.is_drained_by_operator);
-            upstream.set_time_in_state(saved.time_in_state, now);
         }
         *self.drain_overrides() =
             saved.drain_overrides.iter().map(|text| UpstreamSelector::new(text)).collect();

@@ -14,7 +14,8 @@ pub enum Gateway {
 pub struct ParamWriter {
     gateway: Gateway,
     output: Vec<u8>,
-    /// Where the FastCGI record, the uwsgi packet or the SCGI netstring that is being filled begins.
+    /// Where the FastCGI record, the uwsgi packet or the SCGI netstring that is being filled
+    /// begins.
     content_start: usize,
     is_too_large: bool,
 }

@@ -106,9 +106,13 @@ fn a_list_of_100_000_zones_is_read_from_its_file_and_follows_changes() {
     assert_eq!(code_for(&client, "www.n99999.test", A), NXDOMAIN);
     assert_eq!(ask(&client, "new.test"), "a");
 
-    fs::write(&file, "new.test\n").unwrap();
+    let replace = |text: &str| {
+        fs::write(file.with_extension("new"), text).unwrap();
+        fs::rename(file.with_extension("new"), &file).unwrap();
+    };
+    replace("new.test\n");
     until("the new list applies", || code_for(&client, "new.test", A) == NXDOMAIN);
-    let error = balancer.rejection_of(|| fs::write(&file, "new.test\n*.wild.test\n").unwrap());
+    let error = balancer.rejection_of(|| replace("new.test\n*.wild.test\n"));
     assert!(error.contains("blocked.txt: line 2: expected a zone without `*`"), "{error}");
 }
 

@@ -1,4 +1,5 @@
-//! Drives the real binary over loopback. These tests need no root, no network and no installed server.
+//! Drives the real binary over loopback. These tests need no root, no network and no installed
+//! server.
 
 #![allow(
     clippy::unwrap_used,

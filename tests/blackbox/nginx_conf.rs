@@ -1,4 +1,5 @@
-//! `run`, `check` and `import` on an nginx.conf. `tests/peers/nginx/` holds its meaning against nginx itself.
+//! `run`, `check` and `import` on an nginx.conf. `tests/peers/nginx/` holds its meaning against
+//! nginx itself.
 
 use std::{fs, net::SocketAddr, path::Path};
 

@@ -1,4 +1,5 @@
-//! A directive of nginx's either takes effect, or is tuning, or draws a warning that gives the consequence.
+//! A directive of nginx's either takes effect, or is tuning, or draws a warning that gives the
+//! consequence.
 
 use std::io::Write;
 

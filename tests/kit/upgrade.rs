@@ -21,7 +21,8 @@ use super::{Balancer, Launch, evenkeel, process::FORK_LOCK, until};
 
 pub const REAL_BINARY: &str = env!("CARGO_BIN_EXE_evenkeel");
 
-/// The path that a balancer is started by. It is a link to the real binary until a test replaces it.
+/// The path that a balancer is started by. It is a link to the real binary until a test replaces
+/// it.
 pub struct Binary(TempDir);
 
 /// A process that a balancer has started. It is killed when the test drops it.
@@ -174,7 +175,8 @@ impl Upgradable {
         self.successors.iter().rev().skip(1).for_each(Descendant::await_exit);
     }
 
-    /// Sends USR2, waits for one more line of the log with `text`, and returns the rest of that line.
+    /// Sends USR2, waits for one more line of the log with `text`, and returns the rest of that
+    /// line.
     #[track_caller]
     fn logged_after_usr2(&self, text: &str) -> String {
         let before = self.balancer.times_logged(text);

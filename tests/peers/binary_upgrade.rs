@@ -1,4 +1,5 @@
-//! Upgrades in place that need root: after `user`, within the systemd service's limits, and as PID 1.
+//! Upgrades in place that need root: after `user`, within the systemd service's limits, and as PID
+//! 1.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 

@@ -60,7 +60,8 @@ impl Cluster {
 
 /// Returns a command for one of PostgreSQL's server programs, which Debian keeps off `PATH`.
 ///
-/// They refuse to run as root. In a user namespace they see another user, who owns the test's files.
+/// They refuse to run as root. In a user namespace they see another user, who owns the test's
+/// files.
 fn postgresql_program(name: &str) -> Command {
     let versions = fs::read_dir("/usr/lib/postgresql").expect("postgresql is not installed");
     let programs = versions.map(|version| version.unwrap().path().join("bin").join(name));

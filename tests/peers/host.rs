@@ -120,7 +120,8 @@ impl Network {
         Self { client, _upstream: upstream, _servers: servers }
     }
 
-    /// Asserts that the upstreams see the client's own address, over both transports and IP versions.
+    /// Asserts that the upstreams see the client's own address, over both transports and IP
+    /// versions.
     fn assert_is_transparent(&self) {
         self.client.run(|| {
             for (client, front) in CLIENTS.into_iter().zip(FRONTS.map(address)) {
@@ -132,8 +133,8 @@ impl Network {
     }
 }
 
-/// Starts a TCP and a UDP server that answer with the source's IP address. The second one runs until
-/// the test's process ends.
+/// Starts a TCP and a UDP server that answer with the source's IP address. The second one runs
+/// until the test's process ends.
 fn tell_source(at: SocketAddr) -> TcpUpstream {
     let socket = UdpSocket::bind(at).unwrap();
     thread::spawn(move || {

@@ -1,6 +1,7 @@
 //! `evenkeel demo`: a balancer and its upstreams in one process, on loopback.
 //!
-//! The balancer is the same as that of `evenkeel run`, and watches a config in a temporary directory.
+//! The balancer is the same as that of `evenkeel run`, and watches a config in a temporary
+//! directory.
 
 mod upstream;
 
@@ -94,7 +95,8 @@ Ctrl-C stops it.
     process.serve().await
 }
 
-/// Returns ports that are free for both TCP and UDP: each `preferred` one, or another if it is in use.
+/// Returns ports that are free for both TCP and UDP: each `preferred` one, or another if it is in
+/// use.
 fn free_ports<const N: usize>(mut preferred: [u16; N]) -> io::Result<[u16; N]> {
     let bind = |port| {
         let tcp = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;

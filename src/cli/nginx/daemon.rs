@@ -1,5 +1,6 @@
 //! Implements nginx's `daemon on`. The command runs itself again as a child process, and exits once
-//! that child is serving or has failed. The child's stdin is a socket on which it reports readiness.
+//! that child is serving or has failed. The child's stdin is a socket on which it reports
+//! readiness.
 
 use std::{
     fs::File,
@@ -41,7 +42,8 @@ pub fn start(config: &Config) -> io::Result<ExitCode> {
     Ok(ExitCode::FAILURE)
 }
 
-/// In the daemon, detaches from the terminal and lets the waiting parent exit. Otherwise does nothing.
+/// In the daemon, detaches from the terminal and lets the waiting parent exit. Otherwise does
+/// nothing.
 pub fn notify_ready() -> io::Result<()> {
     if !is_daemon() {
         return Ok(());

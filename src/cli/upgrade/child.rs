@@ -65,8 +65,8 @@ impl Child {
         }
     }
 
-    /// Lets the process run on, and leaves its exit status to whoever adopts it. That is how systemd
-    /// learns of the end of its new main process.
+    /// Lets the process run on, and leaves its exit status to whoever adopts it. That is how
+    /// systemd learns of the end of its new main process.
     pub fn release(mut self) {
         self.0 = None;
     }

@@ -11,7 +11,7 @@
 //! The old process closes the channel once it will never serve again. If the new process stops
 //! before that, the last three messages are sent once more, in the other direction.
 
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,9 @@ pub enum Message {
         sockets: Vec<SocketLabel>,
         /// About how many flows will follow.
         open_flows: u64,
+        /// The upstreams, as the config writes them, whose host names have addresses.
+        #[serde(default)]
+        resolved_names: HashSet<String>,
     },
     /// The new process has applied its config, and reads no socket yet.
     Ready {

@@ -18,15 +18,23 @@ use std::{future::pending, io, pin::Pin};
 use rustix::process::{Pid, Signal as SignalNumber, kill_process};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub use self::predecessor::{Greeted, Predecessor, TakeOverError, greet, report_failure};
+pub use self::predecessor::{
+    HandoverSocket, Predecessor, TakeOverError, handshake, report_failure,
+};
 use self::successor::{Offer, Successor, UpgradeError};
-use super::{pid_file::PidFile, signals::Reopen, systemd};
+use super::{
+    pid_file::PidFile,
+    signals::{Reopen, ReopenSignals, take_pending},
+    systemd,
+};
 use crate::server::{Server, StopMode};
 
 /// This process's part in upgrades, as the old process or as the new one.
 pub struct Upgrades {
     procedure: Procedure,
     stage: Stage,
+    /// The process that this one has left everything to.
+    successor_pid: Option<u32>,
     sigusr2: Signal,
     sigwinch: Signal,
 }
@@ -42,13 +50,13 @@ pub enum Procedure {
 }
 
 enum Stage {
-    Alone,
+    Idle,
     /// The new process is starting, and this one serves as usual.
     Starting(Pin<Box<dyn Future<Output = Result<Successor, UpgradeError>>>>, Deferred),
     /// The new process serves, and this one is kept for a rollback.
     Standby(Successor),
     /// This is the new process, and the old one is kept for a rollback.
-    Succeeding(Predecessor),
+    TakenOver(Predecessor),
     /// The other process serves, and this one only drains.
     Replaced,
 }
@@ -81,7 +89,8 @@ impl Upgrades {
     pub fn new(procedure: Procedure) -> io::Result<Self> {
         Ok(Self {
             procedure,
-            stage: Stage::Alone,
+            stage: Stage::Idle,
+            successor_pid: None,
             sigusr2: signal(SignalKind::user_defined2())?,
             sigwinch: signal(SignalKind::window_change())?,
         })
@@ -94,16 +103,17 @@ impl Upgrades {
         }
         let Some(mut predecessor) = predecessor else { return systemd::notify_ready() };
         predecessor.confirm().await;
-        self.stage = Stage::Succeeding(predecessor);
+        self.stage = Stage::TakenOver(predecessor);
     }
 
     pub fn follows_nginx(&self) -> bool {
         matches!(self.procedure, Procedure::Nginx(_))
     }
 
-    /// Returns whether a new config may be applied. It could bind what the new process needs.
+    /// Returns whether a new config may be applied. During an upgrade, a reload could bind an
+    /// address that the new process needs.
     pub fn allows_reload(&self) -> bool {
-        matches!(self.stage, Stage::Alone | Stage::Succeeding(_))
+        matches!(self.stage, Stage::Idle | Stage::TakenOver(_))
     }
 
     /// Returns whether another process serves in place of this one.
@@ -120,14 +130,14 @@ impl Upgrades {
                     successor.stopping().await;
                     Event::SuccessorStopping
                 }
-                Stage::Succeeding(predecessor) => {
+                Stage::TakenOver(predecessor) => {
                     predecessor.gone().await;
                     Event::PredecessorGone
                 }
-                Stage::Alone | Stage::Replaced => pending().await,
+                Stage::Idle | Stage::Replaced => pending().await,
             }
         };
-        // A signal that follows the end of an upgrade must not be taken for one during it.
+        // The end of an upgrade is handled first, so that a USR2 just after it is not refused.
         tokio::select! {
             biased;
             event = progress => event,
@@ -137,8 +147,8 @@ impl Upgrades {
     }
 
     pub async fn handle(&mut self, event: Event, server: &mut Server) -> Next {
-        match (event, std::mem::replace(&mut self.stage, Stage::Alone)) {
-            (Event::Sigusr2, Stage::Alone) => self.begin(server).await,
+        match (event, std::mem::replace(&mut self.stage, Stage::Idle)) {
+            (Event::Sigusr2, Stage::Idle) => self.begin(server).await,
             (Event::Sigusr2, stage) => {
                 tracing::warn!("USR2 is refused, because an upgrade is under way");
                 self.stage = stage;
@@ -179,8 +189,17 @@ impl Upgrades {
 
     /// Does what a stop signal means during an upgrade.
     pub async fn handle_stop(&mut self, mode: StopMode, server: &mut Server) -> Next {
-        match std::mem::replace(&mut self.stage, Stage::Alone) {
-            // nginx's scripts send QUIT a fixed time after USR2, and expect the new process to stay.
+        // A script may send USR2 and QUIT so quickly that they are delivered in the wrong order.
+        if self.follows_nginx()
+            && mode == StopMode::Graceful
+            && matches!(self.stage, Stage::Idle)
+            && take_pending(self.sigusr2.recv()).await.is_some()
+        {
+            self.begin(server).await;
+        }
+        match std::mem::replace(&mut self.stage, Stage::Idle) {
+            // nginx's scripts send QUIT a fixed time after USR2, and expect the new process to
+            // stay.
             Stage::Starting(start, deferred)
                 if self.follows_nginx() && mode == StopMode::Graceful =>
             {
@@ -192,23 +211,37 @@ impl Upgrades {
                 tracing::warn!("the upgrade is cancelled, because this process has to stop");
             }
             Stage::Standby(successor) => self.retire(successor, server),
-            Stage::Succeeding(predecessor) => {
+            Stage::TakenOver(predecessor) => {
                 if predecessor.hand_back(server).await {
                     self.stage = Stage::Replaced;
                 } else {
                     server.complete_upgrade().await;
                 }
             }
-            stage @ (Stage::Alone | Stage::Replaced) => self.stage = stage,
+            stage @ (Stage::Idle | Stage::Replaced) => self.stage = stage,
         }
         Next::Stop
     }
 
-    /// Logs each USR2 that comes during a shutdown. Never returns.
-    pub async fn refuse_while_stopping(&mut self) {
+    /// Handles USR2, HUP and USR1 during a shutdown. Never returns.
+    pub async fn handle_signals_while_stopping(
+        &mut self,
+        reopen: &mut ReopenSignals,
+        server: &Server,
+    ) {
         loop {
-            self.sigusr2.recv().await;
-            tracing::warn!("USR2 is refused, because this process is shutting down");
+            tokio::select! {
+                _ = self.sigusr2.recv() => {
+                    tracing::warn!("USR2 is refused, because this process is shutting down");
+                }
+                signal = reopen.next() => {
+                    server.reopen_logs();
+                    // The sender may not know yet that another process is the main one.
+                    if let Some(pid) = self.successor_pid {
+                        forward(signal, pid);
+                    }
+                }
+            }
         }
     }
 
@@ -226,7 +259,7 @@ impl Upgrades {
             Err(error) => return log_failure(&error),
         };
         // The new process lists a cache's files as it starts, and would miss any later ones.
-        server.release_caches();
+        server.pause_cache_writes();
         if let Procedure::Nginx(pid_file) = &self.procedure {
             pid_file.move_to_oldbin();
         }
@@ -247,7 +280,7 @@ impl Upgrades {
         let successor = match handed_over {
             Ok(successor) => successor,
             Err(error) => {
-                server.reclaim_caches();
+                server.resume_cache_writes();
                 self.restore_pid_file();
                 log_failure(&error);
                 return if deferred.has_sigquit { Next::Stop } else { Next::Serve };
@@ -276,6 +309,7 @@ impl Upgrades {
         let pid = successor.pid;
         successor.release(server);
         systemd::notify_main_pid(pid);
+        self.successor_pid = Some(pid);
         self.stage = Stage::Replaced;
     }
 

@@ -18,14 +18,15 @@ use super::{
     transfer,
 };
 use crate::{
+    cli::signals::{StopSignals, take_pending},
     config::{Config, KeyPath, Problem},
     loader::LoadedConfig,
     net::descriptors,
-    server::{HandedSocket, Server, StartError, StopMode},
+    server::{ListeningSocket, Server, StartError, StopMode},
 };
 
 /// The connection to the old process, before the event loop exists.
-pub struct Greeted(UnixStream);
+pub struct HandoverSocket(UnixStream);
 
 /// The old process, for as long as it could serve again.
 pub struct Predecessor(Channel);
@@ -35,12 +36,16 @@ pub struct Predecessor(Channel);
 pub enum TakeOverError {
     #[error("cannot take over from the old process: {0}")]
     Channel(#[from] ChannelError),
+    #[error("a stop signal has arrived before this process took over")]
+    Stopped,
+    #[error("cannot resolve {name}, for which the old process has addresses: {reason}")]
+    Unresolved { name: String, reason: String },
     #[error(transparent)]
     Start(#[from] StartError),
 }
 
-/// Greets the old process, if an upgrade has started this one.
-pub fn greet() -> Result<Option<Greeted>, TakeOverError> {
+/// Exchanges versions with the old process, if an upgrade has started this one.
+pub fn handshake() -> Result<Option<HandoverSocket>, TakeOverError> {
     let Some(version) = std::env::var_os(HANDOVER_VARIABLE) else { return Ok(None) };
     let stdin = io::stdin().as_fd().try_clone_to_owned().map_err(ChannelError::from)?;
     let mut stream = UnixStream::from(stdin);
@@ -50,7 +55,7 @@ pub fn greet() -> Result<Option<Greeted>, TakeOverError> {
     }
     stream.write_all(channel::greeting().as_bytes()).map_err(ChannelError::from)?;
     match version.to_string_lossy().parse() {
-        Ok(VERSION) => Ok(Some(Greeted(stream))),
+        Ok(VERSION) => Ok(Some(HandoverSocket(stream))),
         Ok(version) => Err(ChannelError::Version(version).into()),
         Err(_) => Err(ChannelError::NotEvenkeel.into()),
     }
@@ -68,16 +73,17 @@ pub fn report_failure(error: &dyn std::fmt::Display) {
     }
 }
 
-impl Greeted {
+impl HandoverSocket {
     /// Starts a server on the old process's sockets, and returns once it serves them. The old
     /// process keeps serving too, until [`Predecessor::confirm`] is called.
     pub async fn take_over(
         self,
         loaded: LoadedConfig,
+        stop: &mut StopSignals,
     ) -> Result<(Server, Predecessor), TakeOverError> {
         let mut channel = Channel::new(self.0).map_err(ChannelError::from)?;
         let (message, descriptors) = channel.receive().await?;
-        let Message::Sockets { user, sockets: labels, open_flows } = message else {
+        let Message::Sockets { user, sockets: labels, open_flows, resolved_names } = message else {
             return Err(ChannelError::unexpected().into());
         };
         if user != loaded.config.user {
@@ -88,7 +94,7 @@ impl Greeted {
         for (label, descriptor) in labels.into_iter().zip(descriptors) {
             let role = label.role;
             let key = label.key().map_err(|cause| ChannelError::Invalid(cause.to_owned()))?;
-            sockets.push(HandedSocket { role, key, socket: descriptor.into() });
+            sockets.push(ListeningSocket { role, key, socket: descriptor.into() });
         }
 
         let mut server = Server::start_paused(loaded, sockets).await?;
@@ -96,19 +102,42 @@ impl Greeted {
         if let Ok(newest) = io::stdin().as_fd().try_clone_to_owned() {
             descriptors::make_room(newest, open_flows);
         }
-        server.until_ready().await;
-        let ready = Message::Ready { pid: std::process::id(), socket_files: server.socket_files() };
         let taken = async {
-            channel.send(&ready, &[]).await?;
-            channel.readable().await;
-            transfer::take(&mut channel, &mut server).await
+            if let Some((name, reason)) = server.first_unresolved(&resolved_names) {
+                return Err(TakeOverError::Unresolved { name, reason });
+            }
+            // Once the old process has let go, a stop signal would end the whole service.
+            tokio::select! {
+                ready = announce_readiness(&mut channel, &mut server) => ready?,
+                _ = stop.next() => return Err(TakeOverError::Stopped),
+            }
+            if take_pending(stop.next()).await.is_some() {
+                return Err(TakeOverError::Stopped);
+            }
+            Ok(transfer::receive_state(&mut channel, &mut server).await?)
         };
         if let Err(error) = taken.await {
             server.stop(StopMode::Fast);
-            return Err(error.into());
+            return Err(error);
         }
         Ok((server, Predecessor(channel)))
     }
+}
+
+/// Tells the old process when `server` is ready, and waits until that begins to hand over.
+async fn announce_readiness(
+    channel: &mut Channel,
+    server: &mut Server,
+) -> Result<(), ChannelError> {
+    tokio::select! {
+        () = server.until_ready() => {}
+        // The old process sends nothing at this stage, so it has died.
+        () = channel.readable() => return Err(ChannelError::Closed),
+    }
+    let ready = Message::Ready { pid: std::process::id(), socket_files: server.socket_files() };
+    channel.send(&ready, &[]).await?;
+    channel.readable().await;
+    Ok(())
 }
 
 impl Predecessor {
@@ -123,22 +152,23 @@ impl Predecessor {
         self.0.readable().await;
     }
 
-    /// Has the old process serve again. Returns `false` if it does not, and `server` then serves as
+    /// Hands back to the old process. Returns `false` if that fails, and `server` then serves as
     /// before.
     pub async fn hand_back(mut self, server: &mut Server) -> bool {
-        let Err((_, flows)) = transfer::give(&mut self.0, server).await else { return true };
+        let Err((_, flows)) = transfer::send_state(&mut self.0, server).await else { return true };
         server.resume(flows).await;
         false
     }
 }
 
-/// The old process has given up root, or owns sockets that another user could not add to.
+/// `user` cannot change: the old process has dropped root, and only the same user can join its
+/// `SO_REUSEPORT` groups.
 fn changed_user() -> Problem {
     KeyPath::of("user").problem("a change to `user` needs a restart, and not an upgrade")
 }
 
-/// Keeps the user's other processes from tracing a worker, whose memory is that of the control
-/// thread with its capabilities. The kernel sees to that after `setuid`, but `execve` undoes it.
+/// Blocks ptrace by the same user. Workers share their memory with the control thread, which holds
+/// capabilities. The kernel does this after `setuid`, but `execve` undoes it.
 fn forbid_tracing(config: &Config) -> io::Result<()> {
     if config.user.is_some() {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

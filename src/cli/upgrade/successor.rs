@@ -1,6 +1,7 @@
 //! The old process's side of an upgrade: it starts the new process, and hands over to it.
 
 use std::{
+    collections::HashSet,
     io,
     os::{fd::AsFd, unix::net::UnixStream},
     path::PathBuf,
@@ -17,7 +18,7 @@ use super::{
 use crate::{
     cli::binary,
     config::Name,
-    server::{FlowsBySocket, HandedSocket, Server},
+    server::{FlowsBySocket, ListeningSocket, Server},
 };
 
 /// The new process, once it is ready. Dropping this kills it.
@@ -32,8 +33,9 @@ pub struct Successor {
 /// What the new process starts with.
 pub struct Offer {
     user: Option<Name>,
-    sockets: Vec<HandedSocket>,
+    sockets: Vec<ListeningSocket>,
     open_flows: u64,
+    resolved_names: HashSet<String>,
 }
 
 /// Why an upgrade has failed.
@@ -75,21 +77,22 @@ impl Successor {
                 Ok(Self { pid, child, channel, socket_files })
             }
             Ok(_) => Err(ChannelError::unexpected().into()),
-            Err(error) => Err(explain(error, &mut child).await),
+            Err(error) => Err(with_exit_status(error, &mut child).await),
         }
     }
 
-    /// Has the new process serve. If that fails, it is killed, and `server` serves as before.
+    /// Hands over to the new process. If that fails, it is killed, and `server` serves as before.
     pub async fn hand_over(mut self, server: &mut Server) -> Result<Self, UpgradeError> {
-        let Err((error, flows)) = transfer::give(&mut self.channel, server).await else {
+        let Err((error, flows)) = transfer::send_state(&mut self.channel, server).await else {
             return Ok(self);
         };
-        // A process that is exiting reads no socket any more, and its own status says more.
+        // A process that is exiting is not killed: it reads no socket, and its status explains the
+        // failure.
         if !matches!(error, ChannelError::Closed | ChannelError::Failed(_)) {
             self.child.kill();
         }
         server.resume(flows).await;
-        Err(explain(error, &mut self.child).await)
+        Err(with_exit_status(error, &mut self.child).await)
     }
 
     /// Leaves the sockets to the new process for good.
@@ -110,10 +113,10 @@ impl Successor {
         server: &mut Server,
         announce: impl FnOnce(),
     ) -> Result<(), UpgradeError> {
-        if let Err(error) = transfer::take(&mut self.channel, server).await {
+        if let Err(error) = transfer::receive_state(&mut self.channel, server).await {
             server.resume(FlowsBySocket::new()).await;
             announce();
-            return Err(explain(error, &mut self.child).await);
+            return Err(with_exit_status(error, &mut self.child).await);
         }
         announce();
         // This process serves now, whether or not the other one is still there to hear it.
@@ -126,17 +129,22 @@ impl Successor {
 impl Offer {
     pub async fn new(server: &Server) -> Result<Self, UpgradeError> {
         let sockets = server.copy_sockets().await.map_err(UpgradeError::Sockets)?;
-        Ok(Self { user: server.user().cloned(), sockets, open_flows: server.open_flows() })
+        Ok(Self {
+            user: server.user().cloned(),
+            sockets,
+            open_flows: server.open_flows(),
+            resolved_names: server.resolved_names(),
+        })
     }
 
     /// Sends the offer, and returns the answer.
     async fn send(self, channel: &mut Channel) -> Result<Message, ChannelError> {
-        let Self { user, sockets, open_flows } = self;
+        let Self { user, sockets, open_flows, resolved_names } = self;
         channel.expect_greeting().await?;
         let labels =
             sockets.iter().map(|socket| SocketLabel::new(socket.role, &socket.key)).collect();
         let descriptors: Vec<_> = sockets.iter().map(|handed| handed.socket.as_fd()).collect();
-        let message = Message::Sockets { user, sockets: labels, open_flows };
+        let message = Message::Sockets { user, sockets: labels, open_flows, resolved_names };
         match channel.send(&message, &descriptors).await {
             // A process that has exited may have said why.
             Ok(()) | Err(ChannelError::Closed) => {}
@@ -148,7 +156,7 @@ impl Offer {
 }
 
 /// Gives a process that is exiting the time to clean up, and prefers its status to a bare EOF.
-async fn explain(error: ChannelError, child: &mut Child) -> UpgradeError {
+async fn with_exit_status(error: ChannelError, child: &mut Child) -> UpgradeError {
     if !matches!(error, ChannelError::Closed | ChannelError::Failed(_)) {
         return error.into();
     }

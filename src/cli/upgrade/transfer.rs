@@ -1,8 +1,8 @@
 //! Moves the UDP flows and the saved state from one process to the other. An upgrade and a rollback
 //! both do that.
 //!
-//! The giver keeps its copy of the flows until the taker says that it serves them. So the giver can
-//! serve on if the taker fails halfway.
+//! The sender keeps its copy of the flows until the receiver says that it serves them. So the
+//! sender can serve on if the receiver fails halfway.
 
 use std::{os::fd::AsFd, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{
 
 /// Suspends `server`, and has the other process serve in its place. After an error, the caller has
 /// to make sure that the other process reads no socket, and then resume with the returned flows.
-pub async fn give(
+pub async fn send_state(
     channel: &mut Channel,
     server: &mut Server,
 ) -> Result<(), (ChannelError, FlowsBySocket)> {
@@ -33,7 +33,7 @@ pub async fn give(
 
 /// Receives what the other process gives, and resumes `server` with it. The caller then has to send
 /// [`Message::Serving`].
-pub async fn take(channel: &mut Channel, server: &mut Server) -> Result<(), ChannelError> {
+pub async fn receive_state(channel: &mut Channel, server: &mut Server) -> Result<(), ChannelError> {
     let mut taken = FlowsBySocket::new();
     loop {
         let next = tokio::time::timeout(BASE_TIMEOUT, channel.receive());
@@ -87,8 +87,9 @@ fn stalled() -> ChannelError {
 /// listeners meanwhile, so this is much shorter than the time that it gets to start.
 const BASE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Each flow adds this to the timeout. It is twice what a flow takes in a debug build on a busy host.
+/// Each flow adds this to the timeout. It is twice what a flow takes in a debug build on a busy
+/// host.
 const TIMEOUT_PER_FLOW: Duration = Duration::from_micros(250);
 
-/// The taker decodes one batch while the giver encodes the next.
+/// The receiver decodes one batch while the sender encodes the next.
 const FLOWS_PER_MESSAGE: usize = 1000;

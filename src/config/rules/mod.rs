@@ -354,8 +354,8 @@ rules! {
         /// Default: off. Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] cache: OrFalse<Arc<Shorthand<Caching>>>,
-        /// Fetches a response from its upstream in [ranges of this size](caching.md#slices), each of
-        /// which is cached by itself.
+        /// Fetches a response from its upstream in [ranges of this size](caching.md#slices), each
+        /// of which is cached by itself.
         ///
         /// Default: off. Protocols: http.
         [Http] slice: OrFalse<Size>,
@@ -368,8 +368,8 @@ rules! {
         ///
         /// Default: `false`. Protocols: http.
         [Http] buffer_body: OrFalse<Shorthand<BufferBody>>,
-        /// Buffers an upstream's response, so that a slow client does not keep the upstream busy. It
-        /// takes `true` or a [table](#buffer_response).
+        /// Buffers an upstream's response, so that a slow client does not keep the upstream busy.
+        /// It takes `true` or a [table](#buffer_response).
         ///
         /// Default: `false`. Protocols: http.
         [Http] buffer_response: OrFalse<Shorthand<BufferResponse>>,

@@ -80,7 +80,8 @@ pub fn admin(text: &str, environment: Environment<'_>) -> Option<Admin> {
     decode(table.get_ref().get("admin")?.get_ref(), environment).ok()
 }
 
-/// Finds the lines of problems that arose after [`parse`] had accepted `text`, such as a port in use.
+/// Finds the lines of problems that arose after [`parse`] had accepted `text`, such as a port in
+/// use.
 pub fn report(file: &str, text: &str, problems: Vec<Problem>) -> Report {
     let document = Document::parse(text).ok();
     let messages = problems.into_iter().map(|Problem { path, message }| SpannedMessage {

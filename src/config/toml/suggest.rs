@@ -1,9 +1,9 @@
 //! The hints that follow "unknown key" and "unknown keyword".
 //!
 //! A hint offers at most a few keys, and only ones that are valid where the unknown key stands: in
-//! that table, and for that listener's protocol or that kind of health check. If the key is valid in
-//! another table, the hint names that table. Keys are taken from the config's types, so a new key
-//! needs no entry here.
+//! that table, and for that listener's protocol or that kind of health check. If the key is valid
+//! in another table, the hint names that table. Keys are taken from the config's types, so a new
+//! key needs no entry here.
 
 #[cfg(test)]
 mod tests;

@@ -88,6 +88,12 @@ impl Validator<'_> {
         if let Some(index) = steps.iter().position(|step| *step == CheckStep::default()) {
             self.reject(path.index(index), "a step needs `send`, `expect` or both");
         }
+        let expects_nothing =
+            |step: &CheckStep| step.expect.as_ref().is_some_and(|data| data.0.is_empty());
+        if let Some(index) = steps.iter().position(expects_nothing) {
+            let message = "an empty `expect` would match any server; write the text to wait for";
+            self.reject(path.index(index).key("expect"), message);
+        }
     }
 
     pub(super) fn passive_health(&mut self, path: &KeyPath, passive: &Passive) {

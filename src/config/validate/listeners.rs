@@ -1,4 +1,5 @@
-//! Checks each `[[listener]]`: its name, where its traffic goes, and that its keys fit its protocol.
+//! Checks each `[[listener]]`: its name, where its traffic goes, and that its keys fit its
+//! protocol.
 
 use std::collections::HashMap;
 

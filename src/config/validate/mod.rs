@@ -28,7 +28,8 @@ use super::{
 };
 
 impl Config {
-    /// Returns everything that is wrong with this config. It may be served only if the list is empty.
+    /// Returns everything that is wrong with this config. It may be served only if the list is
+    /// empty.
     pub fn problems(&self, ports: PortPolicy) -> Vec<Problem> {
         let mut validator = Validator {
             config: self,
@@ -112,8 +113,8 @@ impl Validator<'_> {
 
     /// Returns whether there are already more problems than a report shows.
     ///
-    /// A "did you mean" hint compares a name with all others, so a flood of unknown names would take
-    /// quadratic time. The checks that give such hints stop once this is true.
+    /// A "did you mean" hint compares a name with all others, so a flood of unknown names would
+    /// take quadratic time. The checks that give such hints stop once this is true.
     fn is_report_full(&self) -> bool {
         self.problems.len() > MAX_DIAGNOSTICS
     }

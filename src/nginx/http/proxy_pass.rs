@@ -1,4 +1,5 @@
-//! Translates the URL of a `proxy_pass`, or of its like in another module, into a pool and the URI that is sent to it.
+//! Translates the URL of a `proxy_pass`, or of its like in another module, into a pool and the URI
+//! that is sent to it.
 
 use std::collections::HashSet;
 
@@ -27,7 +28,8 @@ pub const PASS_DIRECTIVES: [&str; 5] =
 /// One of the [`PASS_DIRECTIVES`], translated.
 #[derive(Default)]
 pub struct ProxyAction<'a> {
-    /// The module, such as `proxy` or `fastcgi`, which is how the names of the related directives begin.
+    /// The module, such as `proxy` or `fastcgi`, which is how the names of the related directives
+    /// begin.
     pub module: &'a str,
     /// The route's keys that choose the pool and the URI.
     pub rules: Located<Rules>,

@@ -88,7 +88,8 @@ impl Translator {
         if method.contains('$') {
             self.invalid_value(directive, method, "a method without variables");
         }
-        // `upstream_method = "FALSE"` would turn the setting off, so no config can name that method.
+        // `upstream_method = "FALSE"` would turn the setting off, so no config can name that
+        // method.
         if method.eq_ignore_ascii_case("false") { None } else { self.parse(directive.span, method) }
     }
 }

@@ -118,7 +118,8 @@ impl Translator {
     }
 }
 
-/// Returns whether a `proxy_bind` asks for the client's address, with a port of the kernel's choice.
+/// Returns whether a `proxy_bind` asks for the client's address, with a port of the kernel's
+/// choice.
 fn is_transparent_client(bind: &Directive) -> bool {
     ["$remote_addr", "${remote_addr}"].contains(&bind.arg(0)) && bind.has_arg("transparent")
 }

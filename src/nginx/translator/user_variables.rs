@@ -62,8 +62,8 @@ impl UserVariables {
         }
     }
 
-    /// Returns a valid name for a variable in the config that resembles `preferred` and is not yet in
-    /// use.
+    /// Returns a valid name for a variable in the config that resembles `preferred` and is not yet
+    /// in use.
     pub fn unique_name(&mut self, preferred: &str) -> String {
         let mut name: String =
             preferred.chars().filter(|&next| is_name_char(next)).take(MAX_NAME_CHARS).collect();

@@ -134,8 +134,8 @@ impl Translator {
 
     /// Defines a variable with the value of the first case whose condition is true.
     ///
-    /// Blocks with equal cases share it. They are compared in full, and not by a hash, because these
-    /// variables guard access.
+    /// Blocks with equal cases share it. They are compared in full, and not by a hash, because
+    /// these variables guard access.
     fn case_variable(&self, prefix: &str, span: Span, cases: Vec<(Condition, &str)>) -> String {
         let case = |(condition, value)| config::Case {
             r#if: condition,

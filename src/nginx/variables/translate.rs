@@ -60,8 +60,8 @@ impl Translator {
         template
     }
 
-    /// Like [`Self::template_text`], but for a file or a directory. A relative path starts at nginx's
-    /// prefix.
+    /// Like [`Self::template_text`], but for a file or a directory. A relative path starts at
+    /// nginx's prefix.
     pub fn path_template(
         &self,
         directive: &Directive,
@@ -271,8 +271,8 @@ impl Translator {
         })
     }
 
-    /// Records an error if a `map` or a limit zone reads the variable `name`, whose value depends on
-    /// a directive in a server. They have one definition for all servers.
+    /// Records an error if a `map` or a limit zone reads the variable `name`, whose value depends
+    /// on a directive in a server. They have one definition for all servers.
     fn check_is_known_at_top(&self, name: &str, span: Span, http: &Scope<'_>) {
         let Some(source) = source_of(name) else { return };
         let mut differs = false;

@@ -64,13 +64,13 @@ pub(in crate::proxy) struct SavedClient {
 
 /// What the worker has asked of a receive loop.
 #[derive(Default)]
-pub(super) struct Orders {
+pub(super) struct Control {
     is_paused: Cell<bool>,
-    next: Cell<Option<Order>>,
+    next: Cell<Option<Command>>,
     waker: RefCell<Option<Waker>>,
 }
 
-enum Order {
+enum Command {
     Detach(oneshot::Sender<Vec<DetachedFlow>>),
     Attach(Vec<DetachedFlow>, oneshot::Sender<()>),
 }
@@ -78,7 +78,7 @@ enum Order {
 impl Sockets {
     /// Stops reading requests. Replies to earlier requests are still forwarded.
     pub fn pause(&self) {
-        self.orders.is_paused.set(true);
+        self.control.is_paused.set(true);
     }
 
     /// Pauses, and takes the flows out of the receive loop, which must be running. The least
@@ -86,25 +86,25 @@ impl Sockets {
     pub async fn detach_flows(&self) -> Vec<DetachedFlow> {
         self.pause();
         let (sender, flows) = oneshot::channel();
-        self.orders.give(Order::Detach(sender));
+        self.control.send(Command::Detach(sender));
         // The sender is dropped only by a panic, which ends the flows anyway.
         flows.await.unwrap_or_default()
     }
 
     /// Ends a pause, and returns once the receive loop has `flows`.
     pub async fn resume(&self, flows: Vec<DetachedFlow>) {
-        if !self.orders.is_paused.replace(false) {
+        if !self.control.is_paused.replace(false) {
             return;
         }
         // The other process has counted the kernel's drops so far.
         self.clients.take_kernel_drops();
         let (sender, attached) = oneshot::channel();
-        self.orders.give(Order::Attach(flows, sender));
+        self.control.send(Command::Attach(flows, sender));
         let _ = attached.await;
     }
 }
 
-impl Orders {
+impl Control {
     /// Sets the waker of the receive loop's task.
     pub fn register(&self, waker: Waker) {
         self.waker.replace(Some(waker));
@@ -114,22 +114,22 @@ impl Orders {
         self.is_paused.get()
     }
 
-    /// Carries out the order that is waiting, if there is one.
-    pub fn carry_out(&self, forwarder: &mut impl Forwarder, context: PollContext<'_>) {
+    /// Runs the command that is waiting, if there is one.
+    pub fn run_pending(&self, forwarder: &mut impl Forwarder, context: PollContext<'_>) {
         match self.next.take() {
             None => {}
-            Some(Order::Detach(sender)) => {
+            Some(Command::Detach(sender)) => {
                 let _ = sender.send(forwarder.detach_flows(context));
             }
-            Some(Order::Attach(flows, attached)) => {
+            Some(Command::Attach(flows, attached)) => {
                 forwarder.attach_flows(context, flows);
                 let _ = attached.send(());
             }
         }
     }
 
-    fn give(&self, order: Order) {
-        self.next.set(Some(order));
+    fn send(&self, command: Command) {
+        self.next.set(Some(command));
         if let Some(waker) = &*self.waker.borrow() {
             waker.wake_by_ref();
         }

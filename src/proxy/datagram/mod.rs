@@ -36,7 +36,7 @@ pub use self::{
     flow_limit::FlowLimit,
     handover::{DetachedFlow, SavedFlow},
 };
-use self::{flow_limit::LimitHandle, handover::Orders};
+use self::{flow_limit::LimitHandle, handover::Control};
 use super::{Listener, LiveListener};
 use crate::{
     config::Protocol,
@@ -57,7 +57,7 @@ pub struct Sockets {
     pub(super) upstreams: SocketSet,
     /// Shared with the other workers.
     flow_limit: Arc<FlowLimit>,
-    orders: Orders,
+    control: Control,
 }
 
 impl Sockets {
@@ -68,7 +68,7 @@ impl Sockets {
             clients: ClientSocket::new(socket)?,
             upstreams: SocketSet::new()?,
             flow_limit,
-            orders: Orders::default(),
+            control: Control::default(),
         })
     }
 }
@@ -122,7 +122,7 @@ pub(super) async fn serve<F: Forwarder>(
     new_forwarder: impl FnOnce(LimitHandle) -> F,
 ) {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    sockets.orders.register(waker.clone());
+    sockets.control.register(waker.clone());
     let limit = sockets.flow_limit.join(waker);
     let forwarder = new_forwarder(limit);
     let mut driver =
@@ -133,14 +133,14 @@ pub(super) async fn serve<F: Forwarder>(
         let listener = live.get();
         let drain_deadline =
             live.closing_since().map(|since| since + drain_timeout(&sockets, &listener));
-        let reads_requests = drain_deadline.is_none() && !sockets.orders.is_paused();
+        let reads_requests = drain_deadline.is_none() && !sockets.control.is_paused();
         driver.size_buffers(&sockets, &listener);
         let start = Instant::now();
         let mut now = start;
         for _ in 0..ROUNDS_PER_POLL {
             let context =
                 PollContext { listener: &listener, pool: &listener.pool, sockets: &sockets, now };
-            sockets.orders.carry_out(&mut driver.forwarder, context);
+            sockets.control.run_pending(&mut driver.forwarder, context);
             let busy = with_recv_batch(|batch| {
                 // Replies go first, because dropping one wastes the work spent on its request.
                 let got_replies = driver.poll_replies(cx, context, batch).is_ready();
@@ -273,7 +273,7 @@ impl<F: Forwarder> Driver<F> {
 /// Returns how long a closing listener waits for replies. While it is paused, another process
 /// serves the socket, so a longer wait delays no client.
 fn drain_timeout(sockets: &Sockets, listener: &Listener) -> Duration {
-    if sockets.orders.is_paused() {
+    if sockets.control.is_paused() {
         listener.config.response_timeout().max(DRAIN_TIMEOUT)
     } else {
         DRAIN_TIMEOUT

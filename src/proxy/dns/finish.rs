@@ -31,8 +31,8 @@ pub struct AnswerSummary {
 }
 
 impl QueryContext<'_> {
-    /// Stores, counts and logs an upstream's `answer`. Returns what the client gets in its place, if
-    /// it does not get that unchanged. `sent_at` is when the query was sent to `upstream`.
+    /// Stores, counts and logs an upstream's `answer`. Returns what the client gets in its place,
+    /// if it does not get that unchanged. `sent_at` is when the query was sent to `upstream`.
     pub fn handle_answer(
         self,
         forwarded: ForwardedQuery<'_>,

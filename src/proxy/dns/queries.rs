@@ -30,8 +30,8 @@ pub trait QueryIo<C, T: Target> {
     fn settings(&self) -> Settings;
     /// Draws a query ID. Returns `None` if that ID may not be used on the socket of `target`.
     fn draw_id(&mut self, target: &T) -> Option<u16>;
-    /// Picks the target for a resend. `tried` has the upstream of each attempt so far, and `last` is
-    /// the target of the latest one, whose ID `query` has.
+    /// Picks the target for a resend. `tried` has the upstream of each attempt so far, and `last`
+    /// is the target of the latest one, whose ID `query` has.
     fn pick_target(
         &mut self,
         client: &C,

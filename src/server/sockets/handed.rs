@@ -23,7 +23,7 @@ pub struct HandedGroup {
 
 impl ListenSockets {
     /// Records `groups` as open, so that the first config binds none of them again.
-    pub fn expect_handed(&mut self, groups: &HashMap<SocketKey, Vec<Socket>>) {
+    pub fn mark_as_bound(&mut self, groups: &HashMap<SocketKey, Vec<Socket>>) {
         self.by_port = groups.keys().cloned().collect::<Self>().by_port;
         for (key, sockets) in groups {
             let flow_limit = FlowLimit::new(Instant::now());

@@ -18,7 +18,7 @@ use crate::{
 
 /// The new traffic that a worker takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Intake {
+pub enum AcceptMode {
     Everything,
     /// Connections, DNS queries and NTP requests, which either process can serve.
     AllButFlows,
@@ -32,7 +32,7 @@ pub type FlowsBySocket = HashMap<SocketId, Vec<DetachedFlow>>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SocketId(u64);
 
-impl Intake {
+impl AcceptMode {
     pub(super) fn includes(self, protocol: Protocol) -> bool {
         match self {
             Self::Everything => true,
@@ -54,7 +54,11 @@ impl Worker {
         self.sockets.iter().map(|(key, served)| Ok((key.clone(), copy(&served.socket)?))).collect()
     }
 
-    pub(super) async fn set_intake(&mut self, intake: Intake, flows: &Mutex<FlowsBySocket>) {
+    pub(super) async fn set_accept_mode(
+        &mut self,
+        intake: AcceptMode,
+        flows: &Mutex<FlowsBySocket>,
+    ) {
         self.intake = intake;
         let flows = || flows.lock().unwrap_or_else(PoisonError::into_inner);
         for (key, served) in std::mem::take(&mut self.sockets) {

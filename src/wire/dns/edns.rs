@@ -41,8 +41,8 @@ impl<'a> Message<'a> {
         self.edns().map_or(MIN_UDP_SIZE, |edns| edns.0.class.max(MIN_UDP_SIZE)).into()
     }
 
-    /// Returns whether this response names another client subnet than `query` does. It is then forged
-    /// or broken (RFC 7871, section 7.3).
+    /// Returns whether this response names another client subnet than `query` does. It is then
+    /// forged or broken (RFC 7871, section 7.3).
     pub fn is_for_other_subnet_than(self, query: Self) -> bool {
         if query.count(Section::Additional) == 0 {
             return false;

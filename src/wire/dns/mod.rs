@@ -80,8 +80,8 @@ impl<'a> Message<'a> {
         self.question.last_chunk().map(|&[high, low, _, _]| u16::from_be_bytes([high, low]))
     }
 
-    /// Returns the response code, with the upper bits that EDNS adds. No code above 255 is assigned,
-    /// so those are all returned as 255.
+    /// Returns the response code, with the upper bits that EDNS adds. No code above 255 is
+    /// assigned, so those are all returned as 255.
     pub fn response_code(self) -> u8 {
         let low_bits = self.header[3] & 0x0f;
         // The codes that need EDNS are errors, which come without an answer or an authority.

@@ -53,8 +53,8 @@ impl<'a> Message<'a> {
         u16::from_be_bytes([self.header[at], self.header[at + 1]]).into()
     }
 
-    /// Returns for how many seconds this response may be cached. Returns `None` if it is not cacheable,
-    /// such as an error or a referral.
+    /// Returns for how many seconds this response may be cached. Returns `None` if it is not
+    /// cacheable, such as an error or a referral.
     pub fn cache_lifetime(self) -> Option<u32> {
         let has_soa = self.records().any(|record| record.negative_ttl().is_some());
         let is_cacheable = match self.response_code() {

@@ -50,7 +50,8 @@ impl Message<'_> {
         header[..6].copy_from_slice(&self.header[..6]);
         header[2] = RESPONSE | (header[2] & (OPCODE | RECURSION_DESIRED));
         header[3] = code | (header[3] & CHECKING_DISABLED);
-        // Without RA, a stub resolver takes an empty answer for a referral, and asks its next server.
+        // Without RA, a stub resolver takes an empty answer for a referral, and asks its next
+        // server.
         if matches!(code, NOERROR | super::NXDOMAIN) && header[2] & RECURSION_DESIRED != 0 {
             header[3] |= RECURSION_AVAILABLE;
         }

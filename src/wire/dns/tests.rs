@@ -81,7 +81,8 @@ fn a_refused_response_has_edns_exactly_when_its_query_does() {
     }
 }
 
-/// Returns `message` with one more record, for the root, in the section whose count is at `count_at`.
+/// Returns `message` with one more record, for the root, in the section whose count is at
+/// `count_at`.
 fn adding(message: &[u8], count_at: usize, record_type: u16, ttl: u32, data: &[u8]) -> Vec<u8> {
     let length = u16::try_from(data.len()).unwrap().to_be_bytes();
     let fields = [&[0][..], &record_type.to_be_bytes(), &[4, 208], &ttl.to_be_bytes(), &length];

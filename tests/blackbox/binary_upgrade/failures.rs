@@ -160,3 +160,48 @@ fn the_variable_of_an_upgrade_is_refused_from_anyone_else() {
     assert_eq!(finished.status.code(), Some(1));
     assert!(finished.stderr.contains("only an upgrade may set it"), "{}", finished.stderr);
 }
+
+#[test]
+fn a_stop_signal_to_the_new_process_before_it_is_ready_ends_only_that_process() {
+    let (upstream, _release) = HttpUpstream::gated(response(200, ""));
+    survives(&[], |running| {
+        let config = pooled_listener("http", free_address())
+            + &pool(&[upstream.address])
+            + "health = { check = 'http', mandatory = true, timeout = '1m' }";
+        running.balancer.replace_file(running.balancer.preamble.clone() + &config);
+        let process = running.begin_upgrade();
+        until("the check is under way", || upstream.requests() == 1);
+        process.signal(Signal::TERM);
+        running.balancer.await_log("the upgrade has failed");
+        process.await_exit();
+    });
+}
+
+#[test]
+fn a_name_that_resolves_only_for_the_old_process() {
+    let (names, upstream, front) = (NameServer::new(), TcpUpstream::named("a"), free_address());
+    names.point("db.test", &[upstream.address.ip()]);
+    let port = upstream.address.port();
+    let listener = format!(
+        "[[listener]]\nprotocol = 'tcp'\nlisten = '{front}'\nupstreams = ['db.test:{port}']\n"
+    );
+    let running = Upgradable::start(&(listener + &names.config()));
+    assert_eq!(greeting(front), "a");
+    names.fail_for("db.test");
+    assert_fails_with(&running, "for which the old process has addresses");
+    assert_eq!(greeting(front), "a");
+}
+
+#[test]
+fn a_hup_to_the_old_process_while_it_drains_reaches_the_new_one() {
+    let ([a, b], front) = (["a", "b"].map(TcpUpstream::named), free_address());
+    let config =
+        |upstream| listener("tcp", front, &[upstream]) + "[shutdown]\nidle = '1m'\ntimeout = '1m'";
+    let mut running = Upgradable::start(&config(a.address));
+    let open = connect(front);
+    assert_eq!(read_line(&open), "a");
+    running.upgrade();
+    running.balancer.replace_file(running.balancer.preamble.clone() + &config(b.address));
+    running.balancer.process.signal(Signal::HUP);
+    until("the new process has reloaded", || greeting(front) == "b");
+}

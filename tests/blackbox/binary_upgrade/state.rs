@@ -255,3 +255,17 @@ fn services_of(services: &Services, socket: &OwnedFd) -> String {
         listener("http", services.web, &[services.web_upstream.address])
     }
 }
+
+#[test]
+fn the_result_of_a_mandatory_check_outranks_the_health_that_the_old_process_knew() {
+    let (primary, replica, front) =
+        (TcpUpstream::named("primary"), TcpUpstream::named("replica"), free_address());
+    let config = pooled_listener("tcp", front) + &pool(&[primary.address, replica.address]);
+    let mut running = Upgradable::start(&config);
+    let check =
+        "health = { mandatory = true, expect = 'primary', interval = '1h', timeout = '3s' }";
+    running.balancer.replace_file(running.balancer.preamble.clone() + &config + check);
+    running.upgrade();
+    running.await_old_processes();
+    assert_eq!([(); 6].map(|()| greeting(front)), ["primary"; 6]);
+}

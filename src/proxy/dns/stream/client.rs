@@ -1,4 +1,5 @@
-//! A client of DNS over TCP, TLS or HTTPS: its open queries, and the answers that it has yet to get.
+//! A client of DNS over TCP, TLS or HTTPS: its open queries, and the answers that it has yet to
+//! get.
 
 use std::{
     cell::{Cell, RefCell},

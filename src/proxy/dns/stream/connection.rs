@@ -134,8 +134,8 @@ impl UpstreamConnection {
         self.queries_in_flight() >= BUSY_IN_FLIGHT || self.is_stalled(now)
     }
 
-    /// Returns whether the query `id` seems to suffer from head-of-line blocking. Some servers answer
-    /// the queries of a connection one after the other.
+    /// Returns whether the query `id` seems to suffer from head-of-line blocking. Some servers
+    /// answer the queries of a connection one after the other.
     pub fn is_blocked(&self, id: u16, now: Instant) -> bool {
         let in_flight = self.in_flight.borrow();
         let is_first = in_flight.front().is_some_and(|(&first, _)| first == id);
@@ -191,8 +191,8 @@ impl UpstreamConnection {
         was_waiting
     }
 
-    /// Forgets the queries that are older than `timeout`. Returns when to call this again, or `None`
-    /// if the socket is no longer needed.
+    /// Forgets the queries that are older than `timeout`. Returns when to call this again, or
+    /// `None` if the socket is no longer needed.
     pub fn handle_time(&self, now: Instant, timeout: Duration) -> Option<Instant> {
         let mut in_flight = self.in_flight.borrow_mut();
         while in_flight.front().is_some_and(|(_, &sent)| sent + timeout <= now) {

@@ -40,8 +40,8 @@ pub struct DedicatedConnection {
 }
 
 impl DedicatedRequest {
-    /// Relays the request, on the `kept` connection if that is still good. Returns the connection to
-    /// keep.
+    /// Relays the request, on the `kept` connection if that is still good. Returns the connection
+    /// to keep.
     ///
     /// The client's task must poll this after each write, because no waker fires when the client's
     /// buffer drains.

@@ -110,8 +110,8 @@ impl StreamForwarder {
         self.queries.borrow().any_since(since)
     }
 
-    /// Delivers `reply` if it is the first valid answer to a query. Returns whether it is a reply that
-    /// the connection was waiting for.
+    /// Delivers `reply` if it is the first valid answer to a query. Returns whether it is a reply
+    /// that the connection was waiting for.
     pub(super) fn handle_reply(
         self: &Rc<Self>,
         listener: &WorkerListener,
@@ -170,7 +170,8 @@ impl StreamForwarder {
         self.timer_due.set(Some(due));
     }
 
-    /// Waits until `timer_due`, and then calls [`Self::handle_time`], which may start another timer.
+    /// Waits until `timer_due`, and then calls [`Self::handle_time`], which may start another
+    /// timer.
     async fn run_timer(self: Rc<Self>) {
         while let Some(due) = self.timer_due.get()
             && tokio::time::timeout_at(due.into(), self.timer_moved.notified()).await.is_ok()

@@ -1,8 +1,8 @@
 //! DNS over TCP and TLS (RFC 7766 and RFC 7858), from clients and to upstreams.
 //!
-//! `serve` reads the messages of a client's connection. `forwarder` picks an upstream for each query,
-//! and sends it on a shared `connection`. A message that cannot share a connection, such as a zone
-//! transfer, goes through `dedicated` instead.
+//! `serve` reads the messages of a client's connection. `forwarder` picks an upstream for each
+//! query, and sends it on a shared `connection`. A message that cannot share a connection, such as
+//! a zone transfer, goes through `dedicated` instead.
 
 mod client;
 mod connection;

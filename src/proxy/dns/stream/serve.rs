@@ -1,4 +1,5 @@
-//! Serves a client's connection. Its queries may be pipelined, and each answer is sent when it arrives.
+//! Serves a client's connection. Its queries may be pipelined, and each answer is sent when it
+//! arrives.
 
 use std::{
     io,

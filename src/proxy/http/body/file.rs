@@ -96,8 +96,8 @@ impl BodyStream for FileBody {
     }
 }
 
-/// The page cache is filled and emptied in long runs, so a range whose first and last bytes are there
-/// is nearly always there whole.
+/// The page cache is filled and emptied in long runs, so a range whose first and last bytes are
+/// there is nearly always there whole.
 fn is_in_page_cache(file: &File, range: &Range<u64>) -> bool {
     let has_byte = |offset| {
         preadv2(file, &mut [IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) == Ok(1)

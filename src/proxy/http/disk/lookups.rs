@@ -1,7 +1,7 @@
 //! Examines a path once for all the requests that a worker has ready at the same time.
 //!
-//! A request uses only a result that was obtained after it asked. So it sees every earlier change to
-//! the file, just as if it had looked for itself.
+//! A request uses only a result that was obtained after it asked. So it sees every earlier change
+//! to the file, just as if it had looked for itself.
 
 use std::cell::{Cell, RefCell};
 

@@ -1,4 +1,5 @@
-//! `cors`: tells browsers which other origins may read a response, as the Fetch standard defines it.
+//! `cors`: tells browsers which other origins may read a response, as the Fetch standard defines
+//! it.
 
 use http::{Method, StatusCode};
 

@@ -1,4 +1,5 @@
-//! Turns a request into the CGI parameters (RFC 3875) for a FastCGI, uwsgi or SCGI upstream. No I/O.
+//! Turns a request into the CGI parameters (RFC 3875) for a FastCGI, uwsgi or SCGI upstream. No
+//! I/O.
 
 use std::{borrow::Cow, os::unix::ffi::OsStrExt, path::PathBuf};
 
@@ -118,7 +119,8 @@ impl Params<'_> {
         if *scheme == Scheme::HTTPS {
             self.add(b"HTTPS", b"on");
         }
-        // Applications trust this parameter, so a name whose password nobody has checked is left out.
+        // Applications trust this parameter, so a name whose password nobody has checked is left
+        // out.
         if self.session.request().is_authenticated {
             value.clear();
             self.session.write_variable(&Variable::Builtin(Builtin::User), &mut value);
@@ -149,8 +151,8 @@ impl Params<'_> {
         self.add(b"REDIRECT_STATUS", b"200");
     }
 
-    /// Adds the path for an application that has no scripts. What `replace_prefix` has taken off the
-    /// start of the path is where the application is mounted.
+    /// Adds the path for an application that has no scripts. What `replace_prefix` has taken off
+    /// the start of the path is where the application is mounted.
     fn add_path(&mut self, request: &UpstreamRequest<'_>) -> Result<(), Failure> {
         let (path, _) = split_target(&request.target);
         let path = path::decode(path, DotSegments::Resolve).ok_or(Failure::BAD_REQUEST)?;

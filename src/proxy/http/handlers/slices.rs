@@ -84,7 +84,8 @@ async fn fetch_slice(
     Ok(response)
 }
 
-/// Returns the length of the whole resource, after checking that `response` is the slice at `start`.
+/// Returns the length of the whole resource, after checking that `response` is the slice at
+/// `start`.
 fn whole_length(response: &Response, start: u64, size: u64) -> Result<u64, TransferError> {
     let headers = &response.head.headers;
     let parse = || {

@@ -1,5 +1,5 @@
-//! `mirror`: sends copies of a request to other routes. The request itself never waits for them, and
-//! nothing that happens to them affects it.
+//! `mirror`: sends copies of a request to other routes. The request itself never waits for them,
+//! and nothing that happens to them affects it.
 
 use crate::{
     config::Mirror,

@@ -1,5 +1,5 @@
-//! `ssi`: runs the server-side includes of a page as it streams. An include is fetched once the text
-//! before it has been sent.
+//! `ssi`: runs the server-side includes of a page as it streams. An include is fetched once the
+//! text before it has been sent.
 
 mod commands;
 mod values;

@@ -1,8 +1,10 @@
 //! Flattens nested steps into one list, so that they can be run by a loop with an index.
 
+use http::Method;
+
 use super::route::Route;
 use crate::{
-    config::{AfterStep, Condition, Rules, Step},
+    config::{AfterStep, Builtin, Condition, Predicate, Rules, Step, Template},
     session::Session,
 };
 
@@ -14,6 +16,9 @@ pub struct CompiledStep {
     pub applied: Option<Box<Route>>,
     /// The index to continue at if the step is not taken, which is just past its nested steps.
     pub end: usize,
+    /// Set if the step's `if` holds only for this method. Every nginx.conf has such a step, for
+    /// TRACE, so other requests skip it without evaluating the condition.
+    only_method: Option<Method>,
 }
 
 impl CompiledStep {
@@ -32,6 +37,7 @@ impl CompiledStep {
                 step: Step { steps: Vec::new(), apply: None, ..step.clone() },
                 applied,
                 end: 0,
+                only_method: step.r#if.as_ref().and_then(required_method),
             });
             Self::flatten_into(&step.steps, compile, list);
             // `then` takes effect after the nested steps, so it becomes a step of its own behind
@@ -42,10 +48,16 @@ impl CompiledStep {
                     step: Step { then, ..Step::default() },
                     applied: None,
                     end: list.len() + 1,
+                    only_method: None,
                 });
             }
             list[index].end = list.len();
         }
+    }
+
+    /// Returns `false` if the step is certainly not taken for a request with `method`.
+    pub fn may_apply_to(&self, method: &Method) -> bool {
+        self.only_method.as_ref().is_none_or(|only| only == method)
     }
 
     /// Returns whether the step is taken, and if so sets its variables. A condition that tests for
@@ -64,4 +76,14 @@ impl CompiledStep {
         }
         is_taken
     }
+}
+
+/// Returns the method that `condition` compares `$method` with, if that is all that it does.
+fn required_method(condition: &Condition) -> Option<Method> {
+    let Condition::Value(value, Predicate::Equals(others)) = condition else { return None };
+    let [other] = &others[..] else { return None };
+    if *value != Template::from(Builtin::Method) {
+        return None;
+    }
+    other.as_literal()?.parse().ok()
 }

@@ -34,7 +34,10 @@ pub async fn find_route(context: &mut RequestContext<'_>, start: Start) -> Resul
         for outer in [Some(&router.root), site] {
             if let Some(outer) = outer.filter(|outer| !outer.steps.is_empty()) {
                 context.set_route(server);
-                run_steps(context, outer).await?;
+                let method = &context.request().method;
+                if outer.steps.iter().any(|step| step.may_apply_to(method)) {
+                    run_steps(context, outer).await?;
+                }
             }
         }
     }

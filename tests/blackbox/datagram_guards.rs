@@ -78,13 +78,17 @@ fn a_stream_carries_one_proxy_header() {
         let _balancer = Balancer::start(
             &(config(protocol, front, "", recorder.address) + "proxy_protocol = 'v2'"),
         );
-        let (mut client, sent) =
-            (connect(front), dns::framed(&dns::query(7, "x.test", dns::A)).repeat(2));
-        client.write_all(&sent).and_then(|()| client.shutdown(std::net::Shutdown::Write)).unwrap();
-        assert_eq!(
-            received.recv_timeout(PATIENCE).unwrap(),
-            [proxy_header(1, client.local_addr().unwrap(), front), sent].concat()
-        );
+        let query = dns::framed(&dns::query(7, "x.test", dns::A));
+        let mut client = connect(front);
+        client.write_all(&query.repeat(2)).unwrap();
+        client.shutdown(std::net::Shutdown::Write).unwrap();
+
+        let header = proxy_header(1, client.local_addr().unwrap(), front);
+        let bytes = received.recv_timeout(PATIENCE).unwrap();
+        let queries = bytes.strip_prefix(&header[..]).unwrap().chunks(query.len());
+        // A DNS query has a new ID, which follows its length.
+        let after_ids: Vec<_> = queries.map(|query| &query[4..]).collect();
+        assert_eq!(after_ids, [&query[4..]; 2], "{protocol}");
     }
 }
 

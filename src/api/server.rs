@@ -35,10 +35,11 @@ use crate::{
 /// ```
 /// use evenkeel::{Config, Listener, Server};
 ///
-/// # let apps = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap()); # let [old,
-/// new] = apps.each_ref().map(|app| app.local_addr().unwrap()); let config_for = |app|
-/// Config::builder().listener(Listener::http("127.0.0.1:0").upstream(app)).build(); let server =
-/// Server::start(config_for(old)?)?; let before = server.addresses();
+/// # let apps = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+/// # let [old, new] = apps.each_ref().map(|app| app.local_addr().unwrap());
+/// let config_for = |app| Config::builder().listener(Listener::http("127.0.0.1:0").upstream(app)).build();
+/// let server = Server::start(config_for(old)?)?;
+/// let before = server.addresses();
 ///
 /// server.apply(config_for(new)?)?;
 /// assert_eq!(server.addresses(), before);
@@ -69,11 +70,13 @@ pub struct Server {
 /// ```
 /// use evenkeel::{Config, Listener, Server};
 ///
-/// # let app = std::net::TcpListener::bind("127.0.0.1:0")?; let socket =
-/// std::net::TcpListener::bind("127.0.0.1:0")?; let address = socket.local_addr()?; let config =
-/// Config::builder().listener(Listener::tcp(address).upstream(app.local_addr()?)).build()?; let
-/// server = Server::builder(config).tcp_listener(socket).start()?; assert_eq!(server.addresses(),
-/// [address]); # Ok::<(), Box<dyn std::error::Error>>(())
+/// # let app = std::net::TcpListener::bind("127.0.0.1:0")?;
+/// let socket = std::net::TcpListener::bind("127.0.0.1:0")?;
+/// let address = socket.local_addr()?;
+/// let config = Config::builder().listener(Listener::tcp(address).upstream(app.local_addr()?)).build()?;
+/// let server = Server::builder(config).tcp_listener(socket).start()?;
+/// assert_eq!(server.addresses(), [address]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 #[must_use]

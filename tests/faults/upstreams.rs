@@ -131,23 +131,43 @@ fn bytes_behind_a_response_are_never_the_next_clients_response() {
 fn an_upload_to_an_upstream_that_never_reads_stalls_in_flat_memory_and_times_out() {
     let (keep, _kept) = mpsc::channel();
     let deaf = TcpUpstream::scripted(move |stream| keep.send(stream).map_err(io::Error::other));
-    for protocol in ["http", "tcp", "dns"] {
+    for protocol in ["http", "tcp"] {
         let front = free_address();
         let rig =
             Bystander::new(&(listener(protocol, front, &[deaf.address]) + "idle_timeout = '2s'"));
         let (load, mut client) = (rig.load(), connect(front));
-        let piece = dns::framed(&dns::query(1, &"a-long-label.".repeat(18), dns::A));
         if protocol == "http" {
             write!(client, "PUT / HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", 1_u64 << 40)
                 .unwrap();
         }
-        let error = repeat(&client, &piece).unwrap_err();
+        let error = repeat(&client, &noise(256)).unwrap_err();
         assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "{protocol} never gave up");
         rig.assert_growth_below(8);
         drop(client);
         load.finish();
         rig.await_idle();
     }
+}
+
+#[test]
+fn a_flood_of_queries_for_an_upstream_that_never_reads_gets_servfail_in_flat_memory() {
+    let (keep, _kept) = mpsc::channel();
+    let deaf = TcpUpstream::scripted(move |stream| keep.send(stream).map_err(io::Error::other));
+    let front = free_address();
+    let rig = Bystander::new(&(listener("dns", front, &[deaf.address]) + "idle_timeout = '2s'"));
+    let (load, client) = (rig.load(), connect(front));
+    let query = dns::query(1, &"a-long-label.".repeat(18), dns::A);
+    std::thread::scope(|scope| {
+        scope.spawn(|| repeat(&client, &dns::framed(&query)));
+        for _ in 0..100 {
+            assert_eq!(dns::read_frame(&client).unwrap()[3] & 0xf, dns::SERVFAIL);
+        }
+        rig.assert_growth_below(8);
+        client.shutdown(std::net::Shutdown::Both).unwrap();
+    });
+    drop(client);
+    load.finish();
+    rig.await_idle();
 }
 
 #[test]

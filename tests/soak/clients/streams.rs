@@ -77,9 +77,13 @@ pub fn dns(client: &mut Client<'_>) {
     let mut ask = |client: &mut Client<'_>| {
         let queries = [(); 3].map(|()| super::datagrams::query(client));
         stream.get_mut().write_all(&queries.each_ref().map(|query| dns::framed(query)).concat())?;
-        for query in queries {
-            assert_eq!(dns::read_frame(&mut stream)?, dns::answer(&query, "soak"));
-            client.count_success(2 * query.len());
+        // Each query is balanced by itself, so the answers come in any order.
+        let mut expected = queries.map(|query| dns::answer(&query, "soak")).to_vec();
+        while !expected.is_empty() {
+            let answer = dns::read_frame(&mut stream)?;
+            let index = expected.iter().position(|expected| *expected == answer);
+            expected.remove(index.unwrap_or_else(|| panic!("{answer:?} answers no open query")));
+            client.count_success(2 * answer.len());
         }
         Ok(client.should_continue())
     };

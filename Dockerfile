@@ -10,7 +10,7 @@ WORKDIR /src
 ENV RUSTFLAGS="-C target-feature=+crt-static" CARGO_PROFILE_RELEASE_STRIP=symbols
 # The dependencies alone, so that a change to the source does not build them again.
 COPY Cargo.toml Cargo.lock ./
-RUN for target in src tests/peers tests/cluster tests/soak benches/side_by_side benches/parts; do \
+RUN for target in src tests/peers tests/fast_path tests/cluster tests/soak benches/side_by_side benches/parts; do \
       mkdir -p $target && echo 'fn main() {}' > $target/main.rs; \
     done \
  && touch src/lib.rs \

@@ -71,6 +71,7 @@ mod cli;
 mod config;
 #[cfg(feature = "controller")]
 mod controller;
+mod fast_path;
 #[cfg(feature = "unstable")]
 mod fuzz_checks;
 mod health_check;
@@ -99,7 +100,7 @@ pub use api::{
 #[doc(hidden)]
 pub use cli::main as __main;
 pub use server::status::{
-    ConfigStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus,
+    ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus,
 };
 
 /// Internals for benchmarks and fuzzers. They are not part of the API, and may change in any

@@ -15,6 +15,8 @@ pub struct Setup<'a> {
     /// The address that the proxy listens on.
     pub front: SocketAddr,
     pub upstream: SocketAddr,
+    /// The workloads between namespaces have two upstreams.
+    pub second_upstream: Option<SocketAddr>,
     /// A file with a certificate and its key.
     pub pem: &'a Path,
     /// The directory with the static file and the PHP script.
@@ -22,8 +24,12 @@ pub struct Setup<'a> {
 }
 
 impl Setup<'_> {
+    fn upstreams(self) -> Vec<SocketAddr> {
+        [self.upstream].into_iter().chain(self.second_upstream).collect()
+    }
+
     pub fn toml(self) -> String {
-        let Self { workload, front, upstream, pem, .. } = self;
+        let Self { workload, front, pem, .. } = self;
         let mut lines = vec![
             format!("workers = {}", workload.workers()),
             pooled_listener(workload.protocol(), front),
@@ -37,7 +43,7 @@ impl Setup<'_> {
         if workload == Workload::DnsCacheHit {
             lines.push("answer_cache = true".to_owned());
         }
-        lines.push(pool(&[upstream]));
+        lines.push(pool(&self.upstreams()));
         // iperf3 would mistake a health check for a client. Instructions are compared with those
         // from the nginx.conf, which has no checks.
         if workload == Workload::TcpBulk || workload.metric() == Metric::Instructions {
@@ -111,10 +117,12 @@ impl Setup<'_> {
             // balance single queries.
             _ => ("", ""),
         };
-        let (upstream, listen) = (self.upstream, self.nginx_listen());
+        let servers = self.upstreams().into_iter().map(|upstream| format!("server {upstream};"));
+        let servers = servers.collect::<Vec<_>>().concat();
+        let listen = self.nginx_listen();
         format!(
             "stream {{
-                 upstream app {{ {balance} server {upstream}; }}
+                 upstream app {{ {balance} {servers} }}
                  server {{ {listen} proxy_pass app; {tuning} }}
              }}"
         )
@@ -166,8 +174,14 @@ impl Setup<'_> {
     }
 
     pub fn dnsdist_conf(self) -> String {
-        let Self { workload, front, upstream, pem, .. } = self;
+        let Self { workload, front, pem, .. } = self;
         let pem = pem.display();
+        let new_server = |upstream| {
+            format!(
+                "newServer({{ address = '{upstream}', checkName = 'www.test.', maxInFlight = 256 }})"
+            )
+        };
+        let servers = self.upstreams().into_iter().map(new_server).collect::<Vec<_>>().join("\n");
         // `maxInFlight` lets dnsdist pipeline queries, from clients and to its upstream.
         let listen = match workload {
             Workload::DnsTls => format!(
@@ -187,7 +201,7 @@ impl Setup<'_> {
             "setSecurityPollSuffix('')
              {listen}
              setUDPMultipleMessagesVectorSize(32)
-             newServer({{ address = '{upstream}', checkName = 'www.test.', maxInFlight = 256 }})
+             {servers}
              {cache}"
         )
     }

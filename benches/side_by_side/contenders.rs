@@ -10,6 +10,7 @@ use crate::{
     configs::Setup,
     instructions::under_callgrind,
     kit::{Server, dns, find_tool, free_address, ntp},
+    namespaces::INTERFACES,
     workloads::{ACCESS_LOG, Format, Metric, Workload},
 };
 
@@ -20,6 +21,10 @@ pub enum Contender {
     EvenkeelToml,
     /// evenkeel, from the same nginx.conf as nginx
     EvenkeelConf,
+    /// evenkeel, from TOML with `fast_path`
+    FastPath,
+    /// No proxy: the clients reach an upstream through the kernel's IP forwarding
+    Routing,
     /// The build of evenkeel that --against names
     OtherBuild,
     /// The system's nginx
@@ -35,6 +40,10 @@ pub enum Contender {
 impl Contender {
     /// Returns evenkeel, and then each peer that supports the workload and is installed.
     pub fn all_for(workload: Workload) -> Vec<Self> {
+        if workload.metric() == Metric::CoreTime {
+            let on_sockets = Self::all_for(workload.on_loopback());
+            return [vec![Self::FastPath], on_sockets, vec![Self::Routing]].concat();
+        }
         let ours = workload.formats().iter().map(|format| match format {
             Format::Toml => Self::EvenkeelToml,
             Format::NginxConf => Self::EvenkeelConf,
@@ -64,7 +73,7 @@ impl Contender {
     }
 
     pub fn is_peer(self) -> bool {
-        !matches!(self, Self::EvenkeelToml | Self::EvenkeelConf | Self::OtherBuild)
+        matches!(self, Self::Nginx | Self::CurrentNginx | Self::Haproxy | Self::Dnsdist)
     }
 
     /// Returns the program of a peer.
@@ -91,6 +100,8 @@ impl Contender {
         let server = match self {
             Self::EvenkeelToml => return evenkeel(command, Format::Toml),
             Self::EvenkeelConf => return evenkeel(command, Format::NginxConf),
+            Self::FastPath => return start_on_fast_path(command, setup),
+            Self::Routing => unreachable!("the kernel routes without a process"),
             Self::OtherBuild => return evenkeel(command, workload.formats()[0]),
             Self::Nginx => start_nginx(command, Path::new("/usr"), setup),
             Self::CurrentNginx => start_nginx(command, Path::new(CURRENT_NGINX), setup),
@@ -111,6 +122,14 @@ pub fn start_evenkeel(mut command: Command, front: SocketAddr, config: &str) -> 
     command.args(["run", "-c", "config", "--admin", &free_address().to_string()]);
     Server::spawn(&mut command, front, &[("config", config.as_bytes())])
         .ready_when(|server| server.process.stderr().contains("config applied"))
+}
+
+fn start_on_fast_path(command: Command, setup: Setup<'_>) -> Server {
+    let config = format!("fast_path.interfaces = {INTERFACES:?}\n{}", setup.toml());
+    let server = start_evenkeel(command, setup.front, &config);
+    let log = server.process.stderr();
+    assert!(!log.contains("stays on sockets"), "{log}");
+    server
 }
 
 /// Starts the nginx that is installed under `prefix`.

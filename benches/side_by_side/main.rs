@@ -18,8 +18,10 @@ mod contenders;
 mod instructions;
 mod load;
 mod memory;
+mod namespaces;
 mod results;
 mod rig;
+mod spinner;
 mod upstream;
 mod workloads;
 
@@ -106,6 +108,10 @@ fn workload_names() -> PossibleValuesParser {
 fn select(names: &[String]) -> Vec<Workload> {
     let is_named = |name: &str| names.iter().any(|given| given == name);
     let mut workloads = Workload::value_variants().to_vec();
+    if names.is_empty() && !rustix::process::geteuid().is_root() {
+        eprintln!("The workloads between namespaces are left out, because they need root.");
+        workloads.retain(|workload| workload.metric() != Metric::CoreTime);
+    }
     if !names.is_empty() {
         workloads.retain(|workload| {
             let counts_instructions = workload.metric() == Metric::Instructions;
@@ -117,6 +123,7 @@ fn select(names: &[String]) -> Vec<Workload> {
 
 fn serve(rig: &Rig, workloads: &[Workload]) {
     let start = |&workload: &Workload| {
+        assert!(workload.metric() != Metric::CoreTime, "--serve works only on loopback");
         let upstream = Upstream::start(workload);
         let proxies = rig.start(workload, &upstream);
         for (contender, proxy) in rig.contenders(workload).into_iter().zip(&proxies) {

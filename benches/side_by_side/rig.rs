@@ -14,7 +14,7 @@ use crate::{
     instructions,
     kit::{Server, free_address, tls::Authority},
     load::Load,
-    memory,
+    memory, namespaces,
     results::Measurement,
     upstream::Upstream,
     workloads::{ACCESS_LOG, Metric, Workload},
@@ -22,7 +22,7 @@ use crate::{
 
 pub struct Rig {
     /// The cores that this process may use. The load runs on the first, and proxies on the last.
-    cores: Vec<usize>,
+    pub cores: Vec<usize>,
     pem: NamedTempFile,
     pub binary: PathBuf,
     other_build: Option<PathBuf>,
@@ -73,11 +73,14 @@ impl Rig {
     }
 
     pub fn measure(&self, workload: Workload, rounds: usize) -> Measurement {
+        if workload.metric() == Metric::CoreTime {
+            return namespaces::measure(self, workload, rounds);
+        }
         let upstream = Upstream::start(workload);
         let mut measurement = Measurement::new(workload, self.contenders(workload));
         let announce = |round, rounds| eprint!("\r{}: round {round} of {rounds}", workload.name());
         match workload.metric() {
-            Metric::CpuTime | Metric::Latency => {
+            Metric::CpuTime | Metric::CoreTime | Metric::Latency => {
                 let proxies = self.start(workload, &upstream);
                 let mut load = Load::new(workload, &proxies);
                 // Round 0 is a warm-up.
@@ -121,8 +124,7 @@ impl Rig {
         })
     }
 
-    /// Runs one round, and returns the cost of each proxy. Each round starts with another proxy, so
-    /// that none is always the first.
+    /// Runs one round, and returns the cost of each proxy.
     fn take_turns(
         &self,
         workload: Workload,
@@ -131,39 +133,38 @@ impl Rig {
         mut cost: impl FnMut(Contender, &Server) -> Result<f64, String>,
     ) -> Result<Vec<f64>, String> {
         let contenders = self.contenders(workload);
-        let mut costs = vec![0.0; proxies.len()];
-        for turn in 0..proxies.len() {
-            let index = (round + turn) % proxies.len();
-            let contender = contenders[index];
-            costs[index] = cost(contender, &proxies[index])
-                .map_err(|error| format!("{}: {error}", contender.name()))?;
+        take_turns(&contenders, round, |index| {
+            let cost = cost(contenders[index], &proxies[index])?;
             if workload.has_access_log() {
                 empty_access_log(&proxies[index])?;
             }
-        }
-        Ok(costs)
+            Ok(cost)
+        })
     }
 
     /// Starts the proxies, in the order of [`Self::contenders`].
     pub fn start(&self, workload: Workload, upstream: &Upstream) -> Vec<Server> {
         let start = |contender: Contender| {
-            let program = match contender {
-                Contender::EvenkeelToml | Contender::EvenkeelConf => Some(self.binary.clone()),
-                Contender::OtherBuild => self.other_build.clone(),
-                peer => peer.installed_at(),
-            };
-            let (front, pem) = (free_address(), self.pem.path());
             let setup = Setup {
                 workload,
-                front,
+                front: free_address(),
                 upstream: upstream.address,
-                pem,
+                second_upstream: None,
+                pem: self.pem.path(),
                 root: upstream.root.path(),
             };
-            contender.start(&program.unwrap(), setup)
+            contender.start(&self.program_of(contender), setup)
         };
         let contenders = self.contenders(workload);
         self.on_proxy_cores(workload.workers(), || contenders.into_iter().map(start).collect())
+    }
+
+    pub fn program_of(&self, contender: Contender) -> PathBuf {
+        match contender {
+            Contender::OtherBuild => self.other_build.clone().unwrap(),
+            peer if peer.is_peer() => peer.installed_at().unwrap(),
+            _ => self.binary.clone(),
+        }
     }
 
     /// Calls `start`, whose processes then run on the last `count` cores.
@@ -173,6 +174,22 @@ impl Rig {
         run_on(&self.cores[..1]);
         started
     }
+}
+
+/// Calls `cost` with the index of each contender. Each round starts with another one, so that none
+/// is always the first.
+pub fn take_turns(
+    contenders: &[Contender],
+    round: usize,
+    mut cost: impl FnMut(usize) -> Result<f64, String>,
+) -> Result<Vec<f64>, String> {
+    let mut costs = vec![0.0; contenders.len()];
+    for turn in 0..contenders.len() {
+        let index = (round + turn) % contenders.len();
+        costs[index] =
+            cost(index).map_err(|error| format!("{}: {error}", contenders[index].name()))?;
+    }
+    Ok(costs)
 }
 
 /// Checks that the proxy has written its access log, and frees the disk space.

@@ -43,6 +43,18 @@ pub enum Workload {
     Udp,
     /// NTP, with a new client for each request
     Ntp,
+    /// DNS between namespaces, with names of mixed length, counting all of the balancer's core
+    CoreDns,
+    /// The same at a fixed pace
+    CoreDnsPaced,
+    /// The traffic of `core-dns`, passed on as plain UDP flows
+    CoreUdp,
+    /// The same at a fixed pace
+    CoreUdpPaced,
+    /// NTP between namespaces, with a new client for each request
+    CoreNtp,
+    /// The same at a fixed pace
+    CoreNtpPaced,
     /// Instructions for a request with one header, and a 600-byte response with a length
     InstructionsPlain,
     /// The same with an access log
@@ -67,6 +79,8 @@ pub enum Workload {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Metric {
     CpuTime,
+    /// All the time that the balancer's core is busy, also with interrupts and BPF.
+    CoreTime,
     Latency,
     Instructions,
     Memory,
@@ -87,6 +101,7 @@ impl Workload {
     pub fn metric(self) -> Metric {
         match self {
             Self::Latency => Metric::Latency,
+            _ if self.on_loopback() != self => Metric::CoreTime,
             Self::InstructionsPlain
             | Self::InstructionsLogged
             | Self::InstructionsChunked
@@ -100,8 +115,23 @@ impl Workload {
         }
     }
 
-    pub fn unit(self) -> &'static str {
+    /// Returns the workload whose configs this one uses. That is itself, unless it runs between
+    /// namespaces.
+    pub fn on_loopback(self) -> Self {
         match self {
+            Self::CoreDns | Self::CoreDnsPaced => Self::Dns,
+            Self::CoreUdp | Self::CoreUdpPaced => Self::Udp,
+            Self::CoreNtp | Self::CoreNtpPaced => Self::Ntp,
+            _ => self,
+        }
+    }
+
+    pub fn is_paced(self) -> bool {
+        matches!(self, Self::CoreDnsPaced | Self::CoreUdpPaced | Self::CoreNtpPaced)
+    }
+
+    pub fn unit(self) -> &'static str {
+        match self.on_loopback() {
             _ if self.metric() == Metric::Instructions => "k/request",
             Self::Latency => "µs",
             Self::Dns | Self::DnsTls | Self::DnsCacheHit | Self::Udp => "µs/query",
@@ -118,27 +148,33 @@ impl Workload {
     /// Returns the least that the best peer's cost over evenkeel's should be.
     pub fn aim(self) -> Option<f64> {
         Some(match self {
-            Self::Post | Self::Download | Self::TwoWorkers => return None,
+            Self::Post
+            | Self::Download
+            | Self::TwoWorkers
+            | Self::CoreDnsPaced
+            | Self::CoreUdpPaced
+            | Self::CoreNtpPaced => return None,
+            Self::CoreDns | Self::CoreUdp => 1.8,
+            Self::CoreNtp => 3.5,
             Self::PausedUpload => 0.8,
             Self::InstructionsPlain
             | Self::InstructionsLogged
             | Self::InstructionsChunked
             | Self::InstructionsBrowser
             | Self::Latency
-            | Self::IdleHttp
             | Self::SlowDownload => 1.0,
-            Self::TcpExchange => 1.05,
+            Self::TcpConnect => 1.05,
             Self::Https
             | Self::Http2
-            | Self::TcpConnect
+            | Self::IdleHttp
+            | Self::TcpExchange
             | Self::TlsConnect
             | Self::TcpBulk
             | Self::StaticFile
             | Self::Fastcgi => 1.1,
             Self::Http => 1.15,
-            Self::CacheHit => 1.3,
+            Self::CacheHit | Self::Dns => 1.3,
             Self::Udp | Self::DnsTls | Self::DnsCacheHit => 1.2,
-            Self::Dns => 1.25,
             Self::Browser => 1.4,
             Self::IdleClient => 1.5,
             Self::IdleTcp => 2.0,

@@ -104,7 +104,31 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         ]
     });
     Table::new(["LISTENER", "PROTOCOL", "ADDRESS", "POOL", "ACTIVE", "TOTAL", "ERRORS"], rows)
-        .write(out)
+        .write(out)?;
+    write_fast_path(out, status)
+}
+
+/// Writes a line for each listener that the fast path concerns.
+fn write_fast_path(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let mut separator = "\n";
+    for listener in &status.listeners {
+        let Some(fast_path) = &listener.fast_path else { continue };
+        write!(out, "{separator}{} ", printable(&listener.name))?;
+        separator = "";
+        match &fast_path.reason {
+            Some(reason) => writeln!(
+                out,
+                "{WARNING}stays on sockets{WARNING:#}, because {}.",
+                printable(reason)
+            )?,
+            None => writeln!(
+                out,
+                "uses the fast path, which has forwarded {} datagrams.",
+                fast_path.datagrams
+            )?,
+        }
+    }
+    Ok(())
 }
 
 /// Writes a table of upstreams. Each item is the name of a pool and one of its upstreams.

@@ -3,7 +3,8 @@
 //! The whole process changes user. The control thread, and the threads that it starts later, keep
 //! two capabilities, so that a reload can still bind a privileged port and read a key that only
 //! root may read. Worker threads drop those capabilities too. If a pool has
-//! `transparent`, all threads keep `CAP_NET_RAW`.
+//! `transparent`, all threads keep `CAP_NET_RAW`. With `fast_path`, the control thread keeps `CAP_BPF`
+//! and `CAP_NET_ADMIN`, so that it and the new process of an upgrade can attach the program.
 
 use std::{ffi::CString, io};
 
@@ -36,6 +37,8 @@ pub fn switch(source: &ConfigSource, config: &Config) -> Result<Option<&'static 
     }
     let mut wanted = CapabilitySet::NET_BIND_SERVICE | CapabilitySet::DAC_OVERRIDE;
     wanted.set(CapabilitySet::NET_RAW, config.transparent_pool().is_some());
+    let has_fast_path = !config.fast_path.interfaces.is_empty();
+    wanted.set(CapabilitySet::BPF | CapabilitySet::NET_ADMIN, has_fast_path);
     change_to(name.as_str(), wanted).map_err(|error| report(source, &error))?;
     Ok(None)
 }

@@ -1,8 +1,8 @@
 //! Which client addresses a listener serves.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::LazyLock};
 
-use super::{Listener, Protocol};
+use super::{Listener, Network, Networks, Protocol};
 
 impl Listener {
     /// Returns why the listener refuses `client`, or `None` if it serves that client.
@@ -10,13 +10,21 @@ impl Listener {
         if self.deny.as_ref().is_some_and(|deny| deny.contains(client)) {
             return Some(DenyReason::Denied);
         }
+        if self.allowed_networks()?.contains(client) {
+            None
+        } else if self.allow.is_some() {
+            Some(DenyReason::NotAllowed)
+        } else {
+            Some(DenyReason::NotPrivate)
+        }
+    }
+
+    /// Returns `allow` or its default, or `None` if every client is allowed.
+    pub fn allowed_networks(&self) -> Option<&Networks> {
         match &self.allow {
-            Some(allow) if !allow.contains(client) => Some(DenyReason::NotAllowed),
             // The upstreams may trust our address, so serving everyone would make an open resolver.
-            None if self.protocol == Protocol::Dns && !is_private(client) => {
-                Some(DenyReason::NotPrivate)
-            }
-            _ => None,
+            None if self.protocol == Protocol::Dns => Some(&PRIVATE_NETWORKS),
+            allow => allow.as_ref(),
         }
     }
 
@@ -41,17 +49,12 @@ pub enum DenyReason {
     NotPrivate,
 }
 
-/// Returns whether `ip` is a loopback, link-local, private (RFC 1918, RFC 4193) or carrier-grade
-/// NAT (RFC 6598) address.
-fn is_private(ip: IpAddr) -> bool {
-    match ip.to_canonical() {
-        IpAddr::V4(ip) => {
-            let carrier_nat = matches!(ip.octets(), [100, 64..128, ..]);
-            ip.is_loopback() || ip.is_private() || ip.is_link_local() || carrier_nat
-        }
-        IpAddr::V6(ip) => ip.is_loopback() || ip.is_unique_local() || ip.is_unicast_link_local(),
-    }
-}
+/// The loopback, link-local, private (RFC 1918, RFC 4193) and carrier-grade NAT (RFC 6598) ranges.
+static PRIVATE_NETWORKS: LazyLock<Networks> = LazyLock::new(|| {
+    let ipv4 = "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 169.254.0.0/16 100.64.0.0/10";
+    let ipv6 = "::1/128 fc00::/7 fe80::/10";
+    ipv4.split(' ').chain(ipv6.split(' ')).flat_map(str::parse).map(Network).collect()
+});
 
 #[cfg(test)]
 mod tests {

@@ -18,6 +18,10 @@ impl Networks {
         let ip = ip.to_canonical();
         self.0.iter().any(|network| network.0.contains(&ip))
     }
+
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.0.iter().map(|network| network.0)
+    }
 }
 
 impl FromIterator<Network> for Networks {

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CacheZone, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol, Resolver,
-    ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
+    CacheZone, FastPath, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol,
+    Resolver, ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
     forms::{OneOrMany, is_default, without_defaults},
     rules::Reference,
     units::{Bounded, ConfigDuration},
@@ -41,6 +41,9 @@ pub struct Config {
     ///
     /// Default: off.
     pub admin: Option<Admin>,
+    /// The [fast path](#fast_path), which forwards UDP, DNS and NTP in the kernel.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fast_path: FastPath,
     /// The timing of a graceful shutdown.
     #[serde(skip_serializing_if = "is_default", serialize_with = "without_defaults")]
     pub shutdown: Shutdown,

@@ -5,39 +5,74 @@
 //! at the allowed rate. The distance from now to that time is the key's *backlog*. A new key evicts
 //! the entry with the smallest backlog. So a flood from forged addresses neither resets the limit
 //! of a heavy sender nor locks out a light one.
+//!
+//! `fast_path/bpf/ingress.h` runs the same algorithm on a table that it shares with this file.
 
 use std::{
     hash::{BuildHasher, Hash, RandomState},
     net::IpAddr,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
+use siphasher::sip::SipHasher13;
+
 use super::client_key;
-use crate::config::RateLimit;
+use crate::{config::RateLimit, sys::SharedMemory};
 
 /// A set-associative table of GCRA state.
 pub struct RateTable<S = RandomState> {
-    sets: Box<[Set]>,
+    sets: Sets,
     hasher: S,
+    /// The `SipHash` key for clients' addresses, which the kernel has to hash in the same way.
+    secret: [u64; 2],
     /// The origin of the times in the entries.
     epoch: Instant,
 }
 
-/// The eight entries that a key can occupy, in one cache line. The high bits of an entry are a
+enum Sets {
+    Own(Box<[Set]>),
+    /// The fast path's table. All listeners use it, each with its own `secret`.
+    Shared(Arc<SharedMemory>),
+}
+
+/// The entries that a key can occupy, in one cache line. The high bits of an entry are a
 /// fingerprint of the key, and the low bits ([`TIME_MASK`]) are a time in microseconds.
 #[derive(Default)]
 #[repr(align(64))]
-struct Set([AtomicU64; 8]);
+struct Set([AtomicU64; SET_SIZE]);
 
 impl<S: BuildHasher + Default> RateTable<S> {
     pub fn new(now: Instant) -> Self {
-        Self { sets: (0..SETS).map(|_| Set::default()).collect(), hasher: S::default(), epoch: now }
+        Self::with_sets(Sets::Own((0..SETS).map(|_| Set::default()).collect()), now)
+    }
+
+    /// Returns a table in the fast path's `memory`, whose times count from `epoch`.
+    pub fn shared(memory: Arc<SharedMemory>, epoch: Instant) -> Self {
+        Self::with_sets(Sets::Shared(memory), epoch)
+    }
+
+    fn with_sets(sets: Sets, epoch: Instant) -> Self {
+        let hasher = S::default();
+        let secret = [0_u8, 1].map(|index| hasher.hash_one(index));
+        Self { sets, hasher, secret, epoch }
+    }
+
+    pub fn secret(&self) -> [u64; 2] {
+        self.secret
     }
 
     /// Returns whether `client` may send one more datagram, and counts the datagram if so.
     pub fn admit(&self, client: IpAddr, limit: RateLimit, now: Instant) -> bool {
-        self.charge(client_key(client), limit.interval(), limit.burst(), now).is_some()
+        let octets = match client_key(client) {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let hash = SipHasher13::new_with_keys(self.secret[0], self.secret[1]).hash(&octets);
+        self.charge_hash(hash, limit.interval(), limit.burst(), now).is_some()
     }
 
     /// Adds `cost` to the backlog of `key`, and returns the new backlog. If that would exceed
@@ -49,7 +84,11 @@ impl<S: BuildHasher + Default> RateTable<S> {
         burst: u32,
         now: Instant,
     ) -> Option<Duration> {
-        let (entry, fingerprint) = self.entry(key);
+        self.charge_hash(self.hasher.hash_one(key), cost, burst, now)
+    }
+
+    fn charge_hash(&self, hash: u64, cost: Duration, burst: u32, now: Instant) -> Option<Duration> {
+        let (entry, fingerprint) = self.entry(hash);
         let now = microseconds(now.saturating_duration_since(self.epoch));
         let cost = microseconds(cost);
         let backlog_after_charge = |stored: u64| {
@@ -70,7 +109,7 @@ impl<S: BuildHasher + Default> RateTable<S> {
 
     /// Undoes a [`Self::charge`].
     pub fn refund(&self, key: impl Hash, cost: Duration) {
-        let (entry, fingerprint) = self.entry(key);
+        let (entry, fingerprint) = self.entry(self.hasher.hash_one(key));
         let update = |stored: u64| {
             if stored & !TIME_MASK != fingerprint {
                 // Another key has evicted the entry, so there is no backlog left to reduce.
@@ -81,10 +120,17 @@ impl<S: BuildHasher + Default> RateTable<S> {
         let _ = entry.fetch_update(Relaxed, Relaxed, update);
     }
 
-    /// Returns the entry of `key`, or else the one that it would evict, and the key's fingerprint.
-    fn entry(&self, key: impl Hash) -> (&AtomicU64, u64) {
-        let hash = self.hasher.hash_one(key);
-        let Set(set) = &self.sets[usize::try_from(hash % SETS).unwrap_or(0)];
+    /// Returns the entry of the key with `hash`, or else the one that it would evict, and the key's
+    /// fingerprint.
+    fn entry(&self, hash: u64) -> (&AtomicU64, u64) {
+        let index = |count: usize| usize::try_from(hash % count as u64).unwrap_or(0);
+        let set = match &self.sets {
+            Sets::Own(sets) => &sets[index(SETS)].0,
+            Sets::Shared(memory) => {
+                let (sets, _) = memory.words().as_chunks::<SET_SIZE>();
+                &sets[index(sets.len())]
+            }
+        };
         let fingerprint = hash & !TIME_MASK;
         let own = set.iter().find(|entry| entry.load(Relaxed) & !TIME_MASK == fingerprint);
         let entry = own.or_else(|| set.iter().min_by_key(|entry| entry.load(Relaxed) & TIME_MASK));
@@ -98,7 +144,9 @@ fn microseconds(duration: Duration) -> u64 {
 
 /// This makes 65,536 entries in 512 KiB. An entry matters only while its key has a backlog, so the
 /// table can serve far more clients than that.
-const SETS: u64 = 8192;
+const SETS: usize = 8192;
+
+const SET_SIZE: usize = 8;
 
 /// Fifty bits of microseconds last for 35 years, and leave 14 bits for the fingerprint.
 const TIME_MASK: u64 = (1 << 50) - 1;

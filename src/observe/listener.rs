@@ -14,6 +14,8 @@ pub struct ListenerCounters {
     pub open_flows: Gauge,
     /// UDP sockets to upstreams that were closed early to make room for new ones.
     pub evicted_flows: Counter,
+    /// Requests and replies that were forwarded in the kernel.
+    pub fast_path_datagrams: Counter,
     /// Well-formed DNS queries and NTP requests from clients that are allowed in.
     pub queries: Counter,
     /// DNS queries that were sent again, to another upstream.

@@ -35,6 +35,7 @@ pub use accept::OpenConnection;
 use crate::{
     cache::Caches,
     config::{self, Name, Protocol},
+    fast_path::{FastListener, Obstacle},
     limits::{BufferQuotas, ConnectionCounter, RateTable},
     observe::{Busiest, DropReason, ListenerCounters, PerWorker, Traffic},
     router::Router,
@@ -71,6 +72,9 @@ pub struct Listener {
     pub answer_cache: Option<Arc<dns::cache::AnswerCache>>,
     /// The state of `track_busiest`.
     pub busiest: Option<Arc<Busiest>>,
+    /// How the listener uses the fast path, or why it cannot. `None` if the config has no
+    /// `fast_path`, or the listener has no UDP socket.
+    pub fast_path: Option<Result<Arc<FastListener>, Obstacle>>,
 }
 
 /// One worker's view of a [`Listener`]. Traffic refers to this, and so touches no reference count
@@ -126,6 +130,11 @@ impl Deref for WorkerListener {
 }
 
 impl Listener {
+    /// Returns `None` if the listener's traffic stays on sockets.
+    pub fn fast_listener(&self) -> Option<&Arc<FastListener>> {
+        self.fast_path.as_ref()?.as_ref().ok()
+    }
+
     fn count_drops(&self, reason: DropReason, count: u64) {
         if count > 0 {
             self.counters.local().drops(reason).add(count);

@@ -46,6 +46,7 @@ pub use self::{
 };
 use crate::{
     config::{self, Config, ListenAddress, Problem, Shutdown, SocketKey},
+    fast_path::Runner,
     health_check::HealthChecker,
     loader::LoadedConfig,
     net::inherited::Inherited,
@@ -68,6 +69,7 @@ pub struct Server {
     capabilities: Capabilities,
     state: Arc<State>,
     workers: Workers,
+    fast_path: Runner,
     listen_sockets: ListenSockets,
     assigned_ports: AssignedPorts,
     logs: AccessLogs,
@@ -131,6 +133,7 @@ impl Server {
                 workers: config.workers,
                 admin: config.admin.clone(),
                 user: config.user.clone(),
+                fast_path: config.fast_path.clone(),
                 ..Config::default()
             },
             limits,
@@ -138,6 +141,10 @@ impl Server {
             admin: Admin::bind(config.admin.as_ref(), &inherited, admin_sockets)
                 .map_err(StartError::Config)?,
             workers: Workers::start(limits.workers, capabilities, &state.snapshot)?,
+            fast_path: Runner::start(&config.fast_path.interfaces, move || {
+                // If this fails, it fails on the workers too, which ends the process.
+                let _ = capabilities.drop_others();
+            }),
             listen_sockets: ListenSockets::new(inherited),
             assigned_ports: AssignedPorts::default(),
             logs: AccessLogs::new(limits.workers, state.dropped_lines.clone()),
@@ -259,10 +266,14 @@ impl Server {
             pool_context,
             &self.logs,
             self.limits,
+            &self.fast_path,
         ));
         self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
         self.workers.broadcast(|worker| Command::Reload(changes.take_opened(worker))).await;
+        let listeners = snapshot.listeners.iter();
+        self.fast_path
+            .set_listeners(listeners.filter_map(|listener| listener.fast_listener().cloned()));
         snapshot.log_changes_since(&previous);
 
         if changes.hands_over {
@@ -297,6 +308,9 @@ impl Server {
         }
         if config.user != startup.user {
             keys.push("user".to_owned());
+        }
+        if config.fast_path != startup.fast_path {
+            keys.push("fast_path".to_owned());
         }
         for key in &keys {
             tracing::warn!(

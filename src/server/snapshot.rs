@@ -16,6 +16,7 @@ use super::access_logs::AccessLogs;
 use crate::{
     cache::{Cache, Caches},
     config::{self, Config, Name, Protocol, SocketKey, Transport},
+    fast_path::{ListenerInputs, Obstacle, Runner},
     limits::{BufferQuotas, LimitZone, RateTable},
     loader::LoadedConfig,
     observe::{Busiest, PerWorker, warn_throttled},
@@ -64,6 +65,7 @@ impl Snapshot {
         pool_context: PoolContext<'_>,
         logs: &AccessLogs,
         limits: ProcessLimits,
+        fast_path: &Runner,
     ) -> Self {
         let mut snapshot =
             Self { expiries: pool_context.credentials.expiries.clone(), ..Self::default() };
@@ -112,11 +114,7 @@ impl Snapshot {
                 let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
                 proxy_protocol.is_some() || *same_port || address.is_some()
             };
-            // GCRA stores a time that depends on the rate, so a new rate resets the table.
-            let rates = old
-                .filter(|old| old.config.rate_limit == config.rate_limit)
-                .and_then(|old| old.rates.clone());
-            let listener = Arc::new(Listener {
+            let mut listener = Listener {
                 name: name.clone(),
                 config: config.clone(),
                 // HTTP always needs it, because a keep-alive connection can outlive a reload that
@@ -155,15 +153,16 @@ impl Snapshot {
                     .map(|listener| listener.connection_counter.clone())
                     .unwrap_or_default(),
                 counters,
-                rates: config
-                    .rate_limit
-                    .map(|_| rates.unwrap_or_else(|| Arc::new(RateTable::new(Instant::now())))),
+                rates: next_rates(old, config, fast_path),
                 max_flows: flow_budget.max_flows(&name, config).max(1),
                 buffer_quotas: snapshot.buffer_quotas.clone(),
                 caches: snapshot.caches.clone(),
                 answer_cache: next_answer_cache(old, config, limits.workers),
                 busiest: next_busiest(old, config, limits.workers),
-            });
+                fast_path: None,
+            };
+            set_fast_path(&mut listener, old, fast_path);
+            let listener = Arc::new(listener);
             snapshot.by_name.insert(name, listener.clone());
             snapshot.by_socket.extend(config.sockets().map(|socket| (socket, listener.clone())));
             snapshot.listeners.push(listener);
@@ -231,6 +230,14 @@ impl Snapshot {
             .collect()
     }
 
+    /// Brings the counters up to date with what the fast path has forwarded.
+    pub fn count_fast_path_traffic(&self) {
+        if let Some(listener) = self.listeners.iter().find_map(|listener| listener.fast_listener())
+        {
+            listener.path.read_events();
+        }
+    }
+
     pub fn listener_named(&self, name: &Name) -> Option<&Arc<Listener>> {
         self.by_name.get(name)
     }
@@ -259,6 +266,40 @@ impl Snapshot {
         self.listeners.iter().filter(move |listener| {
             other.listener_named(&listener.name).map(binding) != Some(binding(listener))
         })
+    }
+}
+
+fn next_rates(
+    old: Option<&Arc<Listener>>,
+    config: &config::Listener,
+    fast_path: &Runner,
+) -> Option<Arc<RateTable>> {
+    config.rate_limit?;
+    // GCRA stores a time that depends on the rate, so a new rate resets the table.
+    if let Some(old) = old.filter(|old| old.config.rate_limit == config.rate_limit) {
+        return old.rates.clone();
+    }
+    Some(Arc::new(match fast_path.path() {
+        Some(path) => path.rate_table(),
+        None => RateTable::new(Instant::now()),
+    }))
+}
+
+/// Sets [`Listener::fast_path`], and logs a new reason for which the listener stays on sockets.
+fn set_fast_path(listener: &mut Listener, old: Option<&Arc<Listener>>, fast_path: &Runner) {
+    listener.fast_path = fast_path.compile(&ListenerInputs {
+        config: &listener.config,
+        has_rules: !listener.router.has_only_default_pool() || !listener.config.routes.is_empty(),
+        pool: &listener.pool,
+        rates: listener.rates.as_deref(),
+        counters: &listener.counters,
+        traffic: &listener.traffic,
+        previous: old.and_then(|old| old.fast_listener()).map(Arc::as_ref),
+    });
+    let Some(Err(obstacle)) = &listener.fast_path else { return };
+    let old_obstacle = old.and_then(|old| old.fast_path.as_ref()?.as_ref().err());
+    if old_obstacle != Some(obstacle) && !matches!(obstacle, Obstacle::NotStarted(_)) {
+        tracing::warn!(listener = %listener.name, "the listener stays on sockets, because {obstacle}");
     }
 }
 

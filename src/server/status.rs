@@ -62,6 +62,22 @@ pub struct ListenerStatus {
     pub total: u64,
     /// The total of dropped connections and datagrams, 5xx responses and SERVFAIL responses.
     pub errors: u64,
+    /// Whether it forwards in the kernel. `None` if the config has no `fast_path`, or the listener
+    /// has no UDP socket.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fast_path: Option<FastPathStatus>,
+}
+
+/// Whether a listener uses the fast path.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FastPathStatus {
+    /// Whether its traffic may be forwarded in the kernel.
+    pub active: bool,
+    /// Why it stays on sockets, if it does.
+    pub reason: Option<String>,
+    /// The total of requests and replies that were forwarded in the kernel.
+    pub datagrams: u64,
 }
 
 /// The status of one pool.
@@ -131,6 +147,7 @@ impl Status {
         // says.
         let config = state.config().clone();
         let snapshot = state.snapshot.load();
+        snapshot.count_fast_path_traffic();
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             draining: state.is_draining(),
@@ -189,6 +206,11 @@ impl ListenerStatus {
                 reasons.map(|(reason, ..)| counters.drops(reason).get()).sum::<u64>()
                     + counters.responses.errors()
                     + counters.answers.errors()
+            }),
+            fast_path: listener.fast_path.as_ref().map(|outcome| FastPathStatus {
+                active: outcome.is_ok(),
+                reason: outcome.as_ref().err().map(ToString::to_string),
+                datagrams: counters.sum(|counters| counters.fast_path_datagrams.get()),
             }),
         }
     }

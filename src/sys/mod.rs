@@ -15,16 +15,20 @@
 )]
 
 mod bind;
+mod bpf;
 mod cmsg;
 mod file_lease;
+mod interface;
 mod meminfo;
 mod mmsg;
 mod registered_fd;
 mod sockaddr;
 
 pub use bind::defer_port;
+pub use bpf::{BpfMap, SharedMemory};
 pub use cmsg::{LocalIp, report_local_ip};
 pub use file_lease::is_open_for_writing;
+pub use interface::is_ethernet;
 pub use meminfo::dropped_datagrams;
 pub use mmsg::{BATCH_SIZE, Datagram, Outgoing, RecvBatch, ReturnPath, send_batch};
 pub use registered_fd::{Readiness, RegisteredFd};

@@ -60,7 +60,7 @@ pub struct HealthySet {
     pub tier: Tier,
     /// When the first of the members began slow start. It is `None` if any of them never did.
     pub earliest_start: Option<Duration>,
-    peers: Box<[usize]>,
+    pub peers: Box<[usize]>,
     mean_weight: f64,
     /// One cycle of weighted round-robin. It is empty for rendezvous hashing and for a single pick.
     cycle: Box<[usize]>,

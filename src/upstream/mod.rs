@@ -27,6 +27,7 @@ mod pool;
 mod pool_state;
 mod retry_budget;
 mod saved;
+mod schedule;
 mod state;
 mod sticky;
 
@@ -44,4 +45,5 @@ pub use member::{ActiveGuard, Member};
 pub use pick::Fallback;
 pub use pool::{Pool, PoolContext, PoolId};
 pub use saved::SavedPool;
+pub use schedule::Schedule;
 pub use state::{DrainSource, Upstream};

@@ -4,7 +4,7 @@ use std::{
     collections::HashSet,
     num::NonZeroUsize,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Instant,
@@ -26,6 +26,8 @@ pub(super) struct PoolState {
     /// Increases whenever an upstream changes state. A cached healthy set is valid for one
     /// revision.
     pub revision: AtomicU64,
+    /// Is called after each such change.
+    pub on_change: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// Whether the pool balances by `least-latency`. Other methods skip the latency estimates.
     pub tracks_latency: AtomicBool,
     /// The pool's `close_on_down`, as the latest generation has it.
@@ -48,6 +50,7 @@ impl PoolState {
             name: ArcSwap::from_pointee(name.clone()),
             turn: AtomicU64::new(0),
             revision: AtomicU64::new(0),
+            on_change: OnceLock::new(),
             tracks_latency: AtomicBool::new(false),
             closes_on_down: AtomicBool::new(false),
             has_been_checked: AtomicBool::new(false),
@@ -62,5 +65,8 @@ impl PoolState {
     /// Makes the next pick rebuild the healthy set.
     pub fn invalidate_healthy_set(&self) {
         self.revision.fetch_add(1, Ordering::Release);
+        if let Some(on_change) = self.on_change.get() {
+            on_change();
+        }
     }
 }

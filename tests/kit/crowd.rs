@@ -1,5 +1,5 @@
 //! Simulates millions of UDP clients with one socket, by sending each datagram from another address
-//! in 127.0.0.0/8.
+//! that is local to its host.
 //!
 //! It batches its system calls, so that it uses less CPU than the proxy under test.
 
@@ -18,6 +18,16 @@ pub struct Crowd {
     batch: RecvBatch,
     /// The number of requests sent, which is also the number of the next client.
     sent: u32,
+    clients: Clients,
+    /// The requests per second. With `None`, they are sent as fast as they are answered.
+    pub pace: Option<u32>,
+}
+
+/// The clients' addresses, which take turns.
+#[derive(Clone, Copy)]
+pub struct Clients {
+    pub first: Ipv4Addr,
+    pub count: u32,
 }
 
 /// Builds each client's request, and recognises the reply to it.
@@ -43,10 +53,15 @@ impl Script {
 }
 
 impl Crowd {
+    /// Returns a crowd of 16 million clients on loopback.
     pub fn new() -> Self {
+        Self::of(Clients { first: Ipv4Addr::new(127, 1, 0, 0), count: 0x00fe_0000 })
+    }
+
+    pub fn of(clients: Clients) -> Self {
         let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap();
         sys::report_local_ip(socket.as_fd(), Ipv4Addr::UNSPECIFIED.into()).unwrap();
-        Self { socket, batch: RecvBatch::new(), sent: 0 }
+        Self { socket, batch: RecvBatch::new(), sent: 0, clients, pace: None }
     }
 
     /// Sends one request from each new client to `target`, until `most` have been sent or `time`
@@ -58,14 +73,16 @@ impl Crowd {
         most: u32,
         time: Duration,
     ) -> Result<u32, String> {
-        assert!(target.ip().is_loopback());
-        let (first, deadline) = (self.sent, Instant::now() + time);
+        assert_eq!(target.ip().is_loopback(), self.clients.first.is_loopback());
+        let (first, start) = (self.sent, Instant::now());
+        let deadline = start + time;
         let mut waiting = 0;
         loop {
             let left = if Instant::now() < deadline { most - (self.sent - first) } else { 0 };
-            let count = left.min(WINDOW - waiting).min(u32::try_from(BATCH_SIZE).unwrap());
+            let due = self.due_after(start.elapsed()).saturating_sub(self.sent - first);
+            let count = left.min(due).min(WINDOW - waiting).min(u32::try_from(BATCH_SIZE).unwrap());
             waiting += self.send(target, script, count)?;
-            if waiting == 0 {
+            if waiting == 0 && left == 0 {
                 return Ok(self.sent - first);
             }
             if (waiting == WINDOW || left == 0)
@@ -73,13 +90,17 @@ impl Crowd {
             {
                 return Err(format!("{waiting} requests got no reply"));
             }
+            if due == 0 {
+                await_input(&self.socket, PACING_PAUSE);
+            }
             self.batch.clear();
             let _ = self.batch.receive(self.socket.as_fd());
             for reply in self.batch.datagrams() {
                 let Some(LocalIp { ip: std::net::IpAddr::V4(ip), .. }) = reply.path.local else {
                     unreachable!()
                 };
-                if !(script.is_reply_to)(reply.payload, ip.to_bits() - FIRST_CLIENT) {
+                if !(script.is_reply_to)(reply.payload, ip.to_bits() - self.clients.first.to_bits())
+                {
                     return Err(format!("{ip} got another client's reply"));
                 }
                 waiting = waiting.checked_sub(1).ok_or("a reply came twice")?;
@@ -87,10 +108,17 @@ impl Crowd {
         }
     }
 
+    /// Returns how many requests the pace allows in `time`.
+    fn due_after(&self, time: Duration) -> u32 {
+        let due = |pace| (time.as_micros() * u128::from(pace) / 1_000_000).try_into().unwrap();
+        self.pace.map_or(u32::MAX, due)
+    }
+
     fn send(&mut self, target: SocketAddr, script: Script, count: u32) -> Result<u32, String> {
-        let clients = (self.sent..self.sent + count).map(|number| number % CLIENTS);
+        let clients = (self.sent..self.sent + count).map(|number| number % self.clients.count);
+        let first = self.clients.first.to_bits();
         let requests: Vec<_> = clients
-            .map(|client| (Ipv4Addr::from_bits(FIRST_CLIENT + client), (script.request)(client)))
+            .map(|client| (Ipv4Addr::from_bits(first + client), (script.request)(client)))
             .collect();
         let path = |ip: Ipv4Addr| {
             Some(ReturnPath { peer: target, local: Some(LocalIp { ip: ip.into(), interface: 0 }) })
@@ -141,6 +169,5 @@ fn await_input(socket: &UdpSocket, time: Duration) -> bool {
 /// none.
 const WINDOW: u32 = 128;
 
-/// The clients' addresses are 127.1.0.0 and the 16 million after it.
-const FIRST_CLIENT: u32 = 0x7f01_0000;
-const CLIENTS: u32 = 0x00fe_0000;
+/// The longest wait of a paced crowd that has nothing to send.
+const PACING_PAUSE: Duration = Duration::from_micros(20);

@@ -1,6 +1,6 @@
 //! The shared test kit: the real binary, mock upstreams, and blocking clients.
 //!
-//! All traffic stays on loopback, and every wait has a deadline.
+//! All traffic stays on loopback or in namespaces of its own, and every wait has a deadline.
 
 #![allow(dead_code, unused_imports, reason = "each test target uses a part of the kit")]
 
@@ -8,6 +8,7 @@ mod balancer;
 mod config_map;
 mod crowd;
 pub mod dns;
+mod hosts;
 mod http;
 pub mod http2;
 mod load;
@@ -27,7 +28,8 @@ pub use balancer::{
     Balancer, Launch, check_nginx_conf, config_error, evenkeel, listener, pool, pooled_listener,
 };
 pub use config_map::ConfigMap;
-pub use crowd::{Crowd, Script, answer_ntp, answer_quickly};
+pub use crowd::{Clients, Crowd, Script, answer_ntp, answer_quickly};
+pub use hosts::{Host, shell};
 pub use http::{HttpClient, HttpUpstream, Message, ask, get, read_chunk, response};
 pub use load::Load;
 pub use name_server::NameServer;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::{UdpClient, UdpUpstream};
+use super::{UdpClient, UdpUpstream, free_address};
 
 pub fn request(transmit: u64) -> Vec<u8> {
     [&[0x23][..], &[0; 39], &transmit.to_be_bytes()].concat()
@@ -66,9 +66,13 @@ pub struct NtpUpstream {
 
 impl NtpUpstream {
     pub fn new(clock: Clock) -> Self {
+        Self::at(free_address(), clock)
+    }
+
+    pub fn at(address: SocketAddr, clock: Clock) -> Self {
         let state = Arc::new(Mutex::new((clock, Vec::new())));
         let shared = state.clone();
-        let server = UdpUpstream::scripted(move |request| {
+        let server = UdpUpstream::scripted_at(address, move |request| {
             let (clock, arrivals) = &mut *shared.lock().unwrap();
             arrivals.push(Instant::now());
             request.reply(&clock.reply(&request.payload));

@@ -108,10 +108,13 @@ pub struct UdpClient {
 
 impl UdpClient {
     pub fn to(target: SocketAddr) -> Self {
-        Self::between(
-            if target.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() },
-            target,
-        )
+        let source = match target.ip() {
+            IpAddr::V4(ip) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(ip) if ip.is_loopback() => Ipv6Addr::LOCALHOST.into(),
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        Self::between(source, target)
     }
 
     pub fn between(source: IpAddr, target: SocketAddr) -> Self {

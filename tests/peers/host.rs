@@ -1,22 +1,13 @@
 //! Virtual IP addresses and transparent proxying, each test in network namespaces of its own.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{Read, Write},
     net::{IpAddr, SocketAddr, UdpSocket},
-    os::fd::AsFd,
     thread,
 };
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-
 use crate::{kit::*, namespaces::is_inside};
-
-#[track_caller]
-fn shell(script: &str) {
-    let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
-    Process::run(tool("sh").env("PATH", path).args(["-ec", script])).output();
-}
 
 fn address(text: &str) -> SocketAddr {
     text.parse().unwrap()
@@ -56,42 +47,6 @@ fn freebind_serves_an_address_from_the_moment_that_it_arrives() {
     }
 }
 
-/// Another host: a network namespace with a veth link to the test's own, which has the balancer.
-struct Host {
-    /// Keeps the namespace alive.
-    holder: Process,
-}
-
-impl Host {
-    /// The balancer gets the first address of the networks `v4` and `v6`, and this host the second.
-    fn new(link: &str, v4: &str, v6: &str) -> Self {
-        let script = "echo ready; exec sleep 300";
-        let holder = Process::spawn(tool("unshare").args(["--net", "sh", "-c", script]));
-        until("the namespace exists", || holder.stdout().contains("ready"));
-        let configure = |link: &str, number: u8| {
-            format!(
-                "ip address add {v4}{number}/24 dev {link}; \
-                 ip address add {v6}{number}/64 dev {link} nodad; ip link set {link} up"
-            )
-        };
-        shell(&format!("ip link add {link} type veth peer name eth0 netns {}", holder.id()));
-        shell(&configure(link, 1));
-        let host = Self { holder };
-        host.run(|| shell(&configure("eth0", 2)));
-        host
-    }
-
-    /// Runs `work` on this host. The sockets, threads and processes that it makes stay there.
-    fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.id())).unwrap();
-        let inside = || {
-            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
-            work()
-        };
-        thread::scope(|scope| scope.spawn(inside).join().unwrap())
-    }
-}
-
 /// A client host and an upstream host, with the balancer between them and the routing that the
 /// manual gives. The upstreams tell each client the IP address that it came from.
 struct Network {
@@ -108,8 +63,8 @@ impl Network {
     fn new() -> Self {
         // Neighbour discovery would otherwise wait for the link-local addresses.
         fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
-        let client = Host::new("clients", "192.0.2.", "2001:db8:2::");
-        let upstream = Host::new("upstreams", "10.0.0.", "2001:db8:1::");
+        let client = Host::linked("clients", "192.0.2.", "2001:db8:2::");
+        let upstream = Host::linked("upstreams", "10.0.0.", "2001:db8:1::");
         let manual = include_str!("../../docs/host.md");
         let scripts: Vec<_> =
             manual.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();

@@ -18,9 +18,9 @@ use super::{
     decode::{decode, keys_of},
 };
 use crate::config::{
-    AccessLog, Admin, Check, Compression, Config, Files, Health, Limit, Listener, ListenerTls, Map,
-    Passive, Pool, Protocol, RateLimit, Resolver, Retry, Route, Rules, Shutdown, Site, Step,
-    Sticky, Upstream, UpstreamTls,
+    AccessLog, Admin, Check, Compression, Config, FastPath, Files, Health, Limit, Listener,
+    ListenerTls, Map, Passive, Pool, Protocol, RateLimit, Resolver, Retry, Route, Rules, Shutdown,
+    Site, Step, Sticky, Upstream, UpstreamTls,
     pool::KeepAlive,
     problem::{PathSegment, alternatives, closest_match, join_with_or},
     validate::key_scope::{HEALTH_KEYS, LISTENER_KEYS, ROUTE_KEYS, STEP_KEYS, scope_of},
@@ -303,6 +303,7 @@ static TABLES: LazyLock<Vec<Table>> = LazyLock::new(|| {
         Table::of::<Limit>("`[limit.NAME]`", &["limit", "NAME"]),
         Table::of::<Map>("`[variable.NAME]`", &["variable", "NAME"]),
         Table::of::<Admin>("`[admin]`", &["admin"]),
+        Table::of::<FastPath>("`[fast_path]`", &["fast_path"]),
         Table::of::<Shutdown>("`[shutdown]`", &["shutdown"]),
         Table::of::<Resolver>("`[resolver]`", &["resolver"]),
     ]

@@ -53,6 +53,10 @@ impl UpstreamSocket {
         Ok(Self { socket, upstream, port, client, reserved_until: None })
     }
 
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.socket.local_addr().ok()?.as_socket()
+    }
+
     /// Records that a datagram which may get a reply was sent at `now`.
     pub fn expect_reply(&mut self, now: Instant) {
         self.reserved_until = Some(now + RESERVATION);

@@ -1,12 +1,15 @@
 //! Identifies the client of a datagram: its sender, or the address in a trusted PROXY header.
 
-use std::{net::SocketAddr, rc::Rc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    rc::Rc,
+};
 
 use super::PollContext;
 use crate::{
     observe::{DropReason, warn_throttled},
     session::Connection,
-    sys::{Datagram, ReturnPath},
+    sys::{Datagram, LocalIp, ReturnPath},
     wire::{
         Parsed,
         proxy_protocol::{self, AddressPair},
@@ -29,6 +32,18 @@ pub struct Request<'a> {
 }
 
 impl Client {
+    /// Returns the client as the socket that is bound to `bound` would report it, for a datagram
+    /// from `peer` to `local`.
+    pub fn between(mut peer: SocketAddr, local: IpAddr, bound: SocketAddr) -> Self {
+        if let IpAddr::V4(ip) = peer.ip()
+            && bound.is_ipv6()
+        {
+            peer.set_ip(ip.to_ipv6_mapped().into());
+        }
+        let local = bound.ip().is_unspecified().then_some(LocalIp { ip: local, interface: 0 });
+        Self { path: ReturnPath { peer, local }, proxy_header: None }
+    }
+
     /// Returns the client's address, which is the one in the PROXY header if there is one.
     pub fn address(&self) -> SocketAddr {
         self.proxy_header.map_or(self.path.peer, |proxy_header| proxy_header.client)

@@ -10,6 +10,7 @@ use std::{
 use super::{Client, Sockets, flow_table::FlowTable};
 use crate::{
     config::{Endpoint, HashOn},
+    fast_path::{FastListener, Subscription},
     net::{
         buffers::BufferSizes,
         datagram::{ClientId, RESERVATION, UpstreamSocket},
@@ -139,6 +140,11 @@ impl PollContext<'_> {
         let _ = buffers.apply(&socket);
         self.sockets.upstreams.add(&socket, table.next_token())?;
         Ok(socket)
+    }
+
+    /// Subscribes the receive loop to the fast path's events.
+    pub fn subscribe(self, listener: &FastListener) -> Subscription {
+        Subscription::new(listener, self.sockets.control.waker())
     }
 
     pub fn count_eviction(self) {

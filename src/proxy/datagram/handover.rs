@@ -110,6 +110,10 @@ impl Control {
         self.waker.replace(Some(waker));
     }
 
+    pub fn waker(&self) -> Waker {
+        self.waker.borrow().clone().unwrap_or_else(|| Waker::noop().clone())
+    }
+
     pub fn is_paused(&self) -> bool {
         self.is_paused.get()
     }

@@ -10,6 +10,7 @@ mod context;
 pub(super) mod flow_limit;
 pub mod flow_table;
 mod handover;
+pub(super) mod offload;
 pub mod pending;
 pub(super) mod shared_sockets;
 
@@ -127,6 +128,7 @@ pub(super) async fn serve<F: Forwarder>(
     let forwarder = new_forwarder(limit);
     let mut driver =
         Driver { forwarder, buffers: None, next_drop_check: None, clients: Vec::new() };
+    let mut was_reading = false;
     let sleep = pin!(tokio::time::sleep(Duration::ZERO));
     let mut timer = DeadlineTimer::new(sleep);
     let poll = |cx: &mut Context<'_>| {
@@ -134,6 +136,9 @@ pub(super) async fn serve<F: Forwarder>(
         let drain_deadline =
             live.closing_since().map(|since| since + drain_timeout(&sockets, &listener));
         let reads_requests = drain_deadline.is_none() && !sockets.control.is_paused();
+        if std::mem::replace(&mut was_reading, reads_requests) && !reads_requests {
+            stop_offloading(&listener);
+        }
         driver.size_buffers(&sockets, &listener);
         let start = Instant::now();
         let mut now = start;
@@ -267,6 +272,15 @@ impl<F: Forwarder> Driver<F> {
         {
             warn_throttled!(listener = %listener.name, "{capped}");
         }
+    }
+}
+
+/// Keeps the fast path from taking requests that this loop would no longer read, and fetches its
+/// last events, so that the loop knows which replies to wait for.
+fn stop_offloading(listener: &Listener) {
+    if let Some(listener) = listener.fast_listener() {
+        listener.path.invalidate();
+        listener.path.read_events();
     }
 }
 

@@ -23,6 +23,7 @@ use super::{
     flow_table::FlowTable,
 };
 use crate::{
+    fast_path::{LeasedSocket, Replies},
     net::{
         buffers::{BufferSizes, KernelDrops},
         datagram::{SocketToken, UpstreamSocket, is_refusal, send_all},
@@ -52,9 +53,13 @@ pub struct SharedSockets {
 enum Slot {
     Shared(usize),
     Dedicated,
+    /// Only the fast path sends on these. They are found by their tokens, not by this key.
+    Leased,
 }
 
 struct SocketEntry {
+    /// Set for a leased socket. It comes first, so that it is dropped before the port is free.
+    offloaded_replies: Option<Replies>,
     socket: UpstreamSocket,
     pool: PoolId,
     upstream: SocketAddr,
@@ -98,7 +103,7 @@ impl SharedSockets {
         offset: usize,
     ) -> Result<SocketToken, DialError> {
         let slot = Slot::Shared((self.staged / REQUESTS_PER_SLOT + offset) % Self::PER_UPSTREAM);
-        let max_age = MAX_AGE.min(context.listener.config.response_timeout());
+        let max_age = Self::max_age(context);
         let current = self.table.find(&(context.pool.id(), upstream, slot));
         if let Some((token, entry)) = current
             && entry.sent < MAX_SENT
@@ -142,6 +147,40 @@ impl SharedSockets {
         Ok(token)
     }
 
+    /// Opens a socket to `upstream` for the fast path. `offload_replies` is called with it.
+    pub fn leased(
+        &mut self,
+        context: PollContext<'_>,
+        upstream: SocketAddr,
+        offload_replies: impl FnOnce(LeasedSocket) -> Option<Replies>,
+    ) -> Option<LeasedSocket> {
+        let token = self.open(context, upstream, Slot::Leased).ok()?;
+        let entry = self.table.get_mut(token)?;
+        let socket = LeasedSocket { token, source: entry.socket.local_address()?, upstream };
+        entry.offloaded_replies = Some(offload_replies(socket)?);
+        Some(socket)
+    }
+
+    pub fn is_leased(&self, token: SocketToken) -> bool {
+        self.table.get(token).is_some_and(|entry| entry.slot == Slot::Leased)
+    }
+
+    /// Records that a request may have been sent on the socket `token` until `now`.
+    pub fn touch(&mut self, token: SocketToken, now: Instant) {
+        if let Some(entry) = self.table.touch(token, now) {
+            entry.socket.expect_reply(now);
+        }
+    }
+
+    pub fn upstream_of(&self, token: SocketToken) -> Option<(PoolId, SocketAddr)> {
+        self.table.get(token).map(|entry| (entry.pool, entry.upstream))
+    }
+
+    /// Returns for how long a socket may take new requests.
+    pub fn max_age(context: PollContext<'_>) -> Duration {
+        MAX_AGE.min(context.listener.config.response_timeout())
+    }
+
     /// Evicts the oldest dedicated socket if `max_flows` requires it. Returns whether it did.
     fn evict_if_over_limit(&mut self, context: PollContext<'_>) -> bool {
         let oldest = self.oldest_dedicated();
@@ -183,6 +222,7 @@ impl SharedSockets {
         };
         let socket = context.dial(upstream, None, &mut self.table, buffers)?;
         let entry = SocketEntry {
+            offloaded_replies: None,
             socket,
             pool: context.pool.id(),
             upstream,
@@ -324,7 +364,7 @@ const REQUESTS_PER_SLOT: usize = 256;
 const MAX_AGE: Duration = Duration::from_secs(5);
 
 /// The most requests on one socket. It is a quarter of all DNS IDs, so a random ID is usually free.
-const MAX_SENT: u32 = 16_384;
+pub const MAX_SENT: u32 = 16_384;
 
 /// The capacity that the staging buffer keeps between flushes. A batch of full Ethernet frames fits
 /// in it.

@@ -178,6 +178,52 @@ impl<C, T: Target> Queries<C, T> {
         self.next_late.get_or_insert(io.now() + io.settings().resend_after);
     }
 
+    /// Takes over a standard query that the fast path has sent to `target` with `wire_id`.
+    pub fn adopt(
+        &mut self,
+        settings: Settings,
+        client: C,
+        message: &[u8],
+        target: T,
+        wire_id: u16,
+        sent: Instant,
+    ) {
+        let Some(parsed) = Message::parse(message) else { return };
+        let key = ReplyKey { socket: target.socket(), id: wire_id.into() };
+        let upstream = target.upstream();
+        let attempt = Attempt { target, sent, state: AttemptState::Waiting, active_guard: None };
+        let mut query = Query {
+            client,
+            client_id: parsed.id(),
+            message: message.into(),
+            resendable: true,
+            attempts: SmallVec::from_buf([attempt]),
+            timer: None,
+        };
+        dns::set_id(&mut query.message, wire_id);
+        let id = self.pending.insert(query, message.len(), sent);
+        self.pending.add_key(id, key);
+        self.set_timer(id, sent + settings.resend_after);
+        self.remember_sent(upstream, id);
+    }
+
+    /// Tells the resend policy of `queries` that the fast path has sent, and of the upstreams whose
+    /// replies it has delivered.
+    pub fn handle_offloaded(
+        &mut self,
+        settings: Settings,
+        queries: u32,
+        repliers: &[T::Upstream],
+        now: Instant,
+    ) {
+        for _ in 0..queries {
+            self.resend_policy.handle_query(settings.budget);
+        }
+        for &upstream in repliers {
+            self.resend_policy.handle_reply(upstream, now);
+        }
+    }
+
     /// If `reply` is the first valid answer to a query, restores the client's ID in it and returns
     /// the query. Returns `None` for any other reply.
     pub fn handle_reply(
@@ -401,7 +447,11 @@ impl<C, T: Target> Queries<C, T> {
         if query.attempts.len() > 1 {
             self.set_timer(id, io.now() + io.settings().resend_after);
         }
+        self.remember_sent(upstream, id);
+    }
 
+    /// Adds a query to those that are resent if `upstream` refuses.
+    fn remember_sent(&mut self, upstream: T::Upstream, id: RequestId) {
         // Finished queries are removed from the list only when it would otherwise have to grow.
         let sent = self.sent.entry(upstream).or_default();
         if sent.len() == sent.capacity() {

@@ -12,6 +12,7 @@ use self::requests::RequestTable;
 use super::datagram::{
     Client, Forwarder, PollContext, Request, earliest,
     flow_limit::LimitHandle,
+    offload::Offload,
     pending::PendingRequests,
     shared_sockets::{Received, SharedSockets},
 };
@@ -26,6 +27,8 @@ use crate::{
 
 /// The NTP requests and upstream sockets of one listening socket on one worker.
 pub struct Ntp {
+    /// It comes first, so that the fast path stops using the sockets before they close.
+    offload: Option<Box<Offload>>,
     requests: RequestTable<WaitingClient>,
     sockets: SharedSockets,
 }
@@ -40,7 +43,11 @@ struct WaitingClient {
 
 impl Ntp {
     pub fn new(limit: LimitHandle) -> Self {
-        Self { requests: RequestTable(PendingRequests::new()), sockets: SharedSockets::new(limit) }
+        Self {
+            offload: None,
+            requests: RequestTable(PendingRequests::new()),
+            sockets: SharedSockets::new(limit),
+        }
     }
 
     /// Picks an upstream and a socket for `request`, and records it as pending. Returns the socket
@@ -88,6 +95,19 @@ impl Ntp {
         Err(Unreachable::NoneAvailable)
     }
 
+    /// Adds the request that `reply` answers to the table, if the fast path has sent it.
+    fn take_back(&mut self, context: PollContext<'_>, socket: SocketToken, reply: Packet<'_>) {
+        let Some(offload) = self.offload.as_ref().filter(|_| self.sockets.is_leased(socket)) else {
+            return;
+        };
+        let Some(taken) = offload.take(socket, reply.origin().0) else { return };
+        let Ok(request) = Packet::request(&taken.message) else { return };
+        let client = Client::between(taken.client, taken.local.ip(), context.sockets.bound).path;
+        let waiting =
+            || WaitingClient { client, sent: taken.sent, _active_guard: None, session: None };
+        self.requests.insert(waiting, request, socket, taken.sent);
+    }
+
     /// Matches a datagram from `upstream` to its request, and records the exchange. Returns the
     /// client to forward it to, or `None` if it answers no pending request.
     fn handle_reply(
@@ -98,6 +118,7 @@ impl Ntp {
         payload: &[u8],
     ) -> Option<ReturnPath> {
         let reply = Packet::reply(payload)?;
+        self.take_back(context, socket, reply);
         let waiting = self.requests.take(reply, socket)?;
         self.sockets.release(socket);
         record_kiss_of_death(context, upstream, reply);
@@ -134,6 +155,7 @@ impl Forwarder for Ntp {
             }
         }
         self.sockets.flush(context);
+        Offload::handle_requests(&mut self.offload, context, &mut self.sockets, requests);
     }
 
     fn receive(
@@ -157,11 +179,18 @@ impl Forwarder for Ntp {
         while let Some((_, _, expiry)) = pending.pop_expired(context.now, timeout) {
             context.listener.count_drops(expiry.into(), 1);
         }
-        earliest([pending.deadline(timeout), self.sockets.handle_time(context)])
+        let offload_deadline = self.offload.as_mut().and_then(|offload| {
+            offload.handle_events(context, &mut self.sockets);
+            let timed_out = offload.take_late(context.now, timeout).len();
+            context.listener.count_drops(DropReason::TimedOut, timed_out as u64);
+            offload.deadline(timeout)
+        });
+        earliest([pending.deadline(timeout), offload_deadline, self.sockets.handle_time(context)])
     }
 
     fn awaits_reply(&self, since: Instant) -> bool {
         self.requests.0.any_since(since)
+            || self.offload.as_ref().is_some_and(|offload| offload.any_since(since))
     }
 
     fn take_kernel_drops(&mut self) -> u64 {

@@ -166,7 +166,7 @@ impl Flows {
         let client = key.client();
         let buffers = BufferSizes::for_listener(&context.listener.config);
         let socket = context.dial(upstream, client, &mut self.table, buffers)?;
-        let inherited = self.take_admission(key);
+        let inherited = self.retire(key);
         let mut admission = self.pending_admission.take().or(inherited);
         let mut session = flow_session(context, admission.as_deref_mut(), client, upstream);
         if let Some(session) = &mut session {
@@ -188,6 +188,7 @@ impl Flows {
             FlowKey::Spread(..) | FlowKey::OneWay(_) => None,
         };
         let flow = Flow {
+            offloaded: None,
             socket,
             client,
             upstream,
@@ -204,10 +205,12 @@ impl Flows {
         Ok(self.table.insert(key, flow, context.now))
     }
 
-    /// Takes the admission from the flow that currently has `key`.
-    fn take_admission(&mut self, key: FlowKey) -> Option<Box<Admission>> {
+    /// Takes the flow that currently has `key` off the fast path, and returns its admission.
+    fn retire(&mut self, key: FlowKey) -> Option<Box<Admission>> {
         let (token, _) = self.table.find(&key)?;
-        self.table.get_mut(token)?.admission.take()
+        let flow = self.table.get_mut(token)?;
+        flow.offloaded = None;
+        flow.admission.take()
     }
 
     /// Sends as much of the burst as the flow has capacity for. A refusal closes the flow.
@@ -258,6 +261,7 @@ impl Flows {
         if let Some(deadline) = flow.state.deadline() {
             self.timers.insert((deadline, token));
         }
+        self.offload(context, token);
         Ok(())
     }
 

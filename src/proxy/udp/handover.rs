@@ -96,6 +96,7 @@ impl Flows {
         counters.local().open_flows.increment();
         let ago = |time: Duration| context.now.checked_sub(time).unwrap_or(context.now);
         let flow = Flow {
+            offloaded: None,
             socket,
             client,
             upstream,

@@ -8,6 +8,7 @@
 mod admission;
 mod forward;
 mod handover;
+mod offload;
 mod select;
 mod state;
 
@@ -15,6 +16,7 @@ use std::{collections::BTreeSet, net::SocketAddr, os::fd::AsFd, sync::Arc, time:
 
 use self::{
     admission::{Admission, Verdict},
+    offload::Offloaded,
     select::{FlowKey, Mode},
     state::{FlowState, Settings},
 };
@@ -24,6 +26,7 @@ use super::datagram::{
     flow_table::FlowTable,
 };
 use crate::{
+    fast_path::Subscription,
     net::{
         buffers::KernelDrops,
         datagram::{SocketToken, UpstreamSocket},
@@ -44,10 +47,14 @@ pub struct Flows {
     kernel_drops: u64,
     /// The admission for the datagrams that are being forwarded, until a new flow takes it.
     pending_admission: Option<Box<Admission>>,
+    /// Is set once a flow has been offloaded to the fast path.
+    subscription: Option<Subscription>,
 }
 
 /// A socket to an upstream, and the state of the traffic on it.
 struct Flow {
+    /// It comes first, so that the fast path stops using the socket before it closes.
+    offloaded: Option<Box<Offloaded>>,
     socket: UpstreamSocket,
     /// The client that gets the replies. `None` for a one-way flow.
     client: Option<Client>,
@@ -176,6 +183,7 @@ impl Forwarder for Flows {
     }
 
     fn handle_time(&mut self, context: PollContext<'_>) -> Option<Instant> {
+        self.handle_events(context);
         // A closed flow's timer stays until it is due, so evictions could pile up stale timers.
         if self.timers.len() > 2 * self.table.len() {
             self.timers.retain(|&(_, token)| self.table.get(token).is_some());
@@ -208,6 +216,7 @@ impl Forwarder for Flows {
     }
 
     fn detach_flows(&mut self, context: PollContext<'_>) -> Vec<DetachedFlow> {
+        self.handle_events(context);
         self.detach_all(context)
     }
 
@@ -224,6 +233,7 @@ impl Flows {
             timers: BTreeSet::new(),
             kernel_drops: 0,
             pending_admission: None,
+            subscription: None,
         }
     }
 

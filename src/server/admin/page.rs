@@ -130,7 +130,7 @@ impl Page<'_> {
         self.table_head(["Listener", "Pool", "Active", "Total", "Errors"])?;
         let mut sorted: Vec<_> = listeners.iter().collect();
         sorted.sort_by_key(|listener| listener.errors == 0);
-        for ListenerStatus { name, protocol, listen, pool, active, total, errors } in
+        for ListenerStatus { name, protocol, listen, pool, active, total, errors, .. } in
             sorted.into_iter().take(MAX_ROWS)
         {
             let escaped_name = Escaped(name);

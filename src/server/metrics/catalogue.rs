@@ -54,6 +54,8 @@ catalogue! {
         "UDP flows open now."
     EVICTED_FLOWS: COUNTER "listener_evicted_flows_total"
         "UDP sockets to upstreams closed early to make room for new ones."
+    FAST_PATH_DATAGRAMS: COUNTER "listener_fast_path_datagrams_total"
+        "Requests and replies that were forwarded in the kernel."
     REQUESTS: COUNTER "listener_requests_total"
         "HTTP requests answered, by status class."
     ABANDONED: COUNTER "listener_abandoned_requests_total"

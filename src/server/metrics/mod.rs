@@ -62,6 +62,7 @@ impl Collector for Scrape {
         process::add(&mut families);
         add_server(&mut families, &self.state);
         let snapshot = self.state.snapshot.load();
+        snapshot.count_fast_path_traffic();
         for (file, &expires) in &snapshot.expiries {
             families.add(metric::EXPIRY, &[("file", file)], expires.try_into().unwrap_or(0));
         }
@@ -111,6 +112,9 @@ fn add_listener(families: &mut Families, listener: &Listener) {
         (metric::CONNECTIONS, over_tcp, |counters| counters.connections.get()),
         (metric::OPEN_CONNECTIONS, over_tcp, |counters| counters.open_connections.get()),
         (metric::EVICTED_FLOWS, over_udp, |counters| counters.evicted_flows.get()),
+        (metric::FAST_PATH_DATAGRAMS, listener.fast_path.is_some(), |counters| {
+            counters.fast_path_datagrams.get()
+        }),
         (metric::FLOWS, protocol == Udp, |counters| counters.flows.get()),
         (metric::OPEN_FLOWS, protocol == Udp, |counters| counters.open_flows.get()),
         (metric::QUERIES, matches!(protocol, Dns | Ntp), |counters| counters.queries.get()),

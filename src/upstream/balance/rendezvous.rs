@@ -44,6 +44,11 @@ impl HashKey {
         Self { bucket: rand::random::<u32>() >> (32 - BUCKET_BITS), ..Self::default() }
     }
 
+    /// Returns one key for each bucket, in order.
+    pub(in crate::upstream) fn all() -> impl Iterator<Item = Self> {
+        (0..1 << BUCKET_BITS).map(|bucket| Self { bucket, ..Self::default() })
+    }
+
     pub(in crate::upstream) fn for_nginx(nginx: nginx::Key) -> Self {
         Self { bucket: 0, nginx }
     }

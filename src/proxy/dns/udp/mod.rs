@@ -1,6 +1,8 @@
 //! DNS from UDP clients. `decide` and `queries` make the decisions, and this file connects them to
 //! the sockets.
 
+mod offload;
+
 use std::{
     net::SocketAddr,
     rc::{Rc, Weak},
@@ -23,6 +25,7 @@ use crate::{
         datagram::{
             Client, Forwarder, PollContext, Request, Sockets, earliest,
             flow_limit::LimitHandle,
+            offload::Offload,
             shared_sockets::{Received, SharedSockets},
         },
     },
@@ -33,6 +36,8 @@ use crate::{
 
 /// The DNS queries and upstream sockets of one listening socket on one worker.
 pub struct Dns {
+    /// It comes first, so that the fast path stops using the sockets before they close.
+    offload: Option<Box<Offload>>,
     queries: Queries<Requester, Target>,
     sockets: SharedSockets,
     /// The answers that have not come from an upstream socket. They are sent in one batch.
@@ -59,6 +64,7 @@ struct Target {
 impl Dns {
     pub fn new(limit: LimitHandle, live: Rc<LiveListener>, listening: Weak<Sockets>) -> Self {
         Self {
+            offload: None,
             queries: Queries::new(),
             sockets: SharedSockets::new(limit),
             local_answers: Vec::new(),
@@ -121,6 +127,7 @@ impl Dns {
     fn flush(&mut self, context: PollContext<'_>) {
         let mut refused_by = self.sockets.flush(context);
         while let Some(upstream) = refused_by.pop() {
+            self.take_back_refused(context, upstream);
             let (queries, mut io) = self.split(context);
             queries.handle_refusal(&mut io, upstream);
             refused_by.extend(self.sockets.flush(context));
@@ -147,6 +154,7 @@ impl Forwarder for Dns {
             }
         }
         self.flush(context);
+        Offload::handle_requests(&mut self.offload, context, &mut self.sockets, requests);
     }
 
     fn receive(
@@ -157,6 +165,11 @@ impl Forwarder for Dns {
         clients: &mut Vec<Option<ReturnPath>>,
     ) {
         let received = self.sockets.receive(context, socket, batch);
+        match received {
+            Received::Replies(_) => self.take_back_answered(context, socket, batch, clients.len()),
+            Received::Refusal(upstream) => self.take_back_refused(context, upstream),
+            Received::Nothing => {}
+        }
         let (queries, mut io) = self.split(context);
         match received {
             Received::Replies(upstream) => batch.edit_from(clients.len(), |reply| {
@@ -170,17 +183,21 @@ impl Forwarder for Dns {
     }
 
     fn handle_time(&mut self, context: PollContext<'_>) -> Option<Instant> {
+        let offload_deadline = self.take_back_late(context);
         let (queries, mut io) = self.split(context);
         queries.handle_time(&mut io);
         self.flush(context);
         earliest([
             self.queries.deadline(context.listener.config.response_timeout()),
+            offload_deadline,
             self.sockets.handle_time(context),
         ])
     }
 
     fn awaits_reply(&self, since: Instant) -> bool {
-        self.queries.any_since(since) || self.streams.any_since(since)
+        self.queries.any_since(since)
+            || self.streams.any_since(since)
+            || self.offload.as_ref().is_some_and(|offload| offload.any_since(since))
     }
 
     fn take_kernel_drops(&mut self) -> u64 {

@@ -5,13 +5,13 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The `[fast_path]` table. A change needs a restart.
+/// The `[fast_path]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FastPath {
     /// The network interfaces on which `udp`, `dns` and `ntp` listeners [forward in the
     /// kernel](fast-path.md), such as `["eth0"]`. List those that face the clients and those that
-    /// face the upstreams.
+    /// face the upstreams. A change needs a restart.
     ///
     /// Default: none.
     pub interfaces: Vec<InterfaceName>,

@@ -41,7 +41,7 @@ pub struct Config {
     ///
     /// Default: off.
     pub admin: Option<Admin>,
-    /// The [fast path](#fast_path), which forwards UDP, DNS and NTP in the kernel.
+    /// The [fast path](fast-path.md), which forwards UDP, DNS and NTP in the kernel.
     #[serde(skip_serializing_if = "is_default")]
     pub fast_path: FastPath,
     /// The timing of a graceful shutdown.

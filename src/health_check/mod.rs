@@ -19,7 +19,10 @@ pub use schedule::HealthChecker;
 
 use crate::{
     config::{self, Check, DnsTransport, Endpoint, HostName, HttpVersion, UpstreamProtocol},
-    net::{channel::Channel, dial::DialError},
+    net::{
+        channel::Channel,
+        dial::{DialError, FirstBytes},
+    },
     upstream::{ClockSample, Dialler},
 };
 
@@ -81,7 +84,9 @@ impl HealthCheck {
     }
 
     async fn connect(&self, alpn: Option<HttpVersion>) -> Result<Channel, DialError> {
-        self.dialler.connect(&self.address, self.host.as_ref(), None, alpn).await
+        self.dialler
+            .connect(&self.address, self.host.as_ref(), None, alpn, FirstBytes::Unknown)
+            .await
     }
 }
 

@@ -65,6 +65,18 @@ impl From<io::Error> for DialError {
 pub struct Options {
     pub source: Option<Source>,
     pub keepalive: Option<TcpKeepalive>,
+    pub first_bytes: FirstBytes,
+}
+
+/// Whether the first bytes for a new TCP connection are waiting already.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum FirstBytes {
+    /// The upstream may have to speak first, so the handshake must be finished at once.
+    #[default]
+    Unknown,
+    /// The last ACK of the handshake can go with those bytes, which saves a packet. This is
+    /// HAProxy's `tcp-smart-connect`.
+    Waiting,
 }
 
 /// The IP address that an upstream socket is bound to.
@@ -123,6 +135,10 @@ impl Options {
         let socket = self.socket(address, Type::STREAM)?;
         socket.set_tcp_nodelay(true)?;
         stream::set_keepalive(&socket, self.keepalive);
+        if self.first_bytes == FirstBytes::Waiting {
+            // A sandbox that lacks the option sends the ACK by itself, which does no harm.
+            let _ = socket.set_tcp_quickack(false);
+        }
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {}
             // Either our ports have run out, or this host has no source address for that

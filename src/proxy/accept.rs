@@ -13,6 +13,7 @@ use crate::{
     net::{
         accept::Accepted,
         channel::Channel,
+        dial::FirstBytes,
         stream::{self, Stream},
     },
     observe::{DropReason, ListenerCounters, PerWorker, warn_throttled},
@@ -79,6 +80,18 @@ impl Drop for OpenConnection {
 }
 
 impl ClientStream {
+    /// Returns whether the client is known to have sent bytes for the upstream.
+    pub fn first_bytes(&self) -> FirstBytes {
+        match self {
+            Self::Unregistered(socket)
+                if rustix::io::ioctl_fionread(socket).is_ok_and(|count| count > 0) =>
+            {
+                FirstBytes::Waiting
+            }
+            _ => FirstBytes::Unknown,
+        }
+    }
+
     /// Returns the channel, and registers the socket first if necessary.
     pub fn into_channel(self) -> io::Result<Channel> {
         match self {

@@ -10,6 +10,7 @@ use crate::{
     net::{
         accept::Accepted,
         channel::{Channel, Meter},
+        dial::FirstBytes,
         pace::Pacer,
     },
     observe::{DropReason, warn_throttled},
@@ -60,11 +61,13 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
     if !delay.is_zero() {
         Box::pin(tokio::time::sleep(delay)).await;
     }
-    let connected = dial(&session, &addresses, proxy, pool).await.and_then(|dialled| {
-        let client =
-            client_stream.into_channel().map_err(|error| Unreachable::Dial(error.into()))?;
-        Ok((client, dialled))
-    });
+    let first_bytes = client_stream.first_bytes();
+    let connected =
+        dial(&session, &addresses, proxy, pool, first_bytes).await.and_then(|dialled| {
+            let client =
+                client_stream.into_channel().map_err(|error| Unreachable::Dial(error.into()))?;
+            Ok((client, dialled))
+        });
     let (mut client, (mut upstream, active_guard)) = match connected {
         Ok(connected) => connected,
         Err(why) => {
@@ -93,6 +96,7 @@ async fn dial(
     addresses: &AddressPair,
     proxy: &Proxy,
     pool: &Arc<Pool>,
+    first_bytes: FirstBytes,
 ) -> Result<(Channel, ActiveGuard), Unreachable> {
     let local = session.connection.local;
     // A pool with an `address` template names its upstream separately for each connection.
@@ -108,7 +112,8 @@ async fn dial(
         HashOn::Template(key) => Some(Cow::Owned(session.evaluate(key).bytes)),
         _ => server_name(session).map(canonical_host),
     });
-    let mut failover = Failover::new(pool, addresses, local.port(), hash_key, proxy.retry(pool));
+    let mut failover = Failover::new(pool, addresses, local.port(), hash_key, proxy.retry(pool))
+        .with_first_bytes(first_bytes);
     let begin_attempt =
         |member: &Member| session.begin_attempt(pool.name(), Some(&member.upstream.address));
     let connected = failover.connect(proxy.connect_timeout, begin_attempt).await;

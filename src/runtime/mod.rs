@@ -2,6 +2,7 @@
 //! its tasks share these types without locks.
 
 mod allocator;
+mod batching;
 mod blocking;
 mod budget;
 mod panic;
@@ -13,6 +14,7 @@ mod timer;
 
 #[cfg(feature = "cli")]
 pub use allocator::{set_collector, with_collector};
+pub use batching::{Batching, set_batching};
 pub use blocking::{BlockingPool, Job, QueueFull, drop_in_background, run_blocking};
 pub use budget::{Budget, yield_to_event_loop};
 #[cfg(feature = "controller")]

@@ -4,7 +4,7 @@ use std::{io, sync::mpsc, thread::JoinHandle, time::Duration};
 
 use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime, RuntimeMetrics};
 
-use super::allocator::with_collector;
+use super::{allocator::with_collector, batching};
 
 pub struct Thread {
     handle: Handle,
@@ -54,6 +54,8 @@ impl Thread {
 pub fn local_runtime() -> io::Result<LocalRuntime> {
     Builder::new_current_thread()
         .enable_all()
+        .on_thread_park(batching::before_park)
+        .on_thread_unpark(batching::after_park)
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .thread_keep_alive(BLOCKING_THREAD_IDLE_TIME)
         .build_local(LocalOptions::default())

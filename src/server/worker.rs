@@ -25,11 +25,13 @@ use super::{
     sockets::NewSocket,
 };
 use crate::{
-    config::SocketKey,
+    config::{Protocol, SocketKey},
     net::accept::AcceptQueue,
     observe,
     proxy::{Listener, LiveListener, WorkerListener, datagram, serve_datagrams},
-    runtime::{Reloadable, SHORT_RESTART_DELAY, Task, Thread, restart_on_panic},
+    runtime::{
+        Batching, Reloadable, SHORT_RESTART_DELAY, Task, Thread, restart_on_panic, set_batching,
+    },
 };
 
 pub enum Command {
@@ -191,6 +193,7 @@ impl Worker {
     async fn reload(&mut self, opened: Vec<(SocketKey, NewSocket)>) {
         let snapshot = self.snapshot.load_full();
         self.acceptor.reload(&snapshot.listeners);
+        set_batching(batching_for(&snapshot.listeners));
         let mut unserved: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();
         unserved.append(&mut self.unserved);
@@ -319,6 +322,15 @@ impl Worker {
         });
         self.acceptor.resume_closing();
     }
+}
+
+/// A wait for a batch delays all of a worker's listeners. It saves nothing for TCP and HTTP, and any
+/// delay becomes an error in an NTP client's clock.
+fn batching_for(listeners: &[Arc<Listener>]) -> Batching {
+    let gains = |listener: &Arc<Listener>| {
+        matches!(listener.config.protocol, Protocol::Udp | Protocol::Dns)
+    };
+    if listeners.iter().all(gains) { Batching::WhenBusy } else { Batching::Never }
 }
 
 impl From<NewSocket> for Socket {

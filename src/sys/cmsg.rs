@@ -1,6 +1,8 @@
 //! The `IP_PKTINFO` and `IPV6_PKTINFO` control messages. They tell which local address a datagram
 //! was sent to, and make the reply use it as its source. Without them, a wildcard socket replies
 //! from whichever address the routing table selects.
+//!
+//! A third control message, `UDP_SEGMENT`, has the kernel split one message into several datagrams.
 
 use std::{
     io,
@@ -103,7 +105,30 @@ pub fn set_source(header: &mut libc::msghdr, control: &mut ControlBuffer, source
     }
 }
 
-/// Writes one control message that carries `value` into `control`, and points `header` at it.
+/// Makes the kernel send the message as datagrams of `size` bytes. The last may be shorter.
+pub fn set_segment_size(header: &mut libc::msghdr, control: &mut ControlBuffer, size: u16) {
+    attach(header, control, libc::SOL_UDP, libc::UDP_SEGMENT, size);
+}
+
+/// Returns whether the kernel knows `UDP_SEGMENT`. One that does not would ignore the control
+/// message, and send all segments as one datagram.
+pub fn supports_segments(socket: BorrowedFd<'_>) -> bool {
+    let mut size: libc::c_int = 0;
+    let mut length: libc::socklen_t = 4;
+    // SAFETY: the descriptor is open, and the kernel writes at most four bytes to `size`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_UDP,
+            libc::UDP_SEGMENT,
+            (&raw mut size).cast(),
+            &raw mut length,
+        )
+    };
+    result == 0
+}
+
+/// Appends a control message that carries `value` to those of `header`, which are in `control`.
 #[expect(clippy::cast_possible_truncation, reason = "the size is checked")]
 fn attach<T>(
     header: &mut libc::msghdr,
@@ -112,18 +137,17 @@ fn attach<T>(
     kind: libc::c_int,
     value: T,
 ) {
-    const {
-        assert!(
-            size_of::<libc::cmsghdr>() + size_of::<T>().next_multiple_of(8)
-                <= ControlBuffer::CAPACITY
-        )
-    };
     let size = size_of::<T>() as libc::c_uint;
+    #[allow(clippy::unnecessary_cast, reason = "the field has another type with musl")]
+    let start = header.msg_controllen as usize;
+    let end = start + size_of::<libc::cmsghdr>() + size_of::<T>().next_multiple_of(8);
+    assert!(end <= ControlBuffer::CAPACITY, "a datagram has at most a source and a segment size");
     header.msg_control = std::ptr::from_mut(control).cast();
-    // SAFETY: `control` is aligned for a `cmsghdr`, and has room for one with a `T` behind it.
+    header.msg_controllen = end as _;
+    // SAFETY: `control` is aligned for a `cmsghdr`, and so is `start`. There is room for one with a
+    // `T` behind it.
     unsafe {
-        header.msg_controllen = libc::CMSG_SPACE(size) as _;
-        let message = libc::CMSG_FIRSTHDR(header);
+        let message = header.msg_control.byte_add(start).cast::<libc::cmsghdr>();
         (*message).cmsg_level = level;
         (*message).cmsg_type = kind;
         (*message).cmsg_len = libc::CMSG_LEN(size) as _;

@@ -59,12 +59,11 @@ struct MessageParts {
 }
 
 impl MessageParts {
-    const EMPTY: Self = Self {
-        address: RawAddress::EMPTY,
-        control: ControlBuffer::EMPTY,
-        iovecs: [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }],
-    };
+    const EMPTY: Self =
+        Self { address: RawAddress::EMPTY, control: ControlBuffer::EMPTY, iovecs: [EMPTY_IOVEC] };
 }
+
+const EMPTY_IOVEC: libc::iovec = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
 
 // SAFETY: a C struct of integers and pointers, for which zero is valid.
 const EMPTY_HEADER: libc::mmsghdr = unsafe { std::mem::zeroed() };
@@ -172,21 +171,42 @@ pub struct Outgoing<'a> {
 /// Sends up to [`BATCH_SIZE`] datagrams without blocking, and returns how many were sent. It fails
 /// only if the first datagram fails. If a later one fails, the count stops there and the error is
 /// lost.
-#[expect(clippy::cast_possible_truncation, reason = "at most BATCH")]
 pub fn send_batch(socket: BorrowedFd<'_>, datagrams: &[Outgoing<'_>]) -> io::Result<usize> {
+    send_in_segments(socket, datagrams, |_| 1)
+}
+
+/// Like [`send_batch`], with generic segmentation offload (GSO): several datagrams pass through the
+/// network stack as one message. `count_segments` says how many datagrams from the start of a slice
+/// form a message. They must have one path and one length, except that the last may be shorter.
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "the sizes are those of a batch and a datagram"
+)]
+pub fn send_in_segments(
+    socket: BorrowedFd<'_>,
+    datagrams: &[Outgoing<'_>],
+    count_segments: impl Fn(&[Outgoing<'_>]) -> usize,
+) -> io::Result<usize> {
+    let datagrams = &datagrams[..datagrams.len().min(BATCH_SIZE)];
+    let mut iovecs = [EMPTY_IOVEC; BATCH_SIZE];
+    for (iovec, Outgoing { payload, .. }) in iovecs.iter_mut().zip(datagrams) {
+        iovec.iov_base = payload.as_ptr().cast_mut().cast();
+        iovec.iov_len = payload.len();
+    }
     let mut headers = [MaybeUninit::<libc::mmsghdr>::uninit(); BATCH_SIZE];
     let mut messages = [MaybeUninit::<MessageParts>::uninit(); BATCH_SIZE];
-    for (datagram, (header, message)) in datagrams.iter().zip(headers.iter_mut().zip(&mut messages))
-    {
+    // The index of each message's first datagram, and then the number of all datagrams.
+    let mut starts = [0; BATCH_SIZE + 1];
+    let mut count = 0;
+    for (header, message) in headers.iter_mut().zip(&mut messages) {
+        let start = starts[count];
+        let Some(first) = datagrams.get(start) else { break };
+        let segments = count_segments(&datagrams[start..]).clamp(1, datagrams.len() - start);
         let header = &mut header.write(EMPTY_HEADER).msg_hdr;
         let message = message.write(MessageParts::EMPTY);
-        message.iovecs = [datagram.payload].map(|part| libc::iovec {
-            iov_base: part.as_ptr().cast_mut().cast(),
-            iov_len: part.len(),
-        });
-        header.msg_iovlen = message.iovecs.len() as _;
-        header.msg_iov = message.iovecs.as_mut_ptr();
-        if let Some(ReturnPath { peer, local }) = datagram.path {
+        header.msg_iov = iovecs[start..].as_ptr().cast_mut();
+        header.msg_iovlen = segments as _;
+        if let Some(ReturnPath { peer, local }) = first.path {
             message.address.set(peer);
             header.msg_name = (&raw mut message.address).cast();
             header.msg_namelen = RawAddress::LENGTH;
@@ -194,18 +214,23 @@ pub fn send_batch(socket: BorrowedFd<'_>, datagrams: &[Outgoing<'_>]) -> io::Res
                 cmsg::set_source(header, &mut message.control, local);
             }
         }
+        if segments > 1 {
+            cmsg::set_segment_size(header, &mut message.control, first.payload.len() as u16);
+        }
+        count += 1;
+        starts[count] = start + segments;
     }
-    let count = datagrams.len().min(BATCH_SIZE);
     // SAFETY: the first `count` headers are set, and point at envelopes and payloads that outlive
-    // the call. The kernel only reads the payloads.
-    count_or_errno(unsafe {
+    // the call. The kernel only reads the `iovecs` and the payloads.
+    let sent = count_or_errno(unsafe {
         libc::sendmmsg(
             socket.as_raw_fd(),
             headers.as_mut_ptr().cast(),
             count as _,
             libc::MSG_DONTWAIT as _,
         )
-    })
+    })?;
+    Ok(starts[sent])
 }
 
 fn count_or_errno(returned: libc::c_int) -> io::Result<usize> {

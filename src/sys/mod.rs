@@ -26,9 +26,11 @@ mod sockaddr;
 
 pub use bind::defer_port;
 pub use bpf::{BpfMap, SharedMemory};
-pub use cmsg::{LocalIp, report_local_ip};
+pub use cmsg::{LocalIp, report_local_ip, supports_segments};
 pub use file_lease::is_open_for_writing;
 pub use interface::is_ethernet;
 pub use meminfo::dropped_datagrams;
-pub use mmsg::{BATCH_SIZE, Datagram, Outgoing, RecvBatch, ReturnPath, send_batch};
+pub use mmsg::{
+    BATCH_SIZE, Datagram, Outgoing, RecvBatch, ReturnPath, send_batch, send_in_segments,
+};
 pub use registered_fd::{Readiness, RegisteredFd};

@@ -36,8 +36,10 @@ impl Dialler {
         host: Option<&HostName>,
         addresses: Option<&AddressPair>,
         alpn: Option<HttpVersion>,
+        first_bytes: dial::FirstBytes,
     ) -> Result<Channel, DialError> {
-        let options = self.options_for(addresses.map(|addresses| addresses.client));
+        let client = addresses.map(|addresses| addresses.client);
+        let options = dial::Options { first_bytes, ..self.options_for(client) };
         let mut stream = options.stream(endpoint).await?;
         let mut header = Vec::new();
         self.write_proxy_header(&mut header, SocketType::Stream, addresses.copied());

@@ -11,7 +11,11 @@ use smallvec::SmallVec;
 use super::{ActiveGuard, BadAddress, Fallback, HashKey, Member, Pool};
 use crate::{
     config::{Endpoint, HttpVersion, Retry},
-    net::{channel::Channel, descriptors, dial::DialError},
+    net::{
+        channel::Channel,
+        descriptors,
+        dial::{DialError, FirstBytes},
+    },
     wire::proxy_protocol::AddressPair,
 };
 
@@ -29,6 +33,7 @@ pub struct Failover<'p> {
     /// The number of connect attempts that have timed out.
     timeouts: u8,
     last_error: Option<DialError>,
+    first_bytes: FirstBytes,
 }
 
 /// A chosen member, with the guard that counts the work as active on it.
@@ -68,6 +73,7 @@ impl<'p> Failover<'p> {
             max_tries: retry.tries(),
             timeouts: 0,
             last_error: None,
+            first_bytes: FirstBytes::Unknown,
         }
     }
 
@@ -75,6 +81,10 @@ impl<'p> Failover<'p> {
     /// or connection-based authentication ties the client to.
     pub fn preferring(self, member: Option<&'p Member>) -> Self {
         Self { preferred: member.filter(|member| self.pool.keeps_affinity_to(member)), ..self }
+    }
+
+    pub fn with_first_bytes(self, first_bytes: FirstBytes) -> Self {
+        Self { first_bytes, ..self }
     }
 
     /// Picks the next upstream to try. If there is none, the error is that of the last failed
@@ -141,11 +151,12 @@ impl<'p> Failover<'p> {
     ) -> impl Future<Output = Result<Channel, DialError>> + use<'p> {
         let pool = self.pool;
         let addresses = self.addresses;
+        let first_bytes = self.first_bytes;
         let destination = self.destination(member);
         async move {
             let mut channel = pool
                 .dialler
-                .connect(&destination, member.host.as_ref(), Some(addresses), alpn)
+                .connect(&destination, member.host.as_ref(), Some(addresses), alpn, first_bytes)
                 .await?;
             member.upstream.counters.local().connections.add(1);
             channel.meter.traffic = Some(member.upstream.traffic.clone());

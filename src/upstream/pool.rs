@@ -86,7 +86,8 @@ impl Pool {
         context: PoolContext<'_>,
     ) -> Self {
         let source = config.source_address.map(dial::Source::Local);
-        let options = dial::Options { source, keepalive: config.tcp_keepalive };
+        let options =
+            dial::Options { source, keepalive: config.tcp_keepalive, ..Default::default() };
         let dialler = |proxy_protocol, tls: Option<_>| Dialler {
             options,
             transparent: config.transparent,

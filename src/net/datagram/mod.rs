@@ -1,5 +1,6 @@
 //! UDP sockets: the listening socket, and the sockets to upstreams.
 
+mod gso;
 mod quarantine;
 mod upstream_socket;
 
@@ -18,7 +19,7 @@ pub use self::{
 };
 use super::buffers::KernelDrops;
 pub use super::socket_set::{Remaining, SocketSet, SocketToken};
-use crate::sys::{self, BATCH_SIZE, Outgoing, RecvBatch, RegisteredFd};
+use crate::sys::{BATCH_SIZE, Outgoing, RecvBatch, RegisteredFd};
 
 /// A listening UDP socket, which receives requests from clients and sends them replies.
 pub struct ClientSocket {
@@ -86,7 +87,7 @@ pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> SendOutcome {
     let mut at_once = BATCH_SIZE;
     while let Some(datagram) = datagrams.get(next) {
         let batch = &datagrams[next..datagrams.len().min(next + at_once)];
-        match sys::send_batch(socket.as_fd(), batch) {
+        match gso::send_batch(socket.as_fd(), batch) {
             Ok(sent) => {
                 // `sendmmsg` discards the error that stops it partway. On a connected socket that
                 // may be a refusal, so send the rest one at a time to see their errors.

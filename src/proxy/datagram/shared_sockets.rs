@@ -9,6 +9,7 @@
 //! match another request.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, HashSet},
     io,
     net::SocketAddr,
@@ -267,7 +268,8 @@ impl SharedSockets {
     /// an earlier datagram.
     pub fn flush(&mut self, context: PollContext<'_>) -> Vec<SocketAddr> {
         let mut refused_by = Vec::new();
-        self.outbox.sort_by_key(|(token, _)| token.0);
+        // Datagrams of one length, and then a shorter one, can be sent as one message.
+        self.outbox.sort_by_key(|(token, range)| (token.0, Reverse(range.len())));
         for run in self.outbox.chunk_by(|a, b| a.0 == b.0) {
             let Some(entry) = self.table.get(run[0].0) else {
                 context.listener.count_drops(DropReason::LocalLimit, run.len() as u64);

@@ -14,7 +14,11 @@ use hashlink::LinkedHashMap;
 
 use crate::{
     config::{Endpoint, HostName},
-    net::{channel::Channel, datagram::SocketToken, dial::DialError},
+    net::{
+        channel::Channel,
+        datagram::SocketToken,
+        dial::{DialError, FirstBytes},
+    },
     proxy::dns::queries,
     upstream::{Pool, Upstream},
     wire::{dns::frame, proxy_protocol::AddressPair},
@@ -116,7 +120,13 @@ impl UpstreamConnection {
     pub async fn dial(&self, timeout: Duration) -> Result<Channel, DialError> {
         let pool = self.pool.borrow().clone();
         let DialTarget { address, host, client } = &self.dial_target;
-        let connect = pool.dialler.connect(address, host.as_ref(), client.as_ref(), None);
+        let connect = pool.dialler.connect(
+            address,
+            host.as_ref(),
+            client.as_ref(),
+            None,
+            FirstBytes::Unknown,
+        );
         let mut channel =
             tokio::time::timeout(timeout, connect).await.map_err(|_| DialError::TimedOut)??;
         self.upstream.counters.local().connections.add(1);

@@ -28,7 +28,7 @@ struct Inbox {
     waker: Waker,
 }
 
-/// One receive loop's claim to the events for what it offloads.
+/// Delivers to one receive loop the events of its flows and leases.
 pub struct Subscription {
     pub path: Arc<FastPath>,
     pub(super) owner: u32,
@@ -105,8 +105,8 @@ impl Subscription {
         Self { path, owner, has_events }
     }
 
-    /// Counts further events for this generation of the listener, whose pool may be another.
-    pub(super) fn follow(&self, listener: &FastListener) {
+    /// Counts later events against `listener` and its pool, which a reload may have replaced.
+    pub(super) fn set_metrics(&self, listener: &FastListener) {
         if let Some(inbox) = lock(&self.path.dispatcher).inboxes.get_mut(&self.owner) {
             inbox.metrics = listener.metrics.clone();
         }

@@ -66,7 +66,7 @@ pub fn enable_route_lookups(version: IpVersion) -> bool {
     if fs::read_to_string(&path).is_ok_and(|value| value.trim() != "0") {
         return true;
     }
-    // Setting it for IPv6, on any interface, deletes the routes to advertised routers.
+    // Setting it for IPv6, on any interface, deletes the routes from router advertisements.
     if version == IpVersion::V6 && may_have_advertised_routes() {
         return false;
     }

@@ -45,10 +45,12 @@ pub struct RateLimit {
     /// What one datagram adds to its client's backlog, in microseconds.
     pub cost: u64,
     pub max_backlog: u64,
+    /// The index of the listener's table in the map `rates`.
+    pub table: u64,
 }
 
-/// What to do with the packets that have certain addresses. They are one direction of a UDP flow,
-/// or the replies on a [`SharedSocket`], for which only the last four fields count.
+/// The entry for one direction of a UDP flow, or for the replies on a [`SharedSocket`]. Those
+/// replies use only `token`, `owner` and `protocol`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Translation {
@@ -56,10 +58,13 @@ pub struct Translation {
     pub addresses: Addresses,
     pub rate_limit: RateLimit,
     pub generation: u64,
+    pub until: u64,
     pub token: u64,
     pub owner: u32,
     pub protocol: u16,
     pub direction: u16,
+    /// The entry's own key, by which the program notices that its memory has been reused.
+    pub key: Addresses,
 }
 
 /// Lets the program forward the DNS or NTP requests for one local address.
@@ -78,20 +83,23 @@ pub struct Lease {
     pub table: u32,
     /// The length of the round-robin cycle in the table, or zero if clients are hashed.
     pub cycle_length: u32,
+    /// The entry's own key, as in [`Translation`].
+    pub key: Endpoint,
+    pub padding: u32,
     /// The round-robin position, which the program advances.
     pub turn: u64,
     /// For each upstream, the indices of its [`SharedSocket`]s.
     pub sockets: [[u16; SOCKETS_PER_UPSTREAM]; MAX_UPSTREAMS],
 }
 
-/// A socket to an upstream, in whose name the program sends requests.
+/// A socket to an upstream, whose address the program sends requests from.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct SharedSocket {
     pub addresses: Addresses,
     pub token: u64,
     /// How many requests have tried to use the socket.
-    pub sent: u64,
+    pub attempts: u64,
     /// One bit for each DNS ID, or for each hash of an NTP timestamp.
     pub used_ids: [u64; 65_536 / 64],
 }
@@ -218,7 +226,7 @@ pub fn octets(ip: IpAddr) -> [u8; 16] {
     }
 }
 
-/// Each upstream takes sockets whenever a lease is renewed, which a larger pool would make slow.
+/// A lease opens sockets to every upstream, so a larger pool would be slow to renew.
 pub const MAX_UPSTREAMS: usize = 32;
 
 /// An upstream with several `SO_REUSEPORT` threads spreads load by source port.

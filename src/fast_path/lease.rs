@@ -37,7 +37,7 @@ pub struct LeasedSocket {
 }
 
 /// Lets the program deliver the replies on a [`LeasedSocket`], until this is dropped.
-pub struct Replies {
+pub struct ReplyOffload {
     _entry: TranslationEntry,
 }
 
@@ -48,6 +48,8 @@ pub struct TakenRequest {
     pub token: SocketToken,
     /// The DNS ID that it was sent with, or its NTP transmit timestamp.
     pub id: u64,
+    /// The [`Event::number`](super::Event::number) of its events.
+    pub number: u32,
     pub sent: Instant,
     /// A DNS query with the client's ID, or the header of an NTP request.
     pub message: Vec<u8>,
@@ -66,7 +68,7 @@ impl Subscription {
         let path = &self.path;
         let generation = path.generation();
         let table = listener.table.as_ref()?;
-        let contents = table.contents(generation)?;
+        let contents = table.contents(&listener.metrics.pool, generation)?;
         let upstreams: Vec<_> = contents.schedule.upstreams().collect();
         let has_same_version = IpVersion::of(upstreams.first()?.ip()) == IpVersion::of(local.ip());
         let has_room = path.free_sockets.free() >= upstreams.len() * SOCKETS_PER_UPSTREAM;
@@ -90,6 +92,8 @@ impl Subscription {
             deny: list_id(&listener.deny),
             table: table.slot.index,
             cycle_length: contents.cycle_length,
+            key,
+            padding: 0,
             // If every lease began with the first upstream, a quiet listener would favour that.
             turn: rand::random::<u32>().into(),
             sockets: Zeroable::zeroed(),
@@ -105,7 +109,7 @@ impl Subscription {
                 slots.push(slot);
             }
         }
-        self.follow(listener);
+        self.set_metrics(listener);
         path.leases.insert_new(&key, &entry).ok()?;
         Some(Lease { local, until, tokens, generation, listener: listener.clone(), _slots: slots })
     }
@@ -115,16 +119,16 @@ impl Subscription {
         &self,
         listener: &FastListener,
         socket: LeasedSocket,
-    ) -> Option<Replies> {
+    ) -> Option<ReplyOffload> {
         let translation = Translation {
             token: socket.token.0,
             owner: self.owner,
             protocol: listener.metrics.protocol as u16,
             direction: Direction::Reply as u16,
+            key: Addresses::new(socket.upstream, socket.source),
             ..Translation::zeroed()
         };
-        let key = Addresses::new(socket.upstream, socket.source);
-        Some(Replies { _entry: TranslationEntry::insert(&self.path, key, &translation).ok()? })
+        Some(ReplyOffload { _entry: TranslationEntry::insert(&self.path, &translation).ok()? })
     }
 
     /// Takes over the request that a reply with `id` on the socket `token` would answer. Returns
@@ -137,6 +141,7 @@ impl Subscription {
             local: pending.addresses.destination.into(),
             token,
             id: pending.ids[0],
+            number: pending.number,
             sent: self.path.instant(pending.sent_at),
             message: pending.message[..length].to_vec(),
         })

@@ -1,4 +1,4 @@
-//! One generation of a listener, as far as the fast path needs it.
+//! What the fast path needs of a listener. Each reload compiles it anew.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -21,7 +21,8 @@ pub struct FastListener {
     pub path: Arc<FastPath>,
     pub(super) metrics: Arc<Metrics>,
     pub(super) rate_limit: layout::RateLimit,
-    /// The last three are for DNS and NTP. A flow is checked and balanced before it is offloaded.
+    /// `allow`, `deny` and `table` are set only for DNS and NTP. A flow is checked and balanced
+    /// before it is offloaded.
     pub(super) allow: Option<Arc<NetworkList>>,
     pub(super) deny: Option<Arc<NetworkList>>,
     pub(super) table: Option<Arc<BalancingTable>>,
@@ -36,14 +37,14 @@ pub struct ListenerInputs<'a> {
     pub rates: Option<&'a RateTable>,
     pub counters: &'a Arc<PerWorker<ListenerCounters>>,
     pub traffic: &'a Arc<PerWorker<Traffic>>,
-    /// The listener's previous generation.
+    /// The listener as it was before this reload.
     pub previous: Option<&'a FastListener>,
 }
 
 /// Where a listener's packets are counted.
 pub(super) struct Metrics {
     pub protocol: Protocol,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
     counters: Arc<PerWorker<ListenerCounters>>,
     traffic: Arc<PerWorker<Traffic>>,
 }
@@ -65,7 +66,7 @@ impl FastListener {
         let mut listener = Self {
             path: path.clone(),
             metrics: Arc::new(metrics),
-            rate_limit: config.rate_limit.zip(inputs.rates).map(rate_limit).unwrap_or_default(),
+            rate_limit: rate_limit(inputs)?,
             allow: None,
             deny: None,
             table: None,
@@ -99,13 +100,17 @@ impl FastListener {
     }
 }
 
-fn rate_limit((limit, table): (config::RateLimit, &RateTable)) -> layout::RateLimit {
+fn rate_limit(inputs: &ListenerInputs<'_>) -> Result<layout::RateLimit, Obstacle> {
+    let Some((limit, table)) = inputs.config.rate_limit.zip(inputs.rates) else {
+        return Ok(layout::RateLimit::default());
+    };
     let cost = u64::try_from(limit.interval().as_micros()).unwrap_or(u64::MAX);
-    layout::RateLimit {
+    Ok(layout::RateLimit {
         secret: table.secret(),
         cost,
         max_backlog: cost.saturating_mul(limit.burst().into()),
-    }
+        table: table.shared_index().ok_or(Obstacle::MapFull("`rate_limit`"))?.into(),
+    })
 }
 
 impl Metrics {

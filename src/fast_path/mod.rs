@@ -1,7 +1,9 @@
 //! The fast path: a BPF program that forwards UDP, DNS and NTP in the kernel.
 //!
-//! The program decides nothing. A worker that gets traffic on a listening socket *offloads* it: a
-//! UDP flow as two [`Flow`] entries, and the DNS or NTP requests for one address as a [`Lease`].
+//! User space sets the policy, and the program applies it. A worker that gets traffic on a listening
+//! socket *offloads* it: a UDP flow as a [`Flow`], and the DNS or NTP requests for one address as a
+//! [`Lease`]. Both last a few seconds, so they end by themselves if the address leaves this host.
+//!
 //! The program then sends with the addresses of that worker's upstream sockets. So whatever it
 //! leaves alone, such as a fragment or an ICMP error, arrives on a socket that the worker reads.
 //!
@@ -21,6 +23,7 @@ mod networks;
 mod obstacle;
 #[cfg_attr(not(feature = "fast-path"), path = "no_program.rs")]
 mod program;
+mod rates;
 mod runner;
 mod slots;
 mod table;
@@ -47,7 +50,7 @@ pub use self::{
     flow::{Flow, FlowAddresses},
     host::is_routable,
     layout::{Direction, Event},
-    lease::{Lease, LeasedSocket, Replies, TakenRequest},
+    lease::{Lease, LeasedSocket, ReplyOffload, TakenRequest},
     listener::{FastListener, ListenerInputs},
     obstacle::Obstacle,
     runner::Runner,
@@ -69,6 +72,7 @@ pub struct FastPath {
     pending: BpfMap<layout::PendingKey, layout::Pending>,
     free_sockets: Arc<Slots>,
     free_tables: Arc<Slots>,
+    free_rate_tables: Arc<Slots>,
     dispatcher: Mutex<Dispatcher>,
     /// The origin of the program's times.
     epoch: Instant,
@@ -77,7 +81,8 @@ pub struct FastPath {
     changed: Notify,
 }
 
-/// The state of the config and of the upstreams for which something was offloaded.
+/// A counter that rises with each reload and each change of health. The program ignores the flows
+/// and leases that have an older value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Generation(u64);
 
@@ -91,18 +96,21 @@ impl FastPath {
             &0_u32,
             &layout::Settings { generation: 0, epoch: nanoseconds(clock), secret },
         )?;
-        let rates = BpfMap::<u32, [u64; 8]>::new(program.take_map("rates")?)?;
+        let rates =
+            BpfMap::<u32, [u64; 8]>::new(program.take_map("rates")?)?.into_shared_memory()?;
+        let rate_tables = rates.words().len() / <RateTable>::ENTRIES;
         let sockets = BpfMap::new(program.take_map("sockets")?)?;
         let tables = BpfMap::new(program.take_map("tables")?)?;
         Ok(Self {
             settings: settings.into_shared_memory()?,
-            rates: Arc::new(rates.into_shared_memory()?),
+            rates: Arc::new(rates),
             translations: BpfMap::new(program.take_map("translations")?)?,
             leases: BpfMap::new(program.take_map("leases")?)?,
             networks: BpfMap::new(program.take_map("networks")?)?,
             pending: BpfMap::new(program.take_map("pending")?)?,
             free_sockets: Slots::new(sockets.max_entries()?),
             free_tables: Slots::new(tables.max_entries()?),
+            free_rate_tables: Slots::new(rate_tables.try_into().unwrap_or(0)),
             sockets,
             tables,
             dispatcher: Mutex::new(Dispatcher::new(ring)),
@@ -121,11 +129,6 @@ impl FastPath {
     pub fn invalidate(&self) {
         self.settings.words()[0].fetch_add(1, SeqCst);
         self.changed.notify_one();
-    }
-
-    /// Returns a table for one listener's `rate_limit`, which both paths charge.
-    pub fn rate_table(&self) -> RateTable {
-        RateTable::shared(self.rates.clone(), self.epoch)
     }
 
     /// Converts one of the program's times.

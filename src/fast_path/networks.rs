@@ -47,7 +47,7 @@ impl NetworkList {
 
 impl Drop for NetworkList {
     fn drop(&mut self) {
-        // A lease may still name this list, and would then deny nobody.
+        // End all leases first: one that used an emptied `deny` list would admit everyone.
         self.path.invalidate();
         for key in self.keys() {
             self.path.networks.remove(&key);

@@ -29,7 +29,7 @@ pub enum Obstacle {
     LargePool,
     #[error("its pool has both IPv4 and IPv6 upstreams")]
     MixedPool,
-    #[error("its pool has an upstream on a loopback or link-local address")]
+    #[error("its pool has an upstream on loopback, or on a link-local IPv6 address")]
     LocalUpstream,
     #[error("the kernel refuses to look up routes; set the sysctl {} to 1, and reload", .0.sysctl())]
     NoRouteLookups(IpVersion),

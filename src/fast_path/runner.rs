@@ -78,7 +78,7 @@ impl Runner {
     }
 
     /// Switches to the listeners of a new config. The workers must have switched already, or they
-    /// could offload traffic again by the old one.
+    /// could offload traffic again under the old config.
     pub fn set_listeners(&self, listeners: impl Iterator<Item = Arc<FastListener>>) {
         if let Self::Running(running) = self {
             let _old = running.listeners.send_replace(listeners.collect());
@@ -157,5 +157,5 @@ async fn read_events(path: &FastPath, ring: OwnedFd) -> io::Result<()> {
 }
 
 /// The ring holds 65,536 events, so this keeps up with six million packets a second. A shorter
-/// interval would cost more wake-ups, and no traffic waits for it.
+/// interval would cost more wake-ups, and forwarding does not wait for this read.
 const READ_INTERVAL: Duration = Duration::from_millis(10);

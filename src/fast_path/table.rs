@@ -1,6 +1,6 @@
 //! The table by which the program picks an upstream for a DNS or NTP request.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 
 use super::{FastPath, Generation, layout::Table, lock, slots::Slot};
 use crate::upstream::{Pool, Schedule};
@@ -16,7 +16,8 @@ pub struct Contents {
     pub schedule: Schedule,
     /// The length of the round-robin cycle, or zero for a table of hashes.
     pub cycle_length: u32,
-    /// The latest generation in which the pool had this schedule.
+    /// The pool that had this schedule when the table was last updated, and the generation then.
+    pool: Weak<Pool>,
     generation: Generation,
 }
 
@@ -26,37 +27,36 @@ impl BalancingTable {
     }
 
     /// Returns `None` if the table is out of date, or if no upstream is up.
-    pub fn contents(&self, generation: Generation) -> Option<Contents> {
-        lock(&self.contents).as_ref().filter(|contents| contents.generation == generation).cloned()
+    pub fn contents(&self, pool: &Arc<Pool>, generation: Generation) -> Option<Contents> {
+        let contents = lock(&self.contents).clone()?;
+        let is_current =
+            contents.generation == generation && contents.pool.as_ptr() == Arc::as_ptr(pool);
+        is_current.then_some(contents)
     }
 
     /// Makes the table match `pool`. This can take a tenth of a second, so workers do not call it.
-    pub fn update(&self, path: &FastPath, pool: &Pool, generation: Generation) {
+    pub fn update(&self, path: &FastPath, pool: &Arc<Pool>, generation: Generation) {
         // Leases of this generation may be using the table.
-        if self.contents(generation).is_some() {
+        if lock(&self.contents).as_ref().is_some_and(|old| old.generation == generation) {
             return;
         }
         let Some(schedule) = pool.schedule() else { return };
         let old = lock(&self.contents).take();
-        let contents = match old {
-            Some(old) if old.schedule == schedule => Some(Contents { generation, ..old }),
-            _ => self.write(path, schedule, generation),
+        let cycle_length = match old {
+            Some(old) if old.schedule == schedule => Some(old.cycle_length),
+            _ => self.write(path, &schedule),
         };
-        *lock(&self.contents) = contents;
+        let pool = Arc::downgrade(pool);
+        *lock(&self.contents) =
+            cycle_length.map(|cycle_length| Contents { schedule, cycle_length, pool, generation });
     }
 
-    fn write(
-        &self,
-        path: &FastPath,
-        schedule: Schedule,
-        generation: Generation,
-    ) -> Option<Contents> {
+    /// Writes the table into its map, and returns its [`Contents::cycle_length`].
+    fn write(&self, path: &FastPath, schedule: &Schedule) -> Option<u32> {
         let picks = schedule.table();
         let mut table = bytemuck::zeroed_box::<Table>();
         table.get_mut(..picks.len())?.copy_from_slice(&picks);
         path.tables.insert(&self.slot.index, &table).ok()?;
-        let cycle_length =
-            if schedule.is_round_robin() { picks.len().try_into().ok()? } else { 0 };
-        Some(Contents { schedule, cycle_length, generation })
+        if schedule.is_round_robin() { picks.len().try_into().ok() } else { Some(0) }
     }
 }

@@ -10,4 +10,4 @@ mod rate_limit;
 pub use buffers::{BufferQuotas, Reservation};
 pub use connections::{ConnectionCounter, ConnectionSlot, client_key};
 pub use limiter::{LimitGrants, LimitZone, Limiter, Permit};
-pub use rate_limit::RateTable;
+pub use rate_limit::{RateTable, SharedEntries};

@@ -11,17 +11,14 @@
 use std::{
     hash::{BuildHasher, Hash, RandomState},
     net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use siphasher::sip::SipHasher13;
 
 use super::client_key;
-use crate::{config::RateLimit, sys::SharedMemory};
+use crate::config::RateLimit;
 
 /// A set-associative table of GCRA state.
 pub struct RateTable<S = RandomState> {
@@ -35,8 +32,15 @@ pub struct RateTable<S = RandomState> {
 
 enum Sets {
     Own(Box<[Set]>),
-    /// The fast path's table. All listeners use it, each with its own `secret`.
-    Shared(Arc<SharedMemory>),
+    Shared(Box<dyn SharedEntries>),
+}
+
+/// Memory for a table, which the fast path uses too.
+pub trait SharedEntries: Send + Sync {
+    /// Returns [`RateTable::ENTRIES`] entries.
+    fn entries(&self) -> &[AtomicU64];
+    /// Returns the number by which the fast path knows the table.
+    fn index(&self) -> u32;
 }
 
 /// The entries that a key can occupy, in one cache line. The high bits of an entry are a
@@ -46,12 +50,14 @@ enum Sets {
 struct Set([AtomicU64; SET_SIZE]);
 
 impl<S: BuildHasher + Default> RateTable<S> {
+    pub const ENTRIES: usize = SETS * SET_SIZE;
+
     pub fn new(now: Instant) -> Self {
         Self::with_sets(Sets::Own((0..SETS).map(|_| Set::default()).collect()), now)
     }
 
     /// Returns a table in the fast path's `memory`, whose times count from `epoch`.
-    pub fn shared(memory: Arc<SharedMemory>, epoch: Instant) -> Self {
+    pub fn shared(memory: Box<dyn SharedEntries>, epoch: Instant) -> Self {
         Self::with_sets(Sets::Shared(memory), epoch)
     }
 
@@ -59,6 +65,11 @@ impl<S: BuildHasher + Default> RateTable<S> {
         let hasher = S::default();
         let secret = [0_u8, 1].map(|index| hasher.hash_one(index));
         Self { sets, hasher, secret, epoch }
+    }
+
+    /// Returns [`SharedEntries::index`], if the table is shared.
+    pub fn shared_index(&self) -> Option<u32> {
+        if let Sets::Shared(memory) = &self.sets { Some(memory.index()) } else { None }
     }
 
     pub fn secret(&self) -> [u64; 2] {
@@ -123,13 +134,10 @@ impl<S: BuildHasher + Default> RateTable<S> {
     /// Returns the entry of the key with `hash`, or else the one that it would evict, and the key's
     /// fingerprint.
     fn entry(&self, hash: u64) -> (&AtomicU64, u64) {
-        let index = |count: usize| usize::try_from(hash % count as u64).unwrap_or(0);
+        let index = usize::try_from(hash % SETS as u64).unwrap_or(0);
         let set = match &self.sets {
-            Sets::Own(sets) => &sets[index(SETS)].0,
-            Sets::Shared(memory) => {
-                let (sets, _) = memory.words().as_chunks::<SET_SIZE>();
-                &sets[index(sets.len())]
-            }
+            Sets::Own(sets) => &sets[index].0,
+            Sets::Shared(memory) => &memory.entries().as_chunks::<SET_SIZE>().0[index],
         };
         let fingerprint = hash & !TIME_MASK;
         let own = set.iter().find(|entry| entry.load(Relaxed) & !TIME_MASK == fingerprint);

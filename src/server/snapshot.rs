@@ -279,10 +279,8 @@ fn next_rates(
     if let Some(old) = old.filter(|old| old.config.rate_limit == config.rate_limit) {
         return old.rates.clone();
     }
-    Some(Arc::new(match fast_path.path() {
-        Some(path) => path.rate_table(),
-        None => RateTable::new(Instant::now()),
-    }))
+    let shared = fast_path.path().and_then(|path| path.rate_table());
+    Some(Arc::new(shared.unwrap_or_else(|| RateTable::new(Instant::now()))))
 }
 
 /// Sets [`Listener::fast_path`], and logs a new reason for which the listener stays on sockets.

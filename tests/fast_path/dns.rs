@@ -1,6 +1,8 @@
 //! DNS over UDP.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, net::SocketAddr, time::Duration};
+
+use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::{
     kit::{
@@ -51,7 +53,7 @@ fn queries_are_balanced_by_weight_and_counted_exactly() {
             );
         };
         rig.warm_up(&balancer, || ask(0));
-        rig.on_its_path(&balancer, || (0..400).for_each(ask));
+        rig.assert_uses_path(&balancer, || (0..400).for_each(ask));
 
         let seen = [&a, &b].map(|upstream| upstream.seen().len() as u64);
         let total = seen[0] + seen[1];
@@ -80,7 +82,7 @@ fn ids_are_random_ports_are_renewed_and_no_pair_is_used_twice() {
         let balancer = rig.start("dns", "resend_after = '1m'", 1, NO_CHECKS);
         let client = warm_client(rig, &balancer);
         let query = dns::query(7, "same.test", A);
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             for _ in 0..1400 {
                 (0..50).for_each(|_| client.send(&query));
                 (0..50).for_each(|_| assert_eq!(client.receive(), dns::answer(&query, "a")));
@@ -89,7 +91,7 @@ fn ids_are_random_ports_are_renewed_and_no_pair_is_used_twice() {
         let id = |query: &Request| u16::from_be_bytes([query.payload[0], query.payload[1]]);
         let pairs: Vec<_> = upstream.seen().iter().map(|query| (query.from, id(query))).collect();
         assert_eq!(pairs.iter().collect::<HashSet<_>>().len(), pairs.len());
-        assert!(pairs.iter().map(|(from, _)| from).collect::<HashSet<_>>().len() > 4);
+        assert!(pairs.iter().map(|(from, _)| from).collect::<HashSet<_>>().len() > 5);
         let steps: HashSet<_> =
             pairs.windows(2).map(|pair| pair[1].1.wrapping_sub(pair[0].1)).collect();
         assert!(steps.len() > 40_000, "{}", steps.len());
@@ -112,13 +114,20 @@ fn only_the_first_reply_with_the_right_question_is_delivered() {
             assert_eq!(client.receive(), dns::answer(&query, "real"), "byte {at}");
             held.reply(&dns::answer(&held.payload, "again"));
         }
-        until("the others are counted", || balancer.drops("unmatched_reply") == 34);
+        // Without a forged reply before it, the real one is delivered by the kernel.
+        rig.warm_up(&balancer, || drop(dns::ask(&client, "warm.test")));
+        let (query, held) = hold(&client, &upstream);
+        rig.assert_uses_path(&balancer, || {
+            (0..2).for_each(|_| held.reply(&dns::answer(&held.payload, "real")));
+            assert_eq!(client.receive(), dns::answer(&query, "real"));
+        });
+        until("the others are counted", || balancer.drops("unmatched_reply") == 35);
         assert_eq!(client.receive_within(Duration::from_millis(1)), None);
     });
 }
 
 #[test]
-fn replies_that_need_a_closer_look_are_delivered_too() {
+fn replies_that_are_left_to_user_space_are_delivered() {
     on_both_paths(|rig| {
         let [upstream] = upstreams(rig);
         let balancer = rig.start("dns", "", 1, NO_CHECKS);
@@ -135,7 +144,7 @@ fn replies_that_need_a_closer_look_are_delivered_too() {
             reply
         };
         for reply in [fragmented, upper_case, without_question, bad_version] {
-            let (query, held) = rig.on_its_path(&balancer, || hold(&client, &upstream));
+            let (query, held) = rig.assert_uses_path(&balancer, || hold(&client, &upstream));
             held.reply(&reply(&held.payload));
             assert_eq!(client.receive(), reply(&query));
         }
@@ -157,11 +166,11 @@ fn unusual_queries_get_the_same_treatment_on_both_paths() {
             dns::with_edns(&dns::query(7, &longest, A), 0, &cookie),
         ];
         for query in offloaded {
-            let reply = rig.on_its_path(&balancer, || client.exchange(&query));
+            let reply = rig.assert_uses_path(&balancer, || client.exchange(&query));
             assert_eq!(reply, dns::answer(&query, "a"));
         }
 
-        let before = (in_kernel(&balancer), upstream.seen().len());
+        let before = (fast_path_datagrams(&balancer), upstream.seen().len());
         for query in [dns::query(7, "test", dns::AXFR), dns::with_opcode(plain.clone(), 5)] {
             assert_eq!(client.exchange(&query)[3] & 0xf, dns::REFUSED);
         }
@@ -175,7 +184,10 @@ fn unusual_queries_get_the_same_treatment_on_both_paths() {
         });
         let with_subnet = dns::with_edns(&plain, 0, &[0, 8, 0, 7, 0, 1, 24, 0, 192, 0, 2]);
         assert_eq!(client.exchange(&with_subnet), dns::answer(&with_subnet, "a"));
-        assert_eq!((in_kernel(&balancer), upstream.seen().len()), (before.0, before.1 + 1));
+        assert_eq!(
+            (fast_path_datagrams(&balancer), upstream.seen().len()),
+            (before.0, before.1 + 1)
+        );
     });
 }
 
@@ -193,7 +205,7 @@ fn a_server_that_freezes_or_dies_costs_no_query() {
             }
         };
         a.set(Mood::Silent);
-        rig.on_its_path(&balancer, ask_many);
+        rig.assert_uses_path(&balancer, ask_many);
         drop(b);
         ask_many();
         assert!(balancer.metric("evenkeel_listener_resends_total") >= 10);
@@ -208,7 +220,7 @@ fn a_refused_query_is_resent_at_once() {
         let balancer = rig.start("dns", "resend_after = '1m'", 2, NO_CHECKS);
         let client = warm_client(rig, &balancer);
         drop(a);
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             (0..4).for_each(|_| assert_eq!(dns::ask(&client, "x.test"), "b"))
         });
     });
@@ -218,10 +230,10 @@ fn a_refused_query_is_resent_at_once() {
 fn a_slow_answer_arrives_and_a_missing_one_is_counted() {
     on_both_paths(|rig| {
         let [upstream] = upstreams(rig);
-        let keys = "resend_after = '20ms'\nresponse_timeout = '3s'";
+        let keys = "resend_after = '20ms'\nresponse_timeout = '5s'";
         let balancer = rig.start("dns", keys, 1, NO_CHECKS);
         let client = warm_client(rig, &balancer);
-        let (query, held) = rig.on_its_path(&balancer, || hold(&client, &upstream));
+        let (query, held) = rig.assert_uses_path(&balancer, || hold(&client, &upstream));
         hold(&client, &upstream);
         let_pass(200);
         held.reply(&dns::answer(&held.payload, "slow"));
@@ -234,7 +246,10 @@ fn a_slow_answer_arrives_and_a_missing_one_is_counted() {
 fn a_drained_upstream_gets_no_further_query() {
     on_both_paths(|rig| {
         let [a, _b] = upstreams(rig);
-        let balancer = rig.start("dns", "", 2, NO_CHECKS);
+        let token = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        std::fs::write(&token, "a-token-for-this-test").unwrap();
+        let admin = format!("admin.token_file = '{}'\n", token.display());
+        let balancer = Balancer::start(&(admin + &rig.config("dns", "", 2, NO_CHECKS)));
         let client = warm_client(rig, &balancer);
         Process::run(&mut balancer.command(&["drain", &a.address.to_string()])).output();
         let ask = || assert_eq!(dns::ask(&client, "x.test"), "b");
@@ -249,7 +264,7 @@ fn a_shutdown_waits_for_the_answer_to_an_open_query() {
         let [upstream] = upstreams(rig);
         let mut balancer = rig.start("dns", "resend_after = '1m'", 1, NO_CHECKS);
         let client = warm_client(rig, &balancer);
-        let (query, held) = rig.on_its_path(&balancer, || hold(&client, &upstream));
+        let (query, held) = rig.assert_uses_path(&balancer, || hold(&client, &upstream));
         balancer.process.signal(rustix::process::Signal::TERM);
         let_pass(200);
         held.reply(&dns::answer(&held.payload, "last"));
@@ -274,6 +289,7 @@ fn reloads_and_upgrades_under_load_lose_no_query() {
                 .replace_file(balancer.preamble.clone() + &rig.config("dns", "", count, NO_CHECKS));
             upgradable.signal(rustix::process::Signal::HUP);
             balancer.await_generation(generation + 1);
+            rig.await_path(balancer);
             upgradable.upgrade();
         }
         upgradable.await_old_processes();
@@ -281,5 +297,72 @@ fn reloads_and_upgrades_under_load_lose_no_query() {
             load.finish();
         }
         warm_client(rig, &upgradable.balancer);
+    });
+}
+
+/// Sends `payload` from the calling thread's host, with a wrong UDP checksum.
+fn send_corrupt(from: SocketAddr, to: SocketAddr, payload: &[u8]) {
+    let length = u16::try_from(8 + payload.len()).unwrap();
+    let header = [from.port(), to.port(), length, 0x1234].map(u16::to_be_bytes);
+    let socket = Socket::new(Domain::for_address(to), Type::RAW, Some(Protocol::UDP)).unwrap();
+    socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap();
+    let datagram = [header.as_flattened(), payload].concat();
+    socket.send_to(&datagram, &SocketAddr::new(to.ip(), 0).into()).unwrap();
+}
+
+#[test]
+fn a_query_or_a_reply_with_a_wrong_checksum_is_ignored() {
+    on_both_paths(|rig| {
+        let [upstream] = upstreams(rig);
+        let balancer = rig.start("dns", "", 1, NO_CHECKS);
+        let client = warm_client(rig, &balancer);
+        let queries = balancer.metric("evenkeel_listener_queries_total");
+        let source = client.socket.local_addr().unwrap();
+        rig.clients.run(|| send_corrupt(source, rig.listen_address(), &dns::query(7, "x.test", A)));
+
+        let (query, held) = hold(&client, &upstream);
+        let long = |query: &[u8]| {
+            dns::with_record(&dns::response(query, 0), dns::ANSWER, 10, 60, &noise(1001))
+        };
+        rig.upstreams.run(|| send_corrupt(upstream.address, held.from, &long(&held.payload)));
+        held.reply(&long(&held.payload));
+        assert_eq!(client.receive(), long(&query));
+        assert_eq!(balancer.metric("evenkeel_listener_queries_total"), queries + 1);
+    });
+}
+
+#[test]
+fn links_that_leave_checksums_unfinished_use_the_fast_path_too() {
+    on_path(Path::Kernel, |rig| {
+        // The balancer's own links still finish the checksums, and the other hosts verify them.
+        for host in [&rig.clients, &rig.upstreams] {
+            host.run(|| shell("ethtool --offload eth0 tx on"));
+        }
+        let _upstreams: [_; 1] = upstreams(rig);
+        warm_client(rig, &rig.start("dns", "", 1, NO_CHECKS));
+    });
+}
+
+#[test]
+fn queries_go_to_the_socket_while_the_ring_is_full() {
+    Rig::run(Path::Kernel, Version::V4, |rig| {
+        let upstream = rig.upstreams.run(|| std::net::UdpSocket::bind(rig.upstream(0)).unwrap());
+        answer_quickly(upstream, |message| message[2] |= 0x80);
+        let balancer = rig.start("dns", "resend_after = '1m'", 1, NO_CHECKS);
+        let client = rig.client(2);
+        let query = dns::query(7, "x.test", A);
+        let mut sent = rig.warm_up(&balancer, || drop(client.exchange(&query)));
+        // Nothing reads the ring of a stopped process. On a slow machine, the lease ends first.
+        balancer.process.while_frozen(|| {
+            let is_answered = |_: &u32| {
+                client.send(&query);
+                sent += 1;
+                client.receive_within(Duration::from_secs(1)).is_some()
+            };
+            assert!((0..40_000).take_while(is_answered).count() < 40_000);
+        });
+        assert_eq!(client.receive(), dns::response(&query, 0));
+        assert_eq!(balancer.metric("evenkeel_listener_queries_total"), sent);
+        assert_eq!(balancer.metric("evenkeel_listener_dns_responses_total"), sent);
     });
 }

@@ -77,7 +77,8 @@ fn dns_serves_no_public_client_by_default() {
         let balancer = rig.start(protocol, "", 1, NO_CHECKS);
         let client = rig.client(2);
         rig.warm_up(&balancer, || drop(client.exchange(&request())));
-        let stranger = rig.clients.run(|| UdpClient::between(public.parse().unwrap(), rig.front()));
+        let stranger =
+            rig.clients.run(|| UdpClient::between(public.parse().unwrap(), rig.listen_address()));
         assert_is_denied(&balancer, &stranger, request);
     });
 }
@@ -94,7 +95,7 @@ fn one_rate_limit_counts_a_clients_datagrams_on_whichever_path_they_take() {
             let mut used = rig.warm_up(&balancer, || drop(client.exchange(&request())));
             balancer.reload(&rig.config(protocol, &(keys + "\nidle_timeout = '1h'"), 1, NO_CHECKS));
             used += rig.warm_up(&balancer, || drop(client.exchange(&request())));
-            rig.on_its_path(&balancer, || {
+            rig.assert_uses_path(&balancer, || {
                 (used..BURST).for_each(|_| drop(client.exchange(&request())))
             });
 
@@ -119,6 +120,7 @@ fn a_listener_on_loopback_stays_out_of_reach() {
         let local = ([127, 0, 0, 1], PORT).into();
         let config = rig.config("dns", "", 1, NO_CHECKS).replace("':5300'", "'127.0.0.1:5300'");
         let balancer = Balancer::start(&config);
+        balancer.await_log("the fast path is attached");
         for _ in 0..20 {
             dns::ask(&UdpClient::to(local), "x.test");
             let_pass(5);
@@ -132,6 +134,47 @@ fn a_listener_on_loopback_stays_out_of_reach() {
         });
         remote.send(&dns::query(7, "x.test", dns::A));
         assert_eq!(remote.receive_within(Duration::from_millis(300)), None);
-        assert_eq!((upstream.seen().len(), in_kernel(&balancer)), (20, 0));
+        assert_eq!((upstream.seen().len(), fast_path_datagrams(&balancer)), (20, 0));
+    });
+}
+
+#[test]
+fn a_source_that_the_kernel_would_drop_as_forged_is_not_served() {
+    Rig::run(Path::Kernel, Version::V4, |rig| {
+        let [upstream] = crate::dns::upstreams(rig);
+        shell("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter");
+        let balancer = rig.start("dns", "", 1, NO_CHECKS);
+        let client = rig.client(2);
+        let mut served = rig.warm_up(&balancer, || drop(dns::ask(&client, "x.test")));
+        // One address belongs behind the other interface, and one is the balancer's own.
+        for source in ["10.2.0.9", "10.2.0.1"] {
+            let forger = rig.clients.run(|| {
+                shell(&format!("ip address add {source} dev lo"));
+                UdpClient::between(source.parse().unwrap(), rig.listen_address())
+            });
+            forger.send(&dns::query(7, "forged.test", dns::A));
+            dns::ask(&client, "x.test");
+            served += 1;
+        }
+        assert_eq!(balancer.metric("evenkeel_listener_queries_total"), served);
+        assert_eq!(upstream.seen().len() as u64, served);
+    });
+}
+
+#[test]
+fn traffic_for_an_address_that_has_left_the_host_soon_stops() {
+    Rig::run(Path::Kernel, Version::V4, |rig| {
+        for (protocol, request) in &PROTOCOLS[..2] {
+            let _upstream = upstream(rig, protocol);
+            shell("ip address add 10.1.0.99/32 dev clients");
+            let balancer = rig.start(protocol, "", 1, NO_CHECKS);
+            let client = UdpClient { target: ([10, 1, 0, 99], PORT).into(), ..rig.client(2) };
+            rig.warm_up(&balancer, || drop(client.exchange(&request())));
+            shell("ip address del 10.1.0.99/32 dev clients");
+            until("the replies stop", || {
+                client.send(&request());
+                client.receive_within(Duration::from_secs(1)).is_none()
+            });
+        }
     });
 }

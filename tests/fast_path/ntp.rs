@@ -49,13 +49,13 @@ fn each_client_has_the_same_server_on_both_paths_and_keeps_it_when_another_fails
 
         let balancer = Balancer::start(&config);
         rig.warm_up(&balancer, || drop(ntp::poll(&clients[0])));
-        assert_eq!(rig.on_its_path(&balancer, poll_all), on_sockets);
+        assert_eq!(rig.assert_uses_path(&balancer, poll_all), on_sockets);
 
         upstreams[0].set(Clock { leap: 3, ..Clock::good("0") });
         balancer.await_state(rig.upstream(0), "down");
         let at_once = poll_all();
         rig.warm_up(&balancer, || drop(ntp::poll(&clients[0])));
-        assert_eq!(rig.on_its_path(&balancer, poll_all), at_once);
+        assert_eq!(rig.assert_uses_path(&balancer, poll_all), at_once);
         for (before, after) in on_sockets.iter().zip(&at_once) {
             assert_eq!(before == after, before != "0");
         }
@@ -68,7 +68,7 @@ fn no_byte_changes_and_a_request_gets_one_reply() {
         let (balancer, client, held, _upstream) = with_held_requests(rig, "");
         let request = [ntp::request(77), noise(700)].concat();
         let reply = Clock::good("a").reply(&request);
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             client.send(&request);
             let forwarded = held.recv_timeout(PATIENCE).unwrap();
             assert_eq!(forwarded.payload, request);
@@ -97,7 +97,7 @@ fn an_interleaved_request_takes_either_origin_but_only_once() {
             });
             client.send(&request);
             let forwarded = held.recv_timeout(PATIENCE).unwrap();
-            rig.on_its_path(&balancer, || {
+            rig.assert_uses_path(&balancer, || {
                 forwarded.reply(&first);
                 assert_eq!(client.receive(), first);
             });
@@ -112,7 +112,7 @@ fn clients_with_equal_timestamps_get_their_own_replies() {
     on_both_paths(|rig| {
         let (balancer, _, held, _upstream) = with_held_requests(rig, "");
         let clients: Vec<_> = (2..=20).map(|number| (rig.client(number), number)).collect();
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             for (client, number) in &clients {
                 client.send(&[ntp::request(0), vec![*number]].concat());
             }
@@ -132,8 +132,8 @@ fn clients_with_equal_timestamps_get_their_own_replies() {
 fn kisses_timeouts_and_other_modes_are_counted() {
     on_both_paths(|rig| {
         let (balancer, client, held, _upstream) =
-            with_held_requests(rig, "response_timeout = '2s'");
-        let [kissed, _unanswered] = rig.on_its_path(&balancer, || {
+            with_held_requests(rig, "response_timeout = '5s'");
+        let [kissed, _unanswered] = rig.assert_uses_path(&balancer, || {
             [1, 2].map(|transmit| {
                 client.send(&ntp::request(transmit));
                 held.recv_timeout(PATIENCE).unwrap()

@@ -63,7 +63,7 @@ impl Rig {
         self.ip(1, number)
     }
 
-    pub fn front(&self) -> SocketAddr {
+    pub fn listen_address(&self) -> SocketAddr {
         (self.client_ip(1), PORT).into()
     }
 
@@ -74,7 +74,7 @@ impl Rig {
 
     /// Returns a new client at [`Self::client_ip`].
     pub fn client(&self, number: u8) -> UdpClient {
-        self.clients.run(|| UdpClient::between(self.client_ip(number), self.front()))
+        self.clients.run(|| UdpClient::between(self.client_ip(number), self.listen_address()))
     }
 
     /// Returns a config with one listener on all addresses, and a pool of the first `upstreams`.
@@ -103,20 +103,29 @@ impl Rig {
     pub fn warm_up(&self, balancer: &Balancer, mut exchange: impl FnMut()) -> u64 {
         let mut calls = 0;
         until("the traffic takes its path", || {
-            let before = in_kernel(balancer);
+            let before = fast_path_datagrams(balancer);
             exchange();
             calls += 1;
-            self.path == Path::Sockets || in_kernel(balancer) == before + 2
+            self.path == Path::Sockets || fast_path_datagrams(balancer) == before + 2
         });
         calls
     }
 
+    /// Waits until a load that is running takes the rig's path.
+    #[track_caller]
+    pub fn await_path(&self, balancer: &Balancer) {
+        let before = fast_path_datagrams(balancer);
+        until("the load takes its path", || {
+            self.path == Path::Sockets || fast_path_datagrams(balancer) > before
+        });
+    }
+
     /// Calls `traffic`, and asserts that the kernel forwarded some of it only if that is the path.
     #[track_caller]
-    pub fn on_its_path<T>(&self, balancer: &Balancer, traffic: impl FnOnce() -> T) -> T {
-        let before = in_kernel(balancer);
+    pub fn assert_uses_path<T>(&self, balancer: &Balancer, traffic: impl FnOnce() -> T) -> T {
+        let before = fast_path_datagrams(balancer);
         let result = traffic();
-        assert_eq!(in_kernel(balancer) > before, self.path == Path::Kernel);
+        assert_eq!(fast_path_datagrams(balancer) > before, self.path == Path::Kernel);
         result
     }
 
@@ -135,7 +144,7 @@ pub fn with_capabilities(list: &str) -> Launch {
 }
 
 /// Returns how many datagrams the fast path has forwarded.
-pub fn in_kernel(balancer: &Balancer) -> u64 {
+pub fn fast_path_datagrams(balancer: &Balancer) -> u64 {
     balancer.status()["listeners"][0]["fast_path"]["datagrams"].as_u64().unwrap_or(0)
 }
 

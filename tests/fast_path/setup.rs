@@ -52,7 +52,7 @@ fn a_setting_that_needs_user_space_keeps_its_listener_on_sockets() {
         let balancer = rig.start("dns", "", 1, "");
         let client = rig.client(2);
         rig.warm_up(&balancer, || drop(dns::ask(&client, "x.test")));
-        let before = in_kernel(&balancer);
+        let before = fast_path_datagrams(&balancer);
         for (keys, pool_keys, reason) in [
             ("access_log = 'json'", "", "an access log"),
             ("answer_cache = true", "", "`answer_cache`"),
@@ -64,7 +64,7 @@ fn a_setting_that_needs_user_space_keeps_its_listener_on_sockets() {
             balancer.reload(&rig.config("dns", keys, 1, pool_keys));
             assert_stays_on_sockets(rig, &balancer, reason);
         }
-        assert_eq!(in_kernel(&balancer), before);
+        assert_eq!(fast_path_datagrams(&balancer), before);
         balancer.reload(&rig.config("dns", "", 1, ""));
         rig.warm_up(&balancer, || drop(dns::ask(&client, "x.test")));
     });
@@ -77,8 +77,9 @@ fn an_upstream_behind_an_interface_that_is_not_listed_is_served_on_sockets() {
         let balancer =
             Balancer::start(&rig.config("dns", "", 1, "").replace(", 'upstreams']", "]"));
         let client = rig.client(2);
+        balancer.await_log("the fast path is attached");
         (0..200).for_each(|_| assert_eq!(dns::ask(&client, "x.test"), "a"));
-        assert_eq!(in_kernel(&balancer), 0);
+        assert_eq!(fast_path_datagrams(&balancer), 0);
     });
 }
 

@@ -27,7 +27,7 @@ fn datagrams_of_every_size_pass_whole_and_are_counted_exactly() {
         let balancer = rig.start("udp", "", 1, NO_CHECKS);
         let client = rig.client(2);
         let mut bytes = rig.warm_up(&balancer, || assert_eq!(client.ask(), "?"));
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             for length in (0..70).chain(1400..1500).chain([9000, 65_507]) {
                 assert_eq!(client.exchange(&noise(length)), noise(length));
                 bytes += length as u64;
@@ -77,7 +77,7 @@ fn a_busy_flow_outlives_its_idle_timeout_and_an_idle_one_ends() {
         let balancer = rig.start("udp", "idle_timeout = '2s'", 1, NO_CHECKS);
         let client = rig.client(2);
         let source = client.ask();
-        rig.on_its_path(&balancer, || {
+        rig.assert_uses_path(&balancer, || {
             for _ in 0..30 {
                 let_pass(100);
                 assert_eq!(client.ask(), source);
@@ -100,7 +100,7 @@ fn the_flow_that_has_been_idle_longest_is_evicted() {
         });
         // The order of use is known only to within the time that events take to arrive.
         let_pass(500);
-        rig.on_its_path(&balancer, || busy.ask());
+        rig.assert_uses_path(&balancer, || busy.ask());
         let_pass(500);
         new.ask();
         until("a flow is evicted", || balancer.metric("evenkeel_listener_open_flows") == 2);
@@ -174,11 +174,31 @@ fn upgrades_under_load_keep_every_flow_and_lose_nothing() {
         let [loaded_source, source] = sources;
         let load = Load::start(move || assert_eq!(loaded.ask(), loaded_source));
         for _ in 0..3 {
+            rig.await_path(&upgradable.balancer);
             upgradable.upgrade();
             assert_eq!(client.ask(), source);
         }
         load.finish();
         upgradable.await_old_processes();
         rig.warm_up(&upgradable.balancer, || assert_eq!(client.ask(), source));
+    });
+}
+
+#[test]
+fn a_datagram_at_the_moment_of_the_idle_timeout_gets_its_reply() {
+    on_both_paths(|rig| {
+        let script = |request: Request| {
+            let_pass(20);
+            request.reply(b"!");
+        };
+        let _upstream = rig.upstreams.run(|| UdpUpstream::scripted_at(rig.upstream(0), script));
+        let balancer = rig.start("udp", "idle_timeout = '1s'", 1, NO_CHECKS);
+        let client = rig.client(2);
+        for gap in [1003, 1007] {
+            rig.warm_up(&balancer, || drop(client.ask()));
+            client.ask();
+            let_pass(gap);
+            assert_eq!(client.ask(), "!");
+        }
     });
 }

@@ -48,7 +48,7 @@ static __noinline __u32 measure_question(const __u8 *message)
 {
     __u64 at = 0;
     for (int label = 0; label < MAX_LABELS && at < MAX_NAME_LENGTH; label++) {
-        // The mask tells the verifier that `at` is small, and hides its exact range from it.
+        // The mask bounds `at` for the verifier. The barrier keeps clang from removing it.
         barrier_var(at);
         __u8 length = message[sizeof(struct dns_header) + (at & 0xff)];
         if (length == 0)

@@ -11,31 +11,34 @@ static __always_inline int handle_flow(const struct settings *shared,
                                        const struct translation *entry,
                                        const struct packet *packet, __u64 now)
 {
-    // User space may remove the entry at any time, and its memory is then reused.
-    struct translation flow = *entry;
+    struct addresses addresses = entry->addresses;
     struct route route = {};
-    if (flow.generation != shared->generation)
+    if (entry->generation != shared->generation || now >= entry->until)
         return TCX_NEXT;
-    if (find_route(packet, &flow.addresses, &route) != ROUTED)
+    if (find_route(packet, &addresses, &route) != ROUTED)
         return TCX_NEXT;
     struct event *event = bpf_ringbuf_reserve(&events, sizeof(*event), 0);
     if (!event)
         return TCX_NEXT;
-    if (!charge(&flow.rate_limit, packet, now)) {
+    bool is_request = entry->direction == DIRECTION_REQUEST;
+    *event = (struct event){
+        .token = entry->token,
+        .time = now,
+        .upstream = is_request ? addresses.destination : packet->addresses.source,
+        .owner = entry->owner,
+        .length = packet->payload_length,
+        .direction = entry->direction,
+    };
+    // This comes after the other reads, to show that they were all from this flow's entry.
+    barrier();
+    bool is_same_flow = is_same_endpoint(&entry->key.source, &packet->addresses.source) &&
+                        is_same_endpoint(&entry->key.destination, &packet->addresses.destination);
+    if (!is_same_flow || !charge(&entry->rate_limit, packet, now)) {
         bpf_ringbuf_discard(event, 0);
         return TCX_NEXT;
     }
-    bool is_request = flow.direction == DIRECTION_REQUEST;
-    *event = (struct event){
-        .token = flow.token,
-        .time = now,
-        .upstream = is_request ? flow.addresses.destination : packet->addresses.source,
-        .owner = flow.owner,
-        .length = packet->payload_length,
-        .direction = flow.direction,
-    };
     bpf_ringbuf_submit(event, 0);
-    return send(packet, &flow.addresses, (struct id_change){}, &route);
+    return send(packet, &addresses, (struct id_change){}, &route);
 }
 
 SEC("classifier")
@@ -49,11 +52,11 @@ int evenkeel(struct __sk_buff *skb)
         return TCX_NEXT;
 
     struct lease *lease = bpf_map_lookup_elem(&leases, &packet.addresses.destination);
-    if (lease)
+    if (lease && has_reverse_path(&packet))
         return handle_request(shared, lease, &packet, bpf_ktime_get_ns() - shared->epoch);
 
     const struct translation *entry = bpf_map_lookup_elem(&translations, &packet.addresses);
-    if (!entry)
+    if (!entry || !has_reverse_path(&packet))
         return TCX_NEXT;
     __u64 now = bpf_ktime_get_ns() - shared->epoch;
     switch (entry->protocol) {

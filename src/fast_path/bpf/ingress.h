@@ -37,9 +37,9 @@ static __always_inline __u64 hash_client(const struct rate_limit *limit,
 
 // Returns the entry of a client, or else the one that it would evict. This table is shared with
 // `limits/rate_limit.rs`, which explains it.
-static __always_inline __u64 *rate_entry(__u64 hash)
+static __always_inline __u64 *rate_entry(const struct rate_limit *limit, __u64 hash)
 {
-    struct rate_set *set = array_get(&rates, hash % RATE_SETS);
+    struct rate_set *set = array_get(&rates, limit->table * RATE_SETS + hash % RATE_SETS);
     if (!set)
         return 0;
     __u64 *earliest = &set->entries[0];
@@ -56,17 +56,17 @@ static __always_inline __u64 *rate_entry(__u64 hash)
     return earliest;
 }
 
-static __noinline bool charge_entry(__u64 hash, __u64 cost, __u64 max_backlog, __u64 now)
+static __noinline bool charge_entry(const struct rate_limit *limit, __u64 hash, __u64 now)
 {
-    __u64 *entry = rate_entry(hash);
+    __u64 *entry = rate_entry(limit, hash);
     if (!entry)
         return false;
     for (int try = 0; try < MAX_CONTENDED_TRIES; try++) {
         __u64 stored = *(volatile __u64 *)entry;
-        __u64 backlog = cost;
+        __u64 backlog = limit->cost;
         if ((stored ^ hash) <= TIME_MASK && (stored & TIME_MASK) > now)
             backlog += (stored & TIME_MASK) - now;
-        if (backlog > max_backlog)
+        if (backlog > limit->max_backlog)
             return false;
         __u64 charged = (hash & ~TIME_MASK) | ((now + backlog) & TIME_MASK);
         if (__sync_val_compare_and_swap(entry, stored, charged) == stored)
@@ -75,9 +75,10 @@ static __noinline bool charge_entry(__u64 hash, __u64 cost, __u64 max_backlog, _
     return false;
 }
 
-static __noinline void refund_entry(__u64 hash, __u64 cost)
+static __noinline void refund_entry(const struct rate_limit *limit, __u64 hash)
 {
-    __u64 *entry = rate_entry(hash);
+    __u64 cost = limit->cost;
+    __u64 *entry = rate_entry(limit, hash);
     if (!entry)
         return;
     for (int try = 0; try < MAX_CONTENDED_TRIES; try++) {
@@ -95,12 +96,12 @@ static __always_inline bool charge(const struct rate_limit *limit, const struct 
 {
     if (limit->cost == 0)
         return true;
-    return charge_entry(hash_client(limit, packet), limit->cost, limit->max_backlog, now / 1000);
+    return charge_entry(limit, hash_client(limit, packet), now / 1000);
 }
 
 // Undoes `charge`, for a datagram that goes up to the socket and so is charged there.
 static __always_inline void refund(const struct rate_limit *limit, const struct packet *packet)
 {
     if (limit->cost != 0)
-        refund_entry(hash_client(limit, packet), limit->cost);
+        refund_entry(limit, hash_client(limit, packet));
 }

@@ -15,7 +15,9 @@
 #define TABLE_BITS 18
 #define TABLE_SIZE (1 << TABLE_BITS)
 #define MAX_MESSAGE 320
-#define RATE_SETS 32768
+#define RATE_TABLES 16
+#define RATE_SETS 8192
+#define CHECKSUM_CHUNK 256
 #define RATE_SET_SIZE 8
 
 // A question has a name of up to 255 bytes, a type and a class. This is the next multiple of 8.
@@ -42,6 +44,7 @@ struct rate_limit {
     __u64 secret[2];
     __u64 cost;
     __u64 max_backlog;
+    __u64 table;
 };
 
 struct rate_set {
@@ -56,10 +59,12 @@ struct translation {
     struct addresses addresses;
     struct rate_limit rate_limit;
     __u64 generation;
+    __u64 until;
     __u64 token;
     __u32 owner;
     __u16 protocol;
     __u16 direction;
+    struct addresses key;
 };
 
 struct lease {
@@ -72,6 +77,8 @@ struct lease {
     __u32 deny;
     __u32 table;
     __u32 cycle_length;
+    struct endpoint key;
+    __u32 padding;
     __u64 turn;
     __u16 sockets[MAX_UPSTREAMS][SOCKETS_PER_UPSTREAM];
 };
@@ -79,7 +86,7 @@ struct lease {
 struct shared_socket {
     struct addresses addresses;
     __u64 token;
-    __u64 sent;
+    __u64 attempts;
     __u64 used_ids[65536 / 64];
 };
 
@@ -126,6 +133,7 @@ struct event {
 struct scratch {
     struct pending pending;
     __u64 question[QUESTION_BUFFER / 8];
+    __u64 chunk[CHECKSUM_CHUNK / 8];
 };
 
 // Maps in this older form need no BTF, which would put the compiler's paths into the object.
@@ -149,7 +157,7 @@ MAP(leases, HASH, struct endpoint, struct lease, 128, 0);
 MAP(sockets, ARRAY, __u32, struct shared_socket, 512, 0);
 MAP(tables, ARRAY, __u32, struct table, 16, 0);
 MAP(networks, LPM_TRIE, struct network_key, __u32, 262144, BPF_F_NO_PREALLOC);
-MAP(rates, ARRAY, __u32, struct rate_set, RATE_SETS, BPF_F_MMAPABLE);
+MAP(rates, ARRAY, __u32, struct rate_set, RATE_TABLES * RATE_SETS, BPF_F_MMAPABLE);
 MAP(pending, HASH, struct pending_key, struct pending, 65536, BPF_F_NO_PREALLOC);
 MAP(scratch, PERCPU_ARRAY, __u32, struct scratch, 1, 0);
 
@@ -158,4 +166,15 @@ struct map_definition events SEC("maps") = { .type = BPF_MAP_TYPE_RINGBUF, .max_
 static __always_inline void *array_get(struct map_definition *array, __u32 index)
 {
     return bpf_map_lookup_elem(array, &index);
+}
+
+// The memory of a hash table's entry is reused as soon as user space removes it, even while the
+// program reads it. So some values repeat their key, for the program to compare with its packet.
+static __always_inline bool is_same_endpoint(const volatile struct endpoint *a,
+                                             const struct endpoint *b)
+{
+    __u32 difference = a->port ^ b->port;
+    for (int word = 0; word < 4; word++)
+        difference |= a->ip[word] ^ b->ip[word];
+    return difference == 0;
 }

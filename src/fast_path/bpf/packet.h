@@ -22,12 +22,14 @@
 #define DONT_FRAGMENT 0x4000
 #define FRAGMENT_BITS 0x3fff
 #define DEFAULT_TTL 64
+#define MAX_CHECKSUM_LENGTH 1536
 
 struct packet {
     struct __sk_buff *skb;
     struct addresses addresses;
     __u32 udp_offset;
     __u32 payload_length;
+    __sum16 checksum;
     bool is_ipv4;
 };
 
@@ -140,7 +142,9 @@ static __always_inline bool parse(struct packet *packet)
         length = parse_ipv6(packet);
 
     struct udphdr header = {};
-    if (length < sizeof(header) || packet->udp_offset + length > skb->len)
+    __u32 end = packet->udp_offset + length;
+    bool is_padded = end < skb->len && skb->len <= ETH_ZLEN;
+    if (length < sizeof(header) || (end != skb->len && !is_padded))
         return false;
     if (bpf_skb_load_bytes(skb, packet->udp_offset, &header, sizeof(header)) != 0)
         return false;
@@ -149,6 +153,7 @@ static __always_inline bool parse(struct packet *packet)
         return false;
     packet->addresses.source.port = header.source;
     packet->addresses.destination.port = header.dest;
+    packet->checksum = header.check;
     packet->payload_length = length - sizeof(header);
     return true;
 }
@@ -186,7 +191,16 @@ static __always_inline enum routing find_route(const struct packet *packet,
     return ROUTED;
 }
 
-// These two write the IP header that a socket would write, so nothing of the sender's remains.
+// Returns whether the route back to the packet's source leaves by the interface that it came in on.
+// If it does not, the source may be forged, and the kernel's `rp_filter` has to decide.
+static __noinline bool has_reverse_path(const struct packet *packet)
+{
+    struct addresses back = { packet->addresses.destination, packet->addresses.source };
+    struct route route = {};
+    return find_route(packet, &back, &route) == ROUTED && route.interface == packet->skb->ifindex;
+}
+
+// These two write the IP header that a socket would write, and keep no field of the sender's.
 
 static __always_inline long write_ipv4_header(const struct packet *packet,
                                               const struct addresses *addresses)
@@ -233,6 +247,32 @@ static __always_inline __u32 sum_of_ips(const struct addresses *addresses)
 static __always_inline __u32 sum_of_ports(const struct addresses *addresses, __be16 id)
 {
     return fold((__u64)addresses->source.port + addresses->destination.port + id);
+}
+
+// Returns whether the UDP checksum is right. It is `false` for a packet that is too long to add up.
+static __noinline bool has_valid_checksum(const struct packet *packet, struct scratch *buffer)
+{
+    if (packet->checksum == 0 || (long)bpf_csum_level(packet->skb, BPF_CSUM_LEVEL_QUERY) >= 0)
+        return true;
+    __u32 left = sizeof(struct udphdr) + packet->payload_length;
+    __u32 sum = fold((__u64)sum_of_ips(&packet->addresses) + bpf_htons(IPPROTO_UDP) + bpf_htons(left));
+    // On a virtual link, the sender leaves the checksum unfinished: it covers only the pseudo-header.
+    if (packet->checksum == sum)
+        return true;
+    for (__u32 offset = 0; offset < MAX_CHECKSUM_LENGTH; offset += CHECKSUM_CHUNK) {
+        __u64 length = left < CHECKSUM_CHUNK ? left : CHECKSUM_CHUNK;
+        barrier_var(length);
+        if (length < 1 || length > CHECKSUM_CHUNK)
+            return false;
+        __builtin_memset(buffer->chunk, 0, CHECKSUM_CHUNK);
+        if (bpf_skb_load_bytes(packet->skb, packet->udp_offset + offset, buffer->chunk, length) != 0)
+            return false;
+        sum = bpf_csum_diff(0, 0, (__be32 *)buffer->chunk, CHECKSUM_CHUNK, sum);
+        left -= length;
+        if (left == 0)
+            return fold(sum) == 0xffff;
+    }
+    return false;
 }
 
 // Updates the UDP checksum for data whose sum has changed (RFC 1624). A packet that arrived with a

@@ -75,7 +75,7 @@ static __always_inline struct shared_socket *pick_socket(const struct settings *
         struct shared_socket *socket = array_get(&sockets, index);
         if (!socket || is_ipv4(&socket->addresses.destination) != packet->is_ipv4)
             return 0;
-        __u64 number = __sync_fetch_and_add(&socket->sent, 1);
+        __u64 number = __sync_fetch_and_add(&socket->attempts, 1);
         if (number >= MAX_REQUESTS_PER_SOCKET)
             return 0;
         request->number = number;
@@ -88,7 +88,8 @@ static __always_inline struct shared_socket *pick_socket(const struct settings *
     return 0;
 }
 
-// Stores the request under each of its IDs. The entry for the first ID is the one that is owned.
+// Stores the request under each of its IDs.
+// Whoever deletes the first ID's entry owns the request.
 static __always_inline bool store_request(struct pending_key key, const struct pending *request)
 {
     struct pending_key second_key = { key.owner, key.token, request->ids[1] };
@@ -102,9 +103,10 @@ static __always_inline bool store_request(struct pending_key key, const struct p
     return false;
 }
 
-// Forwards a request that has passed the ingress filter.
+// Forwards a request that has passed the ingress filter. `until` is what the lease had at the start.
 static __always_inline int forward_request(const struct settings *shared, struct lease *lease,
-                                           const struct packet *packet, struct pending *request)
+                                           __u64 until, const struct packet *packet,
+                                           struct pending *request)
 {
     const struct shared_socket *socket = pick_socket(shared, lease, packet, request);
     if (!socket)
@@ -112,8 +114,11 @@ static __always_inline int forward_request(const struct settings *shared, struct
     struct addresses addresses = socket->addresses;
     struct route route = {};
     enum routing routing = find_route(packet, &addresses, &route);
+    // The lease has ended, or its memory now holds another.
+    if (*(volatile __u64 *)&lease->until != until)
+        return TCX_NEXT;
     // If only this upstream's share went up to the socket, it would be balanced a second time, and
-    // the other upstreams would get too much. So the socket gets everything.
+    // the other upstreams would get too much. So end the lease, and let user space balance all.
     if (routing == NOT_ROUTED)
         lease->until = 0;
     if (routing != ROUTED)
@@ -149,17 +154,22 @@ static __always_inline int handle_request(const struct settings *shared, struct 
                                           const struct packet *packet, __u64 now)
 {
     struct scratch *buffer = array_get(&scratch, 0);
-    if (!buffer || lease->generation != shared->generation || now >= lease->until)
+    __u64 until = *(volatile __u64 *)&lease->until;
+    if (!buffer || lease->generation != shared->generation || now >= until)
+        return TCX_NEXT;
+    if (!is_same_endpoint(&lease->key, &packet->addresses.destination))
         return TCX_NEXT;
     struct pending *request = &buffer->pending;
     bool is_request = lease->protocol == PROTOCOL_DNS ? read_dns_query(packet, request) :
                                                         read_ntp_request(packet, request);
-    if (!is_request || !is_allowed(lease, packet) || !charge(&lease->rate_limit, packet, now))
+    if (!is_request || !has_valid_checksum(packet, buffer))
+        return TCX_NEXT;
+    if (!is_allowed(lease, packet) || !charge(&lease->rate_limit, packet, now))
         return TCX_NEXT;
     request->addresses = packet->addresses;
     request->sent_at = now;
     request->length = packet->payload_length;
-    int verdict = forward_request(shared, lease, packet, request);
+    int verdict = forward_request(shared, lease, until, packet, request);
     if (verdict == TCX_NEXT)
         refund(&lease->rate_limit, packet);
     return verdict;
@@ -212,7 +222,8 @@ static __always_inline int handle_dns_reply(const struct translation *socket,
         return TCX_NEXT;
     struct pending_key key = { socket->owner, socket->token, bpf_ntohs(header.id) };
     const struct pending *query = bpf_map_lookup_elem(&pending, &key);
-    if (!query || !is_dns_answer(packet, &header, query, buffer))
+    if (!query || !is_dns_answer(packet, &header, query, buffer) ||
+        !has_valid_checksum(packet, buffer))
         return TCX_NEXT;
     struct id_change id = { header.id, ((const struct dns_header *)query->message)->id };
     return forward_reply(packet, key, query, id, bpf_ntohs(header.flags) & DNS_RESPONSE_CODE, now);
@@ -221,12 +232,13 @@ static __always_inline int handle_dns_reply(const struct translation *socket,
 static __always_inline int handle_ntp_reply(const struct translation *socket,
                                             const struct packet *packet, __u64 now)
 {
+    struct scratch *buffer = array_get(&scratch, 0);
     struct ntp_header header = {};
-    if (!load_payload(packet, 0, &header, sizeof(header)))
+    if (!buffer || !load_payload(packet, 0, &header, sizeof(header)))
         return TCX_NEXT;
     struct pending_key key = { socket->owner, socket->token, bpf_be64_to_cpu(header.origin) };
     const struct pending *request = bpf_map_lookup_elem(&pending, &key);
-    if (!request || !is_ntp_answer(&header, request))
+    if (!request || !is_ntp_answer(&header, request) || !has_valid_checksum(packet, buffer))
         return TCX_NEXT;
     return forward_reply(packet, key, request, (struct id_change){}, 0, now);
 }

@@ -94,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn a_message_ends_with_a_shorter_datagram_or_before_a_longer_or_an_empty_one() {
+    fn only_the_last_segment_may_be_shorter() {
         let count = |lengths: &[usize]| {
             let outgoing = |&length: &usize| Outgoing { path: None, payload: &[0; 2000][..length] };
             count_segments(&lengths.iter().map(outgoing).collect::<Vec<_>>())

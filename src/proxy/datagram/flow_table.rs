@@ -116,6 +116,14 @@ impl<K: Copy + Eq + Hash, F, S: BuildHasher + Default> FlowTable<K, F, S> {
         self.flows.front().map(|(_, entry)| entry.last_used)
     }
 
+    /// Returns the flows that [`Self::expire`] would remove.
+    pub fn expiring(&mut self, now: Instant, timeout: Duration) -> impl Iterator<Item = &mut F> {
+        let entries = self.flows.values_mut().take(CLOSES_PER_ROUND);
+        entries
+            .take_while(move |entry| entry.last_used + timeout <= now)
+            .map(|entry| &mut entry.flow)
+    }
+
     /// Removes up to [`CLOSES_PER_ROUND`] flows that have been idle for `timeout`. Returns when the
     /// next flow expires.
     pub fn expire(&mut self, now: Instant, timeout: Duration) -> Option<Instant> {

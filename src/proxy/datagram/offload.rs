@@ -69,12 +69,17 @@ impl Offload {
             }
             let local = request.client.addresses(context.sockets.bound).listener;
             if is_routable(local.ip()) && offload.leases.iter().all(|lease| lease.local != local) {
-                offload.lease(context, sockets, local);
+                offload.lease(
+                    context,
+                    sockets,
+                    local,
+                    context.now + SharedSockets::max_age(context),
+                );
             }
         }
     }
 
-    /// Reads the fast path's events, and ends or renews the leases that are due for it.
+    /// Reads the fast path's events, and ends or renews the leases that are expired or used up.
     pub fn handle_events(
         &mut self,
         context: PollContext<'_>,
@@ -113,8 +118,10 @@ impl Offload {
     }
 
     /// Takes back the request that a reply with `id` on the socket `token` answers.
-    pub fn take(&self, token: SocketToken, id: u64) -> Option<TakenRequest> {
-        self.subscription.take_request(token, id)
+    pub fn take(&mut self, token: SocketToken, id: u64) -> Option<TakenRequest> {
+        let taken = self.subscription.take_request(token, id)?;
+        self.waiting.remove(&(token, taken.number));
+        Some(taken)
     }
 
     /// Takes back a batch of the requests that have waited for `timeout`.
@@ -125,7 +132,7 @@ impl Offload {
             if now < oldest.sent + timeout {
                 break;
             }
-            taken.extend(self.take(token, oldest.id));
+            taken.extend(self.subscription.take_request(token, oldest.id));
             self.waiting.pop_front();
         }
         taken
@@ -156,10 +163,15 @@ impl Offload {
         self.waiting.back().is_some_and(|(_, newest)| newest.sent >= since)
     }
 
-    fn lease(&mut self, context: PollContext<'_>, sockets: &mut SharedSockets, local: SocketAddr) {
+    fn lease(
+        &mut self,
+        context: PollContext<'_>,
+        sockets: &mut SharedSockets,
+        local: SocketAddr,
+        until: Instant,
+    ) {
         let Some(listener) = context.listener.fast_listener() else { return };
         let subscription = &self.subscription;
-        let until = context.now + SharedSockets::max_age(context);
         let mut retry_after = RETRY_AFTER_CHECK;
         let open = |upstream| {
             retry_after = RETRY_AFTER_OPENING;
@@ -191,9 +203,15 @@ impl Offload {
         let due: Vec<_> =
             self.leases.extract_if(.., |lease| lease.tokens.iter().any(is_unusable)).collect();
         for lease in due {
-            let local = lease.local;
+            // Only a request on the socket can show that this host still has the address, so the
+            // new lease ends when the old one would have.
+            let Lease { local, until, .. } = lease;
             end(lease, sockets, context.now);
-            self.lease(context, sockets, local);
+            self.lease(context, sockets, local, until);
+        }
+        // The sockets are busy, so they must not be the first to be evicted.
+        for &token in self.leases.iter().flat_map(|lease| &lease.tokens) {
+            sockets.touch(token, context.now);
         }
     }
 }
@@ -218,7 +236,7 @@ fn end(lease: Lease, sockets: &mut SharedSockets, now: Instant) {
 /// The most late requests that one round takes back. Each costs two system calls.
 const TAKEN_PER_ROUND: usize = 256;
 
-/// How soon a worker asks again if no lease was to be had, for example because another worker has
+/// How soon a worker asks again if it got no lease, for example because another worker has
 /// it. Asking costs a system call.
 const RETRY_AFTER_CHECK: Duration = Duration::from_millis(10);
 

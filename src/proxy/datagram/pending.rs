@@ -68,6 +68,8 @@ impl<R, S: BuildHasher + Default> PendingRequests<R, S> {
         self.next_id += 1;
         self.bytes += bytes;
         let id = RequestId(self.next_id);
+        // A request from the fast path is older than its place in the queue.
+        let now = self.requests.back().map_or(now, |(_, newest)| newest.arrived.max(now));
         self.requests
             .insert(id, RequestEntry { request, arrived: now, bytes, keys: SmallVec::new() });
         id

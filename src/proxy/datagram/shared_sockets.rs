@@ -24,7 +24,7 @@ use super::{
     flow_table::FlowTable,
 };
 use crate::{
-    fast_path::{LeasedSocket, Replies},
+    fast_path::{LeasedSocket, ReplyOffload},
     net::{
         buffers::{BufferSizes, KernelDrops},
         datagram::{SocketToken, UpstreamSocket, is_refusal, send_all},
@@ -60,7 +60,7 @@ enum Slot {
 
 struct SocketEntry {
     /// Set for a leased socket. It comes first, so that it is dropped before the port is free.
-    offloaded_replies: Option<Replies>,
+    offloaded_replies: Option<ReplyOffload>,
     socket: UpstreamSocket,
     pool: PoolId,
     upstream: SocketAddr,
@@ -153,7 +153,7 @@ impl SharedSockets {
         &mut self,
         context: PollContext<'_>,
         upstream: SocketAddr,
-        offload_replies: impl FnOnce(LeasedSocket) -> Option<Replies>,
+        offload_replies: impl FnOnce(LeasedSocket) -> Option<ReplyOffload>,
     ) -> Option<LeasedSocket> {
         let token = self.open(context, upstream, Slot::Leased).ok()?;
         let entry = self.table.get_mut(token)?;

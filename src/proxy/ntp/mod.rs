@@ -97,7 +97,7 @@ impl Ntp {
 
     /// Adds the request that `reply` answers to the table, if the fast path has sent it.
     fn take_back(&mut self, context: PollContext<'_>, socket: SocketToken, reply: Packet<'_>) {
-        let Some(offload) = self.offload.as_ref().filter(|_| self.sockets.is_leased(socket)) else {
+        let Some(offload) = self.offload.as_mut().filter(|_| self.sockets.is_leased(socket)) else {
             return;
         };
         let Some(taken) = offload.take(socket, reply.origin().0) else { return };

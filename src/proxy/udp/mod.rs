@@ -180,10 +180,12 @@ impl Forwarder for Flows {
         if flow.state.is_complete(settings) {
             self.table.remove(token);
         }
+        self.offload(context, token);
     }
 
     fn handle_time(&mut self, context: PollContext<'_>) -> Option<Instant> {
         self.handle_events(context);
+        self.take_back_expiring(context);
         // A closed flow's timer stays until it is due, so evictions could pile up stale timers.
         if self.timers.len() > 2 * self.table.len() {
             self.timers.retain(|&(_, token)| self.table.get(token).is_some());

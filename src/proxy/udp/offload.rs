@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Flows, state::Settings};
+use super::{Flows, select::FlowKey, state::Settings};
 use crate::{
     fast_path::{self, Direction, FlowAddresses, Generation},
     net::datagram::SocketToken,
@@ -12,15 +12,24 @@ use crate::{
 /// The last attempt to offload a flow.
 pub struct Offloaded {
     generation: Generation,
-    time: Instant,
+    until: Instant,
     /// `None` if the attempt failed.
-    flow: Option<fast_path::Flow>,
+    _flow: Option<fast_path::Flow>,
 }
 
 impl Flows {
-    /// Offloads a flow that has just sent a datagram of an allowed client, if that is due.
+    /// Offloads a flow whose client is allowed, unless it is offloaded or waits to try again.
     pub(super) fn offload(&mut self, context: PollContext<'_>, token: SocketToken) {
         let Some(listener) = context.listener.fast_listener() else { return };
+        let Some(client) = self.table.get(token).and_then(|flow| flow.client) else { return };
+        // The PROXY header of this client came before a reload, and the fast path would not strip it.
+        if client.address() != client.path.peer {
+            return;
+        }
+        // A flow that a newer one has replaced gets no more requests.
+        if self.table.find(&FlowKey::Client(client)).is_none_or(|(current, _)| current != token) {
+            return;
+        }
         let Some(flow) = self.table.get_mut(token) else { return };
         if flow.state.requests() < MIN_REQUESTS
             || flow.admission.is_some()
@@ -31,16 +40,16 @@ impl Flows {
         let generation = listener.path.generation();
         if let Some(last) = &flow.offloaded
             && last.generation == generation
-            && (last.flow.is_some() || context.now < last.time + RETRY_AFTER)
+            && context.now < last.until
         {
             return;
         }
         flow.offloaded = None;
-        // The upstream may have gone down before the generation was read.
+        // Health is checked after the generation is read, so that no change is missed.
         if !context.pool.keeps_affinity(flow.upstream) {
             return;
         }
-        let Some((client, source)) = flow.client.zip(flow.socket.local_address()) else { return };
+        let Some(source) = flow.socket.local_address() else { return };
         let addresses = FlowAddresses {
             client: client.path.peer,
             listener: client.addresses(context.sockets.bound).listener,
@@ -48,11 +57,23 @@ impl Flows {
             upstream: flow.upstream,
         };
         let subscription = self.subscription.get_or_insert_with(|| context.subscribe(listener));
+        let until = context.now + OFFLOAD_TIME;
         flow.offloaded = Some(Box::new(Offloaded {
             generation,
-            time: context.now,
-            flow: subscription.offload_flow(listener, generation, token, addresses),
+            until,
+            _flow: subscription.offload_flow(listener, generation, token, addresses, until),
         }));
+    }
+
+    /// Takes the flows that are about to expire off the fast path. One that has just had a datagram
+    /// there then turns out not to be idle.
+    pub(super) fn take_back_expiring(&mut self, context: PollContext<'_>) {
+        let Some(subscription) = &self.subscription else { return };
+        let expiring = self.table.expiring(context.now, context.listener.config.idle_timeout());
+        if expiring.filter_map(|flow| flow.offloaded.take()).count() > 0 {
+            subscription.path.read_events();
+            self.handle_events(context);
+        }
     }
 
     /// Records the datagrams that the fast path has forwarded, so that their flows are not idle.
@@ -91,5 +112,6 @@ impl Flows {
 /// would be wasted on the many flows that send only one.
 const MIN_REQUESTS: u64 = 2;
 
-/// How soon a flow that could not be offloaded tries again.
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// After this long, one datagram of a flow goes through its socket again. That shows that this host
+/// still has the address, and keeps the flow in a firewall's connection tracking.
+const OFFLOAD_TIME: Duration = Duration::from_secs(5);

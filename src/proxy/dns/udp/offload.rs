@@ -9,7 +9,7 @@ use crate::{
     observe::DropReason,
     proxy::{
         datagram::{Client, PollContext},
-        dns::queries::Settings,
+        dns::{decide::OutgoingQuery, queries::Settings},
     },
     sys::RecvBatch,
     wire::dns::Message,
@@ -25,7 +25,7 @@ impl Dns {
         batch: &mut RecvBatch,
         first: usize,
     ) {
-        let Some(offload) = &self.offload else { return };
+        let Some(offload) = &mut self.offload else { return };
         if !self.sockets.is_leased(socket) {
             return;
         }
@@ -65,16 +65,27 @@ impl Dns {
         self.queries.handle_offloaded(settings, activity.requests, &activity.repliers, context.now);
     }
 
+    /// Sends a query as a new one, because the socket that it was sent on has been evicted.
+    fn send_again(&mut self, context: PollContext<'_>, client: Client, query: &[u8]) {
+        // After a reload, the listener's own pool may no longer be the right one.
+        if context.listener.fast_listener().is_none() {
+            return context.listener.count_drops(DropReason::LocalLimit, 1);
+        }
+        context.listener.counters.local().resends.add(1);
+        let query =
+            OutgoingQuery { pool: &context.listener.pool, query: query.into(), removal: None };
+        self.forward(context, client, &query);
+    }
+
     fn adopt(&mut self, context: PollContext<'_>, taken: Vec<TakenRequest>) {
         let settings = Settings::of(&context.listener.config);
-        for TakenRequest { client, local, token, id, sent, message } in taken {
+        for TakenRequest { client, local, token, id, sent, message, .. } in taken {
             let Ok(wire_id) = u16::try_from(id) else { continue };
-            // The socket has been closed if all its queries have timed out, or if it was evicted.
+            let client = Client::between(client, local.ip(), context.sockets.bound);
             let Some((pool, upstream)) = self.sockets.upstream_of(token) else {
-                context.listener.count_drops(DropReason::TimedOut, 1);
+                self.send_again(context, client, &message);
                 continue;
             };
-            let client = Client::between(client, local.ip(), context.sockets.bound);
             let requester = Requester { client, removal: None };
             let target = Target { pool, upstream, socket: token };
             self.queries.adopt(settings, requester, &message, target, wire_id, sent);

@@ -84,7 +84,9 @@ fn the_documented_metrics_are_the_real_ones() {
         )
     });
     let with_tls = listener("dns", free_address(), &[free_address()]) + tls::KEYS;
-    let config = config.concat() + &with_tls + "answer_cache = true\n[cache.pages]";
+    // The fast path refuses this interface, so nothing is attached. Its metric is there anyway.
+    let fast_path = "fast_path.interfaces = ['lo']".to_owned();
+    let config = fast_path + &config.concat() + &with_tls + "answer_cache = true\n[cache.pages]";
     let balancer = tls::Authority::new().launch().start(&config);
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/monitoring.md"));

@@ -13,11 +13,26 @@ use std::{
 use super::is_refusal;
 use crate::sys::{self, Outgoing};
 
+/// Whether datagrams may be sent as one packet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Gso {
+    Allowed,
+    /// The datagrams are sent one by one, so that a refusal of the first can still save the others.
+    Avoided,
+}
+
 /// Like [`sys::send_batch`], but uses GSO where it can.
-pub fn send_batch(socket: BorrowedFd<'_>, datagrams: &[Outgoing<'_>]) -> io::Result<usize> {
+pub fn send_batch(
+    socket: BorrowedFd<'_>,
+    datagrams: &[Outgoing<'_>],
+    gso: Gso,
+) -> io::Result<usize> {
     static IS_SUPPORTED: OnceLock<bool> = OnceLock::new();
     static HAS_FAILED: AtomicBool = AtomicBool::new(false);
-    if HAS_FAILED.load(Relaxed) || !IS_SUPPORTED.get_or_init(|| sys::supports_segments(socket)) {
+    if gso == Gso::Avoided
+        || HAS_FAILED.load(Relaxed)
+        || !IS_SUPPORTED.get_or_init(|| sys::supports_segments(socket))
+    {
         return sys::send_batch(socket, datagrams);
     }
     match sys::send_in_segments(socket, datagrams, count_segments) {
@@ -59,7 +74,6 @@ const MAX_SEGMENT: usize = 1232;
 mod tests {
     use std::{
         net::{Ipv4Addr, UdpSocket},
-        os::fd::AsFd,
         time::Duration,
     };
 
@@ -83,7 +97,8 @@ mod tests {
                 let peer = receivers[*receiver].local_addr().unwrap();
                 Outgoing { path: Some(ReturnPath { peer, local }), payload }
             });
-            assert_eq!(send_all(&sender.as_fd(), &outgoing.collect::<Vec<_>>()).dropped, 0);
+            let outcome = send_all(&sender, &outgoing.collect::<Vec<_>>(), Gso::Allowed);
+            assert_eq!(outcome.dropped, 0);
             for (receiver, payload) in &sent {
                 let mut buffer = [0; 2000];
                 receivers[*receiver].set_read_timeout(Some(Duration::from_secs(30))).unwrap();

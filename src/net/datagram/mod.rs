@@ -14,6 +14,7 @@ use std::{
 use socket2::Socket;
 
 pub use self::{
+    gso::Gso,
     quarantine::ClientId,
     upstream_socket::{RESERVATION, UpstreamSocket},
 };
@@ -33,7 +34,7 @@ impl ClientSocket {
     }
 
     pub fn send(&self, replies: &[Outgoing<'_>]) -> SendOutcome {
-        send_all(self, replies)
+        send_all(self, replies, Gso::Allowed)
     }
 
     /// Replaces the contents of `batch` with waiting datagrams. Returns `Pending` if the socket is
@@ -81,13 +82,13 @@ pub struct SendOutcome {
 }
 
 /// Sends `datagrams` in order, without blocking.
-pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>]) -> SendOutcome {
+pub fn send_all(socket: &impl AsFd, datagrams: &[Outgoing<'_>], gso: Gso) -> SendOutcome {
     let mut outcome = SendOutcome::default();
     let mut next = 0;
     let mut at_once = BATCH_SIZE;
     while let Some(datagram) = datagrams.get(next) {
         let batch = &datagrams[next..datagrams.len().min(next + at_once)];
-        match gso::send_batch(socket.as_fd(), batch) {
+        match gso::send_batch(socket.as_fd(), batch, gso) {
             Ok(sent) => {
                 // `sendmmsg` discards the error that stops it partway. On a connected socket that
                 // may be a refusal, so send the rest one at a time to see their errors.

@@ -27,7 +27,7 @@ use crate::{
     fast_path::{LeasedSocket, ReplyOffload},
     net::{
         buffers::{BufferSizes, KernelDrops},
-        datagram::{SocketToken, UpstreamSocket, is_refusal, send_all},
+        datagram::{Gso, SocketToken, UpstreamSocket, is_refusal, send_all},
         dial::DialError,
     },
     observe::DropReason,
@@ -344,7 +344,7 @@ fn send_through_refusals(
 ) -> Option<io::Error> {
     let mut refusal = None;
     loop {
-        let outcome = send_all(socket, datagrams);
+        let outcome = send_all(socket, datagrams, Gso::Allowed);
         context.listener.count_drops(DropReason::SendFailed, outcome.dropped);
         let Some((index, error)) = outcome.refused else { return refusal };
         let failed_twice = refusal.is_some() && index == 0;

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     net::{
         buffers::{BufferSizes, KernelDrops},
-        datagram::{SocketToken, is_refusal, send_all},
+        datagram::{Gso, SocketToken, is_refusal, send_all},
         dial::DialError,
     },
     observe::DropReason,
@@ -227,7 +227,9 @@ impl Flows {
         if settings.replies != Some(0) {
             flow.socket.expect_reply(context.now);
         }
-        let outcome = send_all(&flow.socket, datagrams);
+        // Until the upstream has replied, its port may well be closed.
+        let gso = if flow.state.replies() > 0 { Gso::Allowed } else { Gso::Avoided };
+        let outcome = send_all(&flow.socket, datagrams, gso);
         context.listener.count_drops(DropReason::SendFailed, outcome.dropped);
         if let Some((sent, error)) = outcome.refused {
             burst.datagrams = &burst.datagrams[sent..];

@@ -64,9 +64,15 @@ fn a_resource_that_cannot_be_read_keeps_its_workload_and_at_rest_nothing_is_writ
         writes(&rig) == before
             && !rig.exists("namespaces --field-selector status.phase=Terminating")
     });
+    // The count includes Kubernetes' own writes, such as the status of a Deployment whose pod has
+    // missed a probe. A write that the controller repeats would show in every one of these minutes.
+    let is_quiet_for_a_minute = |_| {
+        let before = writes(&rig);
+        let_pass(60_000);
+        writes(&rig) == before
+    };
+    assert!((0..3).any(is_quiet_for_a_minute), "something is written every minute");
     let before = writes(&rig);
-    let_pass(60_000);
-    assert_eq!(writes(&rig), before);
     rig.kubectl("delete service/good-80-nginx-service");
     eventually("it is back, which the count shows", || {
         rig.exists("service/good-80-nginx-service") && writes(&rig) >= before + 2

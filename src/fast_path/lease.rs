@@ -13,7 +13,7 @@ use super::{
     networks::NetworkList,
     slots::Slot,
 };
-use crate::net::datagram::SocketToken;
+use crate::{net::datagram::SocketToken, observe::warn_throttled};
 
 /// Lets the program forward the requests for one address, on one worker's upstream sockets. It ends
 /// when it is dropped, when its time is up, or when the generation changes.
@@ -71,13 +71,12 @@ impl Subscription {
         let contents = table.contents(&listener.metrics.pool, generation)?;
         let upstreams: Vec<_> = contents.schedule.upstreams().collect();
         let has_same_version = IpVersion::of(upstreams.first()?.ip()) == IpVersion::of(local.ip());
-        let has_room = path.free_sockets.free() >= upstreams.len() * SOCKETS_PER_UPSTREAM;
         let key = Endpoint::from(local);
-        if !is_routable(local.ip())
-            || !has_same_version
-            || !has_room
-            || path.leases.get(&key).is_some()
-        {
+        if !is_routable(local.ip()) || !has_same_version || path.leases.get(&key).is_some() {
+            return None;
+        }
+        if path.free_sockets.free() < upstreams.len() * SOCKETS_PER_UPSTREAM {
+            warn_throttled!(address = %local, "the fast path's map of upstream sockets is full, so the requests for this address stay on sockets");
             return None;
         }
 

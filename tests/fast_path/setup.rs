@@ -71,6 +71,52 @@ fn a_setting_that_needs_user_space_keeps_its_listener_on_sockets() {
 }
 
 #[test]
+fn an_address_that_finds_the_map_of_sockets_full_is_served_on_sockets() {
+    Rig::run(Path::Kernel, Version::V4, |rig| {
+        let start = |index| dns::DnsUpstream::named_at(rig.upstream(index), "a");
+        let _upstreams: Vec<_> = rig.upstreams.run(|| (0..32).map(start).collect());
+        // The map has room for four addresses with this many upstreams.
+        let client_of = |number| {
+            let local = rig.client_ip(number);
+            shell(&format!("ip address add {local}/24 dev clients"));
+            rig.clients.run(|| UdpClient::between(rig.client_ip(2), (local, PORT).into()))
+        };
+        let clients = [101, 102, 103, 104, 105].map(client_of);
+        let balancer = rig.start("dns", "", 32, NO_CHECKS);
+        let ask_each_address = || {
+            for client in &clients {
+                assert_eq!(dns::ask(client, "x.test"), "a");
+            }
+        };
+        until("the log says that the map is full", || {
+            ask_each_address();
+            balancer.times_logged("map of upstream sockets is full") > 0
+        });
+        rig.assert_uses_path(&balancer, ask_each_address);
+    });
+}
+
+#[test]
+fn a_listener_beyond_the_sixteenth_stays_on_sockets() {
+    Rig::run(Path::Kernel, Version::V4, |rig| {
+        let _upstreams: [_; 1] = upstreams(rig);
+        let ports = PORT..=PORT + 16;
+        let more = ports.clone().skip(1).map(|port| pooled_listener("dns", format!(":{port}")));
+        let config = rig.config("dns", "", 1, NO_CHECKS) + &more.collect::<String>();
+        let balancer = with_capabilities("+bpf,+net_admin").start(&config);
+        balancer.await_log("map for dns and ntp listeners is full");
+        let status = balancer.status();
+        let listeners = status["listeners"].as_array().unwrap().iter();
+        assert_eq!(listeners.filter(|each| each["fast_path"]["active"] == true).count(), 16);
+        for port in ports {
+            let address = (rig.client_ip(1), port).into();
+            let client = rig.clients.run(|| UdpClient::between(rig.client_ip(2), address));
+            assert_eq!(dns::ask(&client, "x.test"), "a");
+        }
+    });
+}
+
+#[test]
 fn an_upstream_behind_an_interface_that_is_not_listed_is_served_on_sockets() {
     Rig::run(Path::Kernel, Version::V4, |rig| {
         let _upstreams: [_; 1] = upstreams(rig);

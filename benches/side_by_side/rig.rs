@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use rustix::{
-    process::{Resource, Rlimit, getrlimit, setrlimit},
+    process::{Resource, Rlimit, Signal, getrlimit, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 use tempfile::NamedTempFile;
@@ -92,6 +92,7 @@ impl Rig {
                         measurement.add(costs);
                     }
                 }
+                self.shut_down(workload, proxies);
             }
             Metric::Instructions => {
                 announce(1, 1);
@@ -157,6 +158,17 @@ impl Rig {
         };
         let contenders = self.contenders(workload);
         self.on_proxy_cores(workload.workers(), || contenders.into_iter().map(start).collect())
+    }
+
+    /// Lets evenkeel exit by itself, because an instrumented build writes its profile only then.
+    /// The peers are killed.
+    fn shut_down(&self, workload: Workload, proxies: Vec<Server>) {
+        for (contender, mut proxy) in self.contenders(workload).into_iter().zip(proxies) {
+            if !contender.is_peer() {
+                proxy.process.signal(Signal::TERM);
+                proxy.process.await_exit();
+            }
+        }
     }
 
     pub fn program_of(&self, contender: Contender) -> PathBuf {

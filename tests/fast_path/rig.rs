@@ -74,7 +74,12 @@ impl Rig {
 
     /// Returns a new client at [`Self::client_ip`].
     pub fn client(&self, number: u8) -> UdpClient {
-        self.clients.run(|| UdpClient::between(self.client_ip(number), self.listen_address()))
+        self.client_to(number, self.listen_address())
+    }
+
+    /// Like [`Self::client`], for a client that sends to `destination`.
+    pub fn client_to(&self, number: u8, destination: SocketAddr) -> UdpClient {
+        self.clients.run(|| UdpClient::between(self.client_ip(number), destination))
     }
 
     /// Returns a config with one listener on all addresses, and a pool of the first `upstreams`.

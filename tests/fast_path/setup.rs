@@ -75,13 +75,13 @@ fn an_address_that_finds_the_map_of_sockets_full_is_served_on_sockets() {
     Rig::run(Path::Kernel, Version::V4, |rig| {
         let start = |index| dns::DnsUpstream::named_at(rig.upstream(index), "a");
         let _upstreams: Vec<_> = rig.upstreams.run(|| (0..32).map(start).collect());
-        // The map has room for four addresses with this many upstreams.
-        let client_of = |number| {
+        let client_to_new_address = |number| {
             let local = rig.client_ip(number);
             shell(&format!("ip address add {local}/24 dev clients"));
-            rig.clients.run(|| UdpClient::between(rig.client_ip(2), (local, PORT).into()))
+            rig.client_to(2, (local, PORT).into())
         };
-        let clients = [101, 102, 103, 104, 105].map(client_of);
+        // With 32 upstreams, the map has room for the sockets of only four addresses.
+        let clients = [101, 102, 103, 104, 105].map(client_to_new_address);
         let balancer = rig.start("dns", "", 32, NO_CHECKS);
         let ask_each_address = || {
             for client in &clients {
@@ -109,8 +109,7 @@ fn a_listener_beyond_the_sixteenth_stays_on_sockets() {
         let listeners = status["listeners"].as_array().unwrap().iter();
         assert_eq!(listeners.filter(|each| each["fast_path"]["active"] == true).count(), 16);
         for port in ports {
-            let address = (rig.client_ip(1), port).into();
-            let client = rig.clients.run(|| UdpClient::between(rig.client_ip(2), address));
+            let client = rig.client_to(2, (rig.client_ip(1), port).into());
             assert_eq!(dns::ask(&client, "x.test"), "a");
         }
     });

@@ -52,9 +52,10 @@ pub struct Listener {
     /// Default: none. Protocols: tcp, udp, http, dns.
     #[serde(default, rename = "route", skip_serializing_if = "is_default")]
     pub routes: Vec<Route>,
-    /// The listener's [virtual hosts](#listenersite).
+    /// The listener's [virtual hosts](#listenersite). For tcp and dns, a site has only its hosts
+    /// and its `tls`.
     ///
-    /// Default: none. Protocols: http.
+    /// Default: none. Protocols: tcp, http, dns.
     #[serde(default, rename = "site", skip_serializing_if = "is_default")]
     pub sites: Vec<Site>,
     /// The keys that a listener shares with sites and routes.

@@ -8,6 +8,7 @@
 //! The doc comments of the fields are the user's reference; [`schema`] describes their format.
 
 mod access_log;
+mod acme;
 mod address;
 mod balance;
 mod cache;
@@ -42,6 +43,7 @@ mod route;
 mod rule_block;
 mod rules;
 pub mod schema;
+mod site_table;
 mod tcp_keepalive;
 mod template;
 mod tls;
@@ -51,6 +53,7 @@ mod validate;
 mod variable;
 
 pub use access_log::{AccessLog, LogEscape, LogFormat};
+pub use acme::{AcmeCertificate, AcmeChallenge, AcmeIssuer, AcmeKeyType};
 pub use address::{Endpoint, HostName, SourceAddress, UnixClient, UnixPath, UpstreamAddress};
 pub use balance::{Balance, HashOn, Sticky};
 pub use cache::CacheZone;
@@ -94,13 +97,15 @@ pub use rules::{
     Redirect, Referer, Replacement, Require, Respond, ResponseBuffers, RuleKey, Rules, SecureLink,
     Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl, UpstreamUpgrade, enabled,
 };
+pub use site_table::SiteTable;
 pub use tcp_keepalive::TcpKeepalive;
 pub use template::{
-    Builtin, FieldName, FieldSource, Template, TemplatePart, UnreservedBuiltin, Variable,
-    VariableName,
+    Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, UnreservedBuiltin,
+    Variable, VariableName,
 };
 pub use tls::{
-    AlpnName, CertKeyPair, ClientAuth, ListenerTls, ServerName, TlsSetting, TlsVersion, UpstreamTls,
+    AlpnName, CertKeyPair, CipherSuite, ClientAuth, ClientErrors, DynamicCert, ListenerTls,
+    NamedGroup, ServerName, TlsBlock, TlsSetting, TlsVersion, UpstreamTls,
 };
 pub use units::{Bounded, ConfigDuration, NonZeroDuration, Size};
 pub use validate::PortPolicy;

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CacheZone, FastPath, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool, Protocol,
-    Resolver, ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
+    AcmeIssuer, CacheZone, FastPath, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool,
+    Protocol, Resolver, ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
     forms::{OneOrMany, is_default, without_defaults},
     rules::Reference,
     units::{Bounded, ConfigDuration},
@@ -73,6 +73,11 @@ pub struct Config {
     /// Default: none.
     #[serde(rename = "cache", skip_serializing_if = "is_default")]
     pub caches: BTreeMap<Name, CacheZone>,
+    /// The [certificate authorities](#acmename) that issue certificates by ACME, by name.
+    ///
+    /// Default: none.
+    #[serde(rename = "acme", skip_serializing_if = "is_default")]
+    pub acme_issuers: BTreeMap<Name, AcmeIssuer>,
     /// The directory that relative paths are resolved against.
     #[serde(skip)]
     pub directory: PathBuf,
@@ -146,9 +151,10 @@ impl Config {
         used
     }
 
-    /// Returns the templates in the rules of `listener`, and in the pools and limits that it uses.
+    /// Returns the templates in the rules and TLS settings of `listener`, and in the pools and
+    /// limits that it uses.
     fn templates_for<'a>(&'a self, listener: &'a Listener) -> Vec<&'a Template> {
-        let mut templates = Vec::new();
+        let mut templates: Vec<_> = listener.tls_templates().collect();
         for reference in listener.references() {
             match reference {
                 Reference::Template(template) => templates.push(template),

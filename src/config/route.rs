@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AlpnName, CasedHeaderName, Condition, DropOddHeaders, FilePath, HostPattern, MethodName, Name,
-    Networks, Pattern, RecordType, Rules, SourceAddress, Templates, Zone,
+    AlpnName, CasedHeaderName, Condition, DropOddHeaders, FilePath, HostPattern, ListenerTls,
+    MethodName, Name, Networks, Pattern, RecordType, Rules, SourceAddress, Templates, Zone,
     forms::{OneOrMany, OrderedMap, is_default},
 };
 
@@ -42,6 +42,11 @@ pub struct Site {
     ///
     /// Default: the listener's.
     pub drop_odd_headers: Option<DropOddHeaders>,
+    /// The site's own [TLS settings](tls.md#several-sites), with the keys of
+    /// [`[listener.tls]`](#listenertls). They apply to the handshakes that name one of its hosts.
+    ///
+    /// Default: the listener's.
+    pub tls: Option<Box<ListenerTls>>,
     /// The site's [routes](#listenerroute).
     ///
     /// Default: none.
@@ -56,6 +61,14 @@ pub struct Site {
 impl Site {
     pub fn is_default(&self) -> bool {
         self.default || self.host.is_empty()
+    }
+
+    /// Returns whether the site has anything but its hosts and its `tls`.
+    pub fn has_http_keys(&self) -> bool {
+        self.name.is_some()
+            || self.drop_odd_headers.is_some()
+            || !self.routes.is_empty()
+            || self.rules != Rules::default()
     }
 
     pub fn name(&self) -> String {

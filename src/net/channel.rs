@@ -23,7 +23,7 @@ use tokio_rustls::TlsStream;
 use super::{pace::Pacer, stream::Stream};
 use crate::{
     observe::{PerWorker, Traffic},
-    session::{Session, TlsInfo},
+    session::Session,
 };
 
 /// A client or upstream connection. Reads and writes carry application bytes, after any TLS.
@@ -119,23 +119,6 @@ impl Channel {
     pub fn alpn(&self) -> Option<&[u8]> {
         let Layer::Tls(stream) = &self.layer else { return None };
         stream.get_ref().1.alpn_protocol()
-    }
-
-    /// Returns the parameters of the TLS handshake. Returns `None` unless we are the TLS server.
-    pub fn tls_info(&self) -> Option<TlsInfo> {
-        let Layer::Tls(stream) = &self.layer else { return None };
-        let TlsStream::Server(stream) = &**stream else { return None };
-        let tls_state = stream.get_ref().1;
-        Some(TlsInfo {
-            version: tls_state.protocol_version()?.into(),
-            cipher: tls_state.negotiated_cipher_suite()?.suite().as_str(),
-            server_name: tls_state.server_name().map(Vec::from),
-            alpn: tls_state.alpn_protocol().map(Vec::from).into_iter().collect(),
-            is_resumed: tls_state.handshake_kind() == Some(rustls::HandshakeKind::Resumed),
-            client_certificate: tls_state
-                .peer_certificates()
-                .and_then(|chain| Some(chain.first()?.to_vec())),
-        })
     }
 
     /// Pushes `bytes` back, so that the next read returns them first.

@@ -23,7 +23,8 @@ use super::{
 };
 use crate::config::{
     Bounded, Builtin, Condition, LimitRef, Listener, Networks, NonZeroDuration, OneOrMany,
-    Predicate, Protocol, ProxyProtocol, Respond, Retry, Route, Rules, Shorthand,
+    Predicate, Protocol, ProxyProtocol, Respond, Retry, Route, Rules, Shorthand, Site,
+    SourceAddress,
 };
 
 impl Translator {
@@ -89,7 +90,7 @@ impl Translator {
         let server = port.default_server();
         let mut listener =
             port.listener(if port.options.udp { Protocol::Udp } else { Protocol::Tcp });
-        set!(listener.tls = self.listener_tls(port), server.span_of("ssl_certificate"));
+        self.stream_tls(port, &mut listener);
         self.warn_of_port_settings(port, &PORT_SETTINGS);
         let timeout = self.timeout(server, "proxy_timeout", 600);
         set!(listener.idle_timeout = Some(timeout), server.span_of("proxy_timeout"));
@@ -104,6 +105,27 @@ impl Translator {
         let prereads = port.bindings.iter().any(|binding| binding.server.is_on("ssl_preread"));
         set!(listener.read_tls_hello = Some(prereads), server.span_of("ssl_preread"));
         listener
+    }
+
+    /// Sets the listener's `tls`. If the servers differ in it, each gets a site with its own.
+    fn stream_tls(&self, port: &Port<'_>, listener: &mut Located<Listener>) {
+        let tls = self.port_tls(port, Subsystem::Stream);
+        set!(listener.tls = tls.listener.clone(), port.default_server().span_of("ssl_certificate"));
+        let sites_path = self.output.borrow().next_listener_path().key("site");
+        for (index, binding) in port.bindings.iter().enumerate() {
+            let Some(own) = tls.of_site(index) else { return };
+            let mut names = self.server_names(binding.server, Subsystem::Stream);
+            names.retain(|name| !is_empty_name(name));
+            let span = binding.server.span_of("ssl_certificate");
+            self.output.borrow_mut().origins.insert(sites_path.index(index), span.into());
+            listener.value.sites.push(Site {
+                default: binding.is_default && !names.is_empty(),
+                host: OneOrMany(names),
+                address: binding.address.map(SourceAddress),
+                tls: Some(own),
+                ..Site::default()
+            });
+        }
     }
 
     /// Translates `proxy_responses` and `proxy_requests`.

@@ -1,12 +1,12 @@
 //! The first steps of every client connection: connection limits, the PROXY header, `allow` and
 //! `deny`, and the TLS handshake.
 
-use std::{io, rc::Rc, sync::Arc, time::Duration};
+use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, rc::Rc, sync::Arc, time::Duration};
 
 use socket2::Socket;
 use tokio::{io::AsyncReadExt, time::Instant};
 
-use super::{Listener, LiveListener};
+use super::{Listener, LiveListener, WorkerListener};
 use crate::{
     config::{Bounded, Protocol, UnixPath},
     limits::ConnectionSlot,
@@ -18,7 +18,8 @@ use crate::{
     },
     observe::{DropReason, ListenerCounters, PerWorker, warn_throttled},
     runtime::GroupMember,
-    session::{Connection, TlsInfo},
+    session::{Connection, Session, SessionOutcome, TlsInfo},
+    tls::{CertificatePaths, PendingHandshake},
     wire::{
         Parsed, client_hello,
         proxy_protocol::{self, AddressPair},
@@ -163,7 +164,7 @@ pub async fn with_deadline<T>(
 
 /// The state of a connection while [`handshake`] runs.
 struct Handshake<'a> {
-    listener: &'a Listener,
+    listener: &'a WorkerListener,
     addresses: AddressPair,
     connection_slot: ConnectionSlot,
     connection: Connection,
@@ -209,7 +210,7 @@ impl Handshake<'_> {
             return Some(Channel::cleartext(stream));
         }
         match with_deadline(live, deadline, self.accept_tls(stream)).await {
-            Ok(channel) => Some(channel),
+            Ok(channel) => channel,
             Err(error) => {
                 self.listener.count_drops(DropReason::Handshake, 1);
                 let client = self.addresses.client.ip().to_canonical();
@@ -239,7 +240,9 @@ impl Handshake<'_> {
 
     /// Terminates TLS if the listener has a certificate. Otherwise peeks at the `ClientHello`, like
     /// nginx's `ssl_preread`. A client that sends anything else continues without a server name.
-    async fn accept_tls(&mut self, stream: Stream) -> io::Result<Channel> {
+    ///
+    /// Returns `None` if the handshake only answered an ACME challenge.
+    async fn accept_tls(&mut self, stream: Stream) -> io::Result<Option<Channel>> {
         let Some(tls) = &self.listener.tls else {
             let hello = stream.peek(MAX_PREREAD, client_hello::parse).await?;
             self.connection.tls = hello.map(|hello| {
@@ -250,11 +253,41 @@ impl Handshake<'_> {
                     ..TlsInfo::default()
                 })
             });
-            return Ok(Channel::cleartext(stream));
+            return Ok(Some(Channel::cleartext(stream)));
         };
-        let channel = tls.accept(stream).await?;
-        self.connection.tls = channel.tls_info().map(Rc::new);
-        Ok(channel)
+        let Some(pending) = tls.read_hello(stream, self.connection.local.ip()).await? else {
+            return Ok(None);
+        };
+        if !pending.dynamic_certificates().is_empty() {
+            Box::pin(pending.load(self.certificate_paths(&pending))).await?;
+        }
+        let (channel, info) = pending.complete().await?;
+        self.connection.tls = Some(Rc::new(info));
+        Ok(Some(channel))
+    }
+
+    /// Fills in the variables in the paths of `dynamic_certificates`.
+    fn certificate_paths(&self, pending: &PendingHandshake<'_>) -> Vec<CertificatePaths> {
+        let server_name = pending.server_name().unwrap_or_default().into_bytes();
+        let mut connection = self.connection.clone();
+        let info = TlsInfo { server_name: Some(server_name.clone()), ..TlsInfo::default() };
+        connection.tls = Some(Rc::new(info));
+        let mut session = Session::new(
+            &self.listener.context,
+            None,
+            connection,
+            Instant::now().into(),
+            SessionOutcome::Proxied,
+        );
+        // This sets `$site`, and the captures of a regex in the site's `host`.
+        session.site = self.listener.router.find_site(&server_name, &session);
+        let render =
+            |template| self.listener.directory.join(OsStr::from_bytes(&session.text(template)));
+        let paths = pending.dynamic_certificates().iter().map(|certificate| CertificatePaths {
+            cert: render(&certificate.cert),
+            key: render(certificate.key.as_ref().unwrap_or(&certificate.cert)),
+        });
+        paths.collect()
     }
 
     /// Applies `allow`, `deny` and `max_connections_per_client`. Returns `None` if the connection

@@ -15,7 +15,7 @@ mod route;
 mod steps;
 mod table;
 
-use std::{cell::RefCell, collections::HashMap, net::IpAddr, sync::Arc};
+use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
 use compile::Compiler;
 pub use compile::RouterInputs;
@@ -30,8 +30,8 @@ pub use table::{RouteTable, RouteTarget};
 
 use crate::{
     config::{
-        self, BlockKind, Builtin, DropOddHeaders, HashOn, HostTable, KeyPath, Name, PathMatch,
-        Protocol, Rules,
+        self, BlockKind, Builtin, DropOddHeaders, HashOn, KeyPath, Name, PathMatch, Protocol,
+        Rules, SiteTable,
     },
     session::{AccessLogger, Needs, Session},
     upstream::{Pool, PoolId},
@@ -45,10 +45,7 @@ pub struct Router {
     pub dns: DnsRouter,
     /// The sites (virtual hosts), in the order of the config.
     pub sites: Vec<Site>,
-    /// The sites that name a local address.
-    sites_by_address: foldhash::HashMap<IpAddr, SiteTable>,
-    /// The sites for all other local addresses.
-    other_sites: SiteTable,
+    site_table: SiteTable,
     /// Every pool that the listener can forward to.
     pub pools: HashMap<Name, Arc<Pool>>,
     pools_by_id: foldhash::HashMap<PoolId, Arc<Pool>>,
@@ -70,13 +67,6 @@ pub struct Site {
     pub drop_odd_headers: Option<DropOddHeaders>,
     /// The site's own rules, with its routes.
     pub route: Route,
-}
-
-/// The sites on one local address, as indices into `Router::sites`.
-#[derive(Default)]
-struct SiteTable {
-    by_host: HostTable<usize>,
-    default: Option<usize>,
 }
 
 impl Router {
@@ -110,14 +100,6 @@ impl Router {
             ),
         });
         let sites = sites.collect();
-        let mut sites_by_address = foldhash::HashMap::<_, SiteTable>::default();
-        let mut other_sites = SiteTable::default();
-        for (index, site) in listener.sites.iter().enumerate() {
-            match site.address {
-                Some(address) => sites_by_address.entry(address.0).or_default().add(site, index),
-                None => other_sites.add(site, index),
-            }
-        }
 
         let pools = listener
             .named_pools()
@@ -140,8 +122,7 @@ impl Router {
             root,
             dns,
             sites,
-            sites_by_address,
-            other_sites,
+            site_table: SiteTable::new(&listener.sites),
             default_pool: rules.pool.as_ref().and_then(|name| pools.get(name)).cloned(),
             logs: logs.take().into(),
             needs: Needs::of(listener, &variables),
@@ -166,10 +147,8 @@ impl Router {
     /// Returns the index of the site for `host` on the session's local address, or else that of the
     /// default site for that address.
     pub fn find_site(&self, host: &[u8], session: &Session) -> Option<usize> {
-        let local = session.connection.local.ip().to_canonical();
-        let site_table = self.sites_by_address.get(&local).unwrap_or(&self.other_sites);
         let matches = |regex: &_, host: &[u8]| session.text_matches(regex, host);
-        site_table.by_host.find(host, matches, Some).copied().or(site_table.default)
+        self.site_table.find(host, session.connection.local.ip(), matches)
     }
 
     /// Returns whether all traffic goes to the default pool, unchecked, uncounted and unlogged. A
@@ -188,16 +167,5 @@ impl Router {
     /// Returns the site that `session` has matched.
     pub fn site_of(&self, session: &Session) -> Option<&Site> {
         self.sites.get(session.site?)
-    }
-}
-
-impl SiteTable {
-    fn add(&mut self, site: &config::Site, index: usize) {
-        if self.default.is_none() && site.is_default() {
-            self.default = Some(index);
-        }
-        for host in site.host.iter() {
-            self.by_host.entry(host, || index);
-        }
     }
 }

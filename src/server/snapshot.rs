@@ -121,6 +121,7 @@ impl Snapshot {
                 // adds such a setting.
                 needs_local_address: config.protocol == Protocol::Http
                     || router.needs.local_address
+                    || config.sites.iter().any(|site| site.address.is_some())
                     || router.pools.values().any(uses_local_address),
                 pool: router.default_pool.clone().unwrap_or_else(|| {
                     Arc::new(Pool::new(

@@ -124,17 +124,20 @@ impl Session {
         builtin: UnreservedBuiltin,
         into: &mut Vec<u8>,
     ) -> Option<()> {
-        let request = self.request.as_ref()?;
+        let request = self.request.as_ref();
         match builtin {
-            UnreservedBuiltin::BodyLength => match request.buffered_length {
+            UnreservedBuiltin::Tls(variable) => {
+                write_bytes(into, self.connection.tls.as_ref()?.variable(variable)?)
+            }
+            UnreservedBuiltin::BodyLength => match request?.buffered_length {
                 Some(length) => write_number(into, length.get()),
-                None => write_number(into, request.head.headers.content_length().ok()??),
+                None => write_number(into, request?.head.headers.content_length().ok()??),
             },
             UnreservedBuiltin::CacheStatus => {
-                write_bytes(into, CacheStatus::ALL[request.cache_status? as usize])
+                write_bytes(into, CacheStatus::ALL[request?.cache_status? as usize])
             }
             UnreservedBuiltin::SliceRange => {
-                let slice = request.slice.as_ref()?;
+                let slice = request?.slice.as_ref()?;
                 write_display(into, format_args!("bytes={}-{}", slice.start, slice.end - 1))
             }
         }

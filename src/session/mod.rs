@@ -18,6 +18,7 @@ mod render;
 mod request;
 mod time;
 mod tls;
+mod x509;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
@@ -41,7 +42,7 @@ pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
 pub use request::{CacheStatus, Request};
 pub use time::{local_time, local_time_of_day};
-pub use tls::TlsInfo;
+pub use tls::{ClientRules, ClientVerify, HandshakeDetails, TlsInfo};
 
 use crate::{
     config::{Name, Protocol, QueryValues, RecordType, ResponseCode, VariableName},

@@ -1,5 +1,5 @@
-//! Safe wrappers for the system calls that no well-maintained crate offers safely. This is the only
-//! module that may contain unsafe code.
+//! Safe wrappers for the system calls and C functions that no well-maintained crate offers safely.
+//! This is the only module that may contain unsafe code.
 
 #![allow(unsafe_code)]
 #![cfg_attr(
@@ -14,6 +14,7 @@
     )
 )]
 
+pub mod aws_lc;
 mod bind;
 mod bpf;
 mod cmsg;

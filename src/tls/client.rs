@@ -16,15 +16,15 @@ use rustls::{
 use tokio_rustls::TlsConnector;
 
 use super::{
-    PROVIDER,
-    pem::Identity,
-    protocol_versions,
-    trust::TrustStore,
+    identity::Identity,
+    provider::{self, protocol_versions},
+    trust::{Policy, TrustStore},
     verify::{Unverified, UpstreamVerifier},
 };
 use crate::{
     config::{self, Bounded, Endpoint, HostName, HttpVersion},
     net::{channel::Channel, stream::Stream},
+    sys::aws_lc::Purpose,
 };
 
 /// Makes TLS handshakes with upstreams. Two connectors are equal if they were built from the same
@@ -55,15 +55,18 @@ impl Connector {
         digest: [u8; 32],
     ) -> Result<Self, rustls::Error> {
         let depth = tls.depth.map(Bounded::get);
-        let mut session_verifier = trust.map(|trust| Arc::new(UpstreamVerifier::new(trust, depth)));
+        let policy = Policy { purpose: Purpose::Server, depth, is_strict: tls.strict };
+        let mut session_verifier =
+            trust.map(|trust| Arc::new(UpstreamVerifier::new(trust, policy)));
         let verifier: Arc<dyn ServerCertVerifier> = match &session_verifier {
             Some(verifier) => verifier.clone(),
             None => Arc::new(Unverified),
         };
-        let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
-            .with_protocol_versions(&protocol_versions(tls.min_version, tls.max_version))?
-            .dangerous()
-            .with_custom_certificate_verifier(verifier);
+        let builder =
+            ClientConfig::builder_with_provider(provider::restricted(tls.ciphers.as_deref(), None))
+                .with_protocol_versions(&protocol_versions(tls.min_version, tls.max_version))?
+                .dangerous()
+                .with_custom_certificate_verifier(verifier);
         let mut config = match identity {
             Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
                 identity.certified.clone(),

@@ -1,42 +1,53 @@
-//! The checks on a certificate that OpenSSL makes and webpki leaves out.
+//! The checks on a certificate that OpenSSL makes, and that webpki or AWS-LC leaves out.
 //!
 //! webpki reduces a trust anchor to its name, its key and its name constraints, and never reads
-//! `keyUsage`.
+//! `keyUsage`. AWS-LC accepts any hash function and any size of key.
 
 use x509_parser::{
     extensions::{GeneralName, GeneralSubtree, NameConstraints, ParsedExtension},
+    oid_registry as oids,
     prelude::{FromDer, X509Certificate, X509Version},
+    public_key::{PublicKey, RSAPublicKey},
+    signature_algorithm::SignatureAlgorithm,
 };
 
-/// The side of the handshake that presents a certificate.
+use crate::sys::aws_lc::Purpose;
+
+/// Why a chain is rejected although its signatures are valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Client,
-    Server,
+pub enum Violation {
+    MalformedExtension,
+    UnknownCriticalExtension,
+    TrustedCertificateExpired,
+    TrustedCertificateNotValidYet,
+    IssuerMayNotSignCertificates,
+    UnsuitableKeyUsage,
+    PathLengthConstraintExceeded,
+    ChainTooLong,
+    SubjectOutsideNameConstraints,
+    WeakSignature,
+    WeakKey,
+    AuthorityUsedAsLeaf,
 }
 
-/// Why a chain is rejected although its signatures are valid. The variant's name appears in the
-/// log, because rustls prints such errors with `Debug`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Violation {
-    #[error("a certificate has an extension that cannot be read")]
-    MalformedExtension,
-    #[error("a certificate in the CA file has a critical extension that is unknown")]
-    UnknownCriticalExtension,
-    #[error("the certificate in the CA file has expired")]
-    TrustedCertificateExpired,
-    #[error("the certificate in the CA file is not valid yet")]
-    TrustedCertificateNotValidYet,
-    #[error("an issuer is not a certificate authority")]
-    IssuerMayNotSignCertificates,
-    #[error("the key usage or the extended key usage does not allow this use")]
-    UnsuitableKeyUsage,
-    #[error("the chain is longer than the authority's path length constraint allows")]
-    PathLengthConstraintExceeded,
-    #[error("the chain has more intermediates than the config allows")]
-    ChainTooLong,
-    #[error("the subject is outside an authority's name constraints")]
-    SubjectOutsideNameConstraints,
+impl Violation {
+    /// Returns the reason, in OpenSSL's words where it has any.
+    pub fn message(self) -> &'static str {
+        match self {
+            Self::MalformedExtension => "invalid or inconsistent certificate extension",
+            Self::UnknownCriticalExtension => "unhandled critical extension",
+            Self::TrustedCertificateExpired => "certificate in the CA file has expired",
+            Self::TrustedCertificateNotValidYet => "certificate in the CA file is not yet valid",
+            Self::IssuerMayNotSignCertificates => "invalid CA certificate",
+            Self::UnsuitableKeyUsage => "unsuitable certificate purpose",
+            Self::PathLengthConstraintExceeded => "path length constraint exceeded",
+            Self::ChainTooLong => "certificate chain too long",
+            Self::SubjectOutsideNameConstraints => "permitted subtree violation",
+            Self::WeakSignature => "CA signature digest algorithm too weak",
+            Self::WeakKey => "certificate key too weak",
+            Self::AuthorityUsedAsLeaf => "CA certificate used as an end-entity certificate",
+        }
+    }
 }
 
 impl From<x509_parser::error::X509Error> for Violation {
@@ -97,6 +108,42 @@ pub fn check_trusted(
         Purpose::Server => usage.value.server_auth,
     });
     if is_suitable { Ok(()) } else { Err(Violation::UnsuitableKeyUsage) }
+}
+
+/// Checks that a certificate is signed with SHA-2 or better, by a key as strong as webpki requires.
+pub fn check_strength(
+    certificate: &X509Certificate<'_>,
+    issuer: &X509Certificate<'_>,
+) -> Result<(), Violation> {
+    let is_strong_hash = match SignatureAlgorithm::try_from(&certificate.signature_algorithm) {
+        Ok(SignatureAlgorithm::RSASSA_PSS(parameters)) => {
+            [oids::OID_NIST_HASH_SHA256, oids::OID_NIST_HASH_SHA384, oids::OID_NIST_HASH_SHA512]
+                .contains(parameters.hash_algorithm_oid())
+        }
+        _ => [
+            oids::OID_PKCS1_SHA256WITHRSA,
+            oids::OID_PKCS1_SHA384WITHRSA,
+            oids::OID_PKCS1_SHA512WITHRSA,
+            oids::OID_SIG_ECDSA_WITH_SHA256,
+            oids::OID_SIG_ECDSA_WITH_SHA384,
+            oids::OID_SIG_ECDSA_WITH_SHA512,
+            oids::OID_SIG_ED25519,
+        ]
+        .contains(&certificate.signature_algorithm.algorithm),
+    };
+    if !is_strong_hash {
+        return Err(Violation::WeakSignature);
+    }
+    let key = issuer.public_key();
+    let is_strong_key = match key.parsed()? {
+        PublicKey::EC(point) => point.key_size() >= 256,
+        _ if key.algorithm.algorithm == oids::OID_SIG_ED25519 => true,
+        // An RSA key for PSS alone has another algorithm identifier, but the same encoding.
+        _ => RSAPublicKey::from_der(&key.subject_public_key.data).is_ok_and(|(_, rsa)| {
+            rsa.modulus.iter().skip_while(|&&byte| byte == 0).count() >= 2048 / 8
+        }),
+    };
+    if is_strong_key { Ok(()) } else { Err(Violation::WeakKey) }
 }
 
 /// Checks that the key of a peer's leaf certificate may be used in a handshake.

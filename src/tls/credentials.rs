@@ -1,21 +1,30 @@
-//! Loads and checks all the certificates and keys that a config names, and builds the TLS contexts.
+//! Builds the TLS contexts of all listeners, pools and ACME issuers in a config.
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
-use rustls::pki_types::CertificateDer;
-use sha2::{Digest, Sha256};
-
 use super::{
     Connector, Terminator,
-    pem::{self, Identity, PemError},
-    trust::{ChainEnd, TrustStore},
-    verify::ClientVerifier,
+    certificates::CertificateResolver,
+    client_auth::ClientVerifier,
+    constraints,
+    context::{ContextParts, ServerContext},
+    dynamic::DynamicCertificates,
+    files::{Files, ReadFile, TrustFiles},
+    managed::{CertificateRequest, CertificateSlot},
+    resumption::Resumption,
+    server::Contexts,
+    trust::ChainEnd,
 };
-use crate::config::{
-    self, CertKeyPair, Config, FilePath, KeyPath, ListenerTls, Problem, UpstreamTls,
+use crate::{
+    config::{
+        self, AcmeIssuer, Config, KeyPath, ListenerTls, Name, Problem, SiteTable, TlsVariable,
+        UpstreamTls,
+    },
+    session::ClientRules,
+    sys::aws_lc::Purpose,
 };
 
 /// The TLS contexts for all listeners and pools of one config.
@@ -26,49 +35,41 @@ pub struct Credentials {
     connectors: HashMap<UpstreamTls, Connector>,
     /// When the leaf certificate in each file expires, as a Unix time in seconds.
     pub expiries: BTreeMap<String, i64>,
+    /// The certificates that ACME has to supply.
+    pub managed: BTreeMap<CertificateRequest, CertificateSlot>,
+    pub acme_issuers: BTreeMap<Name, IssuerCredentials>,
 }
 
-/// Returns a file's content, or the reason why it cannot be read. Repeated calls for one file must
-/// return the same content.
-pub type ReadFile<'a> = &'a mut dyn FnMut(&FilePath) -> Result<Arc<[u8]>, String>;
+/// What the files of one `[acme.NAME]` hold.
+#[derive(Clone, PartialEq)]
+pub struct IssuerCredentials {
+    pub connector: Connector,
+    /// The MAC key for an external account binding.
+    pub external_account_key: Option<Vec<u8>>,
+}
 
 impl Credentials {
     /// Returns every problem that it finds, not just the first. It blocks while it reads files.
     pub fn load(config: &Config, read_file: ReadFile<'_>) -> Result<Self, Vec<Problem>> {
-        let mut loader = Loader {
-            read_file,
-            identities: HashMap::new(),
-            trust_stores: HashMap::new(),
-            problems: Vec::new(),
-        };
-        let mut credentials = Self::default();
+        let mut builder =
+            Builder { config, files: Files::new(read_file), credentials: Self::default() };
         for (index, listener) in config.listeners.iter().enumerate() {
-            let path = KeyPath::of("listener").index(index).key("tls");
-            if let Some(tls) = &listener.tls
-                && let Some(terminator) = loader.terminator(&path, listener, tls)
+            if listener.tls.is_some()
+                && let Some(terminator) =
+                    builder.terminator(&KeyPath::of("listener").index(index), listener)
             {
-                credentials.terminators.insert(index, terminator);
+                builder.credentials.terminators.insert(index, terminator);
             }
         }
         for (name, pool) in &config.pools {
-            let path = KeyPath::of("pool").key(name.as_str());
-            // Settings that the checks share with traffic are loaded, and reported, only once.
-            let for_checks = pool.check_tls().filter(|tls| Some(tls) != pool.tls().as_ref());
-            for (path, tls) in
-                [(path.key("tls"), pool.tls()), (path.key("health").key("tls"), for_checks)]
-            {
-                if let Some(tls) = tls
-                    && !credentials.connectors.contains_key(&tls)
-                    && let Some(connector) = loader.connector(&path, &tls)
-                {
-                    credentials.connectors.insert(tls, connector);
-                }
+            builder.add_pool(&KeyPath::of("pool").key(name.as_str()), pool);
+        }
+        for (name, issuer) in &config.acme_issuers {
+            if let Some(issuer) = builder.issuer(&KeyPath::of("acme").key(name.as_str()), issuer) {
+                builder.credentials.acme_issuers.insert(name.clone(), issuer);
             }
         }
-        for (pair, identity) in &loader.identities {
-            credentials.expiries.insert(pair.cert.to_string(), identity.expires);
-        }
-        if loader.problems.is_empty() { Ok(credentials) } else { Err(loader.problems) }
+        Ok(Self { expiries: builder.files.finish()?, ..builder.credentials })
     }
 
     pub fn terminator(&self, listener: usize) -> Option<Terminator> {
@@ -80,147 +81,168 @@ impl Credentials {
     }
 }
 
-/// Parses each certificate and key once. A method that returns `None` has added the reason to
-/// `problems`.
-struct Loader<'a> {
-    read_file: ReadFile<'a>,
-    identities: HashMap<CertKeyPair, Arc<Identity>>,
-    /// These are cached because many pools may share one large CA file. `None` stands for the
-    /// system's root certificates.
-    trust_stores: HashMap<(Option<FilePath>, ChainEnd), Arc<TrustStore>>,
-    problems: Vec<Problem>,
+/// A method that returns `None` has recorded the reason in `files`. Each loads all its files before
+/// its first `?`, so that all their problems are reported.
+struct Builder<'a> {
+    config: &'a Config,
+    files: Files<'a>,
+    credentials: Credentials,
 }
 
-impl Loader<'_> {
-    fn terminator(
+impl Builder<'_> {
+    fn terminator(&mut self, path: &KeyPath, listener: &config::Listener) -> Option<Terminator> {
+        let variables = self.config.variables_for(listener).custom;
+        let mut tls_variables =
+            variables.iter().filter_map(|name| TlsVariable::named(name.as_str()));
+        let records_details = tls_variables.any(TlsVariable::is_handshake_detail);
+
+        let mut by_settings = HashMap::new();
+        let mut fallback = None;
+        let mut by_site = Vec::new();
+        let mut managed = Vec::new();
+        for block in listener.tls_blocks(path) {
+            let context = by_settings.entry(format!("{:?}", block.settings)).or_insert_with(|| {
+                let slot = self.certificate_slot(&block.settings);
+                managed.extend(slot.clone());
+                let parts = self.context_parts(&block.path, listener, &block.settings, slot)?;
+                let parts = ContextParts { records_details, ..parts };
+                let context = ServerContext::new(listener, &block.settings, parts);
+                self.files.record_error(block.path.clone(), context).map(Arc::new)
+            });
+            match block.site {
+                Some(_) => by_site.push(context.clone()),
+                None => fallback.clone_from(context),
+            }
+        }
+        Some(Terminator::new(Contexts {
+            fallback,
+            by_site: by_site.into_iter().collect::<Option<_>>()?,
+            site_table: SiteTable::new(&listener.sites),
+            managed,
+            verifies_clients: by_settings
+                .values()
+                .flatten()
+                .any(|own| own.client_verifier.is_some()),
+        }))
+    }
+
+    fn certificate_slot(&mut self, tls: &ListenerTls) -> Option<CertificateSlot> {
+        if tls.rejects_handshakes() {
+            return None;
+        }
+        let request = CertificateRequest::new(self.config, tls.acme.as_ref()?)?;
+        Some(self.credentials.managed.entry(request).or_default().clone())
+    }
+
+    fn context_parts(
         &mut self,
         path: &KeyPath,
         listener: &config::Listener,
         tls: &ListenerTls,
-    ) -> Option<Terminator> {
-        // All files are loaded before the first `?`, so that all their problems are reported.
-        let identities: Vec<_> =
-            tls.cert_key_pairs(path).iter().map(|(path, pair)| self.identity(path, pair)).collect();
-        let advertised = self.authorities(path.key("client_ca"), tls.client_ca.as_ref());
-        let unadvertised =
-            self.authorities(path.key("client_trusted_ca"), tls.client_trusted_ca.as_ref());
-        let advertised = advertised?;
-        let unadvertised = unadvertised?;
-        let verifier =
-            tls.verifies_clients().then(|| ClientVerifier::new(tls, &advertised, &unadvertised));
+        slot: Option<CertificateSlot>,
+    ) -> Option<ContextParts> {
+        let passphrases = self.files.passphrases(path, tls.passphrase_file.as_ref())?;
+        let pairs = tls.cert_key_pairs(path);
+        let identities: Vec<_> = pairs
+            .iter()
+            .map(|(path, pair)| self.files.identity(path, pair, &passphrases))
+            .collect();
+        let ticketer = self.files.ticketer(path, tls.session_ticket_keys.as_deref());
+        let client_verifier =
+            if tls.verifies_clients() { Some(self.client_verifier(path, tls)?) } else { None };
         // A session can be resumed only where the address and the rules for clients are the same.
-        let rules = format!(
-            "{} {:?} {:?} {:?}",
-            listener.listen, tls.client_auth, tls.client_depth, tls.client_partial_chain
-        );
-        let scope = self.digest(&rules, [&tls.client_ca, &tls.client_trusted_ca]);
-        let identities = identities.into_iter().collect::<Option<_>>()?;
-        let built = Terminator::new(listener, tls, identities, verifier, scope);
-        self.record_error(path.clone(), built)
+        // The replicas that share ticket keys have different addresses.
+        let address = tls.session_ticket_keys.is_none().then(|| listener.listen.to_string());
+        let rules = client_verifier.as_ref().map(|verifier| verifier.rules);
+        let scope = self.files.digest(&format!("{address:?} {rules:?}"), []);
+        let templates = &tls.dynamic_certificates;
+        Some(ContextParts {
+            certificates: CertificateResolver::new(
+                identities.into_iter().collect::<Option<_>>()?,
+                slot,
+            ),
+            dynamic_certificates: (!templates.is_empty())
+                .then(|| DynamicCertificates::new(templates.clone(), passphrases)),
+            client_verifier,
+            resumption: Resumption { scope, ticketer: ticketer? },
+            records_details: false,
+        })
     }
 
-    /// Returns the CA certificates in `file`, or an empty list if no file is configured.
-    fn authorities(
-        &mut self,
-        path: KeyPath,
-        file: Option<&FilePath>,
-    ) -> Option<Vec<CertificateDer<'static>>> {
-        match file {
-            Some(file) => self.parse(path, file, pem::certificates),
-            None => Some(Vec::new()),
+    fn client_verifier(&mut self, path: &KeyPath, tls: &ListenerTls) -> Option<ClientVerifier> {
+        let trust_files = TrustFiles {
+            authorities: vec![
+                ("client_ca", tls.client_ca.clone()),
+                ("client_trusted_ca", tls.client_trusted_ca.clone()),
+            ],
+            revocation_lists: ("client_crl", tls.client_crl.clone()),
+            purpose: Purpose::Client,
+            chain_end: ChainEnd::from_setting(tls.client_partial_chain.unwrap_or(true)),
+        };
+        let trust = self.files.trust_store(path, trust_files)?;
+        let advertised = self.files.authorities(
+            path.key("client_ca"),
+            tls.client_ca.as_ref(),
+            Purpose::Client,
+        )?;
+        let advertised = advertised.iter().filter_map(|der| constraints::parse(der).ok());
+        let names = advertised.map(|authority| authority.subject().as_raw().to_vec().into());
+        let settings = format!(
+            "{:?} {:?} {:?} {:?} {:?}",
+            tls.client_auth,
+            tls.client_depth,
+            tls.client_partial_chain,
+            tls.client_strict,
+            tls.client_errors
+        );
+        let digest =
+            self.files.digest(&settings, [&tls.client_ca, &tls.client_trusted_ca, &tls.client_crl]);
+        Some(ClientVerifier::new(tls, trust, names.collect(), ClientRules(*digest.first_chunk()?)))
+    }
+
+    fn add_pool(&mut self, path: &KeyPath, pool: &config::Pool) {
+        // Settings that the checks share with traffic are loaded, and reported, only once.
+        let for_checks = pool.check_tls().filter(|tls| Some(tls) != pool.tls().as_ref());
+        for (path, tls) in
+            [(path.key("tls"), pool.tls()), (path.key("health").key("tls"), for_checks)]
+        {
+            if let Some(tls) = tls
+                && !self.credentials.connectors.contains_key(&tls)
+                && let Some(connector) = self.connector(&path, &tls)
+            {
+                self.credentials.connectors.insert(tls, connector);
+            }
         }
     }
 
     fn connector(&mut self, path: &KeyPath, tls: &UpstreamTls) -> Option<Connector> {
-        let identity = tls.client_cert().map(|pair| self.identity(path, &pair));
-        let trust = if tls.verify { Some(self.trust_store(path, tls)?) } else { None };
+        let passphrases = self.files.passphrases(path, tls.passphrase_file.as_ref())?;
+        let identity = tls.client_cert().map(|pair| self.files.identity(path, &pair, &passphrases));
+        let trust_files = TrustFiles {
+            authorities: vec![("ca", tls.ca.clone())],
+            revocation_lists: ("crl", tls.crl.clone()),
+            purpose: Purpose::Server,
+            chain_end: ChainEnd::from_setting(tls.partial_chain),
+        };
+        let trust =
+            if tls.verify { Some(self.files.trust_store(path, trust_files)?) } else { None };
         let identity = match identity {
             Some(loaded) => Some(loaded?),
             None => None,
         };
-        let digest = self.digest(&format!("{tls:?}"), [&tls.ca, &tls.cert]);
-        self.record_error(path.clone(), Connector::new(trust, identity.as_deref(), tls, digest))
+        let digest = self.files.digest(&format!("{tls:?}"), [&tls.ca, &tls.crl, &tls.cert]);
+        let connector = Connector::new(trust, identity.as_deref(), tls, digest);
+        self.files.record_error(path.clone(), connector)
     }
 
-    fn identity(&mut self, path: &KeyPath, pair: &CertKeyPair) -> Option<Arc<Identity>> {
-        if let Some(known) = self.identities.get(pair) {
-            return Some(known.clone());
-        }
-        let chain = self.parse(path.key("cert"), &pair.cert, pem::certificates)?;
-        let (key_path, key_file) = match &pair.key {
-            Some(key) => (path.key("key"), key),
-            // Without `key`, the certificate's file has to hold the key too.
-            None => (path.key("cert"), &pair.cert),
+    fn issuer(&mut self, path: &KeyPath, issuer: &AcmeIssuer) -> Option<IssuerCredentials> {
+        let verify = issuer.verify.unwrap_or(true);
+        let tls = UpstreamTls { ca: issuer.ca.clone(), verify, ..UpstreamTls::default() };
+        let connector = self.connector(path, &tls);
+        let external_account_key = match &issuer.external_account_key {
+            Some(file) => Some(self.files.mac_key(path.key("external_account_key"), file)?),
+            None => None,
         };
-        let key = self.parse(key_path.clone(), key_file, pem::key)?;
-        let identity = Identity::new(chain, key).map_err(|error| match error {
-            PemError::Mismatch => format!("{key_file} {error} in {}", pair.cert),
-            _ => format!("{} {error}", pair.cert),
-        });
-        let identity = Arc::new(self.record_error(key_path, identity)?);
-        self.identities.insert(pair.clone(), identity.clone());
-        Some(identity)
-    }
-
-    fn trust_store(&mut self, path: &KeyPath, tls: &UpstreamTls) -> Option<Arc<TrustStore>> {
-        let chain_end = ChainEnd::from_setting(tls.partial_chain);
-        let key = (tls.ca.clone(), chain_end);
-        if let Some(known) = self.trust_stores.get(&key) {
-            return Some(known.clone());
-        }
-        let certificates = match &tls.ca {
-            Some(file) => self.parse(path.key("ca"), file, pem::certificates)?,
-            None => self.system_roots(path)?,
-        };
-        let store = Arc::new(TrustStore::new(&certificates, chain_end));
-        self.trust_stores.insert(key, store.clone());
-        Some(store)
-    }
-
-    fn system_roots(&mut self, path: &KeyPath) -> Option<Vec<CertificateDer<'static>>> {
-        let roots = rustls_native_certs::load_native_certs().certs;
-        if roots.is_empty() {
-            let message = "this system has no root certificates; install them, or set `tls.ca`";
-            self.problems.push(path.clone().problem(message));
-            return None;
-        }
-        Some(roots)
-    }
-
-    fn parse<T>(
-        &mut self,
-        path: KeyPath,
-        file: &FilePath,
-        parse: fn(&[u8]) -> Result<T, PemError>,
-    ) -> Option<T> {
-        let parsed = (self.read_file)(file)
-            .and_then(|bytes| parse(&bytes).map_err(|error| format!("{file} {error}")));
-        self.record_error(path, parsed)
-    }
-
-    /// Hashes `settings` together with the contents of `files`.
-    fn digest<const N: usize>(
-        &mut self,
-        settings: &str,
-        files: [&Option<FilePath>; N],
-    ) -> [u8; 32] {
-        let mut hasher = Sha256::new_with_prefix(settings);
-        for file in files.into_iter().flatten() {
-            if let Ok(bytes) = (self.read_file)(file) {
-                hasher.update(Sha256::digest(bytes));
-            }
-        }
-        hasher.finalize().into()
-    }
-
-    /// Returns the value, or records the error as a problem with the setting at `path`.
-    fn record_error<T>(&mut self, path: KeyPath, result: Result<T, impl ToString>) -> Option<T> {
-        match result {
-            Ok(value) => Some(value),
-            Err(error) => {
-                self.problems.push(path.problem(error.to_string()));
-                None
-            }
-        }
+        Some(IssuerCredentials { connector: connector?, external_account_key })
     }
 }

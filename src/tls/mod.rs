@@ -1,48 +1,36 @@
 //! TLS termination for clients and TLS to upstreams, on rustls with AWS-LC.
 //!
-//! [`Credentials`] reads and checks every certificate and key when a config is loaded, so no
-//! handshake reads a file. It holds a [`Terminator`] for each TLS listener, and a [`Connector`] for
-//! each distinct set of upstream TLS settings.
+//! [`Credentials`] reads and checks every certificate and key when a config is loaded, so a
+//! handshake reads a file only if its path has variables. It holds a [`Terminator`] for each TLS
+//! listener, and a [`Connector`] for each distinct set of upstream TLS settings.
 
+mod certificates;
 mod client;
+mod client_auth;
 mod constraints;
+mod context;
 mod credentials;
+mod dynamic;
+mod files;
+mod handshake;
+mod identity;
+mod managed;
 mod pem;
+mod provider;
 mod resumption;
+mod rsa_pss;
 mod server;
+mod signature;
 mod ticket_keys;
 mod trust;
 mod verify;
 
-use std::sync::{Arc, LazyLock};
-
 pub use client::Connector;
-pub use credentials::Credentials;
-use rustls::{
-    SupportedProtocolVersion,
-    crypto::{CryptoProvider, aws_lc_rs},
-    version::{TLS12, TLS13},
-};
-pub use server::Terminator;
+pub use client_auth::ClientRefusal;
+pub use credentials::{Credentials, IssuerCredentials};
+pub use dynamic::CertificatePaths;
+#[cfg(feature = "acme")]
+pub use identity::Identity;
+pub use managed::{CertificateRequest, ManagedCertificate};
+pub use server::{PendingHandshake, Terminator};
 pub use ticket_keys::TicketKeys;
-
-use crate::config::TlsVersion;
-
-/// The crypto provider. It is always passed to rustls explicitly, because a program that embeds
-/// this library may have installed a different default, or none.
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(aws_lc_rs::default_provider()));
-
-fn protocol_versions(
-    min: Option<TlsVersion>,
-    max: Option<TlsVersion>,
-) -> Vec<&'static SupportedProtocolVersion> {
-    let mut versions = Vec::new();
-    if max != Some(TlsVersion::Tls12) {
-        versions.push(&TLS13);
-    }
-    if min != Some(TlsVersion::Tls13) {
-        versions.push(&TLS12);
-    }
-    versions
-}

@@ -1,39 +1,36 @@
-//! Parses certificates and private keys from PEM, with a specific error for each common mistake.
+//! Parses certificates, revocation lists and private keys from PEM, with a specific error for each
+//! common mistake.
 
-use std::sync::Arc;
+use std::ffi::CString;
 
-use rustls::{
-    pki_types::{
-        CertificateDer, PrivateKeyDer,
-        pem::{self, PemObject},
-    },
-    sign::{CertifiedKey, SigningKey},
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rustls::pki_types::CertificateDer;
+use x509_parser::{
+    asn1_rs::{Any, Class, FromDer, Oid, Tag, oid},
+    parse_x509_certificate,
 };
-use x509_parser::{extensions::GeneralName, prelude::X509Certificate};
 
-use super::PROVIDER;
+use crate::sys::aws_lc::{PrivateKey, Purpose};
 
-/// A certificate chain with the key that belongs to it.
-#[derive(Debug)]
-pub struct Identity {
-    pub certified: Arc<CertifiedKey>,
-    /// The DNS names of the leaf certificate in lower case, including wildcards such as
-    /// `*.example.com`.
-    pub names: Vec<String>,
-    /// When the leaf certificate expires, as a Unix time in seconds.
-    pub expires: i64,
-}
-
-/// What is wrong with a PEM file. Each message follows the file's name, and none quotes its
-/// content.
+/// What is wrong with a file. Each message follows the file's name, and none quotes its content.
 #[derive(Debug, thiserror::Error)]
 pub enum PemError {
     #[error("holds no certificate; expected PEM, with a line `-----BEGIN CERTIFICATE-----`")]
     NoCertificate,
+    #[error("holds a PKCS#7 bundle; convert it with `openssl pkcs7 -print_certs`")]
+    Pkcs7,
+    #[error("holds no revocation list; expected PEM, with a line `-----BEGIN X509 CRL-----`")]
+    NoRevocationList,
     #[error("holds no private key; expected PEM with a PKCS#8, PKCS#1 or SEC1 key")]
     NoKey,
-    #[error("holds an encrypted key; decrypt it with `openssl pkey`")]
+    #[error(
+        "holds an encrypted key; name a file with its passphrase in `passphrase_file` (`ssl_password_file` in an nginx.conf)"
+    )]
     Encrypted,
+    #[error(
+        "holds an encrypted key that no passphrase opens; the key must be encrypted with AES or 3DES, and not with scrypt"
+    )]
+    WrongPassphrase,
     #[error("is cut short or damaged")]
     Damaged,
     #[error(
@@ -46,84 +43,166 @@ pub enum PemError {
     OutOfOrder,
 }
 
-impl Identity {
-    /// Fails unless the first certificate of `chain` has the public half of `key`.
-    pub fn new(
-        chain: Vec<CertificateDer<'static>>,
-        key: Arc<dyn SigningKey>,
-    ) -> Result<Self, PemError> {
-        let public = key.public_key().ok_or(PemError::Unsupported)?;
-        let has_key = |der: &CertificateDer<'_>| {
-            parse(der).is_ok_and(|parsed| parsed.public_key().raw == &*public)
-        };
-        match chain.iter().position(has_key) {
-            Some(0) => {}
-            Some(_) => return Err(PemError::OutOfOrder),
-            None => return Err(PemError::Mismatch),
-        }
-        let leaf = parse(&chain[0])?;
-        let names = names(&leaf);
-        let expires = leaf.validity().not_after.timestamp();
-        Ok(Self { certified: Arc::new(CertifiedKey::new(chain, key)), names, expires })
+/// The passphrases to try on an encrypted key.
+#[derive(Clone, Default)]
+pub struct Passphrases(Vec<CString>);
+
+impl Passphrases {
+    /// Takes each line of `file` as a passphrase.
+    pub fn parse(file: &[u8]) -> Self {
+        let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+        let lines = file.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty());
+        // An editor may have added white space, but a passphrase may also have its own.
+        let mut forms: Vec<_> = lines.flat_map(|line| [line, line.trim_ascii()]).collect();
+        forms.dedup();
+        Self(forms.into_iter().filter_map(|line| CString::new(line).ok()).collect())
     }
 }
 
 /// Returns all the certificates in a PEM file, of which there must be at least one.
 pub fn certificates(file: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemError> {
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(&normalise(file))
-        .collect::<Result<_, _>>()
-        .map_err(|_| unreadable(file))?;
-    for der in &chain {
-        parse(der)?;
+    Ok(certificates_with_trust(file)?.into_iter().map(|(certificate, _)| certificate).collect())
+}
+
+/// Returns the certificates in a CA file, except those that it marks as not trusted for `purpose`.
+pub fn authorities(
+    file: &[u8],
+    purpose: Purpose,
+) -> Result<Vec<CertificateDer<'static>>, PemError> {
+    let mut trusted = Vec::new();
+    for (certificate, settings) in certificates_with_trust(file)? {
+        if settings.is_empty() || is_trusted_for(&settings, purpose).ok_or(PemError::Damaged)? {
+            trusted.push(certificate);
+        }
     }
-    if chain.is_empty() { Err(PemError::NoCertificate) } else { Ok(chain) }
+    Ok(trusted)
+}
+
+/// Returns the revocation lists in a file, in DER. Authorities publish them in DER, so the file may
+/// be that too.
+pub fn revocation_lists(file: &[u8]) -> Result<Vec<Vec<u8>>, PemError> {
+    if x509_parser::parse_x509_crl(file).is_ok() {
+        return Ok(vec![file.to_vec()]);
+    }
+    let lists = sections(file).into_iter().filter(|section| section.label == "X509 CRL");
+    let lists: Vec<_> = lists.map(|section| section.decode()).collect::<Result<_, _>>()?;
+    if lists.is_empty() { Err(PemError::NoRevocationList) } else { Ok(lists) }
 }
 
 /// Returns the first private key in a PEM file.
-pub fn key(file: &[u8]) -> Result<Arc<dyn SigningKey>, PemError> {
-    let der = PrivateKeyDer::from_pem_slice(&normalise(file)).map_err(|error| {
-        match (error, unreadable(file)) {
-            (pem::Error::NoItemsFound, PemError::Damaged) => PemError::NoKey,
-            (_, error) => error,
+pub fn key(file: &[u8], passphrases: &Passphrases) -> Result<PrivateKey, PemError> {
+    let is_key = |section: &Section| section.label.ends_with("PRIVATE KEY");
+    let section = sections(file).into_iter().find(is_key).ok_or(PemError::NoKey)?;
+    if section.headers.is_empty() && !section.label.starts_with("ENCRYPTED") {
+        return PrivateKey::from_der(&section.decode()?).ok_or(PemError::Unsupported);
+    }
+    if passphrases.0.is_empty() {
+        return Err(PemError::Encrypted);
+    }
+    let pem = section.to_pem()?;
+    let decrypt = |passphrase: &CString| PrivateKey::decrypt(pem.as_bytes(), passphrase);
+    passphrases.0.iter().find_map(decrypt).ok_or(PemError::WrongPassphrase)
+}
+
+/// Returns each certificate with the trust settings that follow it in a `TRUSTED CERTIFICATE`,
+/// which `openssl x509 -trustout` writes.
+fn certificates_with_trust(
+    file: &[u8],
+) -> Result<Vec<(CertificateDer<'static>, Vec<u8>)>, PemError> {
+    let sections = sections(file);
+    let mut found = Vec::new();
+    for section in &sections {
+        if ["CERTIFICATE", "X509 CERTIFICATE", "TRUSTED CERTIFICATE"].contains(&&*section.label) {
+            let mut der = section.decode()?;
+            let (rest, _) = parse_x509_certificate(&der).map_err(|_| PemError::Damaged)?;
+            let settings = der.split_off(der.len() - rest.len());
+            found.push((der.into(), settings));
         }
-    })?;
-    PROVIDER.key_provider.load_private_key(der).map_err(|_| PemError::Unsupported)
-}
-
-/// Repairs common damage to PEM: a byte order mark or carriage returns from an editor, indentation
-/// from YAML, and two files that were concatenated without a newline between them.
-fn normalise(file: &[u8]) -> Vec<u8> {
-    let text =
-        String::from_utf8_lossy(file).replace('\u{feff}', "").replace("-----BEGIN", "\n-----BEGIN");
-    text.split(['\r', '\n']).flat_map(|line| [line.trim(), "\n"]).collect::<String>().into_bytes()
-}
-
-/// Returns the likely reason why `file` could not be parsed.
-fn unreadable(file: &[u8]) -> PemError {
-    let text = String::from_utf8_lossy(file);
-    if text.contains("BEGIN ENCRYPTED") || text.contains(",ENCRYPTED") {
-        PemError::Encrypted
+    }
+    if !found.is_empty() {
+        Ok(found)
+    } else if sections.iter().any(|section| section.label == "PKCS7") {
+        Err(PemError::Pkcs7)
     } else {
-        PemError::Damaged
+        Err(PemError::NoCertificate)
     }
 }
 
-fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, PemError> {
-    x509_parser::parse_x509_certificate(der)
-        .map(|(_, parsed)| parsed)
-        .map_err(|_| PemError::Damaged)
+/// Reads OpenSSL's trust settings: a sequence with an optional list of trusted uses, and an
+/// optional list of rejected ones that is tagged 0. Returns `None` if they are malformed.
+fn is_trusted_for(settings: &[u8], purpose: Purpose) -> Option<bool> {
+    let any_use = oid!(2.5.29.37.0);
+    let this_use = match purpose {
+        Purpose::Server => oid!(1.3.6.1.5.5.7.3.1),
+        Purpose::Client => oid!(1.3.6.1.5.5.7.3.2),
+    };
+    let has_use = |mut list: &[u8]| {
+        while let Ok((rest, listed)) = Oid::from_der(list) {
+            if listed == this_use || listed == any_use {
+                return true;
+            }
+            list = rest;
+        }
+        false
+    };
+    let mut fields = Any::from_der(settings).ok()?.1.data;
+    let mut is_trusted = true;
+    while !fields.is_empty() {
+        let (rest, field) = Any::from_der(fields).ok()?;
+        match (field.class(), field.tag()) {
+            (Class::Universal, Tag::Sequence) => is_trusted &= has_use(field.data),
+            (Class::ContextSpecific, Tag(0)) => is_trusted &= !has_use(field.data),
+            _ => {}
+        }
+        fields = rest;
+    }
+    Some(is_trusted)
 }
 
-/// Returns the DNS names of `leaf`. The common name is used only if the certificate has no subject
-/// alternative names.
-fn names(leaf: &X509Certificate<'_>) -> Vec<String> {
-    let Ok(Some(alternatives)) = leaf.subject_alternative_name() else {
-        let common = leaf.subject().iter_common_name().filter_map(|name| name.as_str().ok());
-        return common.map(str::to_ascii_lowercase).collect();
-    };
-    let names = alternatives.value.general_names.iter().filter_map(|name| match name {
-        GeneralName::DNSName(name) => Some(name.to_ascii_lowercase()),
-        _ => None,
-    });
-    names.collect()
+/// The text from one `-----BEGIN` line to its `-----END` line.
+struct Section {
+    label: String,
+    /// The lines that name the cipher of a key in OpenSSL's traditional format.
+    headers: Vec<String>,
+    /// This is `None` if the end line is missing.
+    base64: Option<String>,
 }
+
+/// Splits a file into its sections. White space does not matter, so they survive an editor's line
+/// ends, indentation from YAML, and two files that were joined without a newline between them.
+fn sections(file: &[u8]) -> Vec<Section> {
+    let section = |text: &str| {
+        let (label, rest) = text.split_once("-----").unwrap_or((text, ""));
+        let body = rest.split_once("-----END").map(|(body, _)| body);
+        let lines = body.unwrap_or_default().split(['\r', '\n']).map(str::trim);
+        let (headers, data): (Vec<_>, Vec<_>) = lines.partition(|line| line.contains(':'));
+        Section {
+            label: label.to_owned(),
+            headers: headers.into_iter().map(str::to_owned).collect(),
+            base64: body.map(|_| data.concat().split_whitespace().collect()),
+        }
+    };
+    String::from_utf8_lossy(file).split("-----BEGIN ").skip(1).map(section).collect()
+}
+
+impl Section {
+    fn decode(&self) -> Result<Vec<u8>, PemError> {
+        let base64 = self.base64.as_ref().ok_or(PemError::Damaged)?;
+        BASE64_STANDARD.decode(base64).map_err(|_| PemError::Damaged)
+    }
+
+    /// Returns the section exactly as OpenSSL writes it.
+    fn to_pem(&self) -> Result<String, PemError> {
+        let mut lines = vec![format!("-----BEGIN {}-----", self.label)];
+        if !self.headers.is_empty() {
+            lines.push(self.headers.join("\n") + "\n");
+        }
+        lines
+            .extend(self.decode()?.chunks(BYTES_PER_LINE).map(|line| BASE64_STANDARD.encode(line)));
+        lines.push(format!("-----END {}-----\n", self.label));
+        Ok(lines.join("\n"))
+    }
+}
+
+/// 48 bytes are 64 characters of base64, which is the line length of PEM (RFC 7468).
+const BYTES_PER_LINE: usize = 48;

@@ -8,7 +8,6 @@
 //!   age and issues new tickets at every resumption.
 
 use std::{
-    cell::Cell,
     collections::HashMap,
     sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
     time::Duration,
@@ -22,15 +21,27 @@ use rustls::{
     },
 };
 
-use super::{ticket_keys::Ticketer, trust::NotAfter};
+use super::{
+    context::ServerContext,
+    handshake::{Handshake, State},
+    ticket_keys::Ticketer,
+    trust::NotAfter,
+};
 use crate::config::{Bounded, ListenerTls};
+
+/// What a TLS context needs to resume sessions.
+pub struct Resumption {
+    pub scope: Scope,
+    pub ticketer: Ticketer,
+}
 
 /// A hash of a listener's address and of its rules for client certificates. It has the role of
 /// OpenSSL's session ID context.
 pub type Scope = [u8; 32];
 
 /// Sets up session tickets and the session cache in `config`, as far as `tls` allows them.
-pub fn enable(config: &mut ServerConfig, scope: Scope, tls: &ListenerTls) {
+pub fn enable(config: &mut ServerConfig, resumption: Resumption, tls: &ListenerTls) {
+    let Resumption { scope, ticketer } = resumption;
     let timeout = tls.session_timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.0).as_secs();
     let cache_size = tls.session_cache.map_or(DEFAULT_CACHE_SIZE, Bounded::get);
     config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -38,56 +49,46 @@ pub fn enable(config: &mut ServerConfig, scope: Scope, tls: &ListenerTls) {
         return;
     }
     if tls.session_tickets != Some(false) {
-        config.ticketer = Arc::new(Scoped { scope, timeout, inner: Ticketer });
+        config.ticketer = Arc::new(Scoped { scope, timeout, inner: ticketer });
     }
     if cache_size > 0 {
         config.session_storage = Arc::new(Scoped { scope, timeout, inner: cache(cache_size) });
     }
 }
 
-/// Runs `handshake` with the task-local state that resumption needs. A handshake that runs without
-/// this can neither create nor resume a session.
-pub fn with_handshake_context<F: Future>(
-    now: UnixTime,
-    handshake: F,
-) -> impl Future<Output = F::Output> {
-    let dates = Dates { began: now.as_secs(), not_after: NotAfter::NEVER };
-    HANDSHAKE.scope(Handshake { now, dates: dates.into() }, handshake)
-}
-
-/// Keeps the session of the current handshake from being resumed after the client's chain has
-/// expired.
-pub fn limit_session_lifetime(not_after: NotAfter) {
-    // This fails outside `with_handshake_context`, where no session is created anyway.
-    let _ = HANDSHAKE.try_with(|handshake| {
-        handshake.dates.set(Dates { began: handshake.now.as_secs(), not_after });
-    });
-}
-
-/// The state of the handshake that is in progress.
-struct Handshake {
-    now: UnixTime,
-    dates: Cell<Dates>,
-}
-
-/// The times that limit a session's life. A resumed session inherits them.
+/// What a resumed session inherits from its full handshake.
 #[derive(Clone, Copy)]
-struct Dates {
+pub struct SessionOrigin {
     /// The time of the full handshake, as a Unix time in seconds.
     began: u64,
     not_after: NotAfter,
+    /// The value of `$tls_session_id`, or zeros if no variable needs it.
+    pub id: [u8; 32],
 }
 
-tokio::task_local! {
-    /// Carries the dates from the ticket that is resumed to the new tickets. rustls gives its
-    /// callbacks no other way to tell that they belong to the same handshake.
-    static HANDSHAKE: Handshake;
+impl SessionOrigin {
+    pub fn new(context: &ServerContext, now: UnixTime) -> Self {
+        // A client that has left out a required certificate should be asked again next time.
+        let verifier = context.client_verifier.as_ref();
+        let requires_certificate = verifier.is_some_and(|verifier| verifier.requires_certificate());
+        Self {
+            began: now.as_secs(),
+            not_after: if requires_certificate { NotAfter::PASSED } else { NotAfter::NEVER },
+            id: if context.records_details { rand::random() } else { [0; 32] },
+        }
+    }
+
+    /// Records that the client's chain was verified at `now`, and when it expires.
+    pub fn restart(&mut self, now: UnixTime, not_after: NotAfter) {
+        self.began = now.as_secs();
+        self.not_after = not_after;
+    }
 }
 
-/// Prefixes an encoded session with the [`Dates`] of the current handshake.
-fn prepend_dates(session: &[u8]) -> Option<Vec<u8>> {
-    let dates = HANDSHAKE.try_with(|handshake| handshake.dates.get()).ok()?;
-    Some([&dates.began.to_be_bytes(), &dates.not_after.0.to_be_bytes(), session].concat())
+/// Prefixes an encoded session with the [`SessionOrigin`] of the current handshake.
+fn prepend_origin(session: &[u8]) -> Option<Vec<u8>> {
+    let SessionOrigin { began, not_after, id } = Handshake::with_current(|state| state.origin)?;
+    Some([&began.to_be_bytes()[..], &not_after.0.to_be_bytes(), &id, session].concat())
 }
 
 /// Returns the session cache of this size. Listeners with the same `session_cache` share one cache,
@@ -119,24 +120,26 @@ impl<T> Scoped<T> {
         [&self.scope, bytes].concat()
     }
 
-    /// Undoes [`prepend_dates`], and passes the dates on to the current handshake. Returns `None`
+    /// Undoes [`prepend_origin`], and passes the origin on to the current handshake. Returns `None`
     /// if the session has expired.
-    fn strip_dates_if_valid(&self, prepend_dates: &[u8]) -> Option<Vec<u8>> {
-        let (&began, rest) = prepend_dates.split_first_chunk()?;
-        let (&not_after, session) = rest.split_first_chunk()?;
-        let dates = Dates {
+    fn strip_origin_if_valid(&self, stored: &[u8]) -> Option<Vec<u8>> {
+        let (&began, rest) = stored.split_first_chunk()?;
+        let (&not_after, rest) = rest.split_first_chunk()?;
+        let (&id, session) = rest.split_first_chunk()?;
+        let origin = SessionOrigin {
             began: u64::from_be_bytes(began),
             not_after: NotAfter(i64::from_be_bytes(not_after)),
+            id,
         };
-        let resume = |handshake: &Handshake| {
-            let age = handshake.now.as_secs().saturating_sub(dates.began);
-            if age >= self.timeout || dates.not_after.has_passed(handshake.now) {
+        let resume = |handshake: &mut State| {
+            let age = handshake.now.as_secs().saturating_sub(origin.began);
+            if age >= self.timeout || origin.not_after.has_passed(handshake.now) {
                 return None;
             }
-            handshake.dates.set(dates);
+            handshake.origin = origin;
             Some(session.to_vec())
         };
-        HANDSHAKE.try_with(resume).ok()?
+        Handshake::with_current(resume)?
     }
 }
 
@@ -150,27 +153,27 @@ impl ProducesTickets for Scoped<Ticketer> {
     }
 
     fn encrypt(&self, session: &[u8]) -> Option<Vec<u8>> {
-        self.inner.encrypt(&self.prepend_scope(&prepend_dates(session)?))
+        self.inner.encrypt(&self.prepend_scope(&prepend_origin(session)?))
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        self.strip_dates_if_valid(self.inner.decrypt(ticket)?.strip_prefix(&self.scope)?)
+        self.strip_origin_if_valid(self.inner.decrypt(ticket)?.strip_prefix(&self.scope)?)
     }
 }
 
 impl StoresServerSessions for Scoped<Arc<ServerSessionMemoryCache>> {
     fn put(&self, key: Vec<u8>, value: Vec<u8>) -> bool {
         value.len() <= LARGEST_CACHED_SESSION
-            && prepend_dates(&value)
+            && prepend_origin(&value)
                 .is_some_and(|value| self.inner.put(self.prepend_scope(&key), value))
     }
 
     fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.strip_dates_if_valid(&self.inner.get(&self.prepend_scope(key))?)
+        self.strip_origin_if_valid(&self.inner.get(&self.prepend_scope(key))?)
     }
 
     fn take(&self, key: &[u8]) -> Option<Vec<u8>> {
-        self.strip_dates_if_valid(&self.inner.take(&self.prepend_scope(key))?)
+        self.strip_origin_if_valid(&self.inner.take(&self.prepend_scope(key))?)
     }
 
     fn can_cache(&self) -> bool {
@@ -202,22 +205,34 @@ mod tests {
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     use super::*;
-    use crate::tls::{PROVIDER, verify::Unverified};
+    use crate::{
+        config::Listener,
+        tls::{
+            certificates::CertificateResolver, context::ContextParts, identity::Identity,
+            pem::Passphrases, provider::PROVIDER, verify::Unverified,
+        },
+    };
 
-    fn acceptor() -> TlsAcceptor {
+    fn context() -> ServerContext {
         let pair = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap();
-        let key = pair.signing_key.serialize_der().try_into().unwrap();
-        let builder = ServerConfig::builder_with_provider(PROVIDER.clone());
-        let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let mut config = builder.with_single_cert(vec![pair.cert.der().clone()], key).unwrap();
-        enable(&mut config, [0; 32], &ListenerTls::default());
-        Arc::new(config).into()
+        let (cert, key) = (pair.cert.pem(), pair.signing_key.serialize_pem());
+        let identity =
+            Identity::from_files(cert.as_bytes(), key.as_bytes(), &Passphrases::default());
+        let parts = ContextParts {
+            certificates: CertificateResolver::new(vec![identity.unwrap().into()], None),
+            dynamic_certificates: None,
+            client_verifier: None,
+            resumption: super::Resumption { scope: [0; 32], ticketer: Ticketer::Rotating },
+            records_details: false,
+        };
+        ServerContext::new(&Listener::default(), &ListenerTls::default(), parts).unwrap()
     }
 
     #[tokio::test]
     async fn a_session_ends_twelve_hours_after_its_full_handshake_however_often_it_is_resumed() {
         use Tls12Resumption::{SessionIdOnly, SessionIdOrTickets};
-        let acceptor = acceptor();
+        let context = context();
+        let acceptor = TlsAcceptor::from(context.config.clone());
         for (version, mechanism) in
             [(&TLS13, SessionIdOrTickets), (&TLS12, SessionIdOrTickets), (&TLS12, SessionIdOnly)]
         {
@@ -236,7 +251,7 @@ mod tests {
                 let connecting = connector.connect("a".try_into().unwrap(), client_end);
                 let (mut client, mut server) = tokio::try_join!(
                     connecting,
-                    with_handshake_context(now, acceptor.accept(server_end))
+                    Handshake::new(&context, now).scope(acceptor.accept(server_end))
                 )
                 .unwrap();
                 // A client processes its tickets only when it reads.

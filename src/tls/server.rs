@@ -1,104 +1,181 @@
-//! TLS termination: the server side of the handshake, and the choice of certificate by SNI.
+//! TLS termination: chooses a site's TLS context by the server name (SNI), and makes the handshake.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{io, net::IpAddr, sync::Arc};
 
 use rustls::{
     ServerConfig,
     pki_types::UnixTime,
-    server::{ClientHello, ResolvesServerCert},
-    sign::CertifiedKey,
+    server::{Acceptor, ClientHello},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio::io::AsyncWriteExt;
+use tokio_rustls::{LazyConfigAcceptor, StartHandshake};
 
 use super::{
-    PROVIDER,
-    pem::Identity,
-    protocol_versions,
-    resumption::{self, Scope},
-    verify::ClientVerifier,
+    client_auth::ClientRefusal,
+    context::ServerContext,
+    dynamic::CertificatePaths,
+    handshake::Handshake,
+    managed::{ACME_TLS_ALPN, CertificateSlot},
 };
 use crate::{
-    config::{self, ListenerTls, Protocol},
+    config::{DynamicCert, Pattern, SiteTable},
     net::{channel::Channel, stream::Stream},
+    runtime::BlockingPool,
+    session::TlsInfo,
 };
 
 /// Terminates TLS for one listener.
 #[derive(Clone)]
-pub struct Terminator(TlsAcceptor);
+pub struct Terminator(Arc<Contexts>);
+
+/// The TLS contexts of one listener. Sites with the same settings share one.
+pub(super) struct Contexts {
+    /// The context for the handshakes that match no site.
+    pub fallback: Option<Arc<ServerContext>>,
+    /// The context of each site, in the order of the config.
+    pub by_site: Vec<Arc<ServerContext>>,
+    pub site_table: SiteTable,
+    /// The ACME certificates of all the contexts.
+    pub managed: Vec<CertificateSlot>,
+    pub verifies_clients: bool,
+}
+
+/// A handshake whose `ClientHello` has been read, and whose context has been chosen.
+pub struct PendingHandshake<'a> {
+    start: StartHandshake<Stream>,
+    context: &'a ServerContext,
+    handshake: Handshake,
+}
 
 impl Terminator {
-    pub(super) fn new(
-        listener: &config::Listener,
-        tls: &ListenerTls,
-        identities: Vec<Arc<Identity>>,
-        verifier: Option<ClientVerifier>,
-        scope: Scope,
-    ) -> Result<Self, rustls::Error> {
-        let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
-            .with_protocol_versions(&protocol_versions(tls.min_version, tls.max_version))?;
-        let builder = match verifier {
-            None => builder.with_no_client_auth(),
-            Some(verifier) => builder.with_client_cert_verifier(Arc::new(verifier)),
+    pub(super) fn new(contexts: Contexts) -> Self {
+        Self(Arc::new(contexts))
+    }
+
+    /// Returns the context for a handshake on the address `local`, or `None` if the handshake is
+    /// to be refused.
+    pub fn select(&self, server_name: Option<&str>, local: IpAddr) -> Option<&Arc<ServerContext>> {
+        let context = self.context_for(server_name.unwrap_or_default().as_bytes(), local)?;
+        if context.rejects_handshakes { None } else { Some(context) }
+    }
+
+    /// Reads the `ClientHello`. Returns `None` if the client was a certificate authority, which has
+    /// got the answer to its challenge. The caller must apply a timeout.
+    pub async fn read_hello(
+        &self,
+        stream: Stream,
+        local: IpAddr,
+    ) -> io::Result<Option<PendingHandshake<'_>>> {
+        let mut start = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+        let hello = start.client_hello();
+        if let Some(config) = self.acme_challenge(&hello) {
+            start.into_stream(Arc::new(config)).await?.shutdown().await?;
+            return Ok(None);
+        }
+        let Some(context) = self.select(hello.server_name(), local) else {
+            let message = match hello.server_name() {
+                Some(name) => format!("no site accepts the server name {name}"),
+                None => "no site accepts a client that sends no server name".to_owned(),
+            };
+            start.io.write_all(&UNRECOGNIZED_NAME_ALERT).await?;
+            return Err(io::Error::other(message));
         };
-        let mut config = builder.with_cert_resolver(Arc::new(CertificateResolver::new(identities)));
-        config.alpn_protocols = alpn_protocols(listener, tls);
-        resumption::enable(&mut config, scope, tls);
-        Ok(Self(Arc::new(config).into()))
+        let handshake = Handshake::new(context, UnixTime::now());
+        Ok(Some(PendingHandshake { start, context, handshake }))
     }
 
-    /// Makes the handshake with a client. The caller must apply a timeout.
-    pub async fn accept(&self, stream: Stream) -> io::Result<Channel> {
-        resumption::with_handshake_context(UnixTime::now(), self.0.accept(stream))
-            .await
-            .map(Channel::tls)
+    /// Checks that the client of a request meets the rules for client certificates of the site
+    /// that the request's host belongs to. `site` is that site's index.
+    #[inline]
+    pub fn check_client(
+        &self,
+        site: Option<usize>,
+        tls: Option<&TlsInfo>,
+        local: IpAddr,
+    ) -> Result<(), ClientRefusal> {
+        if !self.0.verifies_clients {
+            return Ok(());
+        }
+        let verifier = self.context_of(site).and_then(|context| context.client_verifier.as_ref());
+        let Some(verifier) = verifier else { return Ok(()) };
+        // A connection has no TLS if it was opened before a reload added that to its listener.
+        let tls = tls.ok_or(ClientRefusal::Misdirected)?;
+        if tls.client_rules.get() != Some(verifier.rules) {
+            // Either the handshake was for another site, or a reload has changed the rules since.
+            if let Some(name) = &tls.server_name {
+                let named =
+                    self.context_for(name, local).and_then(|own| own.client_verifier.as_ref());
+                if named.map(|other| other.rules) != Some(verifier.rules) {
+                    return Err(ClientRefusal::Misdirected);
+                }
+            }
+            verifier.verify_again(tls)?;
+        }
+        verifier.admit(tls.client_verify)
+    }
+
+    fn context_for(&self, server_name: &[u8], local: IpAddr) -> Option<&Arc<ServerContext>> {
+        let matches = |regex: &Pattern, name: &[u8]| matches!(regex.find(name), Ok(Some(_)));
+        self.context_of(self.0.site_table.find(server_name, local, matches))
+    }
+
+    fn context_of(&self, site: Option<usize>) -> Option<&Arc<ServerContext>> {
+        site.and_then(|index| self.0.by_site.get(index)).or(self.0.fallback.as_ref())
+    }
+
+    /// Returns the config that answers a TLS-ALPN-01 challenge, if `hello` asks for one of ours.
+    fn acme_challenge(&self, hello: &ClientHello<'_>) -> Option<ServerConfig> {
+        if self.0.managed.is_empty() || !hello.alpn()?.eq([ACME_TLS_ALPN]) {
+            return None;
+        }
+        let name = hello.server_name()?;
+        self.0.managed.iter().find_map(|slot| slot.load().as_ref()?.challenge_config(name))
     }
 }
 
-/// Returns the ALPN protocols that `listener` accepts, in order of preference.
-fn alpn_protocols(listener: &config::Listener, tls: &ListenerTls) -> Vec<Vec<u8>> {
-    let names: &[&str] = match listener.protocol {
-        Protocol::Http if listener.allows_http2() => &["h2", "http/1.1", "http/1.0"],
-        Protocol::Http => &["http/1.1", "http/1.0"],
-        Protocol::Dns => &["dot"],
-        _ => return tls.alpn.iter().flatten().map(|name| name.0.clone()).collect(),
-    };
-    names.iter().map(|name| name.as_bytes().to_vec()).collect()
-}
+impl<'a> PendingHandshake<'a> {
+    pub fn server_name(&self) -> Option<String> {
+        self.start.client_hello().server_name().map(str::to_owned)
+    }
 
-/// The certificates of one listener, indexed by the names that they are valid for.
-#[derive(Debug)]
-struct CertificateResolver {
-    all: Vec<Arc<Identity>>,
-    by_name: HashMap<String, Vec<Arc<Identity>>>,
-}
+    /// Returns the certificates whose paths the caller has to render for [`Self::load`].
+    pub fn dynamic_certificates(&self) -> &'a [DynamicCert] {
+        self.context.dynamic_certificates.as_ref().map_or(&[], |dynamic| &dynamic.templates)
+    }
 
-impl CertificateResolver {
-    fn new(all: Vec<Arc<Identity>>) -> Self {
-        let mut by_name = HashMap::<_, Vec<_>>::new();
-        for identity in &all {
-            for name in &identity.names {
-                by_name.entry(name.clone()).or_default().push(identity.clone());
+    /// Reads these certificates for the handshake. A file that does not exist is an error only if
+    /// the context has no certificate with a fixed path to fall back on.
+    pub async fn load(&self, paths: Vec<CertificatePaths>) -> io::Result<()> {
+        let Some(dynamic) = self.context.dynamic_certificates.clone() else { return Ok(()) };
+        let load = move || paths.iter().map(|paths| dynamic.load(paths)).collect::<Vec<_>>();
+        for loaded in BlockingPool::Disk.run(load).await? {
+            match loaded {
+                Ok(identity) => self.handshake.state().dynamic_certificates.push(identity),
+                Err(error)
+                    if error.kind() == io::ErrorKind::NotFound
+                        && !self.context.certificates.is_empty() => {}
+                Err(error) => return Err(error),
             }
         }
-        Self { all, by_name }
+        Ok(())
+    }
+
+    pub async fn complete(self) -> io::Result<(Channel, TlsInfo)> {
+        let Self { start, context, handshake } = self;
+        // rustls handles the `ClientHello` as soon as it has a config, so that is in the scope too.
+        let accept = async { start.into_stream(context.config.clone()).await };
+        let stream = match handshake.scope(accept).await {
+            Ok(stream) => stream,
+            Err(_) if context.certificates.awaits_acme() => {
+                return Err(io::Error::other("the certificate from ACME has not been issued yet"));
+            }
+            Err(error) => return Err(error),
+        };
+        let (_, tls) = stream.get_ref();
+        let info = handshake.finish(context, tls, tls.server_name());
+        Ok((Channel::tls(stream), info))
     }
 }
 
-impl ResolvesServerCert for CertificateResolver {
-    /// Tries the certificates that match the SNI name exactly, then those that match by wildcard,
-    /// then all of them. Returns the first whose key supports one of the client's signature
-    /// schemes.
-    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        if let [only] = &self.all[..] {
-            return Some(only.certified.clone());
-        }
-        let name = hello.server_name().unwrap_or_default().trim_end_matches('.');
-        let wildcard =
-            name.split_once('.').and_then(|(_, parent)| self.by_name.get(&format!("*.{parent}")));
-        let candidates =
-            [self.by_name.get(name), wildcard, Some(&self.all)].into_iter().flatten().flatten();
-        let mut keys = candidates.map(|identity| &identity.certified);
-        keys.find(|certified| certified.key.choose_scheme(hello.signature_schemes()).is_some())
-            .cloned()
-    }
-}
+/// A TLS record with the fatal alert `unrecognized_name` (RFC 6066, section 3).
+const UNRECOGNIZED_NAME_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 112];

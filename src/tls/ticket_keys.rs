@@ -6,15 +6,24 @@
 //! A ticket is the key's name, a random nonce, and the session sealed with AES-256-GCM-SIV
 //! (RFC 8452). That cipher stays safe when many tickets share a key and their nonces are random.
 
-use std::sync::{PoisonError, RwLock};
+use std::{
+    fmt,
+    sync::{PoisonError, RwLock},
+};
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use rustls::{pki_types::UnixTime, server::ProducesTickets};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha512};
 
-/// Encrypts and decrypts tickets with the keys of the whole process.
+/// Encrypts and decrypts tickets.
 #[derive(Debug)]
-pub struct Ticketer;
+pub enum Ticketer {
+    /// It uses the random keys of the whole process.
+    Rotating,
+    /// It uses the keys from `session_ticket_keys`. The first encrypts, and all of them decrypt.
+    Shared(Vec<Key>),
+}
 
 /// The key for new tickets, and the one before it. The fields are part of the handover format.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -26,9 +35,9 @@ pub struct TicketKeys {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Key {
+pub struct Key {
     name: [u8; NAME_LENGTH],
-    secret: [u8; 32],
+    secret: [u8; SECRET_LENGTH],
 }
 
 impl TicketKeys {
@@ -70,25 +79,11 @@ impl TicketKeys {
     }
 
     fn seal(&self, session: &[u8]) -> Option<Vec<u8>> {
-        let Key { name, .. } = self.current;
-        let nonce = random()?;
-        let mut sealed = session.to_vec();
-        let cipher = self.current.cipher()?;
-        let unique = Nonce::assume_unique_for_key(nonce);
-        cipher.seal_in_place_append_tag(unique, Aad::from(name), &mut sealed).ok()?;
-        Some([&name[..], &nonce, &sealed].concat())
+        self.current.seal(session)
     }
 
     fn open(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        let (name, rest) = ticket.split_first_chunk::<NAME_LENGTH>()?;
-        let (&nonce, sealed) = rest.split_first_chunk::<NONCE_LEN>()?;
-        let mut keys = std::iter::once(self.current).chain(self.previous);
-        let cipher = keys.find(|key| key.name == *name)?.cipher()?;
-        let mut session = sealed.to_vec();
-        let nonce = Nonce::assume_unique_for_key(nonce);
-        let length = cipher.open_in_place(nonce, Aad::from(name), &mut session).ok()?.len();
-        session.truncate(length);
-        Some(session)
+        self.current.open(ticket).or_else(|| self.previous?.open(ticket))
     }
 }
 
@@ -98,25 +93,69 @@ impl ProducesTickets for Ticketer {
     }
 
     fn lifetime(&self) -> u32 {
-        2 * ROTATION
+        match self {
+            Self::Rotating => 2 * ROTATION,
+            Self::Shared(_) => MAX_TICKET_LIFETIME,
+        }
     }
 
     fn encrypt(&self, session: &[u8]) -> Option<Vec<u8>> {
-        TicketKeys::current()?.seal(session)
+        match self {
+            Self::Rotating => TicketKeys::current()?.seal(session),
+            Self::Shared(keys) => keys.first()?.seal(session),
+        }
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        TicketKeys::current()?.open(ticket)
+        match self {
+            Self::Rotating => TicketKeys::current()?.open(ticket),
+            Self::Shared(keys) => keys.iter().find_map(|key| key.open(ticket)),
+        }
     }
 }
 
 impl Key {
+    /// Derives a key from the random bytes in a file. Returns `None` if there are too few.
+    pub fn from_file(file: &[u8]) -> Option<Self> {
+        if file.len() < SECRET_LENGTH {
+            return None;
+        }
+        let hash = Sha512::digest(file);
+        let (&name, rest) = hash.split_first_chunk()?;
+        Some(Self { name, secret: *rest.first_chunk()? })
+    }
+
+    fn seal(&self, session: &[u8]) -> Option<Vec<u8>> {
+        let nonce = random()?;
+        let mut sealed = session.to_vec();
+        let unique = Nonce::assume_unique_for_key(nonce);
+        self.cipher()?.seal_in_place_append_tag(unique, Aad::from(self.name), &mut sealed).ok()?;
+        Some([&self.name[..], &nonce, &sealed].concat())
+    }
+
+    fn open(&self, ticket: &[u8]) -> Option<Vec<u8>> {
+        let (&nonce, sealed) = ticket.strip_prefix(&self.name)?.split_first_chunk::<NONCE_LEN>()?;
+        let mut session = sealed.to_vec();
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let length =
+            self.cipher()?.open_in_place(nonce, Aad::from(self.name), &mut session).ok()?.len();
+        session.truncate(length);
+        Some(session)
+    }
+
     fn generate() -> Option<Self> {
         Some(Self { name: random()?, secret: random()? })
     }
 
     fn cipher(&self) -> Option<LessSafeKey> {
         UnboundKey::new(&AES_256_GCM_SIV, &self.secret).ok().map(LessSafeKey::new)
+    }
+}
+
+/// This leaves out the secret.
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Key").field("name", &self.name).finish_non_exhaustive()
     }
 }
 
@@ -132,6 +171,11 @@ static KEYS: RwLock<Option<TicketKeys>> = RwLock::new(None);
 /// key exposes the TLS 1.2 sessions of that time, and a shorter time would cause more full
 /// handshakes.
 const ROTATION: u32 = 6 * 60 * 60;
+
+/// The longest lifetime that a ticket may announce, in seconds (RFC 8446, section 4.6.1).
+const MAX_TICKET_LIFETIME: u32 = 7 * 24 * 60 * 60;
+
+const SECRET_LENGTH: usize = 32;
 
 /// The length of a key's name, as RFC 5077 recommends it.
 const NAME_LENGTH: usize = 16;

@@ -2,10 +2,18 @@
 //!
 //! A CA certificate in the file is trusted for what it has signed, within its validity period and
 //! its constraints. Any other certificate in the file is pinned: it is trusted only as a peer's own
-//! leaf. webpki builds and verifies the path, and [`constraints`] adds the checks that it leaves
-//! out.
+//! leaf.
+//!
+//! webpki builds and verifies the path. If it finds none, or if there are revocation lists, AWS-LC
+//! does, which also takes what webpki cannot parse: X.509 version 1, critical certificate policies
+//! and more. Either way, [`constraints`] adds the checks that they leave out.
 
-use std::{cell::Cell, collections::HashSet, iter::successors, sync::Arc};
+use std::{
+    cell::Cell,
+    collections::HashSet,
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use rustls::{
     CertificateError, OtherError,
@@ -15,9 +23,11 @@ use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity, VerifiedPath};
 use x509_parser::prelude::X509Certificate;
 
 use super::{
-    PROVIDER,
-    constraints::{self, Purpose, Violation},
+    constraints::{self, Violation},
+    pem::PemError,
+    provider::PROVIDER,
 };
+use crate::sys::aws_lc::{Certificate, CertificateStore, Purpose, VerifyError};
 
 /// The certificates of one CA file, sorted by the role that each can have in a chain.
 #[derive(Debug)]
@@ -25,13 +35,15 @@ pub struct TrustStore {
     /// The certificates that are trusted when a peer presents them as its own.
     pinned: HashSet<Vec<u8>>,
     anchors: Vec<TrustAnchor<'static>>,
-    /// For each of `anchors`: its full certificate, followed by those of its issuers that are in
-    /// the file.
-    anchor_chains: Vec<Vec<CertificateDer<'static>>>,
+    /// The full certificate of each of `anchors`.
+    anchor_certificates: Vec<CertificateDer<'static>>,
     /// CA certificates that are not anchors. They must chain to an anchor, so its constraints apply
     /// to them too.
     intermediates: Vec<CertificateDer<'static>>,
     chain_end: ChainEnd,
+    /// The anchors as AWS-LC holds them. Most configs never need this.
+    aws_lc_store: OnceLock<Option<CertificateStore>>,
+    has_revocation_lists: bool,
 }
 
 /// Where a peer's chain may end.
@@ -55,6 +67,15 @@ pub struct Policy {
     pub purpose: Purpose,
     /// The maximum number of intermediate certificates.
     pub depth: Option<u32>,
+    /// Whether to refuse what only OpenSSL's looser rules accept.
+    pub is_strict: bool,
+}
+
+/// Why a chain is not trusted.
+#[derive(Clone, Copy)]
+pub enum ChainError {
+    Path(VerifyError),
+    Violation(Violation),
 }
 
 /// The earliest expiry of any certificate in a verified chain, as a Unix time in seconds.
@@ -63,6 +84,7 @@ pub struct NotAfter(pub i64);
 
 impl NotAfter {
     pub const NEVER: Self = Self(i64::MAX);
+    pub const PASSED: Self = Self(i64::MIN);
 
     pub fn has_passed(self, now: UnixTime) -> bool {
         now.as_secs().cast_signed() > self.0
@@ -79,9 +101,11 @@ impl TrustStore {
         let mut store = Self {
             pinned: HashSet::new(),
             anchors: Vec::new(),
-            anchor_chains: Vec::new(),
+            anchor_certificates: Vec::new(),
             intermediates: Vec::new(),
             chain_end,
+            aws_lc_store: OnceLock::new(),
+            has_revocation_lists: false,
         };
         let mut authorities = Vec::new();
         for der in certificates {
@@ -95,17 +119,32 @@ impl TrustStore {
         }
         for authority in &authorities {
             let der = CertificateDer::from(authority.as_raw().to_vec());
-            let Some(chain) = anchor_chain(authority, &authorities, chain_end) else {
+            let has_issuer_in_file =
+                || authorities.iter().any(|issuer| has_signed(issuer, authority));
+            let is_anchor = constraints::is_self_issued(authority)
+                || (chain_end == ChainEnd::AnyTrusted && !has_issuer_in_file());
+            if !is_anchor {
                 store.intermediates.push(der);
-                continue;
-            };
-            if let Ok(anchor) = webpki::anchor_from_trusted_cert(&der) {
+            } else if let Ok(anchor) = webpki::anchor_from_trusted_cert(&der) {
                 store.anchors.push(anchor.to_owned());
-                let chain = chain.iter().map(|issuer| issuer.as_raw().to_vec().into());
-                store.anchor_chains.push(chain.collect());
+                store.anchor_certificates.push(der);
             }
         }
         store
+    }
+
+    /// Adds revocation lists in DER. Every certificate below an anchor then needs one from its
+    /// issuer, as in nginx.
+    pub fn with_revocation_lists(self, lists: &[Vec<u8>]) -> Result<Self, PemError> {
+        let mut store = self.new_aws_lc_store().ok_or(PemError::Damaged)?;
+        if !lists.iter().all(|list| store.add_revocation_list(list)) {
+            return Err(PemError::Damaged);
+        }
+        Ok(Self { aws_lc_store: Some(store).into(), has_revocation_lists: true, ..self })
+    }
+
+    pub fn is_pinned(&self, leaf: &CertificateDer<'_>) -> bool {
+        self.pinned.contains(leaf.as_ref())
     }
 
     /// Verifies a peer's chain, but not the name in it. `sent` are the certificates that came after
@@ -116,20 +155,46 @@ impl TrustStore {
         sent: &[CertificateDer<'_>],
         policy: Policy,
         now: UnixTime,
-    ) -> Result<NotAfter, CertificateError> {
+    ) -> Result<NotAfter, ChainError> {
         let seconds = now.as_secs().cast_signed();
-        let parsed_leaf = constraints::parse(leaf)?;
-        constraints::check_leaf_usage(&parsed_leaf, policy.purpose)?;
-        if self.pinned.contains(leaf.as_ref()) {
-            constraints::check_trusted(&parsed_leaf, policy.purpose, seconds)?;
-            return Ok(NotAfter::of(&parsed_leaf));
+        let parsed = constraints::parse(leaf)?;
+        constraints::check_leaf_usage(&parsed, policy.purpose)?;
+        // A pinned certificate that has an issuer can be revoked by it.
+        let is_revocable = self.has_revocation_lists && !constraints::is_self_issued(&parsed);
+        if self.is_pinned(leaf) && !is_revocable {
+            constraints::check_trusted(&parsed, policy.purpose, seconds)?;
+            return Ok(NotAfter::of(&parsed));
         }
+        let candidates: Vec<_> =
+            self.intermediates.iter().chain(sent).map(|der| der.as_ref().into()).collect();
+        if !self.has_revocation_lists
+            && let Some(result) = self.verify_by_webpki(&parsed, &candidates, policy, now)
+        {
+            return Ok(result?);
+        }
+        self.verify_by_aws_lc(&parsed, &candidates, policy, seconds)
+    }
 
-        // webpki offers candidate paths until one passes. This keeps our result for the last one,
-        // because webpki's own error type cannot carry it.
+    /// Returns `None` if webpki finds no path from `leaf` through `candidates` to an anchor.
+    fn verify_by_webpki(
+        &self,
+        leaf: &X509Certificate<'_>,
+        candidates: &[CertificateDer<'_>],
+        policy: Policy,
+        now: UnixTime,
+    ) -> Option<Result<NotAfter, Violation>> {
+        // webpki offers paths until one passes. This keeps our result for the last one, because
+        // webpki's own error type cannot carry it.
         let checked = Cell::new(None);
         let check = |path: &VerifiedPath<'_>| {
-            let result = self.check_path(path, &parsed_leaf, policy, seconds);
+            // A renewed root may differ from the old one only in its dates, which an anchor does
+            // not have. So anchors are compared by pointer.
+            let index = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
+            let anchor = &self.anchor_certificates[index.ok_or(webpki::Error::UnknownIssuer)?];
+            let mut issuers: Vec<_> =
+                path.intermediate_certificates().map(webpki::Cert::der).collect();
+            issuers.push(anchor.as_ref().into());
+            let result = self.check_path(leaf, &issuers, policy, now.as_secs().cast_signed());
             checked.set(Some(result));
             if result.is_ok() { Ok(()) } else { Err(webpki::Error::UnknownIssuer) }
         };
@@ -137,46 +202,86 @@ impl TrustStore {
             Purpose::Client => KeyUsage::client_auth(),
             Purpose::Server => KeyUsage::server_auth(),
         };
-        let issuers: Vec<_> =
-            self.intermediates.iter().chain(sent).map(|der| der.as_ref().into()).collect();
-        let end_entity = EndEntityCert::try_from(leaf).map_err(certificate_error)?;
+        let der = CertificateDer::from(leaf.as_raw());
+        let end_entity = EndEntityCert::try_from(&der).ok()?;
+        let algorithms = PROVIDER.signature_verification_algorithms.all;
         let path = end_entity.verify_for_usage(
-            PROVIDER.signature_verification_algorithms.all,
+            algorithms,
             &self.anchors,
-            &issuers,
+            candidates,
             now,
             usage,
             None,
             Some(&check),
         );
-        match (path, checked.get()) {
-            (_, Some(Err(violation))) => Err(violation.into()),
-            (Ok(_), Some(Ok(not_after))) => Ok(not_after),
-            (Ok(_), None) => Err(CertificateError::UnknownIssuer),
-            (Err(error), _) => Err(certificate_error(error)),
-        }
+        checked.get().filter(|result| result.is_ok() == path.is_ok())
     }
 
-    /// Applies our own checks to a path that webpki has verified, and returns when it expires.
+    fn verify_by_aws_lc(
+        &self,
+        leaf: &X509Certificate<'_>,
+        candidates: &[CertificateDer<'_>],
+        policy: Policy,
+        now: i64,
+    ) -> Result<NotAfter, ChainError> {
+        let build_path = || {
+            let store = self.aws_lc_store.get_or_init(|| self.new_aws_lc_store()).as_ref()?;
+            let candidates: Vec<_> =
+                candidates.iter().filter_map(|der| Certificate::from_der(der)).collect();
+            let depth = policy.depth.unwrap_or(0).max(MAX_INTERMEDIATES);
+            store.verify(
+                &Certificate::from_der(leaf.as_raw())?,
+                &candidates,
+                policy.purpose,
+                depth,
+                now,
+            )
+        };
+        let mut path = build_path().ok_or(Violation::MalformedExtension)?;
+        // An anchor is trusted as it is, and its own issuer may not even be known.
+        let top = path.certificates.len().saturating_sub(1);
+        path.errors.retain(|&error| error != (top, VerifyError::NO_REVOCATION_LIST));
+        // `optional_no_ca` overlooks an unknown issuer, so any other error has to be reported first.
+        let errors = path.errors.iter().map(|&(_, error)| error);
+        if let Some(worst) = errors.min_by_key(|error| error.is_unknown_issuer()) {
+            return Err(ChainError::Path(worst));
+        }
+
+        if policy.is_strict && leaf.is_ca() {
+            return Err(Violation::AuthorityUsedAsLeaf.into());
+        }
+        for pair in path.certificates.windows(2) {
+            constraints::check_strength(
+                &constraints::parse(&pair[0])?,
+                &constraints::parse(&pair[1])?,
+            )?;
+        }
+        let issuers: Vec<_> =
+            path.certificates.into_iter().skip(1).map(CertificateDer::from).collect();
+        Ok(self.check_path(leaf, &issuers, policy, now)?)
+    }
+
+    fn new_aws_lc_store(&self) -> Option<CertificateStore> {
+        let mut store = CertificateStore::new()?;
+        for anchor in self.anchor_certificates.iter().filter_map(|der| Certificate::from_der(der)) {
+            store.add_anchor(&anchor);
+        }
+        Some(store)
+    }
+
+    /// Applies our own checks to a path that has been verified, and returns when it expires.
     fn check_path(
         &self,
-        path: &VerifiedPath<'_>,
         leaf: &X509Certificate<'_>,
+        issuers: &[CertificateDer<'_>],
         policy: Policy,
         now: i64,
     ) -> Result<NotAfter, Violation> {
-        // A renewed root may differ from the old one only in its dates, which an anchor does not
-        // have. So anchors are compared by pointer.
-        let index = self.anchors.iter().position(|anchor| std::ptr::eq(anchor, path.anchor()));
-        let index = index.ok_or(Violation::IssuerMayNotSignCertificates)?;
-        let mut ders: Vec<_> = path.intermediate_certificates().map(webpki::Cert::der).collect();
-        ders.extend(self.anchor_chains[index].iter().map(|der| CertificateDer::from(der.as_ref())));
-        if policy.depth.is_some_and(|depth| self.depth_of(&ders) > depth as usize) {
+        if policy.depth.is_some_and(|depth| self.depth_of(issuers) > depth as usize) {
             return Err(Violation::ChainTooLong);
         }
-
         let issuers: Vec<_> =
-            ders.iter().map(|der| constraints::parse(der)).collect::<Result<_, _>>()?;
+            issuers.iter().map(|der| constraints::parse(der)).collect::<Result<_, _>>()?;
         let mut not_after = NotAfter::of(leaf);
         for (position, issuer) in issuers.iter().enumerate() {
             if !constraints::is_authority(issuer) {
@@ -202,40 +307,6 @@ impl TrustStore {
     }
 }
 
-/// Decides whether `authority` is a trust anchor. If so, returns it followed by its issuers among
-/// `all`, the CA certificates of the same file. Returns `None` if it is to be an intermediate.
-fn anchor_chain<'a>(
-    authority: &'a X509Certificate<'a>,
-    all: &'a [X509Certificate<'a>],
-    chain_end: ChainEnd,
-) -> Option<Vec<&'a X509Certificate<'a>>> {
-    let issuer_of = |certificate: &&X509Certificate<'_>| {
-        if constraints::is_self_issued(certificate) {
-            return None;
-        }
-        let issuers = all.iter().filter(|issuer| has_signed(issuer, certificate));
-        issuers.max_by_key(|issuer| NotAfter::of(issuer))
-    };
-    let chain: Vec<_> = successors(Some(authority), issuer_of).take(LONGEST_ANCHOR_CHAIN).collect();
-    if chain_end == ChainEnd::Root && !constraints::is_self_issued(chain.last()?) {
-        return None;
-    }
-    if chain.len() == 1 {
-        return Some(chain);
-    }
-    // webpki rejects some intermediates that OpenSSL accepts, such as one with critical certificate
-    // policies. It does accept them as anchors, but then ignores the name constraints of their
-    // issuers. So they become anchors only if there are no such constraints.
-    let is_refused = EndEntityCert::try_from(&CertificateDer::from(authority.as_raw())).is_err();
-    let is_unconstrained =
-        chain[1..].iter().all(|issuer| matches!(issuer.name_constraints(), Ok(None)));
-    (is_refused && is_unconstrained).then_some(chain)
-}
-
-/// webpki builds no path with more issuers than this. The limit also ends the cycle that CAs form
-/// when they have cross-signed each other.
-const LONGEST_ANCHOR_CHAIN: usize = 7;
-
 fn has_signed(issuer: &X509Certificate<'_>, certificate: &X509Certificate<'_>) -> bool {
     if issuer.subject().as_raw() != certificate.issuer().as_raw() {
         return false;
@@ -248,27 +319,52 @@ fn has_signed(issuer: &X509Certificate<'_>, certificate: &X509Certificate<'_>) -
     algorithms.any(|algorithm| key.verify_signature(*algorithm, message, signature).is_ok())
 }
 
-impl From<Violation> for CertificateError {
-    fn from(violation: Violation) -> Self {
-        Self::Other(OtherError(Arc::new(violation)))
+impl ChainError {
+    /// Returns whether the only fault is that the chain leads to no certificate of the CA file.
+    pub fn is_unknown_issuer(self) -> bool {
+        matches!(self, Self::Path(error) if error.is_unknown_issuer())
+    }
+
+    pub fn message(self) -> &'static str {
+        match self {
+            Self::Path(error) => error.message(),
+            Self::Violation(violation) => violation.message(),
+        }
     }
 }
 
-/// Converts a webpki error, because rustls keeps its own conversion private. The variant matters:
-/// rustls uses it to choose the alert that the peer gets.
-fn certificate_error(error: webpki::Error) -> CertificateError {
-    use webpki::Error;
-    match error {
-        Error::BadDer | Error::BadDerTime | Error::TrailingData(_) => CertificateError::BadEncoding,
-        Error::CertNotValidYet { time, not_before } => {
-            CertificateError::NotValidYetContext { time, not_before }
-        }
-        Error::CertExpired { time, not_after } => {
-            CertificateError::ExpiredContext { time, not_after }
-        }
-        Error::UnknownIssuer => CertificateError::UnknownIssuer,
-        Error::InvalidSignatureForPublicKey => CertificateError::BadSignature,
-        Error::RequiredEkuNotFoundContext(_) => CertificateError::InvalidPurpose,
-        other => CertificateError::Other(OtherError(Arc::new(other))),
+impl fmt::Display for ChainError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.message())
     }
 }
+
+/// rustls prints an error that it does not know with `Debug`.
+impl fmt::Debug for ChainError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for ChainError {}
+
+impl From<Violation> for ChainError {
+    fn from(violation: Violation) -> Self {
+        Self::Violation(violation)
+    }
+}
+
+/// The variant matters, because rustls uses it to choose the alert that the peer gets.
+impl From<ChainError> for rustls::Error {
+    fn from(error: ChainError) -> Self {
+        Self::InvalidCertificate(match error {
+            ChainError::Path(VerifyError::EXPIRED) => CertificateError::Expired,
+            ChainError::Path(VerifyError::REVOKED) => CertificateError::Revoked,
+            _ if error.is_unknown_issuer() => CertificateError::UnknownIssuer,
+            _ => CertificateError::Other(OtherError(Arc::new(error))),
+        })
+    }
+}
+
+/// webpki builds no path with more intermediates than this.
+const MAX_INTERMEDIATES: u32 = 6;

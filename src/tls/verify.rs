@@ -1,4 +1,4 @@
-//! The verifiers that rustls calls with the certificate of a client or an upstream.
+//! The verifiers that rustls calls with the certificate of an upstream.
 
 use std::sync::{
     Arc,
@@ -6,108 +6,20 @@ use std::sync::{
 };
 
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, SignatureScheme,
+    CertificateError, DigitallySignedStruct, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_name,
     },
-    crypto::{verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, ServerName, UnixTime},
-    server::{
-        ParsedCertificate,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
+    server::ParsedCertificate,
 };
 
 use super::{
-    PROVIDER,
-    constraints::{self, Purpose},
-    resumption,
-    trust::{ChainEnd, NotAfter, Policy, TrustStore},
+    constraints, signature,
+    trust::{NotAfter, Policy, TrustStore},
 };
-use crate::config::{Bounded, ClientAuth, ListenerTls};
-
-/// Verifies client certificates, for mutual TLS.
-#[derive(Debug)]
-pub struct ClientVerifier {
-    trust: TrustStore,
-    policy: Policy,
-    is_mandatory: bool,
-    /// The CA names in the certificate request, by which clients choose their certificate.
-    authority_names: Vec<DistinguishedName>,
-}
-
-impl ClientVerifier {
-    /// Trusts the certificates of both lists, but sends clients only the names in `advertised`.
-    pub fn new(
-        tls: &ListenerTls,
-        advertised: &[CertificateDer<'static>],
-        unadvertised: &[CertificateDer<'static>],
-    ) -> Self {
-        let chain_end = ChainEnd::from_setting(tls.client_partial_chain.unwrap_or(true));
-        let parsed = advertised.iter().filter_map(|der| constraints::parse(der).ok());
-        let authority_names = parsed.map(|ca| ca.subject().as_raw().to_vec().into()).collect();
-        Self {
-            trust: TrustStore::new(&[advertised, unadvertised].concat(), chain_end),
-            policy: Policy { purpose: Purpose::Client, depth: tls.client_depth.map(Bounded::get) },
-            is_mandatory: tls.client_auth != Some(ClientAuth::Optional),
-            authority_names,
-        }
-    }
-}
-
-impl ClientCertVerifier for ClientVerifier {
-    fn verify_client_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        issuers: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        let not_after = self.trust.verify(leaf, issuers, self.policy, now)?;
-        resumption::limit_session_lifetime(not_after);
-        Ok(ClientCertVerified::assertion())
-    }
-
-    fn client_auth_mandatory(&self) -> bool {
-        self.is_mandatory
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &self.authority_names
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(
-            message,
-            leaf,
-            signature,
-            &PROVIDER.signature_verification_algorithms,
-        )
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(
-            message,
-            leaf,
-            signature,
-            &PROVIDER.signature_verification_algorithms,
-        )
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER.signature_verification_algorithms.supported_schemes()
-    }
-}
+use crate::{config::TlsVersion, sys::aws_lc::Certificate};
 
 /// Verifies the certificate chain and the name of an upstream.
 #[derive(Debug)]
@@ -119,18 +31,40 @@ pub struct UpstreamVerifier {
 }
 
 impl UpstreamVerifier {
-    pub fn new(trust: Arc<TrustStore>, depth: Option<u32>) -> Self {
-        let policy = Policy { purpose: Purpose::Server, depth };
+    pub fn new(trust: Arc<TrustStore>, policy: Policy) -> Self {
         Self { trust, policy, first_expiry: NotAfter::NEVER.0.into() }
     }
 
     /// Returns a verifier with the same rules that has not accepted any chain yet.
     pub fn renewed(&self) -> Self {
-        Self::new(self.trust.clone(), self.policy.depth)
+        Self::new(self.trust.clone(), self.policy)
     }
 
     pub fn first_expiry(&self) -> NotAfter {
         NotAfter(self.first_expiry.load(Ordering::Relaxed))
+    }
+
+    fn verify_name(
+        &self,
+        leaf: &CertificateDer<'_>,
+        name: &ServerName<'_>,
+    ) -> Result<(), rustls::Error> {
+        let by_webpki =
+            ParsedCertificate::try_from(leaf).map(|parsed| verify_server_name(&parsed, name));
+        if matches!(by_webpki, Ok(Ok(()))) {
+            return Ok(());
+        }
+        // No authority vouches for the names in a pinned certificate, so its common name is as good
+        // as any other.
+        let may_use_common_name = !self.policy.is_strict || self.trust.is_pinned(leaf);
+        let has_alternative_names = constraints::parse(leaf)
+            .is_ok_and(|parsed| matches!(parsed.subject_alternative_name(), Ok(Some(_))));
+        if (may_use_common_name || has_alternative_names)
+            && Certificate::from_der(leaf).is_some_and(|parsed| parsed.is_for_host(&name.to_str()))
+        {
+            return Ok(());
+        }
+        by_webpki.unwrap_or(Err(CertificateError::NotValidForName.into()))
     }
 }
 
@@ -144,7 +78,7 @@ impl ServerCertVerifier for UpstreamVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let not_after = self.trust.verify(leaf, issuers, self.policy, now)?;
-        verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+        self.verify_name(leaf, name)?;
         self.first_expiry.fetch_min(not_after.0, Ordering::Relaxed);
         Ok(ServerCertVerified::assertion())
     }
@@ -153,39 +87,28 @@ impl ServerCertVerifier for UpstreamVerifier {
         &self,
         message: &[u8],
         leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(
-            message,
-            leaf,
-            signature,
-            &PROVIDER.signature_verification_algorithms,
-        )
+        signature::verify(TlsVersion::Tls12, message, leaf, signed)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
         leaf: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
+        signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(
-            message,
-            leaf,
-            signature,
-            &PROVIDER.signature_verification_algorithms,
-        )
+        signature::verify(TlsVersion::Tls13, message, leaf, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER.signature_verification_algorithms.supported_schemes()
+        signature::schemes()
     }
 }
 
 /// The verifier for `verify = false`, which accepts everything.
 ///
-/// It skips the handshake signature too. A signature by an unverified key proves nothing, and
-/// checking it would reject the X.509 version 1 certificates that such upstreams often have.
+/// It skips the handshake signature too, since a signature by an unverified key proves nothing.
 #[derive(Debug)]
 pub struct Unverified;
 
@@ -220,6 +143,6 @@ impl ServerCertVerifier for Unverified {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        PROVIDER.signature_verification_algorithms.supported_schemes()
+        signature::schemes()
     }
 }

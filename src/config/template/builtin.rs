@@ -94,6 +94,7 @@ pub enum UnreservedBuiltin {
     BodyLength,
     CacheStatus,
     SliceRange,
+    Tls(TlsVariable),
 }
 
 impl UnreservedBuiltin {
@@ -102,8 +103,64 @@ impl UnreservedBuiltin {
             "body_length" => Some(Self::BodyLength),
             "cache_status" => Some(Self::CacheStatus),
             "slice_range" => Some(Self::SliceRange),
-            _ => None,
+            _ => TlsVariable::named(name).map(Self::Tls),
         }
+    }
+}
+
+/// The `$tls_*` variables whose names are not reserved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TlsVariable {
+    Group,
+    OfferedCiphers,
+    OfferedGroups,
+    OfferedSignatureSchemes,
+    SessionId,
+    SignatureScheme,
+    ClientSignatureScheme,
+    ClientVerify,
+    ClientPem,
+    ClientPemOneLine,
+    ClientSubjectLegacy,
+    ClientIssuerLegacy,
+    ClientNotBefore,
+    ClientNotAfter,
+    ClientDaysLeft,
+}
+
+impl TlsVariable {
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name.strip_prefix("tls_")? {
+            "group" => Self::Group,
+            "offered_ciphers" => Self::OfferedCiphers,
+            "offered_groups" => Self::OfferedGroups,
+            "offered_signature_schemes" => Self::OfferedSignatureSchemes,
+            "session_id" => Self::SessionId,
+            "signature_scheme" => Self::SignatureScheme,
+            "client_signature_scheme" => Self::ClientSignatureScheme,
+            "client_verify" => Self::ClientVerify,
+            "client_pem" => Self::ClientPem,
+            "client_pem_one_line" => Self::ClientPemOneLine,
+            "client_subject_legacy" => Self::ClientSubjectLegacy,
+            "client_issuer_legacy" => Self::ClientIssuerLegacy,
+            "client_not_before" => Self::ClientNotBefore,
+            "client_not_after" => Self::ClientNotAfter,
+            "client_days_left" => Self::ClientDaysLeft,
+            _ => return None,
+        })
+    }
+
+    /// Returns whether the value is known only if it was recorded during the handshake.
+    pub fn is_handshake_detail(self) -> bool {
+        matches!(
+            self,
+            Self::OfferedCiphers
+                | Self::OfferedGroups
+                | Self::OfferedSignatureSchemes
+                | Self::SessionId
+                | Self::SignatureScheme
+                | Self::ClientSignatureScheme
+        )
     }
 }
 

@@ -5,15 +5,15 @@ use serde::{Serialize, Serializer};
 use toml::Value;
 
 use crate::config::{
-    AccessLog, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth, BodyType, BufferBody,
-    BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet, Compression, ConfigDuration,
-    Cors, DomainName, DropOddHeaders, Expires, Files, FixedAnswer, HashOn, HeaderMatch,
-    HostPattern, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing,
-    MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration, OneOrMany, OrFalse,
-    OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource, RecordType, Redirect,
-    Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Template,
-    Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath, http::HostHeader,
-    root::Version, variable::VariableDefinition,
+    AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth,
+    BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet,
+    Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, Expires, Files, FixedAnswer,
+    HashOn, HeaderMatch, HostPattern, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen,
+    ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration,
+    OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource,
+    RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status,
+    StatusRange, Template, Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath,
+    http::HostHeader, root::Version, variable::VariableDefinition,
 };
 
 /// Implements `Serialize` for each type, as the value that its closure returns.
@@ -165,6 +165,7 @@ macro_rules! shorthands {
 
 shorthands! {
     AccessLog: |log| log.format?;
+    AcmeCertificate: |acme| acme.hosts.first().map_or(true.into(), |host| Value::from(&*host.0));
     AnswerCache: |_| true;
     AuthRequest: |auth| &auth.to;
     BasicAuth: |auth| &auth.file;

@@ -41,7 +41,7 @@ const fn key<T, S>(
 }
 
 pub const LISTENER_KEYS: &[ScopedKey<Listener, Protocol>] = &[
-    key("site", &[Http], |listener| !listener.sites.is_empty()),
+    key("site", &[Tcp, Http, Dns], |listener| !listener.sites.is_empty()),
     key("defaults", &[Http], |listener| listener.defaults.is_some()),
     key("read_tls_hello", &[Tcp], |listener| listener.read_tls_hello.is_some()),
     key("half_close", &[Tcp], |listener| listener.half_close.is_some()),

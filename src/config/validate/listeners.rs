@@ -7,10 +7,7 @@ use super::{
     Validator,
     key_scope::{LISTENER_KEYS, out_of_scope},
 };
-use crate::config::{
-    ForwardingHeaders, KeyPath, Listener, ListenerTls, Name, Protocol, Spread, TlsVersion,
-    Transport,
-};
+use crate::config::{ForwardingHeaders, KeyPath, Listener, Name, Protocol, Spread, Transport};
 
 impl Validator<'_> {
     pub(super) fn listeners(&mut self) {
@@ -34,9 +31,7 @@ impl Validator<'_> {
             }
             self.datagram_settings(&path, listener);
             self.stream_settings(&path, listener);
-            if let Some(tls) = &listener.tls {
-                self.listener_tls(&path.key("tls"), tls, listener.protocol);
-            }
+            self.tls_blocks(&path, listener);
             self.rule_blocks(&path, listener);
             self.dns_routes(&path, listener);
             self.no_loop(&path, listener, &local_upstreams);
@@ -49,7 +44,7 @@ impl Validator<'_> {
         let Some(upstreams) = &listener.upstreams else {
             let has_destination = rules.has_action()
                 || !listener.routes.is_empty()
-                || !listener.sites.is_empty()
+                || (!listener.sites.is_empty() && listener.protocol == Protocol::Http)
                 || !rules.steps().is_empty();
             if !has_destination {
                 self.reject(path.clone(), "a listener needs `pool` or `upstreams`");
@@ -98,46 +93,6 @@ impl Validator<'_> {
                 path.key("proxy_protocol_trusted"),
                 "`proxy_protocol_trusted` needs `proxy_protocol_from`: \
                  the peers that send a PROXY header",
-            );
-        }
-    }
-
-    fn listener_tls(&mut self, path: &KeyPath, tls: &ListenerTls, protocol: Protocol) {
-        if tls.cert.is_none() && (tls.certificates.is_empty() || tls.key.is_some()) {
-            self.reject(path.clone(), "`tls` needs `cert`: a PEM file with the certificate chain");
-        }
-        for (key, is_set) in [
-            ("client_auth", tls.client_auth.is_some()),
-            ("client_depth", tls.client_depth.is_some()),
-            ("client_partial_chain", tls.client_partial_chain.is_some()),
-        ] {
-            if is_set && !tls.verifies_clients() {
-                let message = format!(
-                    "`{key}` needs `client_ca`: a PEM file with the CAs of client certificates"
-                );
-                self.reject(path.key(key), message);
-            }
-        }
-        self.tls_versions(path, tls.min_version, tls.max_version);
-        if tls.alpn.is_some() && protocol != Protocol::Tcp {
-            self.reject(
-                path.key("alpn"),
-                "`alpn` needs protocol `tcp`; remove it, since other listeners offer \
-                 the protocols that they speak",
-            );
-        }
-    }
-
-    pub(super) fn tls_versions(
-        &mut self,
-        path: &KeyPath,
-        min: Option<TlsVersion>,
-        max: Option<TlsVersion>,
-    ) {
-        if TlsVersion::is_empty_range(min, max) {
-            self.reject(
-                path.key("max_version"),
-                "`max_version` is below `min_version`, so no TLS version is left; change one of them",
             );
         }
     }

@@ -4,6 +4,7 @@
 //! another has failed, so that one run reports all problems.
 
 mod access;
+mod acme;
 mod addresses;
 mod applications;
 mod close_on_down;
@@ -16,6 +17,7 @@ mod references;
 mod routes;
 mod rules;
 mod steps;
+mod tls;
 mod transparent;
 mod variables;
 
@@ -43,6 +45,7 @@ impl Config {
         validator.variables();
         validator.limits();
         validator.cache_zones();
+        validator.acme_issuers();
         if ports == PortPolicy::Fixed {
             validator.fixed_ports();
         }

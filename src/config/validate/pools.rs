@@ -5,8 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::Validator;
 use crate::config::{
     HashOn, Health, KeyPath, Listener, Name, Pool, Protocol, ProxyProtocol, Retry, SourceAddress,
-    TlsSetting, Transport, Upstream, UpstreamAddress, UpstreamProtocol, enabled,
-    problem::alternatives,
+    Transport, Upstream, UpstreamAddress, UpstreamProtocol, enabled, problem::alternatives,
 };
 
 /// The protocols and transports of the listeners that use one pool, each listed once.
@@ -229,36 +228,6 @@ impl<'a> Validator<'a> {
             }
         }
         self.upstream_tls(&path.key("tls"), pool.tls.as_ref(), pool);
-    }
-
-    /// Checks the `tls` of a pool or of its health check.
-    pub(super) fn upstream_tls(
-        &mut self,
-        path: &KeyPath,
-        setting: Option<&TlsSetting>,
-        pool: &Pool,
-    ) {
-        let Some(tls) = setting.and_then(TlsSetting::settings) else { return };
-        if tls.key.is_some() && tls.cert.is_none() {
-            self.reject(
-                path.key("key"),
-                "`key` needs `cert`: a PEM file with the client certificate",
-            );
-        }
-        for (key, is_set) in [("ca", tls.ca.is_some()), ("depth", tls.depth.is_some())] {
-            if is_set && !tls.verify {
-                let message =
-                    format!("`{key}` has no effect with `verify = false`; remove one of the two");
-                self.reject(path.key(key), message);
-            }
-        }
-        self.tls_versions(path, tls.min_version, tls.max_version);
-        if has_unix_upstream(pool) && tls.verify && tls.server_name.is_none() {
-            self.reject(
-                path.key("server_name"),
-                "an upstream is a Unix socket, which has no name to verify; set `tls.server_name`",
-            );
-        }
     }
 
     fn gateway_settings(&mut self, path: &KeyPath, pool: &Pool) {

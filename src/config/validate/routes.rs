@@ -6,7 +6,7 @@ use super::{
     Validator,
     key_scope::{ROUTE_KEYS, out_of_scope},
 };
-use crate::config::{KeyPath, Listener, PathMatch, Protocol, Route, RoutePath};
+use crate::config::{AlpnName, KeyPath, Listener, PathMatch, Protocol, Route, RoutePath};
 
 impl Validator<'_> {
     pub(super) fn sites(&mut self, path: &KeyPath, listener: &Listener) {
@@ -14,6 +14,14 @@ impl Validator<'_> {
         let mut seen = HashSet::new();
         for (index, site) in listener.sites.iter().enumerate() {
             let path = path.key("site").index(index);
+            if listener.protocol != Protocol::Http && (site.has_http_keys() || site.tls.is_none()) {
+                let message = format!(
+                    "a site of a `{}` listener only chooses TLS settings, so it needs `tls`, \
+                     and takes only `host`, `default` and `address` beside it; for rules, use a route",
+                    listener.protocol
+                );
+                self.reject(path.clone(), message);
+            }
             for host in site.host.iter() {
                 if !seen.insert((site.address, Some(host.to_string()))) {
                     let message = format!(
@@ -87,8 +95,8 @@ impl Validator<'_> {
         }
         if protocol == Protocol::Tcp
             && let Some(name) = &route.alpn
-            && let Some(tls) = &listener.tls
-            && !tls.alpn.as_ref().is_some_and(|offered| offered.contains(name))
+            && listener.tls.is_some()
+            && !offers_alpn(listener, name)
         {
             self.reject(
                 path.key("alpn"),
@@ -153,4 +161,10 @@ fn can_nest(outer: &Route, inner: &Route) -> bool {
     let outer = literal_path(outer);
     let inner = literal_path(inner);
     inner.starts_with(&outer) || outer.starts_with(&inner)
+}
+
+/// Returns whether the `tls` of the listener, or of one of its sites, has this ALPN protocol.
+fn offers_alpn(listener: &Listener, name: &AlpnName) -> bool {
+    let of_sites = listener.sites.iter().filter_map(|site| site.tls.as_deref());
+    listener.tls.iter().chain(of_sites).any(|tls| tls.alpn.iter().flatten().any(|own| own == name))
 }

@@ -5,7 +5,7 @@
 
 use super::spec::{
     ANYWHERE, BOTH, BOTH_SERVERS,
-    Context::{Events, Main},
+    Context::{Events, Http, Main},
     HTTP, HTTP_ANY_IF, HTTP_IF, HTTP_SERVERS, ONE, ONE_OR_MORE, STREAM, Spec,
     Support::{Harmless, Ignored, IgnoredUnless},
     Syntax::{Flag, Simple},
@@ -66,16 +66,10 @@ pub const IGNORED: &[Spec] = &[
     spec("resolver_timeout", UPSTREAMS, ONE, Ignored("has no effect in an `upstream`: each name server has 2 s to answer, and the last known addresses are kept if none does")),
 
     spec("ssl_certificate_cache proxy_ssl_certificate_cache grpc_ssl_certificate_cache uwsgi_ssl_certificate_cache", BOTH, Simple(1..=3), TUNING),
-    spec("ssl_ciphers proxy_ssl_ciphers grpc_ssl_ciphers uwsgi_ssl_ciphers", BOTH, ONE,
-        Ignored("has no effect: a peer may use any cipher suite with ECDHE and AES-GCM or ChaCha20, listed or not, and cannot connect with any other")),
-    spec("ssl_ecdh_curve", BOTH, ONE, Ignored("has no effect: a client may use X25519MLKEM768, X25519, P-256 or P-384, listed or not, and no other group")),
-    spec("ssl_prefer_server_ciphers", BOTH, Flag, IgnoredUnless(&["off"], "has no effect: the client's order of cipher suites always decides")),
+    spec("acme_shared_zone", &[Http], ONE, TUNING),
     spec("ssl_dhparam", BOTH, ONE, Ignored("has no effect: there are no DHE cipher suites, so a client without ECDHE cannot connect")),
     spec("ssl_early_data", BOTH, Flag, IgnoredUnless(&["off"], "has no effect: early data is never accepted, so a client sends its request after the handshake")),
-    spec("ssl_buffer_size", BOTH, ONE, IgnoredUnless(&["16k"], "has no effect: a TLS record holds up to 16 KiB, and a client can read none of it until all has arrived")),
-    spec("ssl_session_ticket_key", BOTH_SERVERS, ONE,
-        Ignored("has no effect: each process generates its own ticket keys, so a session is not resumed on another replica or after a restart")),
     spec("ssl_certificate_compression", BOTH_SERVERS, Flag, IgnoredUnless(&["off"], "has no effect: certificates are sent uncompressed")),
     spec("ssl_ocsp_cache ssl_ocsp_responder", BOTH_SERVERS, ONE, UNUSED),
-    spec("ssl_stapling ssl_stapling_verify ssl_stapling_file ssl_stapling_responder", BOTH_SERVERS, ONE, IgnoredUnless(&["off"], "has no effect: OCSP responses are not stapled, so a client that checks revocation asks the CA itself, and one that requires a staple fails")),
+    spec("ssl_stapling_verify ssl_stapling_responder", BOTH_SERVERS, ONE, UNUSED),
 ];

@@ -40,7 +40,14 @@ pub const TABLE: &[Spec] = &[
     spec("health_check_timeout", STREAM, ONE, Supported),
 
     spec("ssl_certificate ssl_certificate_key ssl_client_certificate ssl_trusted_certificate ssl_verify_depth", BOTH_SERVERS, ONE, Supported),
-    spec("ssl_verify_client", BOTH_SERVERS, Keyword(&["on", "off", "optional"]), Supported),
+    spec("ssl_verify_client", BOTH_SERVERS, Keyword(&["on", "off", "optional", "optional_no_ca"]), Supported),
+    spec("ssl_password_file ssl_crl ssl_ciphers ssl_ecdh_curve ssl_stapling_file ssl_session_ticket_key", BOTH_SERVERS, ONE, Supported),
+    spec("ssl_prefer_server_ciphers ssl_reject_handshake ssl_stapling", BOTH_SERVERS, Flag, Supported),
+    spec("ssl_buffer_size", HTTP_SERVERS, ONE, Supported),
+    spec("acme_issuer", &[Http], Entries(1..=1), Supported),
+    spec("acme_certificate", &[Server], ONE_OR_MORE, Supported),
+    spec("proxy_ssl_ciphers proxy_ssl_crl proxy_ssl_password_file", BOTH, ONE, Supported),
+    spec("grpc_ssl_ciphers grpc_ssl_crl grpc_ssl_password_file uwsgi_ssl_ciphers uwsgi_ssl_crl uwsgi_ssl_password_file", HTTP, ONE, Supported),
     spec("ssl_protocols ssl_session_cache", BOTH_SERVERS, ONE_OR_MORE, Supported),
     spec("ssl_session_tickets", BOTH_SERVERS, Flag, Supported),
     spec("ssl_session_timeout", BOTH_SERVERS, ONE, Supported),
@@ -51,7 +58,7 @@ pub const TABLE: &[Spec] = &[
     spec("grpc_ssl_protocols", HTTP, ONE_OR_MORE, Supported),
     spec("grpc_ssl_verify_depth", HTTP, ONE, Supported),
     spec("grpc_ssl_conf_command", HTTP, Simple(2..=2), Supported),
-    spec("ssl_reject_handshake http2 underscores_in_headers ignore_invalid_headers", HTTP_SERVERS, Flag, Supported),
+    spec("http2 underscores_in_headers ignore_invalid_headers", HTTP_SERVERS, Flag, Supported),
     spec("client_header_timeout client_header_buffer_size http2_max_concurrent_streams", HTTP_SERVERS, ONE, Supported),
     spec("large_client_header_buffers", HTTP_SERVERS, Simple(2..=2), Supported),
 
@@ -155,8 +162,6 @@ pub const TABLE: &[Spec] = &[
     spec("merge_slashes", HTTP_SERVERS, ONE, UnsupportedUnless(&["on"], "repeated slashes are always merged for matching, but a `proxy_pass` without a URI passes them on unchanged")),
     spec("client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
     spec("ssl", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "write `listen … ssl`, as nginx has required since 1.25.1")),
-    spec("ssl_password_file proxy_ssl_password_file grpc_ssl_password_file uwsgi_ssl_password_file", BOTH, ANY_ARGS, Unsupported("use a private key that is not encrypted")),
-    spec("ssl_crl proxy_ssl_crl grpc_ssl_crl uwsgi_ssl_crl", BOTH, ANY_ARGS, Unsupported("evenkeel does not read certificate revocation lists, so use short-lived certificates")),
     spec("sticky", UPSTREAMS, ANY_ARGS, Unsupported("convert the config with `evenkeel import`, and set the pool's `sticky` in the TOML")),
     spec("mail pass queue state mp4 flv random_index early_hints", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
 ];

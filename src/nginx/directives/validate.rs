@@ -252,7 +252,7 @@ static SPECS: LazyLock<HashMap<&str, Vec<&Spec>>> = LazyLock::new(|| {
 /// Access control directives that may appear only once in a block, as in nginx.
 ///
 /// For other directives the last one wins. Here that would let a second one switch off the first.
-const UNIQUE_ACCESS_DIRECTIVES: [&str; 10] = [
+const UNIQUE_ACCESS_DIRECTIVES: [&str; 11] = [
     "auth_basic",
     "auth_basic_user_file",
     "auth_request",
@@ -261,6 +261,7 @@ const UNIQUE_ACCESS_DIRECTIVES: [&str; 10] = [
     "real_ip_recursive",
     "satisfy",
     "ssl_client_certificate",
+    "ssl_crl",
     "ssl_verify_client",
     "ssl_verify_depth",
 ];

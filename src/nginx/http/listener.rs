@@ -7,14 +7,14 @@ use http::StatusCode;
 use crate::{
     config::{
         Bounded, Builtin, Condition, ConfigDuration, DotSegments, DropOddHeaders,
-        ForwardingHeaders, Listener, Map, Networks, NonZeroDuration, OrderedMap, Protocol,
-        QueryValues, Respond, Rules, Shorthand, Status, Step, Template,
+        ForwardingHeaders, Listener, Networks, NonZeroDuration, Protocol, QueryValues, Respond,
+        Rules, Shorthand, Status, Step,
     },
     nginx::{
         listen::Port,
         origin::{Located, set},
-        scope::{Scope, Subsystem},
-        server_name::is_empty_name,
+        scope::Scope,
+        tls::PortTls,
         translator::Translator,
     },
 };
@@ -37,24 +37,46 @@ fn shared_invalid_headers(port: &Port<'_>) -> Option<DropOddHeaders> {
     port.bindings.iter().all(|binding| invalid_headers(binding.server) == first).then_some(first)
 }
 
+/// Returns the rules that run for every request on `port`, before it has chosen its server.
+pub fn port_rules(port: &Port<'_>) -> Located<Rules> {
+    // nginx always answers TRACE with 405.
+    let respond =
+        Respond { status: Some(Status(StatusCode::METHOD_NOT_ALLOWED)), ..Respond::default() };
+    let step = Step {
+        r#if: Some(Condition::equals(Builtin::Method, "TRACE")),
+        respond: Some(Shorthand(respond)),
+        ..Step::default()
+    };
+    let mut rules = Located::<Rules>::default();
+    set!(rules.steps = Some(vec![step]), port.span);
+    rules
+}
+
+impl Port<'_> {
+    /// Returns whether any server on the port speaks HTTP/2.
+    pub fn allows_http2(&self) -> bool {
+        self.options.http2 || self.bindings.iter().any(|binding| binding.server.is_on("http2"))
+    }
+}
+
 impl Translator {
     /// Returns the listener for `port`, without its rules and sites. Most of its keys come from its
     /// default server.
     pub(super) fn http_listener(
         &self,
         port: &Port<'_>,
+        tls: &PortTls,
         longest_connect_timeout: Duration,
     ) -> Located<Listener> {
         let server = port.default_server();
         let mut listener = port.listener(Protocol::Http);
-        set!(listener.tls = self.listener_tls(port), server.span_of("ssl_certificate"));
+        set!(listener.tls = tls.listener.clone(), server.span_of("ssl_certificate"));
         if port.options.proxy_protocol {
             // In nginx, the PROXY header changes the client's address only through
             // `real_ip_header`.
             listener.value.proxy_protocol_trusted = Some(Networks::default());
         }
-        if !port.options.http2 && !port.bindings.iter().any(|binding| binding.server.is_on("http2"))
-        {
+        if !port.allows_http2() {
             listener.value.http2 = Some(false);
         }
 
@@ -75,22 +97,6 @@ impl Translator {
             ..listener.value
         };
         listener
-    }
-
-    /// Returns the rules that run for every request on `port`, before it has chosen its server.
-    pub(super) fn port_rules(&self, port: &Port<'_>) -> Located<Rules> {
-        let mut steps = Vec::from_iter(self.reject_handshake_step(port));
-        // nginx always answers TRACE with 405.
-        let respond =
-            Respond { status: Some(Status(StatusCode::METHOD_NOT_ALLOWED)), ..Respond::default() };
-        steps.push(Step {
-            r#if: Some(Condition::equals(Builtin::Method, "TRACE")),
-            respond: Some(Shorthand(respond)),
-            ..Step::default()
-        });
-        let mut rules = Located::<Rules>::default();
-        set!(rules.steps = Some(steps), port.span);
-        rules
     }
 
     fn client_timeouts(
@@ -145,47 +151,6 @@ impl Translator {
             self.warn_at(span, message);
         }
         listener.max_streams = self.bounded(span, streams.min(MAX_STREAMS));
-    }
-
-    /// Returns the step for `ssl_reject_handshake`, if a server on `port` has it. The step tests
-    /// SNI, and not Host.
-    fn reject_handshake_step(&self, port: &Port<'_>) -> Option<Step> {
-        if !port.options.ssl {
-            return None;
-        }
-        let rejects = |server: &Scope<'_>| server.is_on("ssl_reject_handshake");
-        let rejecting = port.bindings.iter().find(|binding| rejects(binding.server))?;
-        let span = rejecting.server.span_of("ssl_reject_handshake");
-        if port.bindings.iter().any(|binding| binding.address.is_some()) {
-            let message = format!(
-                "`ssl_reject_handshake` is not supported on {}, where some servers listen on a specific address; give all of them the same `listen`",
-                port.listen
-            );
-            self.error_at(span, message);
-        }
-
-        // The variable maps each server name to whether its handshakes are rejected.
-        let flag = |server| Template::literal(if rejects(server) { "1" } else { "0" });
-        let mut hosts = Vec::new();
-        for binding in &port.bindings {
-            for name in self.server_names(binding.server, Subsystem::Http) {
-                if !is_empty_name(&name) {
-                    hosts.push((name, flag(binding.server)));
-                }
-            }
-        }
-        let name = self.variables.borrow_mut().unique_name("is_rejected");
-        self.define_variable(&name, span, || Map {
-            from: Some(Builtin::TlsServerName.into()),
-            hosts: OrderedMap::keeping_first(hosts),
-            default: flag(port.default_server()),
-            ..Map::default()
-        });
-        Some(Step {
-            r#if: Some(Condition::is_truthy(self.parse_template(span, &format!("${name}")))),
-            respond: Some(Shorthand(Respond { closes: true, ..Respond::default() })),
-            ..Step::default()
-        })
     }
 }
 

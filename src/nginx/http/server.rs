@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, net::IpAddr, time::Duration};
 
-use super::{inherit::ConfigNode, listener::invalid_headers};
+use super::{
+    inherit::ConfigNode,
+    listener::{invalid_headers, port_rules},
+};
 use crate::{
     config::{HostPattern, OneOrMany, Site, SourceAddress},
     nginx::{
@@ -28,15 +31,22 @@ impl Translator {
         let context = TemplateContext::new(Subsystem::Http, &scope);
         self.define_maps(context);
         self.define_limit_zones(context);
+        self.define_acme_issuers(&scope);
         let servers = scope.servers();
         let longest_connect_timeout = longest_connect_timeout(block);
         for port in self.ports(Subsystem::Http, &servers) {
             self.pools.borrow_mut().http_listens.push(port.listen.clone());
             let mut taken = TakenNames::new();
             let mut sites = Vec::new();
-            let table = self.http_listener(&port, longest_connect_timeout);
-            for binding in &port.bindings {
+            let tls = self.port_tls(&port, Subsystem::Http);
+            let table = self.http_listener(&port, &tls, longest_connect_timeout);
+            for (index, binding) in port.bindings.iter().enumerate() {
                 let Some(mut site) = self.site(binding, &port, &mut taken) else { continue };
+                let site_table = &mut site.table;
+                set!(
+                    site_table.tls = tls.of_site(index),
+                    binding.server.span_of("ssl_certificate")
+                );
                 // The listener has no value if its servers differ.
                 if table.value.drop_odd_headers.is_none() {
                     site.table.value.drop_odd_headers = Some(invalid_headers(binding.server));
@@ -45,7 +55,7 @@ impl Translator {
             }
             let listener = ConfigNode {
                 table,
-                rules: self.port_rules(&port),
+                rules: port_rules(&port),
                 inheritable: Located::default(),
                 children: sites,
             };

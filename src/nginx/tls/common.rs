@@ -6,17 +6,32 @@ use crate::{
 };
 
 impl Translator {
-    /// Returns the absolute path of the certificate or key that `directive` names. Anything but a
-    /// file is an error.
+    /// Returns the absolute path of the file that the directive `name` gives in `scope`. An empty
+    /// argument means no file.
+    pub(super) fn file_setting(&self, scope: &Scope<'_>, name: &str) -> Option<FilePath> {
+        let directive = scope.get(name)?;
+        if directive.arg(0).is_empty() { None } else { self.pem_file(directive) }
+    }
+
+    /// Returns the absolute path of the file that `directive` names.
     pub(super) fn pem_file(&self, directive: &Directive) -> Option<FilePath> {
-        let path = directive.arg(0);
-        let has_prefix = ["data:", "engine:", "store:"].iter().any(|other| path.starts_with(other));
-        if has_prefix || path.contains('$') {
-            // The argument is not quoted, because `data:` is followed by the key itself.
-            self.error(directive, "needs the path of a file, without variables; if you list several certificates, each is chosen by the names in it");
+        let path = self.file_argument(directive)?;
+        if path.contains('$') {
+            self.error(directive, "needs the path of a file, without variables");
             return None;
         }
         self.parse(directive.span, &self.relative_to_config(path))
+    }
+
+    /// Returns the first argument of `directive`. It is an error if that names anything but a file.
+    pub(super) fn file_argument<'a>(&self, directive: &'a Directive) -> Option<&'a str> {
+        let path = directive.arg(0);
+        if ["data:", "engine:", "store:"].iter().any(|other| path.starts_with(other)) {
+            // The argument is not quoted, because `data:` is followed by the key itself.
+            self.error(directive, "needs the path of a file");
+            return None;
+        }
+        Some(path)
     }
 
     /// Reads the directive `name`, which is `ssl_verify_depth` or its counterpart for upstreams.
@@ -24,7 +39,8 @@ impl Translator {
         Bounded::clamped(self.number(scope, name).unwrap_or(1))
     }
 
-    /// Reports `ssl_conf_command` directives, none of which evenkeel can carry out.
+    /// Reports `ssl_conf_command` directives that evenkeel cannot carry out, which are all but
+    /// those for cipher suites and groups.
     ///
     /// A command that only tunes the cryptography causes a warning. Any other may decide who is let
     /// in, and is an error.
@@ -43,10 +59,11 @@ impl Translator {
                     command,
                     "cannot turn tickets off; use `ssl_session_tickets` or `proxy_ssl_session_reuse`",
                 ),
-                "ciphersuites" | "cipherstring" | "curves" | "groups" | "ecdhparameters"
-                | "dhparameters" | "signaturealgorithms" => self.warn(
+                "ciphersuites" | "cipherstring" => {}
+                "curves" | "groups" if command.name == "ssl_conf_command" => {}
+                "curves" | "groups" | "ecdhparameters" | "dhparameters" | "signaturealgorithms" => self.warn(
                     command,
-                    "has no effect: a peer may use any cipher suite, group and signature algorithm that evenkeel supports, and no other",
+                    "has no effect: a peer may use any group and signature algorithm that evenkeel supports, and no other",
                 ),
                 "options" | "recordpadding" | "numtickets" => self.warn(
                     command,

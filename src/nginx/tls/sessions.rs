@@ -1,51 +1,30 @@
-//! Translates TLS session resumption: `ssl_session_tickets`, `ssl_session_cache` and
-//! `ssl_session_timeout`.
+//! Translates TLS session resumption: `ssl_session_tickets`, `ssl_session_ticket_key`,
+//! `ssl_session_cache` and `ssl_session_timeout`.
 
 use crate::{
     config::{Bounded, ConfigDuration, ListenerTls},
-    nginx::{listen::Port, scope::Scope, translator::Translator, values::parse_size},
+    nginx::{scope::Scope, translator::Translator, values::parse_size},
 };
 
 impl Translator {
-    /// Adds the resumption settings of `port`. `servers` are those of its servers that complete
-    /// handshakes.
-    ///
-    /// nginx takes the cache and the timeout from the default server, and tickets from the server
-    /// that the handshake names. A port with several addresses has several default servers, and the
-    /// strictest of them applies.
+    /// Adds the resumption settings of `server`. As in nginx, it only decides whether there are
+    /// tickets. The cache, the keys and the timeout are those of the `default` server.
     pub(super) fn session_resumption(
         &self,
-        port: &Port<'_>,
-        servers: &[&Scope<'_>],
+        server: &Scope<'_>,
+        default: &Scope<'_>,
         tls: &mut ListenerTls,
     ) {
-        let default_servers = || {
-            port.bindings.iter().filter(|binding| binding.is_default).map(|binding| binding.server)
-        };
-        let cache = default_servers().map(|server| self.session_cache_size(server)).min();
-        let timeout = default_servers()
-            .map(|server| self.time(server, "ssl_session_timeout", DEFAULT_TIMEOUT_SECONDS))
-            .min();
-        if !self.allows_tickets(servers) {
+        if server.is_off("ssl_session_tickets") {
             tls.session_tickets = Some(false);
         }
-        tls.session_cache = Some(Bounded::clamped(cache.unwrap_or_default()));
-        tls.session_timeout = Some(ConfigDuration::clamped(timeout.unwrap_or_default()));
-    }
-
-    /// Returns whether all of `servers` allow session tickets. It warns if only some do.
-    fn allows_tickets(&self, servers: &[&Scope<'_>]) -> bool {
-        let disabling: Vec<_> = servers
-            .iter()
-            .filter_map(|server| server.get("ssl_session_tickets"))
-            .filter(|directive| directive.arg(0) == "off")
-            .collect();
-        if disabling.len() < servers.len() {
-            for directive in &disabling {
-                self.warn(directive, "turns tickets off for every server on this port, so their clients can resume sessions only from the default server's `ssl_session_cache`");
-            }
+        let keys = default.all("ssl_session_ticket_key");
+        if !keys.is_empty() {
+            tls.session_ticket_keys = keys.iter().map(|key| self.pem_file(key)).collect();
         }
-        disabling.is_empty()
+        let timeout = self.time(default, "ssl_session_timeout", DEFAULT_TIMEOUT_SECONDS);
+        tls.session_cache = Some(Bounded::clamped(self.session_cache_size(default)));
+        tls.session_timeout = Some(ConfigDuration::clamped(timeout));
     }
 
     /// Returns the number of sessions that the `ssl_session_cache` of `server` holds. nginx's

@@ -10,10 +10,7 @@ impl Translator {
     /// `proxy_pass` or `grpc_pass`, or `None` if that has variables.
     pub fn upstream_tls(&self, scope: &Scope<'_>, module: &str, host: Option<&str>) -> UpstreamTls {
         let named = |suffix: &str| format!("{module}_ssl_{suffix}");
-        let file = |suffix| {
-            let directive = scope.get(&named(suffix))?;
-            if directive.arg(0).is_empty() { None } else { self.pem_file(directive) }
-        };
+        let file = |suffix| self.file_setting(scope, &named(suffix));
         let verify = scope.get_unless_off(&named("verify"));
         let sends_sni =
             scope.is_on(&named("server_name")) && scope.value(&named("name")) != Some("");
@@ -28,13 +25,19 @@ impl Translator {
             resume: !scope.is_off(&named("session_reuse")),
             cert: file("certificate"),
             key: file("certificate_key"),
+            ciphers: self.cipher_suites(scope, &format!("{module}_ssl")),
             ..UpstreamTls::default()
         };
+        if tls.cert.is_some() {
+            tls.passphrase_file = file("password_file");
+        }
         if let Some(verify) = verify {
             let needed = format!("a CA; add `{}`", named("trusted_certificate"));
             tls.ca = self.require(file("trusted_certificate"), verify, &needed);
             tls.depth = Some(self.verify_depth(scope, &named("verify_depth")));
+            tls.crl = file("crl");
             tls.partial_chain = false;
+            tls.strict = false;
         }
         if verify.is_some() || sends_sni {
             tls.server_name = self.upstream_tls_name(scope.get(&named("name")), host);

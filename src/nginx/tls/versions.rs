@@ -56,32 +56,4 @@ impl Translator {
         }
         versions
     }
-
-    /// Returns the versions that all of `servers` allow. The first of `servers` is the default
-    /// server.
-    ///
-    /// nginx uses the versions of the server that a handshake names, but evenkeel has one set for
-    /// the whole port.
-    pub(super) fn port_versions(&self, servers: &[&Scope<'_>]) -> Versions {
-        let by_server: Vec<_> =
-            servers.iter().map(|server| self.versions(server, "ssl_protocols")).collect();
-        let shared = Versions {
-            tls12: by_server.iter().all(|own| own.tls12),
-            tls13: by_server.iter().all(|own| own.tls13),
-        };
-        let default_allows_tls12 = by_server[0].tls12;
-        let any_allows_tls12 = by_server.iter().any(|own| own.tls12);
-        let any_allows_tls13 = by_server.iter().any(|own| own.tls13);
-        for (server, own) in servers.iter().zip(&by_server) {
-            let Some(directive) = server.get("ssl_protocols") else { continue };
-            if !own.tls12 && (default_allows_tls12 || !shared.tls13) {
-                self.error(directive, "leaves out TLSv1.2, which another server on this port allows; give all of them the same versions, or move this server to a port of its own");
-            } else if !own.tls12 && any_allows_tls12 {
-                self.warn(directive, "turns TLSv1.2 off for every server on this port, so a client that has only TLSv1.2 can reach none of them");
-            } else if !own.tls13 && any_allows_tls13 {
-                self.warn(directive, "turns TLSv1.3 off for every server on this port, so all of them speak only TLSv1.2; add TLSv1.3 here");
-            }
-        }
-        shared
-    }
 }

@@ -1,7 +1,9 @@
 //! The config that a translation has built so far.
 
 use crate::{
-    config::{CacheZone, Config, KeyPath, Limit, Listener, Map, Name, Pool, VariableName},
+    config::{
+        AcmeIssuer, CacheZone, Config, KeyPath, Limit, Listener, Map, Name, Pool, VariableName,
+    },
     nginx::{
         diagnostic::Span,
         origin::{Located, Origins},
@@ -33,6 +35,12 @@ impl Output {
     pub fn add_variable(&mut self, name: VariableName, map: Map, span: Span) {
         self.origins.insert(KeyPath::of("variable").key(name.as_str()), span.into());
         self.config.variables.insert(name, map.into());
+    }
+
+    /// Adds an issuer, and returns whether its name is new.
+    pub fn add_acme_issuer(&mut self, name: Name, issuer: AcmeIssuer, span: Span) -> bool {
+        self.origins.insert(KeyPath::of("acme").key(name.as_str()), span.into());
+        self.config.acme_issuers.insert(name, issuer).is_none()
     }
 
     /// Adds a cache. If one of that name exists already, it is kept.

@@ -85,7 +85,7 @@ const PREFIXES: [(&str, &str); 6] = [
 
 // The variables without a direct equivalent. `Translator::builtin_variable` builds a template for
 // each.
-const COMPUTED_BOTH: &[&str] = &["ssl_session_reused", "ssl_client_verify", "ssl_cipher"];
+const COMPUTED_BOTH: &[&str] = &["ssl_session_reused", "ssl_cipher"];
 const COMPUTED_STREAM: &[&str] = &["protocol", "server_name"];
 #[rustfmt::skip]
 const COMPUTED_HTTP: &[&str] = &[
@@ -110,6 +110,13 @@ const BOTH: &[(&str, &str)] = &[
     ("ssl_protocol", "$tls_version"), ("ssl_server_name", "$tls_server_name"), ("ssl_alpn_protocol", "$tls_alpn"),
     ("ssl_client_s_dn", "$tls_client_subject"), ("ssl_client_i_dn", "$tls_client_issuer"), ("ssl_client_serial", "$tls_client_serial"),
     ("ssl_client_fingerprint", "$tls_client_sha1"), ("ssl_client_escaped_cert", "$tls_client_cert"),
+    ("ssl_client_verify", "$tls_client_verify"), ("ssl_client_raw_cert", "$tls_client_pem"), ("ssl_client_cert", "$tls_client_pem_one_line"),
+    ("ssl_client_s_dn_legacy", "$tls_client_subject_legacy"), ("ssl_client_i_dn_legacy", "$tls_client_issuer_legacy"),
+    ("ssl_client_v_start", "$tls_client_not_before"), ("ssl_client_v_end", "$tls_client_not_after"),
+    ("ssl_client_v_remain", "$tls_client_days_left"), ("ssl_client_sigalg", "$tls_client_signature_scheme"),
+    ("ssl_curve", "$tls_group"), ("ssl_curves", "$tls_offered_groups"), ("ssl_ciphers", "$tls_offered_ciphers"),
+    ("ssl_sigalg", "$tls_signature_scheme"), ("ssl_sigalgs", "$tls_offered_signature_schemes"), ("ssl_session_id", "$tls_session_id"),
+    ("ssl_ech_status", ""), ("ssl_ech_outer_server_name", ""),
 ];
 
 #[rustfmt::skip]
@@ -134,15 +141,4 @@ const STREAM: &[(&str, &str)] = &[
     ("bytes_sent", "$bytes_sent"), ("bytes_received", "$bytes_received"), ("session_time", "$duration"),
     ("upstream_session_time", "$upstream_time"), ("ssl_preread_server_name", "$tls_server_name"),
     ("ssl_preread_alpn_protocols", "$tls_alpn"), ("ssl_preread_protocol", "$tls_version"),
-];
-
-/// The IANA name and the OpenSSL name of each TLS 1.2 cipher suite. For TLS 1.3, the two names are
-/// the same.
-pub const OPENSSL_CIPHER_NAMES: [(&str, &str); 6] = [
-    ("TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256", "ECDHE-ECDSA-AES128-GCM-SHA256"),
-    ("TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384", "ECDHE-ECDSA-AES256-GCM-SHA384"),
-    ("TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256", "ECDHE-ECDSA-CHACHA20-POLY1305"),
-    ("TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256", "ECDHE-RSA-AES128-GCM-SHA256"),
-    ("TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384", "ECDHE-RSA-AES256-GCM-SHA384"),
-    ("TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256", "ECDHE-RSA-CHACHA20-POLY1305"),
 ];

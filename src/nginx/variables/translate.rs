@@ -3,9 +3,9 @@
 //! `root` and `alias` are resolved here too. They may contain variables, and `$document_root` in
 //! turn expands to them.
 
-use super::builtin::{self, OPENSSL_CIPHER_NAMES};
+use super::builtin::{self};
 use crate::{
-    config::{Map, OrderedMap, Step, Template},
+    config::{CipherSuite, Map, OrderedMap, Step, Template},
     nginx::{
         diagnostic::{Span, quote},
         location_match::LocationMatch,
@@ -219,8 +219,10 @@ impl Translator {
         }
         Some(match (name, context.subsystem) {
             ("ssl_session_reused", _) => map("$tls_resumed", &[("1", "r"), ("0", ".")], ""),
-            ("ssl_client_verify", _) => map("$tls_client_sha1", &[("", "NONE")], "SUCCESS"),
-            ("ssl_cipher", _) => map("$tls_cipher", &OPENSSL_CIPHER_NAMES, "$tls_cipher"),
+            ("ssl_cipher", _) => {
+                let suites = CipherSuite::ALL.map(|suite| (suite.iana_name, suite.openssl_name));
+                map("$tls_cipher", &suites, "")
+            }
 
             ("protocol", Subsystem::Stream) => map("$protocol", &[("udp", "UDP")], "TCP"),
             ("server_name", Subsystem::Stream) if is_at_top => {

@@ -8,6 +8,7 @@ use crate::{
     net::dial::DialError,
     observe::warn_throttled,
     proxy::accept::Rejection,
+    tls::ClientRefusal,
     upstream::{BadAddress, Unreachable},
     wire::{fastcgi::InvalidRecord, http::ParseError},
 };
@@ -22,6 +23,8 @@ pub enum Failure {
     Malformed(ParseError),
     #[error(transparent)]
     Rejected(Rejection),
+    #[error(transparent)]
+    ClientCertificate(ClientRefusal),
     #[error(transparent)]
     Unreachable(#[from] Unreachable),
     #[error("no valid response: {0}")]
@@ -81,7 +84,10 @@ impl Failure {
         match self {
             Self::Status(status) => *status,
             Self::Malformed(error) => error.status(),
-            Self::Rejected(Rejection::NotTls) => StatusCode::BAD_REQUEST,
+            Self::ClientCertificate(ClientRefusal::Misdirected) => StatusCode::MISDIRECTED_REQUEST,
+            Self::Rejected(Rejection::NotTls) | Self::ClientCertificate(_) => {
+                StatusCode::BAD_REQUEST
+            }
             Self::Rejected(Rejection::Denied)
             | Self::Unreachable(Unreachable::Address(BadAddress::Forbidden)) => {
                 StatusCode::FORBIDDEN
@@ -100,19 +106,35 @@ impl Failure {
         }
     }
 
+    /// Returns the status that `error_pages` goes by. nginx has three of its own for errors that
+    /// the client sees as 400.
+    pub fn status_for_error_page(&self) -> StatusCode {
+        match self {
+            Self::ClientCertificate(ClientRefusal::Invalid(_)) => status(495),
+            Self::ClientCertificate(ClientRefusal::Missing) => status(496),
+            Self::Rejected(Rejection::NotTls) => status(497),
+            _ => self.status(),
+        }
+    }
+
     /// Returns the text for the client: the status, and the cause if the client may know it.
     pub fn summary(&self) -> String {
         let status = self.status();
         let title = format!("{} {}", status.as_u16(), status.canonical_reason().unwrap_or("Error"));
         match self {
             Self::Rejected(Rejection::Denied) => title,
-            Self::Rejected(_) | Self::Malformed(_) => format!("{title}: {self}"),
+            Self::Rejected(_) | Self::Malformed(_) | Self::ClientCertificate(_) => {
+                format!("{title}: {self}")
+            }
             _ => title,
         }
     }
 
     pub fn is_clients_fault(&self) -> bool {
-        matches!(self, Self::Status(_) | Self::Malformed(_) | Self::Rejected(_))
+        matches!(
+            self,
+            Self::Status(_) | Self::Malformed(_) | Self::Rejected(_) | Self::ClientCertificate(_)
+        )
     }
 }
 

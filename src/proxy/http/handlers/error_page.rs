@@ -5,13 +5,10 @@ use http::StatusCode;
 use super::respond::{local_url, redirect_to};
 use crate::{
     config::{ErrorFormat, ErrorPage, InternalTarget, PageStatus},
-    proxy::{
-        accept::Rejection,
-        http::{
-            context::{ErrorPageState, LocalError, Outcome, RequestContext, Stop},
-            error::{Failure, status},
-            response::Response,
-        },
+    proxy::http::{
+        context::{ErrorPageState, LocalError, Outcome, RequestContext, Stop},
+        error::Failure,
+        response::Response,
     },
     wire::http::{Field, Header},
 };
@@ -21,9 +18,7 @@ pub fn run(
     context: &mut RequestContext<'_>,
     LocalError { failure, mut headers }: LocalError,
 ) -> Outcome {
-    let is_cleartext = matches!(failure, Failure::Rejected(Rejection::NotTls));
-    let Some(page) = find(context, if is_cleartext { HTTP_TO_HTTPS } else { failure.status() })
-    else {
+    let Some(page) = find(context, failure.status_for_error_page()) else {
         context.error_page = Some(ErrorPageState::default());
         let mut response = default_page(&failure, context.route.error_format);
         response.head.headers.extend(headers.iter());
@@ -107,7 +102,3 @@ fn default_page(failure: &Failure, format: ErrorFormat) -> Response {
     };
     Response::local(failure.status(), Some(content_type.as_bytes()), body)
 }
-
-/// nginx's status for an unencrypted request to a TLS port. Only `error_pages` sees it, and the
-/// client gets 400.
-const HTTP_TO_HTTPS: StatusCode = status(497);

@@ -1,5 +1,5 @@
 //! The first phase, which runs once: validates the request, finds its site and its client, and
-//! applies the listener's `allow` and `deny`.
+//! applies the listener's `allow` and `deny` and the site's rules for client certificates.
 
 use std::borrow::Cow;
 
@@ -7,6 +7,7 @@ use http::StatusCode;
 
 use super::{real_ip, validate};
 use crate::{
+    observe::warn_throttled,
     proxy::{
         accept::Rejection,
         http::{
@@ -42,7 +43,7 @@ pub fn run(context: &mut RequestContext<'_>) -> Result<(), Stop> {
         real_ip::run(context);
     }
     let failure = match (rejection, validated) {
-        (None, Ok(())) if is_admitted => return Ok(()),
+        (None, Ok(())) if is_admitted => return check_client_certificate(context),
         // This is nginx's status 497, which can have an error page.
         (Some(Rejection::NotTls), Ok(())) => {
             return Err(Failure::Rejected(Rejection::NotTls).into());
@@ -52,6 +53,20 @@ pub fn run(context: &mut RequestContext<'_>) -> Result<(), Stop> {
         (None, _) => Failure::Status(StatusCode::FORBIDDEN),
     };
     Err(context.fail_without_page(failure))
+}
+
+fn check_client_certificate(context: &RequestContext<'_>) -> Result<(), Stop> {
+    let listener = context.listener;
+    let session = context.session();
+    let Some(terminator) = &listener.tls else { return Ok(()) };
+    let checked = terminator.check_client(
+        session.site,
+        session.connection.tls.as_deref(),
+        session.connection.local.ip(),
+    );
+    let Err(refusal) = checked else { return Ok(()) };
+    warn_throttled!(listener = %listener.name, "refused {}: {refusal}", session.describe());
+    Err(Failure::ClientCertificate(refusal).into())
 }
 
 /// Validates the head, and decodes the path.

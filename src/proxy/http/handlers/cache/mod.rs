@@ -166,7 +166,7 @@ fn has_credentials(context: &RequestContext<'_>, fetch: &Fetch<'_>) -> bool {
     context.request().head.headers.contains(Header::Authorization)
         || added.iter().any(|(name, _)| name.is(Header::Authorization))
         || context.has_passed_auth_request
-        || tls.is_some_and(|tls| tls.client_certificate.is_some())
+        || tls.is_some_and(|tls| !tls.client_chain.is_empty())
 }
 
 /// Applies `min_uses` and `max_range_offset` to a request that has found nothing.

@@ -20,7 +20,7 @@ RUN touch src/lib.rs src/main.rs \
  && cargo build --locked --release --target "$(rustc --print host-tuple)" \
  && install -D target/*/release/evenkeel /out/usr/local/bin/evenkeel \
  && install -D -m 644 /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/ca-certificates.crt \
- && install -d -m 1777 /out/tmp
+ && install -d -m 1777 /out/tmp /out/var/lib/evenkeel
 
 FROM ${SHELL_IMAGE} AS nginx
 # A base image that is not Alpine has to bring curl and envsubst. One that has both needs no package mirror.

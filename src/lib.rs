@@ -62,6 +62,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("evenkeel runs on Linux only: it is built on epoll, splice and recvmmsg");
 
+mod acme;
 mod api;
 #[cfg(feature = "unstable")]
 mod bench_hooks;
@@ -100,7 +101,8 @@ pub use api::{
 #[doc(hidden)]
 pub use cli::main as __main;
 pub use server::status::{
-    ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus,
+    CertificateState, CertificateStatus, ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus,
+    Status, UpstreamState, UpstreamStatus,
 };
 
 /// Internals for benchmarks and fuzzers. They are not part of the API, and may change in any

@@ -16,7 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["net"],
     &["tls"],
     &["upstream", "limits", "loader"],
-    &["router", "cache", "fast_path"],
+    &["router", "cache", "fast_path", "acme"],
     &["proxy", "health_check"],
     &["server", "controller"],
     &["cli", "api", "bench_hooks", "fuzz_checks"],

@@ -63,6 +63,22 @@ groups:
         annotations:
           summary: "The certificate in {{ $labels.file }} has less than two weeks left."
 
+      - alert: EvenkeelAcmeOrderFailing
+        expr: evenkeel_acme_failed_orders > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "The certificate for {{ $labels.hosts }} cannot be ordered; `evenkeel status` says why."
+
+      - alert: EvenkeelAcmeCertificateMissing
+        expr: evenkeel_acme_certificate_expiry_timestamp_seconds - time() < 86400 and evenkeel_acme_failed_orders > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.hosts }} has no certificate, or one with less than a day left, and orders fail."
+
       - alert: EvenkeelDescriptorsRunningOut
         expr: evenkeel_process_open_fds / evenkeel_process_max_fds > 0.8
         for: 5m

@@ -13,7 +13,9 @@ use super::{
     error::Error,
     table::{Cell, Table, printable},
 };
-use crate::server::status::{Status, UpstreamState, UpstreamStatus};
+use crate::server::status::{
+    CertificateState, CertificateStatus, Status, UpstreamState, UpstreamStatus,
+};
 
 pub async fn show(args: args::Status) -> Result<(), Error> {
     let client = AdminClient::find(&args.target)?;
@@ -105,7 +107,32 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     });
     Table::new(["LISTENER", "PROTOCOL", "ADDRESS", "POOL", "ACTIVE", "TOTAL", "ERRORS"], rows)
         .write(out)?;
+    write_certificates(out, &status.certificates)?;
     write_fast_path(out, status)
+}
+
+fn write_certificates(out: &mut impl Write, certificates: &[CertificateStatus]) -> io::Result<()> {
+    if certificates.is_empty() {
+        return Ok(());
+    }
+    let rows = certificates.iter().map(|certificate| {
+        let style = match certificate.state {
+            CertificateState::Valid => GOOD,
+            CertificateState::Failing => WARNING,
+            CertificateState::Pending | CertificateState::Expired => BAD,
+        };
+        [
+            Cell::text(certificate.hosts.join(",")),
+            Cell::text(&certificate.issuer),
+            Cell::styled(certificate.state.to_string(), style),
+            Cell::text(certificate.expires.as_deref().unwrap_or("-")),
+            Cell::text(&certificate.next_order),
+            Cell::styled(certificate.error.as_deref().unwrap_or_default(), style),
+        ]
+    });
+    writeln!(out)?;
+    Table::new(["CERTIFICATE", "ISSUER", "STATE", "EXPIRES", "NEXT ORDER", "ERROR"], rows)
+        .write(out)
 }
 
 /// Writes a line for each listener that the fast path concerns.

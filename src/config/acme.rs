@@ -7,8 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Config, FilePath, HostPattern, Name, NonZeroDuration, OneOrMany, OrFalse, Protocol, ServerName,
-    Site,
+    Config, FilePath, HostPattern, Name, OneOrMany, OrFalse, Protocol, ServerName, Site,
     forms::{FromShorthand, is_default},
 };
 
@@ -39,10 +38,6 @@ pub struct AcmeIssuer {
     ///
     /// Default: `"/var/lib/evenkeel/acme"`.
     pub state_directory: Option<OrFalse<FilePath>>,
-    /// How long before its expiry a certificate is renewed.
-    ///
-    /// Default: when the authority suggests (RFC 9773), or else after two thirds of its lifetime.
-    pub renew_before: Option<NonZeroDuration>,
     /// The name of one of the authority's certificate profiles, such as `"shortlived"`.
     ///
     /// Default: the authority's choice.

@@ -1,27 +1,41 @@
-//! A minimal HTTP/1.1 client for the admin listener.
+//! A minimal HTTP/1.1 client, for the admin listener and for ACME.
 
 use std::error::Error;
 
 use bytes::Bytes;
-use http::{StatusCode, header::HOST, request};
+use http::{Request, StatusCode, header::HOST, request, response};
 use http_body_util::{BodyExt, Empty, Limited};
+use hyper::body::Body;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::stream::Stream;
 
-/// Sends `request` and returns the response's status and body. Fails if the body is longer than
-/// `limit` bytes. The caller must apply a timeout.
+type BoxError = Box<dyn Error + Send + Sync>;
+
+/// Like [`exchange`], for a request to the admin listener that has no body.
 pub async fn fetch(
     stream: Stream,
     request: request::Builder,
     limit: usize,
-) -> Result<(StatusCode, Bytes), Box<dyn Error + Send + Sync>> {
+) -> Result<(StatusCode, Bytes), BoxError> {
     let request = request.header(HOST, "evenkeel").body(Empty::<Bytes>::new())?;
+    let (head, body) = exchange(stream, request, limit).await?;
+    Ok((head.status, body))
+}
+
+/// Sends `request` and returns the response. Fails if its body is longer than `limit` bytes. The
+/// caller must apply a timeout.
+pub async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<impl Body<Data: Send, Error: Into<BoxError>> + 'static>,
+    limit: usize,
+) -> Result<(response::Parts, Bytes), BoxError> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok((head.status, Limited::new(body, limit).collect().await?.to_bytes()))
+        Ok((head, Limited::new(body, limit).collect().await?.to_bytes()))
     };
     let (response, _) = tokio::join!(exchange, connection);
     response

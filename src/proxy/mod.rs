@@ -33,6 +33,7 @@ use std::{
 pub use accept::OpenConnection;
 
 use crate::{
+    acme::HttpChallenges,
     cache::Caches,
     config::{self, Name, Protocol},
     fast_path::{FastListener, Obstacle},
@@ -56,6 +57,7 @@ pub struct Listener {
     /// The directory that relative paths are resolved against.
     pub directory: PathBuf,
     pub tls: Option<Terminator>,
+    pub acme_challenges: Option<Arc<HttpChallenges>>,
     /// Whether anything needs the local address of a connection, which costs a system call to get.
     pub needs_local_address: bool,
     /// The counters survive reloads, and so do `traffic` and `connection_counter`.

@@ -222,8 +222,10 @@ impl Server {
     }
 
     /// Does what had to wait until the old process could no longer take the sockets back: takes
-    /// charge of their files, and binds sockets for the workers that the old process did not have.
+    /// charge of their files, binds sockets for the workers that the old process did not have, and
+    /// begins to order certificates.
     pub async fn complete_upgrade(&mut self) {
+        self.acme.start();
         for file in self.listen_sockets.files().chain(self.admin.files()) {
             file.is_shared = false;
         }

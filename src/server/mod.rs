@@ -8,6 +8,7 @@ mod accept;
 mod access_logs;
 mod admin;
 mod capabilities;
+mod certificates;
 mod dispatch;
 mod ephemeral_ports;
 mod fd_reserve;
@@ -34,7 +35,7 @@ use self::{
     admin::Admin,
     capabilities::Capabilities,
     ephemeral_ports::AssignedPorts,
-    snapshot::{ProcessLimits, Snapshot},
+    snapshot::{ProcessLimits, Services, Snapshot},
     sockets::ListenSockets,
     worker::{Command, Workers},
 };
@@ -45,6 +46,7 @@ pub use self::{
     worker::{FlowsBySocket, SocketId},
 };
 use crate::{
+    acme,
     config::{self, Config, ListenAddress, Problem, Shutdown, SocketKey},
     fast_path::Runner,
     health_check::HealthChecker,
@@ -75,6 +77,7 @@ pub struct Server {
     logs: AccessLogs,
     resolver: Resolver,
     health_checker: HealthChecker,
+    acme: acme::Manager,
     admin: Admin,
 }
 
@@ -113,6 +116,7 @@ impl Server {
             return Err(StartError::Config(problem));
         }
         server.admin.serve(&server.state);
+        server.acme.start();
         Ok(server)
     }
 
@@ -150,6 +154,7 @@ impl Server {
             logs: AccessLogs::new(limits.workers, state.dropped_lines.clone()),
             resolver: Resolver::default(),
             health_checker: HealthChecker::default(),
+            acme: acme::Manager::default(),
             state,
         };
         server.state.event_loops.get_or_init(|| {
@@ -168,7 +173,9 @@ impl Server {
                 warn_of_expired(&loaded.credentials);
                 self.maps = Arc::new(self.maps.reloaded(&self.loaded.config, &loaded.config));
                 self.loaded = loaded;
+                self.acme.configure(&self.loaded, &self.resolver);
                 self.commit(changes).await;
+                self.acme.start_added();
                 self.warn_of_unused_sockets();
                 self.state.record_applied_config(&self.loaded, self.needs_restart());
                 Ok(())
@@ -242,6 +249,7 @@ impl Server {
     /// pass the result to [`Self::commit`].
     fn prepare(&mut self, config: &mut Config) -> Result<sockets::SocketChanges, Problem> {
         self.capabilities.check(config)?;
+        acme::Manager::prepare(config)?;
         self.logs.open(config)?;
         let (assigned_ports, reserved) =
             self.assigned_ports.fill_in(config, self.limits.workers)?;
@@ -266,7 +274,7 @@ impl Server {
             pool_context,
             &self.logs,
             self.limits,
-            &self.fast_path,
+            Services { fast_path: &self.fast_path, acme: self.acme.view() },
         ));
         self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());

@@ -14,6 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::access_logs::AccessLogs;
 use crate::{
+    acme,
     cache::{Cache, Caches},
     config::{self, Config, Name, Protocol, SocketKey, Transport},
     fast_path::{ListenerInputs, Obstacle, Runner},
@@ -34,6 +35,7 @@ pub struct Snapshot {
     pub pools: BTreeMap<Name, Arc<Pool>>,
     /// When the certificate in each file expires, as a Unix time.
     pub expiries: BTreeMap<String, i64>,
+    pub acme_certificates: Vec<Arc<acme::Certificate>>,
     pub caches: Caches,
     limit_zones: HashMap<Name, Arc<LimitZone>>,
     buffer_quotas: BufferQuotas,
@@ -46,6 +48,12 @@ pub struct Snapshot {
 pub struct ProcessLimits {
     pub workers: NonZeroUsize,
     descriptors: usize,
+}
+
+/// The parts of the server that run beside the workers, and that a snapshot refers to.
+pub struct Services<'a> {
+    pub fast_path: &'a Runner,
+    pub acme: acme::View,
 }
 
 impl ProcessLimits {
@@ -65,10 +73,13 @@ impl Snapshot {
         pool_context: PoolContext<'_>,
         logs: &AccessLogs,
         limits: ProcessLimits,
-        fast_path: &Runner,
+        Services { fast_path, acme }: Services<'_>,
     ) -> Self {
-        let mut snapshot =
-            Self { expiries: pool_context.credentials.expiries.clone(), ..Self::default() };
+        let mut snapshot = Self {
+            expiries: pool_context.credentials.expiries.clone(),
+            acme_certificates: acme.certificates,
+            ..Self::default()
+        };
         let renamed = previous.renamed_by(config);
         snapshot.pools = previous.next_pools(config, &renamed, pool_context);
         let limit_zones = config.limits.iter().map(|(name, limit)| {
@@ -146,6 +157,7 @@ impl Snapshot {
                 router,
                 directory: inputs.config.directory.clone(),
                 tls: pool_context.credentials.terminator(index),
+                acme_challenges: acme.http_challenges.clone(),
                 traffic: old.map_or_else(
                     || Arc::new(PerWorker::new(limits.workers)),
                     |old| old.traffic.clone(),

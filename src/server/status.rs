@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::State;
+pub use super::certificates::{CertificateState, CertificateStatus};
 use crate::{
     config::{self, HostName, Protocol, UpstreamAddress},
     observe::DropReason,
@@ -26,6 +27,9 @@ pub struct Status {
     pub listeners: Vec<ListenerStatus>,
     /// The pools, sorted by name.
     pub pools: Vec<PoolStatus>,
+    /// The certificates that are obtained by ACME.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub certificates: Vec<CertificateStatus>,
 }
 
 /// Which config is in use, and the error if a newer one was rejected.
@@ -158,6 +162,11 @@ impl Status {
                 .map(|listener| ListenerStatus::of(listener))
                 .collect(),
             pools: snapshot.pools.values().map(|pool| PoolStatus::of(pool)).collect(),
+            certificates: snapshot
+                .acme_certificates
+                .iter()
+                .map(|own| CertificateStatus::of(own))
+                .collect(),
         }
     }
 

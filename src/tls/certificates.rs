@@ -33,7 +33,7 @@ impl CertificateResolver {
 
     /// Returns the certificate from ACME, once there is one.
     fn managed_identity(&self) -> Option<Arc<Identity>> {
-        self.managed.as_ref()?.load().as_ref()?.identity.load_full()
+        self.managed.as_ref()?.load().as_ref()?.to_present()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -24,6 +24,8 @@ pub struct CertificateRequest {
 #[derive(Debug, Default)]
 pub struct ManagedCertificate {
     pub identity: ArcSwapOption<Identity>,
+    /// An earlier certificate for some of the hosts, which is presented while there is no `identity`.
+    pub stand_in: ArcSwapOption<Identity>,
     /// The certificates that answer TLS-ALPN-01 challenges (RFC 8737), by the server name that the
     /// authority sends. There is at most one for each host of the request.
     pub challenges: Mutex<HashMap<String, Arc<Identity>>>,
@@ -50,6 +52,11 @@ impl CertificateRequest {
 }
 
 impl ManagedCertificate {
+    /// Returns the certificate that clients get.
+    pub fn to_present(&self) -> Option<Arc<Identity>> {
+        self.identity.load_full().or_else(|| self.stand_in.load_full())
+    }
+
     /// Returns the config for a handshake that validates `server_name`, if one is expected.
     pub(super) fn challenge_config(&self, server_name: &str) -> Option<ServerConfig> {
         let challenges = self.challenges.lock().unwrap_or_else(PoisonError::into_inner);

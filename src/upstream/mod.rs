@@ -35,6 +35,8 @@ pub use balance::rendezvous::HashKey;
 pub use clock::{ClockConsensus, ClockSample, ClockState};
 pub use counters::UpstreamCounters;
 pub use dialler::Dialler;
+#[cfg(feature = "acme")]
+pub use discovery::OnDemandResolver;
 pub use discovery::{DnsTarget, Resolver};
 pub use down_signal::DownWatch;
 pub use drain::UpstreamSelector;

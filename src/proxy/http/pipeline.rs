@@ -7,7 +7,7 @@ use super::{
     context::{Outcome, RequestContext, Start, Stop},
     filters::{self, cors},
     handlers::{dns, error_page, files, php, proxy, respond},
-    phases::{access, admit, limit, mirror, real_ip, rewrite},
+    phases::{access, acme, admit, limit, mirror, real_ip, rewrite},
     response::Response,
     subrequest::{Subrequest, SubrequestFuture},
     transaction::Transaction,
@@ -29,7 +29,16 @@ pub async fn run(
     let listener = client.listener.get();
     let context = &mut RequestContext::new(client, &listener, transaction, timer, run_subrequest);
     context.ignores_client_abort = Some(ignores_client_abort);
-    let first = admit::run(context).err().unwrap_or(Stop::Redirect(Start::Top));
+    let first = match (admit::run(context), &listener.acme_challenges) {
+        (Err(stop), _) => stop,
+        (Ok(()), Some(challenges))
+            if let Some(answer) = acme::answer(context, challenges).await =>
+        {
+            context.transaction.record_response(Some(&answer));
+            return Some(answer);
+        }
+        (Ok(()), _) => Stop::Redirect(Start::Top),
+    };
     let mut response = produce_response(context, first).await;
     if let Some(response) = &mut response {
         error_page::apply_original_status(context, response);

@@ -4,7 +4,10 @@
 use std::fmt::{self, Display, Write};
 
 use super::history::{History, POINTS, Rates, SeriesKey};
-use crate::server::status::{ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus};
+use crate::server::status::{
+    CertificateState, CertificateStatus, ListenerStatus, PoolStatus, Status, UpstreamState,
+    UpstreamStatus,
+};
 
 /// Returns the page. `nonce` must be the one in the response's Content-Security-Policy.
 pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String, fmt::Error> {
@@ -28,6 +31,7 @@ pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String,
         if has_down_upstream { "down" } else { "" }
     )?;
     page.notices(status)?;
+    page.certificate_notices(&status.certificates)?;
     page.pools(&status.pools)?;
     page.listeners(&status.listeners)?;
     write!(
@@ -68,6 +72,23 @@ impl Page<'_> {
                 self.html,
                 r#"<p class="notice draining">The change to <code>{key}</code> needs a restart.</p>"#
             )?;
+        }
+        Ok(())
+    }
+
+    /// Writes a notice for each ACME certificate that is missing, or that cannot be renewed.
+    fn certificate_notices(&mut self, certificates: &[CertificateStatus]) -> fmt::Result {
+        let troubled = certificates.iter().filter(|own| own.state != CertificateState::Valid);
+        for CertificateStatus { hosts, state, error, .. } in troubled.take(MAX_ROWS) {
+            write!(
+                self.html,
+                r#"<div class="notice down">The certificate for {} is {state}."#,
+                Escaped(&hosts.join(", "))
+            )?;
+            if let Some(error) = error {
+                write!(self.html, "<pre>{}</pre>", Escaped(error))?;
+            }
+            self.html.push_str("</div>\n");
         }
         Ok(())
     }

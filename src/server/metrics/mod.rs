@@ -25,6 +25,7 @@ use self::{
 };
 use super::State;
 use crate::{
+    acme,
     cache::{Cache, Usage},
     config::{Check, Protocol, Transport},
     observe::{
@@ -66,6 +67,9 @@ impl Collector for Scrape {
         for (file, &expires) in &snapshot.expiries {
             families.add(metric::EXPIRY, &[("file", file)], expires.try_into().unwrap_or(0));
         }
+        for certificate in &snapshot.acme_certificates {
+            add_acme_certificate(&mut families, certificate);
+        }
         for listener in &snapshot.listeners {
             add_listener(&mut families, listener);
         }
@@ -99,6 +103,16 @@ fn add_server(families: &mut Families, state: &State) {
 }
 
 /// Adds the series that apply to the listener's protocol.
+fn add_acme_certificate(families: &mut Families, certificate: &acme::Certificate) {
+    let request = &certificate.request;
+    let hosts = request.hosts.join(",");
+    let key_type = request.key_type.to_string();
+    let labels = [("issuer", request.issuer.as_str()), ("hosts", &hosts), ("key_type", &key_type)];
+    let expires = certificate.expires().and_then(|expires| expires.try_into().ok());
+    families.add(metric::ACME_EXPIRY, &labels, expires.unwrap_or(0));
+    families.add(metric::ACME_FAILURES, &labels, certificate.progress().failures.into());
+}
+
 fn add_listener(families: &mut Families, listener: &Listener) {
     use Protocol::{Dns, Http, Ntp, Udp};
     type Read = fn(&ListenerCounters) -> u64;

@@ -159,7 +159,7 @@ impl Resolver {
         }
     }
 
-    pub(super) fn on_demand(&self) -> OnDemandResolver {
+    pub fn on_demand(&self) -> OnDemandResolver {
         let (resolver, _task) =
             self.on_demand.get_or_init(|| OnDemandResolver::start(self.shared.clone()));
         resolver.clone()

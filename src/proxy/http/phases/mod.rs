@@ -1,6 +1,7 @@
 //! The phases that a request passes before its handler. Each can end the request's run.
 
 pub mod access;
+pub mod acme;
 pub mod admit;
 mod auth_basic;
 mod auth_request;

@@ -1,0 +1,159 @@
+//! The HTTPS client that talks to an ACME server, with our own resolver and TLS.
+
+use std::{
+    error::Error,
+    net::IpAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use http::{
+    HeaderValue, Request, StatusCode, Uri,
+    header::{HOST, RETRY_AFTER, USER_AGENT},
+    response,
+};
+use instant_acme::{BodyWrapper, BytesResponse, HttpClient};
+use tokio::sync::oneshot;
+
+use super::schedule::DAY;
+use crate::{
+    config::{Endpoint, HostName},
+    net::{channel::Channel, dial::FirstBytes, fetch},
+    runtime,
+    tls::Connector,
+    upstream::{Dialler, OnDemandResolver},
+};
+
+#[derive(Clone)]
+pub struct Client {
+    dialler: Dialler,
+    resolver: OnDemandResolver,
+    /// The Unix time that the latest 429 or 503 has asked us to wait for. instant-acme does not
+    /// pass it on.
+    retry_after: Arc<AtomicI64>,
+}
+
+type BoxError = Box<dyn Error + Send + Sync>;
+
+impl Client {
+    pub fn new(connector: Connector, resolver: OnDemandResolver) -> Self {
+        let dialler = Dialler { tls: Some(connector), ..Dialler::default() };
+        Self { dialler, resolver, retry_after: Arc::default() }
+    }
+
+    /// Returns the time from the latest `Retry-After` of a refusal, and forgets it.
+    pub fn take_retry_after(&self) -> i64 {
+        self.retry_after.swap(0, Relaxed)
+    }
+
+    async fn send(
+        &self,
+        mut request: Request<BodyWrapper<Bytes>>,
+    ) -> Result<BytesResponse, BoxError> {
+        let url = request.uri().clone();
+        let channel = self.connect(&url).await?;
+        let authority = url.authority().map_or("", |authority| authority.as_str());
+        request.headers_mut().insert(HOST, authority.try_into()?);
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(PRODUCT));
+        *request.uri_mut() =
+            url.path_and_query().map_or("/", |target| target.as_str()).try_into()?;
+        let (mut parts, body) = fetch::exchange(channel, request, MAX_RESPONSE_SIZE).await?;
+        self.handle_retry_after(&mut parts);
+        // A proxy in front of the authority may answer with a page of its own, which is not JSON.
+        if !parts.status.is_success() && !body.trim_ascii_start().starts_with(b"{") {
+            return Err(format!("the response was {}", parts.status).into());
+        }
+        Ok(BytesResponse { parts, body: Box::new(body) })
+    }
+
+    /// Connects to the first of the host's addresses that answers.
+    async fn connect(&self, url: &Uri) -> Result<Channel, BoxError> {
+        if url.scheme_str() != Some("https") {
+            return Err("the URL does not begin with https://".into());
+        }
+        let host = url.host().unwrap_or_default();
+        let port = url.port_u16().unwrap_or(443);
+        let name = HostName::parse(host);
+        let endpoints = match &name {
+            Some(name) => {
+                let (resolved, _) = self.resolver.resolve(name, port, None).await?;
+                resolved.into_iter().map(|resolved| resolved.address).collect()
+            }
+            None => {
+                vec![Endpoint::Ip((host.trim_matches(['[', ']']).parse::<IpAddr>()?, port).into())]
+            }
+        };
+        let mut failure = BoxError::from("the host has no address");
+        for endpoint in &endpoints {
+            let connecting =
+                self.dialler.connect(endpoint, name.as_ref(), None, None, FirstBytes::Unknown);
+            match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
+                Ok(Ok(channel)) => return Ok(channel),
+                Ok(Err(error)) => failure = error.into(),
+                Err(_) => failure = "the connection timed out".into(),
+            }
+        }
+        Err(failure)
+    }
+
+    /// Records the `Retry-After` of a refusal. It also rewrites the header within bounds, because
+    /// instant-acme would panic at a time that is too far away.
+    fn handle_retry_after(&self, response: &mut response::Parts) {
+        let Some(value) = response.headers.remove(RETRY_AFTER) else { return };
+        let text = value.to_str().unwrap_or_default().trim();
+        let until_date =
+            || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+        let seconds = text.parse().ok().or_else(|| until_date().map(|wait| wait.as_secs()));
+        let seconds = seconds.unwrap_or(0).min(MAX_RETRY_AFTER.cast_unsigned());
+        response.headers.insert(RETRY_AFTER, seconds.into());
+        if matches!(
+            response.status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        ) {
+            self.retry_after
+                .store(jiff::Timestamp::now().as_second() + seconds.cast_signed(), Relaxed);
+        }
+    }
+}
+
+impl HttpClient for Client {
+    fn request(
+        &self,
+        request: Request<BodyWrapper<Bytes>>,
+    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>> {
+        let client = self.clone();
+        let url = request.uri().to_string();
+        // instant-acme wants a future that is `Send`, which a connection of ours is not.
+        let (sender, receiver) = oneshot::channel();
+        runtime::spawn(async move {
+            if let Ok(response) = tokio::time::timeout(REQUEST_TIMEOUT, client.send(request)).await
+            {
+                let _ = sender.send(response);
+            }
+        });
+        Box::pin(async move {
+            let response =
+                receiver.await.unwrap_or_else(|_| Err("there was no response in time".into()));
+            response.map_err(|error| instant_acme::Error::Other(format!("{url}: {error}").into()))
+        })
+    }
+}
+
+/// RFC 8555, section 6.1, asks for the name and version of the ACME software.
+const PRODUCT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
+
+/// The largest response is a certificate chain of a few KiB.
+const MAX_RESPONSE_SIZE: usize = 1 << 20;
+
+/// This is short enough that an IPv6 address which drops packets leaves time for an IPv4 one.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// The longest of Let's Encrypt's rate limits spans a week.
+const MAX_RETRY_AFTER: i64 = 7 * DAY;

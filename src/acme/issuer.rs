@@ -1,0 +1,131 @@
+//! A certificate authority, and our account with it.
+
+use std::{fs, sync::Arc};
+
+use instant_acme::{Account, AccountCredentials, ExternalAccountKey, NewAccount};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, Semaphore};
+
+use super::{
+    challenges::Answers,
+    client::Client,
+    order::OrderError,
+    store::{self, Store},
+};
+use crate::{
+    config::{AcmeChallenge, AcmeIssuer, Config},
+    tls::IssuerCredentials,
+    upstream::OnDemandResolver,
+};
+
+pub struct Issuer {
+    pub settings: Settings,
+    pub client: Client,
+    pub answers: Arc<Answers>,
+    /// Limits the orders that are open at once.
+    pub order_slots: Semaphore,
+    account: Mutex<Option<Account>>,
+}
+
+/// Everything in a config that concerns one issuer.
+#[derive(PartialEq)]
+pub struct Settings {
+    pub config: AcmeIssuer,
+    pub challenge: AcmeChallenge,
+    pub store: Option<Store>,
+    credentials: IssuerCredentials,
+}
+
+/// The content of `account.json`. Its fields are part of the stored format.
+#[derive(Deserialize, Serialize)]
+struct StoredAccount {
+    /// The contacts that the authority has.
+    contact: Vec<String>,
+    credentials: AccountCredentials,
+}
+
+impl Settings {
+    pub fn new(issuer: &AcmeIssuer, credentials: &IssuerCredentials, config: &Config) -> Self {
+        Self {
+            config: issuer.clone(),
+            challenge: issuer.challenge(config),
+            store: Store::of(issuer, config),
+            credentials: credentials.clone(),
+        }
+    }
+}
+
+impl Issuer {
+    pub fn new(settings: Settings, resolver: OnDemandResolver, answers: Arc<Answers>) -> Self {
+        let client = Client::new(settings.credentials.connector.clone(), resolver);
+        let order_slots = Semaphore::new(MAX_OPEN_ORDERS);
+        Self { settings, client, answers, order_slots, account: Mutex::default() }
+    }
+
+    /// Returns the account. It is read from the state directory, or else registered.
+    pub async fn account(&self) -> Result<Account, OrderError> {
+        let mut known = self.account.lock().await;
+        if let Some(account) = &*known {
+            return Ok(account.clone());
+        }
+        let Some(file) = self.settings.store.as_ref().map(Store::account_file) else {
+            let (account, _) = self.register().await?;
+            return Ok(known.insert(account).clone());
+        };
+        let _lock = store::lock(&file).await?;
+        let contact: Vec<_> = self.contact().into_iter().map(str::to_owned).collect();
+        let (account, credentials) = match store::read_json::<StoredAccount>(&file) {
+            Some(stored) => {
+                // The credentials cannot be cloned.
+                let copy = serde_json::from_value(serde_json::to_value(&stored.credentials)?)?;
+                let account = self.account_builder().from_credentials(copy).await?;
+                if stored.contact == contact {
+                    return Ok(known.insert(account).clone());
+                }
+                account.update_contacts(&self.contact()).await?;
+                (account, stored.credentials)
+            }
+            None => self.register().await?,
+        };
+        store::write(file, serde_json::to_vec(&StoredAccount { contact, credentials })?).await?;
+        Ok(known.insert(account).clone())
+    }
+
+    /// Makes the next order register a new account. The file of the old one is kept beside it.
+    pub async fn forget_account(&self) {
+        *self.account.lock().await = None;
+        if let Some(file) = self.settings.store.as_ref().map(Store::account_file) {
+            // If this fails, the next order fails as this one did, and reports that.
+            let _ = fs::rename(&file, file.with_added_extension("old"));
+        }
+    }
+
+    async fn register(&self) -> Result<(Account, AccountCredentials), OrderError> {
+        let Settings { config, credentials, .. } = &self.settings;
+        let account = NewAccount {
+            contact: &self.contact(),
+            terms_of_service_agreed: config.accept_terms == Some(true),
+            only_return_existing: false,
+        };
+        let binding =
+            config.external_account_id.clone().zip(credentials.external_account_key.as_ref());
+        let binding = binding.map(|(id, key)| ExternalAccountKey::new(id, key));
+        let directory = config.directory().to_owned();
+        let registered =
+            self.account_builder().create(&account, directory, binding.as_ref()).await?;
+        tracing::info!(account = registered.0.id(), "registered an ACME account");
+        Ok(registered)
+    }
+
+    fn account_builder(&self) -> instant_acme::AccountBuilder {
+        Account::builder_with_http(Box::new(self.client.clone()))
+    }
+
+    fn contact(&self) -> Vec<&str> {
+        self.settings.config.contact.iter().map(|contact| contact.0.as_str()).collect()
+    }
+}
+
+/// Each open order polls the authority a few times a second, and Let's Encrypt allows about twenty
+/// requests a second from one address.
+const MAX_OPEN_ORDERS: usize = 4;

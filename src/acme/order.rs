@@ -1,0 +1,276 @@
+//! Takes one order from its creation to its certificate (RFC 8555, section 7.4).
+
+use std::{
+    fs, io,
+    net::IpAddr,
+    path::PathBuf,
+    sync::{Arc, PoisonError},
+    time::Duration,
+};
+
+use instant_acme::{
+    Account, AuthorizationStatus, CertificateIdentifier, ChallengeHandle, ChallengeType,
+    Identifier, NewOrder, Order, OrderStatus, Problem, RetryPolicy,
+};
+use rcgen::{CertificateParams, CustomExtension, DistinguishedName, KeyPair, RsaKeySize};
+
+use super::{Certificate, challenges::Token, issuer::Issuer, schedule::FailureKind, store};
+use crate::{
+    config::{AcmeChallenge, AcmeKeyType},
+    runtime::run_blocking,
+    tls::Identity,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum OrderError {
+    #[error("the authority refused: {}", describe(.0))]
+    Refused(Problem),
+    #[error("the authority {0}")]
+    Unexpected(String),
+    #[error(transparent)]
+    Protocol(instant_acme::Error),
+    #[error(transparent)]
+    Store(#[from] io::Error),
+    #[error("cannot make a key or a certificate request: {0}")]
+    Key(#[from] rcgen::Error),
+}
+
+/// A new certificate.
+pub struct Issued {
+    pub identity: Identity,
+    /// The key, followed by the chain.
+    pub pem: String,
+}
+
+/// Orders `certificate`. `replaces` names its predecessor, for an authority that has RFC 9773.
+pub async fn place(
+    issuer: &Issuer,
+    certificate: &Certificate,
+    replaces: Option<CertificateIdentifier<'_>>,
+) -> Result<Issued, OrderError> {
+    let hosts = &certificate.request.hosts;
+    let account = issuer.account().await?;
+    let mut order = match create(issuer, &account, hosts, replaces.clone()).await {
+        // The predecessor may be another account's, or an earlier order may have replaced it.
+        Err(OrderError::Refused(problem)) if replaces.is_some() && problem.status != Some(429) => {
+            create(issuer, &account, hosts, None).await?
+        }
+        created => created?,
+    };
+    authorize(&mut order, issuer, certificate).await?;
+
+    let key_type = certificate.request.key_type;
+    let key = run_blocking(move || generate_key(key_type))
+        .await
+        .ok_or(rcgen::Error::RingUnspecified)??;
+    let mut params = CertificateParams::new(hosts.clone())?;
+    params.distinguished_name = DistinguishedName::new();
+    order.finalize_csr(params.serialize_request(&key)?.der()).await?;
+    let pem = key.serialize_pem() + &order.poll_certificate(&POLLING).await?;
+    let identity = Identity::from_pem(pem.as_bytes())
+        .map_err(|error| OrderError::Unexpected(format!("sent a chain that {error}")))?;
+    Ok(Issued { identity, pem })
+}
+
+async fn create(
+    issuer: &Issuer,
+    account: &Account,
+    hosts: &[String],
+    replaces: Option<CertificateIdentifier<'_>>,
+) -> Result<Order, OrderError> {
+    let identifier =
+        |host: &String| host.parse().map_or_else(|_| Identifier::Dns(host.clone()), Identifier::Ip);
+    let identifiers: Vec<_> = hosts.iter().map(identifier).collect();
+    let mut order = NewOrder::new(&identifiers);
+    if let Some(profile) = &issuer.settings.config.profile {
+        order = order.profile(profile.as_str());
+    }
+    if let Some(replaces) = replaces {
+        order = order.replaces(replaces);
+    }
+    Ok(account.new_order(&order).await?)
+}
+
+/// Answers a challenge for each host that the account is not yet authorized for.
+async fn authorize(
+    order: &mut Order,
+    issuer: &Issuer,
+    certificate: &Certificate,
+) -> Result<(), OrderError> {
+    let kind = match issuer.settings.challenge {
+        AcmeChallenge::Http01 => ChallengeType::Http01,
+        AcmeChallenge::TlsAlpn01 => ChallengeType::TlsAlpn01,
+    };
+    if order.state().authorizations.len() > certificate.request.hosts.len() {
+        return Err(OrderError::Unexpected(
+            "asks for more authorizations than there are hosts".into(),
+        ));
+    }
+    let mut published = Published { issuer, certificate, tokens: Vec::new(), files: Vec::new() };
+    let mut authorizations = order.authorizations();
+    while let Some(authorization) = authorizations.next().await {
+        let mut authorization = authorization?;
+        if authorization.status != AuthorizationStatus::Pending {
+            continue;
+        }
+        let missing = || OrderError::Unexpected("does not offer the configured `challenge`".into());
+        let mut challenge = authorization.challenge(kind.clone()).ok_or_else(missing)?;
+        match issuer.settings.challenge {
+            AcmeChallenge::Http01 => published.add_http(&challenge).await?,
+            AcmeChallenge::TlsAlpn01 => published.add_tls_alpn(&challenge)?,
+        }
+        challenge.set_ready().await?;
+    }
+    let outcome = order.poll_ready(&POLLING).await;
+    if matches!(outcome, Ok(OrderStatus::Ready)) {
+        return Ok(());
+    }
+    // The order's own error, if it has one, seldom says more than that a validation has failed.
+    match (failed_challenge(order).await, outcome) {
+        (Some(problem), _) => Err(OrderError::Refused(problem)),
+        (None, Err(error)) => Err(error.into()),
+        (None, Ok(_)) => {
+            Err(OrderError::Unexpected("has made the order invalid, and gives no reason".into()))
+        }
+    }
+}
+
+async fn failed_challenge(order: &mut Order) -> Option<Problem> {
+    let mut authorizations = order.authorizations();
+    while let Some(Ok(mut authorization)) = authorizations.next().await {
+        let mut challenges = authorization.refresh().await.ok()?.challenges.iter();
+        if let Some(problem) = challenges.find_map(|challenge| challenge.error.clone()) {
+            return Some(problem);
+        }
+    }
+    None
+}
+
+/// The answers to the challenges of one order. They are withdrawn when this is dropped.
+struct Published<'a> {
+    issuer: &'a Issuer,
+    certificate: &'a Certificate,
+    tokens: Vec<Token>,
+    files: Vec<PathBuf>,
+}
+
+impl Published<'_> {
+    async fn add_http(&mut self, challenge: &ChallengeHandle<'_>) -> Result<(), OrderError> {
+        let token = Token::parse(&challenge.token)
+            .ok_or_else(|| OrderError::Unexpected("sent a token that is not base64url".into()))?;
+        let answer = challenge.key_authorization().as_str().to_owned();
+        if let Some(store) = &self.issuer.settings.store {
+            let file = store.challenge_directory().join(token.as_str());
+            self.files.push(file.clone());
+            store::write(file, answer.clone().into()).await?;
+        }
+        self.tokens.push(token.clone());
+        self.issuer.answers.lock().unwrap_or_else(PoisonError::into_inner).insert(token, answer);
+        Ok(())
+    }
+
+    /// Makes the self-signed certificate of RFC 8737, section 3.
+    fn add_tls_alpn(&mut self, challenge: &ChallengeHandle<'_>) -> Result<(), OrderError> {
+        let host = challenge.identifier().to_string();
+        let mut params = CertificateParams::new([host.clone()])?;
+        let digest = challenge.key_authorization().digest();
+        params.custom_extensions.push(CustomExtension::new_acme_identifier(digest.as_ref()));
+        let key = KeyPair::generate()?;
+        let pem = key.serialize_pem() + &params.self_signed(&key)?.pem();
+        let identity = Identity::from_pem(pem.as_bytes())
+            .map_err(|_| rcgen::Error::CouldNotParseCertificate)?;
+        let server_name = host.parse().map_or(host, reverse_name);
+        let mut challenges =
+            self.certificate.current.challenges.lock().unwrap_or_else(PoisonError::into_inner);
+        challenges.insert(server_name, Arc::new(identity));
+        Ok(())
+    }
+}
+
+impl Drop for Published<'_> {
+    fn drop(&mut self) {
+        let mut answers = self.issuer.answers.lock().unwrap_or_else(PoisonError::into_inner);
+        answers.retain(|token, _| !self.tokens.contains(token));
+        drop(answers);
+        self.certificate.current.challenges.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        for file in &self.files {
+            // A file that stays behind holds nothing secret, and is never asked for again.
+            let _ = fs::remove_file(file);
+        }
+    }
+}
+
+impl OrderError {
+    pub fn kind(&self) -> FailureKind {
+        match self {
+            Self::Refused(problem) if problem.status.is_some_and(|status| status >= 500) => {
+                FailureKind::Unanswered
+            }
+            _ if self.is_problem("badNonce") || self.is_unknown_account() => {
+                FailureKind::Unanswered
+            }
+            Self::Refused(_) | Self::Unexpected(_) => FailureKind::Refused,
+            Self::Protocol(_) | Self::Store(_) | Self::Key(_) => FailureKind::Unanswered,
+        }
+    }
+
+    pub fn is_unknown_account(&self) -> bool {
+        self.is_problem("accountDoesNotExist")
+    }
+
+    fn is_problem(&self, name: &str) -> bool {
+        matches!(self, Self::Refused(problem) if problem_type(problem) == name)
+    }
+}
+
+impl From<instant_acme::Error> for OrderError {
+    fn from(error: instant_acme::Error) -> Self {
+        match error {
+            instant_acme::Error::Api(problem) => Self::Refused(problem),
+            instant_acme::Error::Timeout(_) => {
+                Self::Unexpected("has not finished the order in time".into())
+            }
+            other => Self::Protocol(other),
+        }
+    }
+}
+
+impl From<serde_json::Error> for OrderError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Protocol(error.into())
+    }
+}
+
+fn problem_type(problem: &Problem) -> &str {
+    let urn = problem.r#type.as_deref().unwrap_or("error");
+    urn.trim_start_matches("urn:ietf:params:acme:error:")
+}
+
+fn describe(problem: &Problem) -> String {
+    format!(
+        "{} ({})",
+        problem.detail.as_deref().unwrap_or("it gave no detail"),
+        problem_type(problem)
+    )
+}
+
+fn generate_key(key_type: AcmeKeyType) -> Result<KeyPair, rcgen::Error> {
+    let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
+    match key_type {
+        AcmeKeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
+        AcmeKeyType::P384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
+        AcmeKeyType::P521 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512),
+        AcmeKeyType::Rsa2048 => rsa(RsaKeySize::_2048),
+        AcmeKeyType::Rsa3072 => rsa(RsaKeySize::_3072),
+        AcmeKeyType::Rsa4096 => rsa(RsaKeySize::_4096),
+    }
+}
+
+/// Returns the server name that an authority sends to validate an IP address (RFC 8738, section 6).
+fn reverse_name(address: IpAddr) -> String {
+    let name = hickory_resolver::proto::rr::Name::from(address).to_ascii();
+    name.trim_end_matches('.').to_owned()
+}
+
+/// Most validations take a second or two, but an authority may take minutes when it is busy.
+const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(180));

@@ -1,12 +1,11 @@
 //! An HTTP/2 client's connection, and a task for each of its streams.
 
 use std::{
-    cell::Cell,
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     rc::Rc,
-    task::{Context, Poll, Waker, ready},
-    time::{Duration, Instant},
+    task::{Context, Poll, ready},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -14,26 +13,26 @@ use h2::{
     Reason, RecvStream, SendStream,
     server::{self, SendResponse},
 };
-use http::{StatusCode, Version, header, request};
+use http::{Version, header, request};
 use tokio::io::AsyncWrite;
 
+use super::streams::{self, BodySender, Reply, Stream, Streams};
 use crate::{
     net::{channel::Channel, cork::Cork},
     observe::warn_throttled,
     proxy::{
         accept::{self, CLOSING_GRACE},
         http::{
-            body::{RequestBody, UploadState},
+            body::RequestBody,
             client::{Client, LINGER},
             error::TransferError,
-            pipeline,
             response::Response,
             transaction::Transaction,
             transport::http2::{self, SEND_BUFFER, STREAM_WINDOW, Sender},
         },
     },
     runtime::{self, Timer, pin_in_box},
-    wire::http::{Header, Headers, RequestHead, with_date},
+    wire::http::{Header, Headers, RequestHead, ResponseHead, with_date},
 };
 
 pub async fn serve(mut channel: Channel, client: Rc<Client>) {
@@ -60,56 +59,40 @@ pub async fn serve(mut channel: Channel, client: Rc<Client>) {
     channel.linger(LINGER).await;
 }
 
-/// What the streams of a connection share with it.
-struct Streams {
-    /// Each stream has its own timeouts. The last to end wakes the connection, which then starts
-    /// its idle timeout.
-    open: Cell<usize>,
-    connection: Waker,
-    last_ended: Cell<Instant>,
-    /// How many requests were cancelled before their response, since the given time.
-    cancelled: Cell<(u32, Instant)>,
-}
-
 async fn accept_streams<'a, 'c>(
     mut connection: server::Connection<&'a Cork<&'c mut Channel>, Bytes>,
     mut cork: &'a Cork<&'c mut Channel>,
     client: &Rc<Client>,
 ) {
-    let streams = Rc::new(Streams {
-        open: Cell::new(0),
-        connection: poll_fn(|cx| Poll::Ready(cx.waker().clone())).await,
-        last_ended: Cell::new(Instant::now()),
-        cancelled: Cell::new((0, Instant::now())),
-    });
+    let streams = Streams::new(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
     let mut go_away_sent: Option<Instant> = None;
     let timer = Timer::default();
     let poll = |cx: &mut Context<'_>| loop {
         let listener = client.listener.get();
         let config = &listener.config;
-        // A cancelled request has cost an upstream something, but no longer counts as a stream.
-        if streams.cancelled.get().0 > 4 * config.max_streams() + 100 {
+        if streams.take_excess_cancellations(config) {
             warn_throttled!(listener = %listener.name, client = %client.connection.client.ip().to_canonical(), "closed an HTTP/2 connection that cancels requests too fast");
-            streams.cancelled.set((0, Instant::now()));
             connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
         }
         while let Poll::Ready(accepted) = cork.corked(|| connection.poll_accept(cx)) {
             let Some(Ok((request, reply))) = accepted else { return Poll::Ready(()) };
             // This is boxed so that it is not copied at each step of its way to the scheduler.
-            runtime::spawn(pin_in_box(|| Stream::open(client, &streams).serve(request, reply)));
+            runtime::spawn(pin_in_box(|| {
+                serve_stream(Stream::open(client, &streams), request, reply)
+            }));
         }
         let is_flushed = match Pin::new(&mut cork).poll_flush(cx) {
             Poll::Ready(Err(_)) => return Poll::Ready(()),
             flushed => flushed.is_ready(),
         };
 
-        let is_busy = streams.open.get() > 0;
+        let is_busy = streams.is_busy();
         let is_finished = client.should_close(config) || (client.rejection.is_some() && is_busy);
         if go_away_sent.is_some() || !is_finished {
             if is_busy {
                 return Poll::Pending;
             }
-            let idle_since = streams.last_ended.get();
+            let idle_since = streams.last_ended();
             let deadline = match go_away_sent {
                 None => idle_since + client.idle_timeout(config),
                 // The end of a response has yet to be written.
@@ -128,140 +111,66 @@ async fn accept_streams<'a, 'c>(
     client.listener.drive(poll).await;
 }
 
-struct Stream {
-    client: Rc<Client>,
-    streams: Rc<Streams>,
-    timer: Timer,
-}
-
-impl Stream {
-    fn open(client: &Rc<Client>, streams: &Rc<Streams>) -> Self {
-        streams.open.update(|count| count + 1);
-        Self { client: client.clone(), streams: streams.clone(), timer: Timer::default() }
-    }
-
-    #[inline]
-    fn serve(
-        self,
-        request: http::Request<RecvStream>,
-        mut reply: SendResponse<Bytes>,
-    ) -> impl Future<Output = ()> {
-        let (parts, stream) = request.into_parts();
-        let head = request_head(parts);
-        async move {
-            let length = head.headers.content_length();
-            let body = length.map(|length| RequestBody::new(http2::receive(stream), length));
-            let mut transaction = Transaction::new(&self.client, head, body);
-            let Some(response) = self.run_pipeline(&mut transaction, &mut reply).await else {
-                return reply.send_reset(Reason::CANCEL);
-            };
-            let Ok(stream) = send_head(&response, &mut transaction, &mut reply) else { return };
-            if !response.body.is_end() && !self.send_body(response, stream, &mut transaction).await
-            {
+#[inline]
+fn serve_stream(
+    stream: Stream,
+    request: http::Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) -> impl Future<Output = ()> {
+    let (parts, upload) = request.into_parts();
+    let head = request_head(parts);
+    async move {
+        let length = head.headers.content_length();
+        let body = length.map(|length| RequestBody::new(http2::receive(upload), length));
+        let mut transaction = Transaction::new(&stream.client, head, body);
+        let Some(response) = stream.run_pipeline(&mut transaction, &mut reply).await else {
+            return reply.send_reset(Reason::CANCEL);
+        };
+        let Ok(sending) = send_head(&response, &mut transaction, &mut reply) else { return };
+        if !response.body.is_end() {
+            let read_timeout = response.read_timeout();
+            let mut sender = Sender::new(response.body, sending);
+            if !stream.send_body(&mut sender, read_timeout, &mut transaction).await {
                 return;
             }
-            transaction.finish();
-            if transaction.upload.is_some() {
-                Box::pin(transaction.finish_upload(&self.client, &self.timer)).await;
-            }
-            // Dropping an upload resets its stream, and some clients then drop the response too.
-            if !transaction.body.is_empty() {
-                let _ = Box::pin(tokio::time::timeout(LINGER, transaction.body.discard())).await;
-            }
         }
-    }
-
-    /// Returns `None` if the client cancels first, or a rule says to give no response.
-    async fn run_pipeline(
-        &self,
-        transaction: &mut Transaction,
-        reply: &mut SendResponse<Bytes>,
-    ) -> Option<Response> {
-        let mut awaits_continue = transaction.session.request().head.expects_continue();
-        let body = transaction.body.clone();
-        let ignores_abort = Cell::new(false);
-        let mut is_cancelled = false;
-        let mut response =
-            pin!(pipeline::run(&self.client, transaction, &self.timer, &ignores_abort));
-        poll_fn(|cx| {
-            if !is_cancelled && reply.poll_reset(cx).is_ready() {
-                is_cancelled = true;
-                self.count_cancellation();
-                if !ignores_abort.get() || self.has_too_many_streams() {
-                    return Poll::Ready(None);
-                }
-            }
-            let polled = response.as_mut().poll(cx);
-            if awaits_continue
-                && polled.is_pending()
-                && body.state() == UploadState::WaitingForClient
-            {
-                awaits_continue = false;
-                let mut interim = http::Response::new(());
-                *interim.status_mut() = StatusCode::CONTINUE;
-                // This fails only on a stream that has been reset.
-                let _ = reply.send_informational(interim);
-            }
-            polled
-        })
-        .await
-    }
-
-    /// Returns whether all of the body was sent. If not, the stream has been reset.
-    async fn send_body(
-        &self,
-        response: Response,
-        stream: SendStream<Bytes>,
-        transaction: &mut Transaction,
-    ) -> bool {
-        let read_timeout = response.read_timeout();
-        let mut sender = Sender::new(response.body, stream);
-        let mut last_progress = None;
-        poll_fn(|cx| {
-            let sent = sender.poll(cx);
-            transaction.session.sent = sender.body_bytes_read;
-            if let Poll::Ready(result) = sent {
-                return Poll::Ready(result.inspect_err(TransferError::log_if_local).is_ok());
-            }
-            transaction.poll_alongside_response(cx);
-            if sender.take_progress() {
-                last_progress = None;
-            }
-            let config = &self.client.listener.get().config;
-            let timeout = match read_timeout {
-                _ if transaction.body.has_failed() => Duration::ZERO,
-                _ if sender.is_blocked() => config.write_timeout(),
-                _ => read_timeout.unwrap_or(config.idle_timeout()),
-            };
-            let since = *last_progress.get_or_insert_with(Instant::now);
-            ready!(self.timer.poll(cx, transaction.body.last_progress(since) + timeout));
-            sender.reset(Reason::CANCEL);
-            Poll::Ready(false)
-        })
-        .await
-    }
-
-    /// Returns whether the client has more requests under way than it may have streams. That
-    /// happens only if requests go on after they were cancelled.
-    fn has_too_many_streams(&self) -> bool {
-        self.streams.open.get() > self.client.listener.get().config.max_streams() as usize
-    }
-
-    fn count_cancellation(&self) {
-        let (count, since) = self.streams.cancelled.get();
-        let now = Instant::now();
-        let is_in_window = now < since + CANCELLATION_WINDOW;
-        self.streams.cancelled.set(if is_in_window { (count + 1, since) } else { (1, now) });
+        stream.finish(&mut transaction).await;
     }
 }
 
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.streams.open.update(|count| count - 1);
-        if self.streams.open.get() == 0 {
-            self.streams.last_ended.set(Instant::now());
-            self.streams.connection.wake_by_ref();
-        }
+impl Reply for SendResponse<Bytes> {
+    fn poll_cancelled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.poll_reset(cx).map(drop)
+    }
+
+    fn send_interim(&mut self, head: &ResponseHead) {
+        let mut interim = http::Response::new(());
+        *interim.status_mut() = head.status;
+        *interim.headers_mut() = http2::header_map(head.headers.iter(), None);
+        // This fails only on a stream that has been reset.
+        let _ = self.send_informational(interim);
+    }
+}
+
+impl BodySender for Sender {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), TransferError>> {
+        self.poll(cx)
+    }
+
+    fn body_bytes_read(&self) -> u64 {
+        self.body_bytes_read
+    }
+
+    fn is_blocked(&self) -> bool {
+        Self::is_blocked(self)
+    }
+
+    fn take_progress(&mut self) -> bool {
+        Self::take_progress(self)
+    }
+
+    fn cancel(&mut self) {
+        self.reset(Reason::CANCEL);
     }
 }
 
@@ -277,11 +186,7 @@ fn request_head(request::Parts { method, uri, headers, .. }: request::Parts) -> 
         lines.append(Header::Host, authority);
     }
     http2::append_headers(&headers, &mut lines);
-    if lines.get_all(Header::Cookie).nth(1).is_some() {
-        let cookies: Vec<_> =
-            lines.get_all(Header::Cookie).filter(|line| !line.is_empty()).collect();
-        lines.set(Header::Cookie, cookies.join(&b"; "[..]));
-    }
+    streams::join_cookies(&mut lines);
     RequestHead::new(method, Version::HTTP_2, authority, target.as_bytes(), lines)
 }
 
@@ -290,10 +195,7 @@ fn send_head(
     transaction: &mut Transaction,
     reply: &mut SendResponse<Bytes>,
 ) -> Result<SendStream<Bytes>, h2::Error> {
-    let length = match head.status {
-        StatusCode::NO_CONTENT => None,
-        _ => head.headers.content_length().ok().flatten(),
-    };
+    let length = streams::stated_length(head);
     let mut response = http::Response::new(());
     *response.status_mut() = head.status;
     *response.headers_mut() = http2::header_map(head.headers.iter(), length);
@@ -307,6 +209,3 @@ fn send_head(
     }
     reply.send_response(response, body.is_end())
 }
-
-/// The period over which cancelled requests are counted.
-const CANCELLATION_WINDOW: Duration = Duration::from_secs(1);

@@ -4,6 +4,7 @@
 mod http1;
 mod http1_request;
 mod http2;
+mod streams;
 
 use std::rc::Rc;
 

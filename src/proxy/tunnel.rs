@@ -46,19 +46,24 @@ pub async fn run(
                 last_progress = Instant::now();
             }
             let idle_deadline = last_progress + idle_timeout;
-            if let Some(since) = drain.closing_since() {
-                let drain_deadline = last_progress.max(since) + *drain.get();
-                if drain_deadline < idle_deadline && !is_busy(relay, pattern) {
-                    // The silence may be a pause within a response. So the relay is not marked as
-                    // timed out, and dropping it resets both connections.
-                    return timer.poll(cx, drain_deadline);
-                }
+            if let Some(drain_deadline) = drain_deadline(drain, last_progress)
+                && drain_deadline < idle_deadline
+                && !is_busy(relay, pattern)
+            {
+                // The silence may be a pause within a response. So the relay is not marked as timed
+                // out, and dropping it resets both connections.
+                return timer.poll(cx, drain_deadline);
             }
             ready!(timer.poll(cx, idle_deadline));
             relay.time_out(cx);
             Poll::Ready(())
         })
         .await;
+}
+
+/// Returns when a graceful shutdown closes a tunnel that stays idle, or `None` if there is none.
+pub fn drain_deadline(drain: &WorkerDrain, last_progress: Instant) -> Option<Instant> {
+    Some(last_progress.max(drain.closing_since()?) + *drain.get())
 }
 
 /// Returns whether a graceful shutdown should keep waiting for `relay`, although it is quiet.

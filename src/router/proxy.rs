@@ -9,8 +9,8 @@ use super::{header_plan::HeaderPlan, pool_selector::PoolSelector};
 use crate::{
     config::{
         self, BufferBody, BufferResponse, Caching, Cgi, Condition, CookieRules, ForwardingHeaders,
-        LimitRate, NonZeroDuration, Replacement, Retry, Rules, Shorthand, Template, UpgradeName,
-        UpstreamUpgrade, enabled,
+        LimitRate, NonZeroDuration, OrFalse, Replacement, Retry, Rules, Shorthand, Template,
+        UpgradeName, UpstreamUpgrade, enabled,
     },
     upstream::Pool,
     wire::http::{Header, Name, NameSet, OwnedName},
@@ -66,6 +66,7 @@ pub struct ResponsePlan {
     pub max_head_size: usize,
     pub internal_redirect_header: Option<OwnedName>,
     pub intercepts_errors: bool,
+    pub early_hints: Option<OrFalse<Arc<Condition>>>,
     /// How each slice is buffered. A whole response is buffered by the route's filter.
     pub buffer: Option<BufferResponse>,
     pub forces_ranges: bool,
@@ -168,6 +169,7 @@ impl ResponsePlan {
             internal_redirect_header: enabled(rules.internal_redirect_header.as_ref())
                 .map(|header| Name::from(&header.name).to_owned()),
             intercepts_errors: rules.intercept_errors == Some(true),
+            early_hints: rules.early_hints.clone(),
             buffer: rules.buffer_response(),
             forces_ranges: rules.force_ranges == Some(true),
             reads_limit_rate_header: rules.x_accel_limit_rate == Some(true),

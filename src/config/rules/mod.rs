@@ -395,6 +395,11 @@ rules! {
         ///
         /// Default: `false`. Protocols: http.
         [Http] ignore_client_abort: bool,
+        /// An upstream's [`103 Early Hints`](http.md#early-hints) are passed on if this
+        /// [condition](#conditions) is true. `false` drops them.
+        ///
+        /// Default: the client speaks HTTP/2 or HTTP/3. Protocols: http.
+        [Http] early_hints: OrFalse<Arc<Condition>>,
         /// The method of the request to the upstream.
         ///
         /// Default: the client's method. Protocols: http.

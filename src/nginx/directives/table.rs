@@ -151,6 +151,7 @@ pub const TABLE: &[Spec] = &[
     spec("proxy_download_rate proxy_upload_rate", STREAM, ONE, Supported),
     spec("gzip_static brotli_static zstd_static", HTTP, Keyword(&["on", "off", "always"]), Supported),
     spec("autoindex_format", HTTP, Keyword(&["html", "json", "jsonp", "xml"]), Supported),
+    spec("early_hints", HTTP, ONE_OR_MORE, Supported),
     spec("sub_filter", HTTP, Simple(2..=2), Supported),
     spec("valid_referers", &[Server, Location], ONE_OR_MORE, Supported),
     spec("empty_gif", &[Location], Simple(0..=0), Supported),
@@ -163,7 +164,7 @@ pub const TABLE: &[Spec] = &[
     spec("client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
     spec("ssl", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "write `listen … ssl`, as nginx has required since 1.25.1")),
     spec("sticky", UPSTREAMS, ANY_ARGS, Unsupported("convert the config with `evenkeel import`, and set the pool's `sticky` in the TOML")),
-    spec("mail pass queue state mp4 flv random_index early_hints", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
+    spec("mail pass queue state mp4 flv random_index", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
 ];
 
 /// Patterns for whole families of directives. They apply in every context, but only to names that

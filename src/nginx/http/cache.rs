@@ -181,7 +181,7 @@ impl Translator {
     }
 
     /// Returns the condition that any argument of `directives` is neither empty nor `0`.
-    fn any_is_truthy(
+    pub(super) fn any_is_truthy(
         &self,
         directives: &[&Directive],
         context: TemplateContext<'_>,

@@ -218,6 +218,7 @@ fn defaults() -> Rules {
         force_ranges: Some(false),
         x_accel_limit_rate: Some(false),
         ignore_client_abort: Some(false),
+        early_hints: Some(OrFalse(None)),
         response_trailers: Some(OneOrMany::default()),
         mirror: Some(OneOrMany::default()),
         max_ranges: Some(Bounded::of::<DEFAULT_MAX_RANGES>()),

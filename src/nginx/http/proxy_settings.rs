@@ -63,6 +63,12 @@ impl Translator {
         set!(settings.force_ranges = Some(scope.is_on(&named("force_ranges"))), scope.span());
         let ignores_abort = scope.is_on(&named("ignore_client_abort"));
         set!(settings.ignore_client_abort = Some(ignores_abort), scope.span());
+        let hints =
+            if is_cgi { None } else { self.any_is_truthy(scope.all("early_hints"), context) };
+        set!(
+            settings.early_hints = Some(OrFalse(hints.map(Arc::new))),
+            scope.span_of("early_hints")
+        );
         let name = named("limit_rate");
         set!(settings.limit_upstream_rate = Some(self.rate(&name, context)), scope.span_of(&name));
         let obeys_rate = !ignores_header(scope, module, "X-Accel-Limit-Rate");

@@ -1,6 +1,6 @@
 //! What the phases, the handlers and the filters work on, and how they end a request's run.
 
-use std::{borrow::Cow, cell::Cell, rc::Rc};
+use std::{borrow::Cow, rc::Rc};
 
 use http::{Method, StatusCode, uri::Scheme};
 
@@ -8,6 +8,7 @@ use super::{
     body::RequestBody,
     client::Client,
     error::Failure,
+    feedback::Feedback,
     response::Response,
     subrequest::{Detached, Inclusion, RunSubrequest, Subrequest, SubrequestFuture},
     transaction::Transaction,
@@ -48,8 +49,8 @@ pub struct RequestContext<'a> {
     pub limit_rate: Option<u64>,
     /// Set for a subrequest that a page includes.
     pub inclusion: Option<Inclusion>,
-    /// Tells the client's side to let the request go on if the client leaves.
-    pub ignores_client_abort: Option<&'a Cell<bool>>,
+    /// This is `None` for a subrequest, which has no client of its own.
+    pub feedback: Option<&'a Feedback>,
     uri_changes: u8,
     run_subrequest: RunSubrequest,
 }
@@ -118,7 +119,7 @@ impl<'a> RequestContext<'a> {
             is_mirrored: false,
             limit_rate: None,
             inclusion: None,
-            ignores_client_abort: None,
+            feedback: None,
             uri_changes: 0,
             run_subrequest,
         }

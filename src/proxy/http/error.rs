@@ -42,6 +42,8 @@ pub enum TransferError {
     Fastcgi(#[from] InvalidRecord),
     #[error(transparent)]
     Http2(#[from] h2::Error),
+    #[error("{0}; the pool says `protocol = \"http2\"`, but does the upstream speak it?")]
+    NotHttp2(h2::Error),
     #[error("connection error: {0}")]
     Connection(#[from] io::Error),
     #[error("connection closed before message completed")]

@@ -19,6 +19,7 @@ mod context;
 mod disk;
 mod downstream;
 mod error;
+mod feedback;
 mod filters;
 mod handlers;
 mod phases;
@@ -29,6 +30,7 @@ mod trailers;
 mod transaction;
 mod transport;
 mod upstream;
+mod websocket;
 
 pub use client::WorkerState;
 pub use downstream::serve;

@@ -1,16 +1,21 @@
 //! Takes every HTTP request from its head to its response.
 
-use std::{cell::Cell, rc::Rc};
+use std::rc::Rc;
+
+use http::StatusCode;
 
 use super::{
     client::Client,
     context::{Outcome, RequestContext, Start, Stop},
+    error::Failure,
+    feedback::Feedback,
     filters::{self, cors},
     handlers::{dns, error_page, files, php, proxy, respond},
     phases::{access, acme, admit, limit, mirror, real_ip, rewrite},
     response::Response,
     subrequest::{Subrequest, SubrequestFuture},
     transaction::Transaction,
+    websocket,
 };
 use crate::{
     router::Handler,
@@ -18,17 +23,16 @@ use crate::{
 };
 
 /// Returns the response to a client's request, or `None` if a rule says to close the connection
-/// without one. The caller sends the response. It must let the request go on without its client
-/// once `ignores_client_abort` is set.
+/// without one. The caller sends the response, and acts on `feedback` meanwhile.
 pub async fn run(
     client: &Rc<Client>,
     transaction: &mut Transaction,
     timer: &Timer,
-    ignores_client_abort: &Cell<bool>,
+    feedback: &Feedback,
 ) -> Option<Response> {
     let listener = client.listener.get();
     let context = &mut RequestContext::new(client, &listener, transaction, timer, run_subrequest);
-    context.ignores_client_abort = Some(ignores_client_abort);
+    context.feedback = Some(feedback);
     let first = match (admit::run(context), &listener.acme_challenges) {
         (Err(stop), _) => stop,
         (Ok(()), Some(challenges))
@@ -42,6 +46,13 @@ pub async fn run(
     let mut response = produce_response(context, first).await;
     if let Some(response) = &mut response {
         error_page::apply_original_status(context, response);
+        let request = &context.request().head;
+        if websocket::is_translated(request) && websocket::is_false_success(request, response) {
+            *response = error_page::default_page(
+                &Failure::Status(StatusCode::BAD_GATEWAY),
+                context.route.error_format,
+            );
+        }
         filters::apply(context, response);
     }
     context.transaction.record_response(response.as_ref());

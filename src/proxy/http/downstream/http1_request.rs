@@ -1,7 +1,7 @@
 //! Serves one request of an HTTP/1 client: runs the pipeline, and writes the response.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     future::poll_fn,
     pin::{Pin, pin},
     rc::Rc,
@@ -19,6 +19,7 @@ use crate::{
         body::{Body, BodyStream, PolledFrame, RequestBody, UploadState},
         client::Client,
         error::{Failure, TransferError},
+        feedback::Feedback,
         pipeline,
         response::{Response, Tunnel},
         transaction::Transaction,
@@ -58,14 +59,18 @@ pub async fn serve(
     let mut transaction = Transaction::new(client, head, body);
     let response = {
         let body = transaction.body.clone();
-        let ignores_abort = Cell::new(false);
-        let mut response = pin!(pipeline::run(client, &mut transaction, timer, &ignores_abort));
-        poll_fn(|cx| match response.as_mut().poll(cx) {
-            Poll::Pending => match watcher.poll_client_left(cx, &body) {
-                Poll::Ready(()) if !ignores_abort.get() => Poll::Ready(None),
-                _ => Poll::Pending,
-            },
-            response @ Poll::Ready(_) => response,
+        let feedback = Feedback::default();
+        let mut response = pin!(pipeline::run(client, &mut transaction, timer, &feedback));
+        poll_fn(|cx| {
+            let polled = response.as_mut().poll(cx);
+            feedback.send_early_hints(|hints| watcher.add_early_hints(hints, client));
+            if polled.is_pending()
+                && watcher.poll_client_left(cx, &body).is_ready()
+                && !feedback.ignores_client_abort.get()
+            {
+                return Poll::Ready(None);
+            }
+            polled
         })
         .await
     };
@@ -288,7 +293,7 @@ async fn finish_upload(
 struct ClientWatcher<'a> {
     reader: &'a RefCell<Reader>,
     awaits_continue: bool,
-    /// The part of a `100 Continue` that has not been written yet.
+    /// The part of the interim responses that has not been written yet.
     unsent_interim: Vec<u8>,
     first_byte: FirstByte,
     /// Without a length, only a reset tells a cut response from a whole one. So the connection is
@@ -328,13 +333,11 @@ impl<'a> ClientWatcher<'a> {
     /// of `HTTP`. One that has left answers with a reset, and one that has only half-closed sees a
     /// normal response.
     fn poll_client_left(&mut self, cx: &mut Context<'_>, body: &RequestBody) -> Poll<()> {
-        let channel = &mut self.reader.borrow_mut().channel;
         if self.awaits_continue && body.state() == UploadState::WaitingForClient {
             self.awaits_continue = false;
-            self.unsent_interim =
-                CONTINUE[usize::from(self.first_byte == FirstByte::Sent)..].to_vec();
-            self.first_byte = FirstByte::NotSent;
+            self.add_interim(CONTINUE);
         }
+        let channel = &mut self.reader.borrow_mut().channel;
         let state = channel.stream().poll_peer_state(cx);
         let output: &[u8] = match state {
             PeerState::Failed => return Poll::Ready(()),
@@ -352,6 +355,21 @@ impl<'a> ClientWatcher<'a> {
         }
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    fn add_early_hints(&mut self, hints: &ResponseHead, client: &Client) {
+        let case = Case::preserved_if(client.listener.get().config.preserves_header_case());
+        let mut encoded = Vec::new();
+        let mut writer = HeadWriter::response(&mut encoded, case, hints);
+        writer.fields(hints.headers.iter(), None);
+        writer.finish();
+        self.add_interim(&encoded);
+    }
+
+    /// Queues an interim response. If a first byte has been sent early, it was this response's.
+    fn add_interim(&mut self, response: &[u8]) {
+        self.unsent_interim.extend(&response[usize::from(self.first_byte == FirstByte::Sent)..]);
+        self.first_byte = FirstByte::NotSent;
     }
 
     /// Returns how long the response may stand still, or `None` if the client has left.

@@ -10,13 +10,17 @@ use std::{
 
 use bytes::Bytes;
 use h2::{
-    Reason, RecvStream, SendStream,
+    Reason, RecvStream,
+    ext::Protocol,
     server::{self, SendResponse},
 };
-use http::{Version, header, request};
+use http::{Method, Version, header, request};
 use tokio::io::AsyncWrite;
 
-use super::streams::{self, BodySender, Reply, Stream, Streams};
+use super::{
+    stream_tunnel,
+    streams::{self, BodySender, Reply, Stream, Streams},
+};
 use crate::{
     net::{channel::Channel, cork::Cork},
     observe::warn_throttled,
@@ -29,6 +33,7 @@ use crate::{
             response::Response,
             transaction::Transaction,
             transport::http2::{self, SEND_BUFFER, STREAM_WINDOW, Sender},
+            websocket,
         },
     },
     runtime::{self, Timer, pin_in_box},
@@ -47,6 +52,7 @@ pub async fn serve(mut channel: Channel, client: Rc<Client>) {
         .initial_connection_window_size(STREAM_WINDOW * config.max_streams())
         .max_pending_accept_reset_streams(config.max_streams().max(20) as usize)
         .max_send_buffer_size(SEND_BUFFER)
+        .enable_connect_protocol()
         .handshake(&cork);
     let handshake = async { handshake.await.map_err(std::io::Error::other) };
     let deadline = Instant::now() + config.header_timeout();
@@ -76,6 +82,10 @@ async fn accept_streams<'a, 'c>(
         }
         while let Poll::Ready(accepted) = cork.corked(|| connection.poll_accept(cx)) {
             let Some(Ok((request, reply))) = accepted else { return Poll::Ready(()) };
+            if is_websocket(&request) {
+                runtime::spawn(serve_websocket(Stream::open(client, &streams), request, reply));
+                continue;
+            }
             // This is boxed so that it is not copied at each step of its way to the scheduler.
             runtime::spawn(pin_in_box(|| {
                 serve_stream(Stream::open(client, &streams), request, reply)
@@ -126,15 +136,64 @@ fn serve_stream(
         let Some(response) = stream.run_pipeline(&mut transaction, &mut reply).await else {
             return reply.send_reset(Reason::CANCEL);
         };
-        let Ok(sending) = send_head(&response, &mut transaction, &mut reply) else { return };
-        if !response.body.is_end() {
-            let read_timeout = response.read_timeout();
-            let mut sender = Sender::new(response.body, sending);
-            if !stream.send_body(&mut sender, read_timeout, &mut transaction).await {
-                return;
-            }
+        respond(&stream, response, &mut transaction, &mut reply).await;
+    }
+}
+
+#[inline]
+async fn respond(
+    stream: &Stream,
+    response: Response,
+    transaction: &mut Transaction,
+    reply: &mut SendResponse<Bytes>,
+) {
+    let is_end = response.body.is_end();
+    let Ok(sending) = reply.send_response(response_head(&response.head, transaction), is_end)
+    else {
+        return;
+    };
+    if !is_end {
+        let read_timeout = response.read_timeout();
+        let mut sender = Sender::new(response.body, sending);
+        if !stream.send_body(&mut sender, read_timeout, transaction).await {
+            return;
         }
-        stream.finish(&mut transaction).await;
+    }
+    stream.finish(transaction).await;
+}
+
+/// Returns whether `request` is the extended `CONNECT` that opens a WebSocket (RFC 8441).
+fn is_websocket(request: &http::Request<RecvStream>) -> bool {
+    let is_named = |protocol: &Protocol| protocol.as_str().eq_ignore_ascii_case("websocket");
+    request.method() == Method::CONNECT && request.extensions().get().is_some_and(is_named)
+}
+
+async fn serve_websocket(
+    stream: Stream,
+    request: http::Request<RecvStream>,
+    mut reply: SendResponse<Bytes>,
+) {
+    let (parts, from_client) = request.into_parts();
+    let from_client = http2::receive(from_client);
+    let mut head = request_head(parts);
+    websocket::translate_request(&mut head);
+    let mut transaction =
+        Box::new(Transaction::new(&stream.client, head, Ok(RequestBody::default())));
+    // This is boxed so that an open WebSocket does not keep the memory of a request.
+    let Some(mut response) = Box::pin(stream.run_pipeline(&mut transaction, &mut reply)).await
+    else {
+        return reply.send_reset(Reason::CANCEL);
+    };
+    let Some(tunnel) = response.upstream.as_mut().and_then(|upstream| upstream.tunnel.take())
+    else {
+        return Box::pin(respond(&stream, response, &mut transaction, &mut reply)).await;
+    };
+    websocket::translate_response(&mut response.head);
+    let head = response_head(&response.head, &mut transaction);
+    let _permits = std::mem::take(&mut transaction.grants.permits);
+    drop((transaction, response));
+    if let Ok(to_client) = reply.send_response(head, false) {
+        stream_tunnel::run(&stream, from_client, to_client, *tunnel).await;
     }
 }
 
@@ -190,11 +249,7 @@ fn request_head(request::Parts { method, uri, headers, .. }: request::Parts) -> 
     RequestHead::new(method, Version::HTTP_2, authority, target.as_bytes(), lines)
 }
 
-fn send_head(
-    Response { head, body, .. }: &Response,
-    transaction: &mut Transaction,
-    reply: &mut SendResponse<Bytes>,
-) -> Result<SendStream<Bytes>, h2::Error> {
+fn response_head(head: &ResponseHead, transaction: &mut Transaction) -> http::Response<()> {
     let length = streams::stated_length(head);
     let mut response = http::Response::new(());
     *response.status_mut() = head.status;
@@ -207,5 +262,5 @@ fn send_head(
     if transaction.session.logs.is_some() {
         transaction.session.request_mut().response_head_size = head.encoded_size();
     }
-    reply.send_response(response, body.is_end())
+    response
 }

@@ -4,6 +4,7 @@
 mod http1;
 mod http1_request;
 mod http2;
+mod stream_tunnel;
 mod streams;
 
 use std::rc::Rc;

@@ -18,6 +18,7 @@ use crate::{
         body::UploadState,
         client::{Client, LINGER},
         error::TransferError,
+        feedback::Feedback,
         pipeline,
         response::Response,
         transaction::Transaction,
@@ -115,19 +116,19 @@ impl Stream {
     ) -> Option<Response> {
         let mut awaits_continue = transaction.session.request().head.expects_continue();
         let body = transaction.body.clone();
-        let ignores_abort = Cell::new(false);
+        let feedback = Feedback::default();
         let mut is_cancelled = false;
-        let mut response =
-            pin!(pipeline::run(&self.client, transaction, &self.timer, &ignores_abort));
+        let mut response = pin!(pipeline::run(&self.client, transaction, &self.timer, &feedback));
         poll_fn(|cx| {
             if !is_cancelled && reply.poll_cancelled(cx).is_ready() {
                 is_cancelled = true;
                 self.count_cancellation();
-                if !ignores_abort.get() || self.has_too_many_streams() {
+                if !feedback.ignores_client_abort.get() || self.has_too_many_streams() {
                     return Poll::Ready(None);
                 }
             }
             let polled = response.as_mut().poll(cx);
+            feedback.send_early_hints(|hints| reply.send_interim(hints));
             if awaits_continue
                 && polled.is_pending()
                 && body.state() == UploadState::WaitingForClient

@@ -89,7 +89,7 @@ pub fn apply_original_status(context: &RequestContext<'_>, response: &mut Respon
     head.headers.extend(missing);
 }
 
-fn default_page(failure: &Failure, format: ErrorFormat) -> Response {
+pub fn default_page(failure: &Failure, format: ErrorFormat) -> Response {
     let summary = failure.summary();
     let (content_type, body) = match format {
         ErrorFormat::Text => ("text/plain", summary + "\n"),

@@ -36,8 +36,8 @@ pub async fn run(
     if !body.is_empty() || settings.request.body.is_some() {
         body = Box::pin(prepare_body(context, settings, pool, body)).await?;
     }
-    if let Some(flag) = context.ignores_client_abort {
-        flag.set(settings.ignores_client_abort);
+    if let Some(feedback) = context.feedback {
+        feedback.ignores_client_abort.set(settings.ignores_client_abort);
     }
     let fetch = Fetch { settings, pool, body, changes };
     let is_read = || matches!(*context.request().effective_method(), Method::GET | Method::HEAD);

@@ -6,14 +6,16 @@ use http::{Method, StatusCode, Version};
 
 use super::cgi_request::Script;
 use crate::{
-    config::{DotSegments, PathMatch},
+    config::{DotSegments, OrFalse, PathMatch},
     proxy::http::{
         body::RequestBody,
         context::{CONDITIONS, RequestContext},
         error::Failure,
+        feedback::EarlyHints,
         upstream::UpstreamRequest,
+        websocket,
     },
-    router::{HeaderPlan, HeaderValue, Proxy, RequestPlan, path},
+    router::{HeaderPlan, HeaderValue, Proxy, RequestPlan, ResponsePlan, path},
     session::encode_path,
     wire::{
         http::{Field, Header, Headers, Kinds, ListedNames, OwnedName},
@@ -74,9 +76,32 @@ pub fn build<'a>(
         expects_continue: !is_buffered && head.expects_continue(),
         closes_connection: plan.close_if.as_ref().is_some_and(|condition| session.holds(condition)),
         max_response_head_size: settings.response.max_head_size,
+        early_hints: early_hints(context, &settings.response),
         body,
         cgi: None,
     })
+}
+
+/// Returns where the upstream's early hints go, or `None` if the client is not to get them.
+#[inline]
+fn early_hints<'a>(
+    context: &'a RequestContext<'_>,
+    plan: &'a ResponsePlan,
+) -> Option<EarlyHints<'a>> {
+    let version = context.request().head.version;
+    let is_wanted = match &plan.early_hints {
+        // Many HTTP/1.1 clients take any status but 100 for the final one.
+        None => version >= Version::HTTP_2,
+        Some(OrFalse(None)) => false,
+        Some(OrFalse(Some(condition))) => {
+            version >= Version::HTTP_11 && context.session().holds(condition)
+        }
+    };
+    if is_wanted {
+        Some(EarlyHints { feedback: context.feedback?, dropped: &plan.dropped })
+    } else {
+        None
+    }
 }
 
 fn add_missing(headers: &Headers, added: &mut Headers) {
@@ -128,7 +153,7 @@ fn upgrade(context: &RequestContext<'_>, plan: &RequestPlan) -> Option<Vec<u8>> 
     let headers = &request.head.headers;
     if !headers.contains(Header::Upgrade)
         || !headers.has_token(Header::Connection, b"upgrade")
-        || request.head.version != Version::HTTP_11
+        || !(request.head.version == Version::HTTP_11 || websocket::is_translated(&request.head))
         || request.is_subrequest
     {
         return None;

@@ -3,20 +3,24 @@
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
-    pin::pin,
+    pin::{Pin, pin},
     rc::{Rc, Weak},
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
-use h2::{Ping, Reason, client::SendRequest};
+use h2::{
+    Reason,
+    client::{ResponseFuture, SendRequest},
+};
 use http::{
-    HeaderValue, Request, Uri, Version, header,
+    HeaderValue, Request, StatusCode, Uri, Version, header,
     uri::{Authority, PathAndQuery, Scheme},
 };
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 
 use super::{
     limits::{KeepAliveLimits, Usage},
@@ -28,6 +32,8 @@ use crate::{
     observe::warn_throttled,
     proxy::http::{
         body::{Body, BodyStream, PolledFrame},
+        error::TransferError,
+        feedback::EarlyHints,
         transport::http2::{self, SEND_BUFFER, STREAM_WINDOW, Sender},
     },
     runtime,
@@ -51,8 +57,9 @@ pub struct Connections {
 /// larger burst has several of these under way at once.
 #[derive(Default)]
 struct Handshake {
-    /// The first request dials. If it fails or is cancelled, the next one does.
-    turn: Mutex<()>,
+    /// The first request dials, and is sent at once. The others wait for the upstream's settings,
+    /// which say how many streams it takes. If the connection fails first, the next request dials.
+    turn: Arc<Mutex<()>>,
     is_done: Cell<bool>,
 }
 
@@ -78,6 +85,9 @@ impl Connections {
         let now = Instant::now();
         let mut open = self.open.borrow_mut();
         open.retain(|connection| connection.is_usable(limits, now));
+        if let Some(limit) = open.last().and_then(|latest| latest.announced_stream_limit()) {
+            self.stream_limit.set(Some(limit.max(1)));
+        }
         let has_room =
             |connection: &&Rc<Connection>| streams_on(connection) < connection.stream_limit();
         open.iter().find(has_room).map(Stream::on)
@@ -91,25 +101,16 @@ impl Connections {
         dial: impl Future<Output = Result<Channel, DialError>>,
     ) -> Result<Option<Stream>, DialError> {
         let handshake = self.join_handshake(limits);
-        let _turn = handshake.turn.lock().await;
+        let turn = handshake.turn.clone().lock_owned().await;
         if let Some(stream) = self.take(limits) {
             return Ok(Some(stream));
         }
         if handshake.is_done.get() {
             return Ok(None);
         }
-        let connection =
-            Connection::new(dial.await?, limits.max_head_size).await.map_err(|error| {
-                DialError::Http2(format!(
-                    "{error}; the pool says `protocol = \"http2\"`, but does the upstream speak it?"
-                ))
-            })?;
-        // Otherwise each request would leave another connection behind.
-        if connection.stream_limit() == 0 {
-            return Err(DialError::Http2("the upstream allows no streams".to_owned()));
-        }
-        handshake.is_done.set(true);
-        self.stream_limit.set(Some(connection.stream_limit()));
+        let connection = Connection::new(dial.await?, limits.max_head_size, handshake, turn)
+            .await
+            .map_err(|error| DialError::Http2(error.to_string()))?;
         self.open.borrow_mut().push(connection.clone());
         Ok(Some(Stream::on(&connection)))
     }
@@ -145,12 +146,20 @@ fn streams_on(connection: &Rc<Connection>) -> usize {
 }
 
 impl Connection {
-    async fn new(mut channel: Channel, max_head_size: usize) -> Result<Rc<Self>, h2::Error> {
+    /// Sends the connection preface. The connection keeps the `turn` of its `handshake` until the
+    /// upstream's settings have arrived.
+    async fn new(
+        mut channel: Channel,
+        max_head_size: usize,
+        handshake: Rc<Handshake>,
+        turn: OwnedMutexGuard<()>,
+    ) -> Result<Rc<Self>, h2::Error> {
         channel.stream().ignore_write_errors();
         let is_secure = channel.is_tls();
         let descriptor = descriptors::number(&*channel.stream());
         let (sender, mut connection) = h2::client::Builder::new()
             .enable_push(false)
+            .initial_max_send_streams(NOT_ANNOUNCED)
             .max_header_list_size(u32::try_from(max_head_size).unwrap_or(u32::MAX))
             .initial_window_size(STREAM_WINDOW)
             // Room for every stream, so that a client which reads slowly holds up no other.
@@ -158,14 +167,17 @@ impl Connection {
             .max_send_buffer_size(SEND_BUFFER)
             .handshake(channel)
             .await?;
-        // The upstream's settings come before its answer to a ping, and say how many streams it
-        // takes.
-        let mut pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
-        tokio::select! {
-            biased;
-            ended = &mut connection => return Err(ended.err().unwrap_or(Reason::PROTOCOL_ERROR.into())),
-            pong = pings.ping(Ping::opaque()) => { pong?; }
-        }
+        let pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
+        let mut waiting = Some((handshake, turn));
+        let connection = poll_fn(move |cx| {
+            let ended = Pin::new(&mut connection).poll(cx);
+            let has_settings =
+                |_: &mut _| connection.max_concurrent_send_streams() != NOT_ANNOUNCED;
+            if let Some((handshake, _turn)) = waiting.take_if(has_settings) {
+                handshake.is_done.set(true);
+            }
+            ended
+        });
         let (wanted, unwanted) = oneshot::channel();
         let liveness = Rc::new(Liveness::default());
         let watched = liveness.clone();
@@ -195,13 +207,39 @@ impl Connection {
     }
 
     fn stream_limit(&self) -> usize {
-        self.sender.current_max_send_streams().min(MAX_STREAMS)
+        self.announced_stream_limit().unwrap_or(1)
+    }
+
+    /// Returns `None` until the upstream's settings have arrived.
+    fn announced_stream_limit(&self) -> Option<usize> {
+        match self.sender.current_max_send_streams() {
+            NOT_ANNOUNCED => None,
+            limit => Some(limit.min(MAX_STREAMS)),
+        }
+    }
+
+    /// A GOAWAY fails only the streams that the upstream has not processed (RFC 9113, section 8.7).
+    fn send_error(&self, error: h2::Error) -> SendError {
+        let is_refused = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
+        if error.is_io() {
+            Delivery::ConnectionLost.with_cause(error)
+        } else if is_refused && error.is_remote() {
+            Delivery::Unprocessed.with_cause(error)
+        } else if error.is_go_away() && self.announced_stream_limit().is_none() {
+            // The upstream's first bytes were not its settings, so it cannot have read the request.
+            Delivery::Unprocessed.with_cause(TransferError::NotHttp2(error))
+        } else {
+            Delivery::Failed.with_cause(error)
+        }
     }
 
     /// Returns `false` after an error or a GOAWAY, and beyond the pool's limits.
     fn is_usable(self: &Rc<Self>, limits: KeepAliveLimits, now: Instant) -> bool {
         let usage = self.usage.borrow();
-        let has_expired = streams_on(self) == 0 && now >= limits.idle_deadline(&usage);
+        // Without the second test, an upstream that allows no streams would get one more idle
+        // connection for each request.
+        let has_expired = streams_on(self) == 0
+            && (now >= limits.idle_deadline(&usage) || self.stream_limit() == 0);
         !has_expired
             && !limits.is_expired(&usage, now)
             && !self.liveness.is_retired()
@@ -243,9 +281,13 @@ impl Stream {
         let mut response = pin!(response);
         let response = poll_fn(|cx| {
             upload.take_if(|upload| upload.poll(cx).is_ready());
+            if let Some(hints) = request.early_hints {
+                pass_on_early_hints(cx, &mut response, hints);
+            }
             response.as_mut().poll(cx)
         });
-        let (parts, body) = response.await.map_err(send_error)?.into_parts();
+        let (parts, body) =
+            response.await.map_err(|error| self.connection.send_error(error))?.into_parts();
         self.connection.liveness.note_response();
         let mut headers = Headers::default();
         http2::append_headers(&parts.headers, &mut headers);
@@ -295,17 +337,15 @@ fn request_head(
     Some(head)
 }
 
-/// A GOAWAY fails only the streams that the upstream has not processed (RFC 9113, section 8.7).
-fn send_error(error: h2::Error) -> SendError {
-    let is_refused = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
-    let delivery = if error.is_io() {
-        Delivery::ConnectionLost
-    } else if is_refused && error.is_remote() {
-        Delivery::Unprocessed
-    } else {
-        Delivery::Failed
-    };
-    delivery.with_cause(error)
+fn pass_on_early_hints(cx: &mut Context<'_>, response: &mut ResponseFuture, hints: EarlyHints<'_>) {
+    // An error is left to the response itself, which reports it too.
+    while let Poll::Ready(Some(Ok(interim))) = response.poll_informational(cx) {
+        if interim.status() == StatusCode::EARLY_HINTS {
+            let mut headers = Headers::default();
+            http2::append_headers(interim.headers(), &mut headers);
+            hints.pass_on(&headers);
+        }
+    }
 }
 
 /// Keeps the stream counted while its body is read.
@@ -333,6 +373,10 @@ impl Drop for Stream {
 /// An upstream is expected to allow this many streams until it has said otherwise (RFC 9113,
 /// section 6.5.2).
 const USUAL_STREAMS: usize = 100;
+
+/// The stream limit that h2 reports until the upstream's settings arrive. No settings can give this
+/// value: they have 32 bits, and h2 takes `usize::MAX` if they set no limit.
+const NOT_ANNOUNCED: usize = usize::MAX - 1;
 
 /// The most streams on one connection. All their windows fit into the connection's window.
 const MAX_STREAMS: usize = 1024;

@@ -11,6 +11,7 @@ use crate::{
     proxy::http::{
         body::{Body, RequestBody},
         error::TransferError,
+        feedback::EarlyHints,
     },
     wire::cgi::Gateway,
     wire::http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead},
@@ -37,6 +38,7 @@ pub struct UpstreamRequest<'a> {
     /// Whether the connection is not to be reused after this request.
     pub closes_connection: bool,
     pub max_response_head_size: usize,
+    pub early_hints: Option<EarlyHints<'a>>,
     /// Set if the upstream speaks FastCGI, uwsgi or SCGI.
     pub cgi: Option<Box<CgiRequest>>,
 }

@@ -126,11 +126,12 @@ impl Connection {
             if !std::mem::replace(&mut may_have_input, true) {
                 return Poll::Pending;
             }
-            let max_size = request.max_response_head_size;
             match (&mut records, &request.cgi) {
-                (None, None) => self.poll_head(cx, &mut upload, max_size, parse_http),
-                (None, Some(_)) => self.poll_head(cx, &mut upload, max_size, parse_cgi),
-                (Some(records), _) => records.poll_head(cx, &mut self.reader, max_size),
+                (None, None) => self.poll_head(cx, &mut upload, request, parse_http),
+                (None, Some(_)) => self.poll_head(cx, &mut upload, request, parse_cgi),
+                (Some(records), _) => {
+                    records.poll_head(cx, &mut self.reader, request.max_response_head_size)
+                }
             }
         })
         .await;
@@ -175,22 +176,23 @@ impl Connection {
         Ok(())
     }
 
-    /// Waits for the head of the final response, and skips the interim ones.
+    /// Waits for the head of the final response, and handles the interim ones.
     #[inline]
     fn poll_head(
         &mut self,
         cx: &mut Context<'_>,
         upload: &mut Upload,
-        max_size: usize,
+        request: &UpstreamRequest<'_>,
         parse: Parse<Box<ResponseHead>>,
     ) -> Poll<Result<Box<ResponseHead>, TransferError>> {
         loop {
-            let head = ready!(self.reader.poll_head(cx, max_size, parse))?;
+            let head = ready!(self.reader.poll_head(cx, request.max_response_head_size, parse))?;
             match head.status.as_u16() {
                 100 => {
                     upload.continue_timer = None;
                     self.poll_upload(cx, upload)?;
                 }
+                103 if let Some(hints) = request.early_hints => hints.pass_on(&head.headers),
                 102..200 => {}
                 _ => return Poll::Ready(Ok(head)),
             }

@@ -241,9 +241,12 @@ impl TrustStore {
         // An anchor is trusted as it is, and its own issuer may not even be known.
         let top = path.certificates.len().saturating_sub(1);
         path.errors.retain(|&error| error != (top, VerifyError::NO_REVOCATION_LIST));
-        // `optional_no_ca` overlooks an unknown issuer, so any other error has to be reported first.
+        // A revocation is reported first. An unknown issuer comes last, because `optional_no_ca`
+        // overlooks that error.
         let errors = path.errors.iter().map(|&(_, error)| error);
-        if let Some(worst) = errors.min_by_key(|error| error.is_unknown_issuer()) {
+        if let Some(worst) =
+            errors.min_by_key(|&error| (error != VerifyError::REVOKED, error.is_unknown_issuer()))
+        {
             return Err(ChainError::Path(worst));
         }
 

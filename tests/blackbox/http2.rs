@@ -352,7 +352,7 @@ fn an_upstream_that_does_not_speak_http2_is_passed_over_and_named_as_such() {
                 .text(),
             "right"
         );
-        balancer.times_logged("HTTP/2 handshake failed") > 0
+        balancer.times_logged("does the upstream speak it?") > 0
     });
 }
 

@@ -122,3 +122,28 @@ fn the_limits_of_keep_alive_hold_for_http2() {
         assert_eq!(upstream.connections(), connections, "{keys}");
     }
 }
+
+#[test]
+fn a_request_is_sent_before_the_upstreams_settings_arrive() {
+    let upstream = Upstream::named("a");
+    let behind = upstream.address;
+    let speaks_second = TcpUpstream::scripted(move |stream| {
+        let mut bytes = [0; 4096];
+        until("the request has arrived", || {
+            let length = stream.peek(&mut bytes).unwrap();
+            // The preface has 24 bytes. The type of a HEADERS frame is 1.
+            let mut frames = bytes[..length].get(24..).unwrap_or_default();
+            while let [_, high, low, kind, rest @ ..] = frames
+                && *kind != 1
+            {
+                frames = rest
+                    .get(5 + usize::from(u16::from_be_bytes([*high, *low]))..)
+                    .unwrap_or_default();
+            }
+            frames.len() > 3
+        });
+        relay(&stream, behind, || false)
+    });
+    let (_balancer, front) = start(speaks_second.address, "", "");
+    assert_eq!(get(front, "/").text(), "a");
+}

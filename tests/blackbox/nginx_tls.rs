@@ -36,6 +36,9 @@ fn no_server_is_reached_by_a_version_that_its_ssl_protocols_leaves_out() {
             ("ssl_protocols TLSv1.3;", "ssl_protocols TLSv1.3;", [false, true]),
             ("ssl_protocols TLSv1.2;", "ssl_protocols TLSv1.2;", [true, false]),
             ("", "ssl_protocols TLSv1.2;", [true, false]),
+            ("", "ssl_protocols TLSv1.3;", [false, true]),
+            ("ssl_protocols TLSv1.3;", "", [true, true]),
+            ("ssl_protocols TLSv1.3;", "ssl_protocols TLSv1.2;", [true, false]),
         ] {
             let (site, front) = (Authority::new(), free_address());
             let config = two_servers(block, &front.to_string(), first, second);
@@ -68,14 +71,10 @@ fn an_upstream_is_offered_only_the_versions_in_proxy_ssl_protocols() {
 #[test]
 fn a_guard_that_cannot_be_honoured_is_refused() {
     let pass = "location / { proxy_pass https://a; proxy_ssl_server_name on;";
-    let rejecting = "ssl_reject_handshake on; ssl_verify_client on; ssl_client_certificate ca.crt;";
     for (block, first, second, cause) in [
-        ("http", "", "ssl_protocols TLSv1.3;", "leaves out TLSv1.2, which another server"),
-        ("stream", "", "ssl_protocols TLSv1.3;", "leaves out TLSv1.2, which another server"),
-        ("http", "ssl_protocols TLSv1.3;", "ssl_protocols TLSv1.2;", "leaves out TLSv1.2"),
         ("http", "ssl_protocols TLSv1.2 TLSv1.4;", "", "it is unknown"),
-        ("stream", "", "ssl_alpn h2;", "differ in `ssl_alpn`"),
-        ("http", "", rejecting, "differ in `ssl_verify_client`"),
+        ("stream", "", "ssl_verify_client on;", "needs a CA"),
+        ("http", "", "ssl_certificate data:$a; ssl_certificate_key a;", "needs the path of a file"),
         ("http", "", "ssl_conf_command MinProtocol TLSv1.3;", "cannot choose versions"),
         ("http", "", "ssl_conf_command VerifyMode Require;", "may decide who is let in"),
         ("http", "", "ssl_conf_command Options -SessionTicket;", "cannot turn tickets off"),
@@ -89,19 +88,15 @@ fn a_guard_that_cannot_be_honoured_is_refused() {
 }
 
 #[test]
-fn a_difference_that_lets_nobody_in_is_a_warning_with_its_consequence() {
-    let verify = "ssl_verify_client on; ssl_client_certificate ca.crt;";
-    let trusting = format!("{verify} ssl_trusted_certificate tls.crt;");
-    for (first, second, consequence) in [
-        ("ssl_protocols TLSv1.3;", "", "a client that has only TLSv1.2 can reach none"),
-        ("", "ssl_protocols TLSv1.2;", "all of them speak only TLSv1.2"),
-        ("", "ssl_session_tickets off;", "turns tickets off for every server"),
-        ("ssl_session_ticket_key a;", "", "not resumed on another replica"),
-        ("ssl_ciphers HIGH;", "", "listed or not"),
-        ("ssl_conf_command Options KTLS;", "", "no kernel TLS"),
-        (verify, &trusting, "a client whose chain needs this file is refused"),
+fn a_setting_that_cannot_apply_but_lets_nobody_in_is_a_warning_with_its_consequence() {
+    for (directive, consequence) in [
+        ("ssl_ciphers RC4:AES256-SHA;", "leaves no cipher suite that evenkeel supports"),
+        ("ssl_conf_command Ciphersuites TLS_AES_128_CCM_SHA256;", "leaves no suite of TLS 1.3"),
+        ("ssl_ecdh_curve X448;", "leaves no group that evenkeel supports"),
+        ("ssl_stapling on;", "fetches no OCSP response"),
+        ("ssl_conf_command Options KTLS;", "no kernel TLS"),
     ] {
-        let finished = check(&two_servers("http", "443", first, second));
+        let finished = check(&two_servers("http", "443", directive, ""));
         let said = finished.stdout + &finished.stderr;
         assert!(finished.status.success() && said.contains(consequence), "{said}");
     }

@@ -6,8 +6,9 @@ use std::{
 };
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CustomExtension, DnType, ExtendedKeyUsagePurpose,
-    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, date_time_ymd,
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, CustomExtension, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints, RevokedCertParams, date_time_ymd,
 };
 
 use crate::{
@@ -27,7 +28,8 @@ pub struct Certificate {
 
 impl Certificate {
     /// It is self-signed if there is no `issuer`.
-    fn new(params: CertificateParams, issuer: Option<&Self>) -> Self {
+    fn new(mut params: CertificateParams, issuer: Option<&Self>) -> Self {
+        params.serial_number = Some(fastrand::u64(1..).into());
         let key = KeyPair::generate().unwrap();
         let signed = match issuer {
             Some(issuer) => {
@@ -53,6 +55,26 @@ impl Certificate {
         params.distinguished_name.push(DnType::CommonName, format!("peer {}", fastrand::u64(..)));
         edit(&mut params);
         Self::new(params, issuer)
+    }
+
+    /// Returns a list, in PEM, that is due to be replaced in the year `next_update`.
+    pub fn revocation_list(&self, revoked: &[&Self], next_update: i32) -> String {
+        let long_ago = date_time_ymd(2000, 1, 1);
+        let entry = |certificate: &&Self| RevokedCertParams {
+            serial_number: certificate.params.serial_number.clone().unwrap(),
+            revocation_time: long_ago,
+            reason_code: None,
+            invalidity_date: None,
+        };
+        let params = CertificateRevocationListParams {
+            this_update: long_ago,
+            next_update: date_time_ymd(next_update, 1, 1),
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: revoked.iter().map(entry).collect(),
+            key_identifier_method: self.params.key_identifier_method.clone(),
+        };
+        params.signed_by(&Issuer::from_params(&self.params, &self.key)).unwrap().pem().unwrap()
     }
 
     pub fn with_chain(&self, issuers: &[&Self]) -> Pair {
@@ -173,6 +195,7 @@ fn cases() -> Vec<Case> {
         cases.push(case(name, &[&intermediate, &root], &intermediate, &[], is_accepted));
         let with_policies = Certificate::authority(Some(&root), with_policies);
         cases.push(case(name, &[&with_policies, &root], &with_policies, &[], is_accepted));
+        cases.push(case(name, &[&root], &with_policies, &[&with_policies], is_accepted));
     }
 
     let old = Certificate::authority(None, expire);
@@ -241,7 +264,9 @@ const CLIENT_CA: &str = "ssl_client_certificate trusted.crt;";
 
 fn is_served(site: &Authority, front: std::net::SocketAddr, identity: &Pair) -> bool {
     let client = site.client_with(rustls::ALL_VERSIONS, Some(identity));
-    client.connect(front, "localhost").and_then(|mut stream| tls::get(&mut stream, "/")).is_ok()
+    let response =
+        client.connect(front, "localhost").and_then(|mut stream| tls::get(&mut stream, "/"));
+    response.is_ok_and(|response| response.status() == 200)
 }
 
 #[test]
@@ -327,5 +352,5 @@ fn a_health_check_fails_under_an_expired_authority_and_says_why() {
     let balancer = launch
         .start(&(pooled_listener("http", free_address()) + &pool(&[upstream.address]) + keys));
     let reason = balancer.await_state(upstream.address, "down");
-    assert!(reason.contains("TrustedCertificateExpired"), "{reason}");
+    assert!(reason.contains("certificate in the CA file has expired"), "{reason}");
 }

@@ -83,6 +83,11 @@ impl Authority {
         }
     }
 
+    /// Returns a certificate in PEM for a key whose private half is elsewhere.
+    pub fn sign(&self, params: &CertificateParams, key: &impl rcgen::PublicKeyData) -> String {
+        params.signed_by(key, &self.issuer).unwrap().pem()
+    }
+
     /// Returns a launch that has `ca.crt` beside its config, and `tls.crt` and `tls.key` for
     /// `localhost`.
     pub fn launch(&self) -> Launch {
@@ -162,6 +167,15 @@ impl Pair {
 pub struct Client(pub ClientConfig);
 
 impl Client {
+    /// Returns a client that trusts only the root certificate in `pem`.
+    pub fn trusting(pem: &str) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add(CertificateDer::from_pem_slice(pem.as_bytes()).unwrap()).unwrap();
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        Self(builder.unwrap().with_root_certificates(roots).with_no_client_auth())
+    }
+
     pub fn offering(mut self, alpn: &[&str]) -> Self {
         self.0.alpn_protocols = alpn.iter().map(|name| name.as_bytes().to_vec()).collect();
         self

@@ -12,9 +12,11 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod acme;
 mod applications;
 mod binary_upgrade;
 mod browser;
+mod certificates;
 mod crowds;
 mod databases;
 mod dns;

@@ -10,13 +10,13 @@ use crate::{
     traffic::dig,
 };
 
-fn shell(directory: &Path, script: &str) -> Finished {
+pub fn shell(directory: &Path, script: &str) -> Finished {
     tool("openssl");
     Process::run(tool("sh").args(["-ec", script]).current_dir(directory))
 }
 
 /// Sends one request with `openssl s_client`, and returns its output.
-fn s_client(directory: &Path, front: SocketAddr, arguments: &str) -> String {
+pub fn s_client(directory: &Path, front: SocketAddr, arguments: &str) -> String {
     let finished = shell(
         directory,
         &format!(

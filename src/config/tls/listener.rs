@@ -203,6 +203,8 @@ impl ListenerTls {
         match self.client_auth {
             Some(ClientAuth::Off) => false,
             Some(ClientAuth::OptionalNoCa) => true,
+            // Without a CA file this lets no certificate in, as some nginx configs ask.
+            Some(_) if self.client_errors == Some(ClientErrors::Http) => true,
             _ => self.has_client_ca(),
         }
     }

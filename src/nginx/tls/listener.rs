@@ -104,7 +104,17 @@ impl Translator {
         if subsystem == Subsystem::Http {
             tls.client_errors = Some(ClientErrors::Http);
         }
-        if !tls.verifies_clients() {
+        if tls.verifies_clients() {
+            return;
+        }
+        // nginx loads no TLS settings for a server without a certificate, so it misses no CA there.
+        if subsystem == Subsystem::Http && !has_handshake_settings(server) {
+            tls.client_auth.get_or_insert(ClientAuth::Required);
+            self.warn(
+                verify,
+                "has no CA, so no client certificate is accepted; add `ssl_client_certificate`",
+            );
+        } else {
             self.require::<()>(None, verify, "a CA; add `ssl_client_certificate`");
         }
     }

@@ -7,9 +7,10 @@ use std::{
 };
 
 use aws_lc_sys::{
-    BIO, BIO_free, BIO_new_mem_buf, CBB_cleanup, CBB_data, CBB_init, CBB_len, EVP_PKEY,
-    EVP_PKEY_RSA_PSS, EVP_PKEY_free, EVP_PKEY_get0_RSA, EVP_PKEY_id, EVP_marshal_private_key,
-    PEM_read_bio_PrivateKey, X509_check_private_key, d2i_AutoPrivateKey, i2d_RSAPrivateKey,
+    BIO, BIO_free, BIO_new_mem_buf, CBB_cleanup, CBB_data, CBB_init, CBB_len, EC_KEY_set_enc_flags,
+    EVP_PKEY, EVP_PKEY_RSA_PSS, EVP_PKEY_free, EVP_PKEY_get0_EC_KEY, EVP_PKEY_get0_RSA,
+    EVP_PKEY_id, EVP_marshal_private_key, PEM_read_bio_PrivateKey, X509_check_private_key,
+    d2i_AutoPrivateKey, i2d_RSAPrivateKey,
 };
 
 use super::{Certificate, Owned, clear_errors, encode};
@@ -60,7 +61,15 @@ impl PrivateKey {
         }
     }
 
+    /// Returns the key in PKCS#8. An EC key gets its public half, even if it came without that.
     pub fn to_pkcs8(&self) -> Option<Vec<u8>> {
+        // SAFETY: the key is valid, and it owns the `EC_KEY`, which is checked for null.
+        unsafe {
+            let ec = EVP_PKEY_get0_EC_KEY(self.0.get());
+            if !ec.is_null() {
+                EC_KEY_set_enc_flags(ec, 0);
+            }
+        }
         let mut builder = MaybeUninit::uninit();
         let builder = builder.as_mut_ptr();
         // SAFETY: `CBB_init` leaves the builder fit for `CBB_cleanup` even if it fails. The bytes

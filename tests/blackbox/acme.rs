@@ -1,0 +1,231 @@
+//! ACME against a scripted authority, for what pebble cannot do. `tests/peers/acme.rs` has the rest.
+
+use std::{
+    fs,
+    io::{BufReader, Write},
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use jiff::Timestamp;
+use rcgen::{CertificateParams, PublicKeyData, SignatureAlgorithm};
+use serde_json::{Value, json};
+use x509_parser::{certification_request::X509CertificationRequest, prelude::FromDer};
+
+use crate::kit::{tls::Authority, *};
+
+/// An authority that asks for no challenge.
+struct Scripted {
+    server: TcpUpstream,
+    roots: Arc<Authority>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The payload of each new order.
+    orders: Vec<Value>,
+    /// The whole response to a new order, in place of accepting it.
+    refusal: Option<&'static str>,
+    wants_renewal: bool,
+    chain: String,
+}
+
+struct RequestedKey(Vec<u8>);
+
+impl PublicKeyData for RequestedKey {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+impl Scripted {
+    fn start() -> Self {
+        let roots = Arc::new(Authority::new());
+        let state = Arc::new(Mutex::new(State::default()));
+        let (authority, shared) = (roots.clone(), state.clone());
+        let server = tls::upstream(roots.issue("127.0.0.1").server(None), move |stream| {
+            let request = Message::read(&mut BufReader::new(&mut *stream))?;
+            stream.write_all(shared.lock().unwrap().answer(&request, &authority).as_bytes())
+        });
+        Self { server, roots, state }
+    }
+
+    /// Starts a balancer that keeps its state in `state`.
+    fn balancer(&self, state: &tempfile::TempDir, front: SocketAddr) -> Balancer {
+        self.roots.launch().start(&self.config(state, front, "'a.test'"))
+    }
+
+    fn config(&self, state: &tempfile::TempDir, front: SocketAddr, hosts: &str) -> String {
+        format!(
+            "[acme.test]\ndirectory = 'https://{}/directory'\nca = 'ca.crt'\naccept_terms = true\n\
+             state_directory = '{}'\n\
+             [[listener]]\nprotocol = 'http'\nlisten = '{front}'\nrespond = 200\ntls.acme.hosts = [{hosts}]",
+            self.server.address,
+            state.path().display()
+        )
+    }
+}
+
+impl State {
+    fn answer(&mut self, request: &Message, authority: &Authority) -> String {
+        let url = |path| format!("https://{}/{path}", request.header("host").unwrap());
+        let decode = |text: &Value| BASE64_URL_SAFE_NO_PAD.decode(text.as_str().unwrap()).unwrap();
+        let payload = || {
+            let signed: Value = serde_json::from_slice(&request.body).unwrap();
+            serde_json::from_slice::<Value>(&decode(&signed["payload"])).unwrap()
+        };
+        let order = |status, replaces: &Value| {
+            json!({ "status": status, "authorizations": [], "finalize": url("finalize"),
+                    "certificate": url("chain"), "replaces": replaces })
+            .to_string()
+        };
+        let body = match request.second_word() {
+            "/directory" => json!({ "newNonce": url("nonce"), "newAccount": url("account"),
+                                    "newOrder": url("new-order"), "renewalInfo": url("window") })
+            .to_string(),
+            "/nonce" => String::new(),
+            "/account" => "{}".to_owned(),
+            "/new-order" => {
+                self.orders.push(payload());
+                self.chain.clear();
+                if let Some(refusal) = self.refusal {
+                    return refusal.to_owned();
+                }
+                order("ready", &payload()["replaces"])
+            }
+            "/finalize" => {
+                let der = decode(&payload()["csr"]);
+                let info =
+                    X509CertificationRequest::from_der(&der).unwrap().1.certification_request_info;
+                let mut params = CertificateParams::new(["a.test".to_owned()]).unwrap();
+                params.use_authority_key_identifier_extension = true;
+                params.not_before = rcgen::date_time_ymd(2020, 1, 1);
+                self.chain = authority.sign(
+                    &params,
+                    &RequestedKey(info.subject_pki.subject_public_key.data.to_vec()),
+                );
+                order("valid", &Value::Null)
+            }
+            "/order" => order(if self.chain.is_empty() { "ready" } else { "valid" }, &Value::Null),
+            "/chain" => self.chain.clone(),
+            _ => {
+                let year = if self.wants_renewal { 2001 } else { 3000 };
+                let [start, end] = [1, 2].map(|day| format!("{year}-01-0{day}T00:00:00Z"));
+                json!({ "suggestedWindow": { "start": start, "end": end } }).to_string()
+            }
+        };
+        format!(
+            "HTTP/1.1 200 OK\r\nReplay-Nonce: a\r\nLocation: {}\r\nRetry-After: 0\r\nContent-Length: {}\r\n\r\n{body}",
+            url("order"),
+            body.len()
+        )
+    }
+}
+
+fn await_certificate(balancer: &Balancer, is_awaited: impl Fn(&Value) -> bool) -> Value {
+    let certificate = || balancer.status()["certificates"][0].take();
+    until("the certificate has the awaited status", || is_awaited(&certificate()));
+    certificate()
+}
+
+fn seconds_until(time: &Value) -> i64 {
+    time.as_str().unwrap().parse::<Timestamp>().unwrap().as_second() - Timestamp::now().as_second()
+}
+
+#[test]
+fn a_rate_limit_is_obeyed_for_at_most_a_week_and_also_after_a_restart() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    authority.state.lock().unwrap().refusal = Some(
+        "HTTP/1.1 429 No\r\nRetry-After: 18446744073709551615\r\n\r\n\
+         {\"type\":\"urn:ietf:params:acme:error:rateLimited\",\"status\":429,\"detail\":\"too\\u001b <many>\"}",
+    );
+    for _start in 0..2 {
+        let balancer = authority.balancer(&state, free_address());
+        let certificate =
+            await_certificate(&balancer, |certificate| certificate["error"].is_string());
+        assert_eq!(certificate["error"], "the authority refused: too <many> (rateLimited)");
+        assert_eq!(certificate["state"], "pending");
+        assert!((6 * 86_400..=7 * 86_400).contains(&seconds_until(&certificate["next_order"])));
+        assert_eq!(balancer.metric("evenkeel_acme_failed_orders"), 1);
+        assert!(get(balancer.admin, "/").text().contains("too &#60;many&#62;"));
+    }
+    assert_eq!(authority.state.lock().unwrap().orders.len(), 1);
+}
+
+#[test]
+fn a_certificate_is_renewed_early_when_the_authority_suggests_that() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    await_certificate(&authority.balancer(&state, free_address()), |certificate| {
+        certificate["state"] == "valid"
+    });
+    authority.state.lock().unwrap().wants_renewal = true;
+    let balancer = authority.balancer(&state, free_address());
+    balancer.await_log("obtained a certificate");
+    await_certificate(&balancer, |certificate| seconds_until(&certificate["next_order"]) > 86_400);
+    let orders = &authority.state.lock().unwrap().orders;
+    assert_eq!(
+        orders.iter().map(|order| order["replaces"].is_string()).collect::<Vec<_>>(),
+        [false, true]
+    );
+}
+
+#[test]
+fn a_host_keeps_its_certificate_while_the_order_for_a_longer_list_fails() {
+    let (authority, state, front) =
+        (Scripted::start(), tempfile::tempdir().unwrap(), free_address());
+    let balancer = authority.balancer(&state, front);
+    await_certificate(&balancer, |certificate| certificate["state"] == "valid");
+    authority.state.lock().unwrap().refusal = Some("HTTP/1.1 502 Bad Gateway\r\n\r\n<html>");
+    balancer.reload(&authority.config(&state, front, "'a.test', 'b.test'"));
+    let certificate = await_certificate(&balancer, |certificate| certificate["error"].is_string());
+    assert!(certificate["error"].as_str().unwrap().ends_with("the response was 502 Bad Gateway"));
+    assert!(authority.roots.client().connect(front, "a.test").is_ok());
+
+    authority.state.lock().unwrap().refusal = None;
+    await_certificate(&balancer, |certificate| certificate["state"] == "valid");
+}
+
+#[test]
+fn the_state_directory_of_the_first_layout_is_read_and_a_damaged_file_is_replaced() {
+    let (authority, state, front) =
+        (Scripted::start(), tempfile::tempdir().unwrap(), free_address());
+    await_certificate(&authority.balancer(&state, front), |certificate| {
+        certificate["state"] == "valid"
+    });
+    let account = fs::read_dir(state.path().join("v1")).unwrap().next().unwrap().unwrap().path();
+    let stored = account.join("certificates/a.test-30a4bb1841beb03f.pem");
+    for file in [&stored, &account.join("account.json")] {
+        let content = fs::read(file).unwrap();
+        fs::write(file, &content[..content.len() / 2]).unwrap();
+    }
+    let balancer = authority.balancer(&state, front);
+    await_certificate(&balancer, |certificate| certificate["state"] == "valid");
+    balancer.await_log("account.json is cut short or damaged");
+    assert!(authority.roots.client().connect(front, "a.test").is_ok());
+}
+
+#[test]
+fn a_mistake_in_the_acme_settings_is_named() {
+    let issuer = "acme.a = { accept_terms = true }\n";
+    for (issuers, keys, expected) in [
+        ("", "tls.acme = 'a.test'", "`acme` needs an issuer"),
+        ("acme.a = {}\n", "tls.acme = 'a.test'", "needs `accept_terms`"),
+        (issuer, "tls.acme = true", "`acme` needs `hosts`"),
+        (issuer, "tls.acme = '*.a.test'", "expected a host name or an IP address"),
+        (issuer, "tls.acme = true\nsite = [{ host = '*.a.test' }]", "has no exact `host`"),
+        (issuer, "tls.acme = { hosts = 'a.test', issuer = 'b' }", "no issuer is named `b`"),
+        ("acme.a.directory = 'http://a.test'\n", "", "begins with https://"),
+        ("acme.a.contact = 'ops'\n", "", "expected one email address"),
+    ] {
+        let error = config_error(&format!(
+            "{issuers}[[listener]]\nprotocol = 'http'\nlisten = 443\nrespond = 200\n{keys}"
+        ));
+        assert!(error.contains(expected), "{keys}\n{error}");
+    }
+}

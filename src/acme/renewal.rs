@@ -22,7 +22,7 @@ pub struct Renewal {
     /// When to ask for that window again, as a Unix time in seconds.
     next_window_check: i64,
     /// No order is placed before this time, whatever the dates of the newest certificate say.
-    earliest_renewal: i64,
+    earliest_order: i64,
     /// Why the current certificate is only in memory, and its content.
     unsaved: Option<(String, String)>,
     chance: f64,
@@ -36,7 +36,7 @@ impl Renewal {
             failures: Failures::default(),
             suggested: None,
             next_window_check: 0,
-            earliest_renewal: 0,
+            earliest_order: 0,
             unsaved: None,
             chance: rand::random(),
         };
@@ -72,7 +72,7 @@ impl Renewal {
                 self.chance,
             )
         });
-        due.max(self.earliest_renewal).max(self.failures.next_order())
+        due.max(self.earliest_order).max(self.failures.next_order())
     }
 
     /// Places an order, unless another process has just done so.
@@ -102,7 +102,7 @@ impl Renewal {
             }
             Ok(Issued { identity, pem }) => {
                 tracing::info!(hosts = self.hosts(), "obtained a certificate by ACME");
-                self.earliest_renewal = now() + ((identity.expires - now()) / 3).clamp(1, HOUR);
+                self.earliest_order = now() + ((identity.expires - now()) / 3).clamp(1, HOUR);
                 self.install(identity);
                 self.unsaved = Some((String::new(), pem));
                 self.save().await;

@@ -26,7 +26,7 @@ pub struct AcmeIssuer {
     pub contact: OneOrMany<Contact>,
     /// Whether you agree to the authority's terms of service. Most authorities require that.
     ///
-    /// Required: yes.
+    /// Required: in every table.
     pub accept_terms: Option<bool>,
     /// How control of a host is proved: `"http-01"` on port 80, or `"tls-alpn-01"` on port 443.
     ///

@@ -124,8 +124,9 @@ impl TlsInfo {
             TlsVariable::ClientNotBefore => openssl_time(certificate()?.validity().not_before)?,
             TlsVariable::ClientNotAfter => openssl_time(certificate()?.validity().not_after)?,
             TlsVariable::ClientDaysLeft => {
-                let left = certificate()?.validity().time_to_expiration();
-                left.map_or(0, |left| left.whole_days()).to_string()
+                let expires = certificate()?.validity().not_after.timestamp();
+                let seconds = expires - jiff::Timestamp::now().as_second();
+                (seconds.max(0) / SECONDS_PER_DAY).to_string()
             }
         })
     }
@@ -166,3 +167,5 @@ fn scheme_name(code: u16) -> Option<&'static str> {
 const VERSIONS: [&str; 5] = ["SSLv3", "TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
 
 const SSL_3_VERSION: u16 = 0x0300;
+
+const SECONDS_PER_DAY: i64 = 24 * 60 * 60;

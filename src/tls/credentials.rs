@@ -115,7 +115,7 @@ impl Builder<'_> {
             }
         }
         Some(Terminator::new(Contexts {
-            fallback,
+            fallback: fallback?,
             by_site: by_site.into_iter().collect::<Option<_>>()?,
             site_table: SiteTable::new(&listener.sites),
             managed,

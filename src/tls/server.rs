@@ -30,8 +30,8 @@ pub struct Terminator(Arc<Contexts>);
 
 /// The TLS contexts of one listener. Sites with the same settings share one.
 pub(super) struct Contexts {
-    /// The context for the handshakes that match no site.
-    pub fallback: Option<Arc<ServerContext>>,
+    /// The context for the handshakes and requests that match no site.
+    pub fallback: Arc<ServerContext>,
     /// The context of each site, in the order of the config.
     pub by_site: Vec<Arc<ServerContext>>,
     pub site_table: SiteTable,
@@ -55,7 +55,7 @@ impl Terminator {
     /// Returns the context for a handshake on the address `local`, or `None` if the handshake is
     /// to be refused.
     pub fn select(&self, server_name: Option<&str>, local: IpAddr) -> Option<&Arc<ServerContext>> {
-        let context = self.context_for(server_name.unwrap_or_default().as_bytes(), local)?;
+        let context = self.context_for(server_name.unwrap_or_default().as_bytes(), local);
         if context.rejects_handshakes { None } else { Some(context) }
     }
 
@@ -96,15 +96,13 @@ impl Terminator {
         if !self.0.verifies_clients {
             return Ok(());
         }
-        let verifier = self.context_of(site).and_then(|context| context.client_verifier.as_ref());
-        let Some(verifier) = verifier else { return Ok(()) };
+        let Some(verifier) = &self.context_of(site).client_verifier else { return Ok(()) };
         // A connection has no TLS if it was opened before a reload added that to its listener.
         let tls = tls.ok_or(ClientRefusal::Misdirected)?;
         if tls.client_rules.get() != Some(verifier.rules) {
             // Either the handshake was for another site, or a reload has changed the rules since.
             if let Some(name) = &tls.server_name {
-                let named =
-                    self.context_for(name, local).and_then(|own| own.client_verifier.as_ref());
+                let named = self.context_for(name, local).client_verifier.as_ref();
                 if named.map(|other| other.rules) != Some(verifier.rules) {
                     return Err(ClientRefusal::Misdirected);
                 }
@@ -114,13 +112,13 @@ impl Terminator {
         verifier.admit(tls.client_verify)
     }
 
-    fn context_for(&self, server_name: &[u8], local: IpAddr) -> Option<&Arc<ServerContext>> {
+    fn context_for(&self, server_name: &[u8], local: IpAddr) -> &Arc<ServerContext> {
         let matches = |regex: &Pattern, name: &[u8]| matches!(regex.find(name), Ok(Some(_)));
         self.context_of(self.0.site_table.find(server_name, local, matches))
     }
 
-    fn context_of(&self, site: Option<usize>) -> Option<&Arc<ServerContext>> {
-        site.and_then(|index| self.0.by_site.get(index)).or(self.0.fallback.as_ref())
+    fn context_of(&self, site: Option<usize>) -> &Arc<ServerContext> {
+        site.and_then(|index| self.0.by_site.get(index)).unwrap_or(&self.0.fallback)
     }
 
     /// Returns the config that answers a TLS-ALPN-01 challenge, if `hello` asks for one of ours.

@@ -26,7 +26,13 @@ fn check(config: &str) -> Finished {
     fs::write(launch.directory.path().join("users.htpasswd"), "a:{PLAIN}b").unwrap();
     fs::write(launch.directory.path().join("blocked.txt"), "ads.example").unwrap();
     fs::write(launch.path(), config).unwrap();
-    Process::run(evenkeel().env_clear().args(["check", "-c"]).arg(launch.path()))
+    Process::run(
+        evenkeel()
+            .env_clear()
+            .env("SSL_CERT_FILE", launch.directory.path().join("ca.crt"))
+            .args(["check", "-c"])
+            .arg(launch.path()),
+    )
 }
 
 #[test]
@@ -84,9 +90,19 @@ fn the_documented_metrics_are_the_real_ones() {
         )
     });
     let with_tls = listener("dns", free_address(), &[free_address()]) + tls::KEYS;
+    let with_acme = listener("tcp", free_address(), &[free_address()])
+        + &format!(
+            "tls.acme = 'a.test'\n[acme.down]\ndirectory = 'https://{}'\nca = 'ca.crt'\n\
+             accept_terms = true\nstate_directory = false",
+            free_address()
+        );
     // The fast path refuses this interface, so nothing is attached. Its metric is there anyway.
     let fast_path = "fast_path.interfaces = ['lo']".to_owned();
-    let config = fast_path + &config.concat() + &with_tls + "answer_cache = true\n[cache.pages]";
+    let config = fast_path
+        + &config.concat()
+        + &with_tls
+        + "answer_cache = true\n[cache.pages]"
+        + &with_acme;
     let balancer = tls::Authority::new().launch().start(&config);
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/monitoring.md"));

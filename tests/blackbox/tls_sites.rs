@@ -148,6 +148,17 @@ fn a_host_whose_site_verifies_clients_differently_gets_421() {
 }
 
 #[test]
+fn a_site_that_is_exempt_from_mtls_is_no_way_to_the_rest_of_its_listener() {
+    let (authority, front) = (Authority::new(), free_address());
+    let config = responding("http", front)
+        + "tls.client_ca = 'ca.crt'\n\
+           site = [{ host = 'localhost', tls = { cert = 'tls.crt', key = 'tls.key', client_auth = 'off' } }]";
+    let _balancer = authority.launch().start(&config);
+    let mut stream = authority.client().connect(front, "localhost").unwrap();
+    assert_eq!(["localhost", "other"].map(|host| ask_host(&mut stream, host).status()), [200, 421]);
+}
+
+#[test]
 fn an_open_connection_outlives_new_rules_for_clients_only_if_it_meets_them() {
     let (authority, other) = (Authority::new(), Authority::new());
     let (launch, front) = (authority.launch(), free_address());

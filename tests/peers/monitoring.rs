@@ -32,6 +32,10 @@ fn failing_balancer() -> (Balancer, impl Sized) {
         listener("udp", flows, &[echo.address]),
         listener("dns", names, &[server.address]),
         listener("ntp", time, &[clock.address]),
+        listener("http", free_address(), &[app.address]) + "tls.acme = 'a.test'",
+        format!(
+            "\n[acme.dead]\ndirectory = 'https://{dead}'\nca = 'ca.crt'\naccept_terms = true\nstate_directory = false"
+        ),
     ];
     let balancer = launch.start(&config.concat());
     balancer.rejection_of(|| balancer.replace_file("nonsense"));

@@ -150,22 +150,17 @@ pub struct ListenerTls {
 pub struct TlsBlock<'a> {
     /// The position of the `tls` table in the config. A site that has none has its listener's.
     pub path: KeyPath,
-    /// The site with its index, or `None` for the handshakes that match no site.
-    pub site: Option<(usize, &'a Site)>,
+    /// This is `None` for the handshakes and requests that match no site.
+    pub site: Option<&'a Site>,
     pub settings: ListenerTls,
 }
 
 impl Listener {
-    /// Returns the TLS settings of each site, after those of the listener itself if it has a
-    /// certificate or no sites. `path` is the listener's position in the config.
+    /// Returns the TLS settings of each site, and then those for what matches no site. `path` is the
+    /// listener's position in the config.
     pub fn tls_blocks(&self, path: &KeyPath) -> Vec<TlsBlock<'_>> {
         let Some(outer) = &self.tls else { return Vec::new() };
         let mut blocks = Vec::new();
-        let has_own_certificate = outer.has_certificate_files()
-            || outer.acme.as_ref().is_some_and(|acme| !acme.hosts.is_empty());
-        if has_own_certificate || self.sites.is_empty() {
-            blocks.push(TlsBlock { path: path.key("tls"), site: None, settings: outer.clone() });
-        }
         for (index, site) in self.sites.iter().enumerate() {
             let (path, mut settings) = match &site.tls {
                 Some(own) => (path.key("site").index(index).key("tls"), own.inheriting_from(outer)),
@@ -174,8 +169,16 @@ impl Listener {
             if let Some(Shorthand(acme)) = &mut settings.acme {
                 acme.default_to_hosts_of(site);
             }
-            blocks.push(TlsBlock { path, site: Some((index, site)), settings });
+            blocks.push(TlsBlock { path, site: Some(site), settings });
         }
+        let mut settings = outer.clone();
+        let has_own_certificate = outer.has_certificate_files()
+            || outer.acme.as_ref().is_some_and(|acme| !acme.hosts.is_empty());
+        if !has_own_certificate && !self.sites.is_empty() {
+            // The listener's rules for clients still apply to a request whose host has no site.
+            settings.reject_handshake = Some(true);
+        }
+        blocks.push(TlsBlock { path: path.key("tls"), site: None, settings });
         blocks
     }
 

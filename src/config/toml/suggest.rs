@@ -18,9 +18,9 @@ use super::{
     decode::{decode, keys_of},
 };
 use crate::config::{
-    AccessLog, Admin, Check, Compression, Config, FastPath, Files, Health, Limit, Listener,
-    ListenerTls, Map, Passive, Pool, Protocol, RateLimit, Resolver, Retry, Route, Rules, Shutdown,
-    Site, Step, Sticky, Upstream, UpstreamTls,
+    AccessLog, AcmeIssuer, Admin, Check, Compression, Config, FastPath, Files, Health, Limit,
+    Listener, ListenerTls, Map, Passive, Pool, Protocol, RateLimit, Resolver, Retry, Route, Rules,
+    Shutdown, Site, Step, Sticky, Upstream, UpstreamTls,
     pool::KeepAlive,
     problem::{PathSegment, alternatives, closest_match, join_with_or},
     validate::key_scope::{HEALTH_KEYS, LISTENER_KEYS, ROUTE_KEYS, STEP_KEYS, scope_of},
@@ -200,7 +200,6 @@ fn protocols_of(table: &[&str], key: &str) -> Option<&'static [Protocol]> {
         // A listener has an `allow` and a `deny` of its own, which apply to every protocol.
         ["listener"] if matches!(key, "allow" | "deny") => None,
         ["listener"] => scope_of(LISTENER_KEYS, key).or(shared),
-        ["listener", "tls"] if key == "alpn" => Some(&[Protocol::Tcp]),
         ["listener", .., "route"] => scope_of(ROUTE_KEYS, key).or(shared),
         ["listener", .., "site" | "apply"] => shared,
         ["listener", .., "steps"] => scope_of(STEP_KEYS, key),
@@ -302,6 +301,7 @@ static TABLES: LazyLock<Vec<Table>> = LazyLock::new(|| {
         Table::of::<RateLimit>("`[listener.rate_limit]`", &["listener", "rate_limit"]),
         Table::of::<Limit>("`[limit.NAME]`", &["limit", "NAME"]),
         Table::of::<Map>("`[variable.NAME]`", &["variable", "NAME"]),
+        Table::of::<AcmeIssuer>("`[acme.NAME]`", &["acme", "NAME"]),
         Table::of::<Admin>("`[admin]`", &["admin"]),
         Table::of::<FastPath>("`[fast_path]`", &["fast_path"]),
         Table::of::<Shutdown>("`[shutdown]`", &["shutdown"]),
@@ -327,6 +327,7 @@ const SYNONYMS: &[(&str, &[&str])] = &[
     ("tls", &["ssl"]),
     ("cert", &["certificate", "crt", "ssl_certificate"]),
     ("key", &["private_key", "ssl_certificate_key"]),
+    ("contact", &["email"]),
     ("workers", &["nbthread", "threads", "worker_processes"]),
 ];
 

@@ -35,7 +35,7 @@ impl Validator<'_> {
         let needs_certificate = !tls.has_certificate() && !tls.rejects_handshakes();
         if needs_certificate || (tls.cert.is_none() && tls.key.is_some()) {
             let message = match block.site {
-                Some((_, site)) if site.tls.is_none() => {
+                Some(site) if site.tls.is_none() => {
                     "`tls` needs `cert`, a PEM file with the certificate chain, \
                      unless every site has a `tls` of its own"
                 }

@@ -106,8 +106,8 @@ fn evaluate(string: &str) -> Vec<CipherSuite> {
 fn has_keyword(suite: CipherSuite, keyword: &str) -> bool {
     let has = |part| suite.openssl_name.contains(part);
     match keyword {
-        "ALL" | "DEFAULT" | "HIGH" | "TLSv1.2" | "PROFILE=SYSTEM" => true,
-        "ECDH" | "ECDHE" | "EECDH" | "kECDHE" | "kEECDH" => true,
+        "ALL" | "DEFAULT" | "HIGH" | "TLSv1.2" | "PROFILE=SYSTEM" | "ECDH" | "ECDHE" | "EECDH"
+        | "kECDHE" | "kEECDH" => true,
         "aRSA" => has("-RSA-"),
         "aECDSA" | "ECDSA" => has("-ECDSA-"),
         "AES" | "AESGCM" | "FIPS" => has("-AES"),

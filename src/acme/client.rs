@@ -4,10 +4,6 @@ use std::{
     error::Error,
     net::IpAddr,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicI64, Ordering::Relaxed},
-    },
     time::{Duration, SystemTime},
 };
 
@@ -17,7 +13,7 @@ use http::{
     header::{HOST, RETRY_AFTER, USER_AGENT},
     response,
 };
-use instant_acme::{BodyWrapper, BytesResponse, HttpClient};
+use instant_acme::{BodyWrapper, BytesResponse, HttpClient, Problem};
 use tokio::sync::oneshot;
 
 use super::schedule::DAY;
@@ -33,9 +29,16 @@ use crate::{
 pub struct Client {
     dialler: Dialler,
     resolver: OnDemandResolver,
-    /// The Unix time that the latest 429 or 503 has asked us to wait for. instant-acme does not
-    /// pass it on.
-    retry_after: Arc<AtomicI64>,
+}
+
+/// A rate limit or a server error. instant-acme would drop its status and its `Retry-After`.
+#[derive(Debug, thiserror::Error)]
+#[error("the response was {status}")]
+pub struct Overload {
+    pub status: StatusCode,
+    pub problem: Option<Problem>,
+    /// How many seconds the server asks us to wait, or 0.
+    pub retry_after: i64,
 }
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -43,12 +46,7 @@ type BoxError = Box<dyn Error + Send + Sync>;
 impl Client {
     pub fn new(connector: Connector, resolver: OnDemandResolver) -> Self {
         let dialler = Dialler { tls: Some(connector), ..Dialler::default() };
-        Self { dialler, resolver, retry_after: Arc::default() }
-    }
-
-    /// Returns the time from the latest `Retry-After` of a refusal, and forgets it.
-    pub fn take_retry_after(&self) -> i64 {
-        self.retry_after.swap(0, Relaxed)
+        Self { dialler, resolver }
     }
 
     async fn send(
@@ -63,10 +61,15 @@ impl Client {
         *request.uri_mut() =
             url.path_and_query().map_or("/", |target| target.as_str()).try_into()?;
         let (mut parts, body) = fetch::exchange(channel, request, MAX_RESPONSE_SIZE).await?;
-        self.handle_retry_after(&mut parts);
-        // A proxy in front of the authority may answer with a page of its own, which is not JSON.
-        if !parts.status.is_success() && !body.trim_ascii_start().starts_with(b"{") {
-            return Err(format!("the response was {}", parts.status).into());
+        let retry_after = clamp_retry_after(&mut parts);
+        let status = parts.status;
+        let problem = || serde_json::from_slice::<Problem>(&body).ok();
+        if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
+            return Err(Overload { status, problem: problem(), retry_after }.into());
+        }
+        // A proxy in front of the server may answer with a page of its own.
+        if !status.is_success() && problem().is_none() {
+            return Err(format!("the response was {status}").into());
         }
         Ok(BytesResponse { parts, body: Box::new(body) })
     }
@@ -100,25 +103,19 @@ impl Client {
         }
         Err(failure)
     }
+}
 
-    /// Records the `Retry-After` of a refusal. It also rewrites the header within bounds, because
-    /// instant-acme would panic at a time that is too far away.
-    fn handle_retry_after(&self, response: &mut response::Parts) {
-        let Some(value) = response.headers.remove(RETRY_AFTER) else { return };
-        let text = value.to_str().unwrap_or_default().trim();
-        let until_date =
-            || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-        let seconds = text.parse().ok().or_else(|| until_date().map(|wait| wait.as_secs()));
-        let seconds = seconds.unwrap_or(0).min(MAX_RETRY_AFTER.cast_unsigned());
-        response.headers.insert(RETRY_AFTER, seconds.into());
-        if matches!(
-            response.status,
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
-        ) {
-            self.retry_after
-                .store(jiff::Timestamp::now().as_second() + seconds.cast_signed(), Relaxed);
-        }
-    }
+/// Returns the `Retry-After` of `response` in seconds, or 0. It also rewrites the header within
+/// bounds, because instant-acme would panic at a time that is too far away.
+fn clamp_retry_after(response: &mut response::Parts) -> i64 {
+    let Some(value) = response.headers.remove(RETRY_AFTER) else { return 0 };
+    let text = value.to_str().unwrap_or_default().trim();
+    let until_date =
+        || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    let seconds = text.parse().ok().or_else(|| until_date().map(|wait| wait.as_secs()));
+    let seconds = seconds.unwrap_or(0).min(MAX_RETRY_AFTER.cast_unsigned());
+    response.headers.insert(RETRY_AFTER, seconds.into());
+    seconds.cast_signed()
 }
 
 impl HttpClient for Client {
@@ -139,7 +136,13 @@ impl HttpClient for Client {
         Box::pin(async move {
             let response =
                 receiver.await.unwrap_or_else(|_| Err("there was no response in time".into()));
-            response.map_err(|error| instant_acme::Error::Other(format!("{url}: {error}").into()))
+            response.map_err(|error| {
+                instant_acme::Error::Other(if error.is::<Overload>() {
+                    error
+                } else {
+                    format!("{url}: {error}").into()
+                })
+            })
         })
     }
 }

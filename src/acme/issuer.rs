@@ -1,10 +1,13 @@
 //! A certificate authority, and our account with it.
 
-use std::{fs, sync::Arc};
+use std::{cell::Cell, io, sync::Arc, time::Duration};
 
 use instant_acme::{Account, AccountCredentials, ExternalAccountKey, NewAccount};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::{
+    sync::{Mutex, Semaphore, SemaphorePermit},
+    time::Instant,
+};
 
 use super::{
     challenges::Answers,
@@ -20,10 +23,11 @@ use crate::{
 
 pub struct Issuer {
     pub settings: Settings,
-    pub client: Client,
+    client: Client,
     pub answers: Arc<Answers>,
     /// Limits the orders that are open at once.
-    pub order_slots: Semaphore,
+    order_slots: Semaphore,
+    paused_until: Cell<Instant>,
     account: Mutex<Option<Account>>,
 }
 
@@ -59,7 +63,14 @@ impl Issuer {
     pub fn new(settings: Settings, resolver: OnDemandResolver, answers: Arc<Answers>) -> Self {
         let client = Client::new(settings.credentials.connector.clone(), resolver);
         let order_slots = Semaphore::new(MAX_OPEN_ORDERS);
-        Self { settings, client, answers, order_slots, account: Mutex::default() }
+        Self {
+            settings,
+            client,
+            answers,
+            order_slots,
+            paused_until: Instant::now().into(),
+            account: Mutex::default(),
+        }
     }
 
     /// Returns the account. It is read from the state directory, or else registered.
@@ -74,7 +85,7 @@ impl Issuer {
         };
         let _lock = store::lock(&file).await?;
         let contact: Vec<_> = self.contact().into_iter().map(str::to_owned).collect();
-        let (account, credentials) = match store::read_json::<StoredAccount>(&file) {
+        let (account, credentials) = match store::read_json::<StoredAccount>(&file)? {
             Some(stored) => {
                 // The credentials cannot be cloned.
                 let copy = serde_json::from_value(serde_json::to_value(&stored.credentials)?)?;
@@ -91,13 +102,36 @@ impl Issuer {
         Ok(known.insert(account).clone())
     }
 
-    /// Makes the next order register a new account. The file of the old one is kept beside it.
-    pub async fn forget_account(&self) {
-        *self.account.lock().await = None;
-        if let Some(file) = self.settings.store.as_ref().map(Store::account_file) {
-            // If this fails, the next order fails as this one did, and reports that.
-            let _ = fs::rename(&file, file.with_added_extension("old"));
+    /// Makes the next order register a new account, unless another order or process has already
+    /// replaced the account with the URL `id`.
+    pub async fn forget_account(&self, id: &str) -> io::Result<()> {
+        let mut known = self.account.lock().await;
+        known.take_if(|account| account.id() == id);
+        let Some(file) = self.settings.store.as_ref().map(Store::account_file) else {
+            return Ok(());
+        };
+        let _lock = store::lock(&file).await?;
+        let stored = store::read_json::<serde_json::Value>(&file)?;
+        if stored.is_some_and(|stored| stored["credentials"]["id"] == id) {
+            store::set_aside(&file)?;
         }
+        Ok(())
+    }
+
+    /// Waits until another order may be opened.
+    pub async fn order_slot(&self) -> Option<SemaphorePermit<'_>> {
+        let slot = self.order_slots.acquire().await.ok();
+        while self.paused_until.get() > Instant::now() {
+            tokio::time::sleep_until(self.paused_until.get()).await;
+        }
+        slot
+    }
+
+    /// Holds back the other certificates after a `Retry-After` of `seconds`. The limit may apply
+    /// to the whole account or to one domain, so they wait only for a part of a long time.
+    pub fn pause_for(&self, seconds: i64) {
+        let pause = Duration::from_secs(seconds.cast_unsigned()).min(MAX_PAUSE);
+        self.paused_until.update(|until| until.max(Instant::now() + pause));
     }
 
     async fn register(&self) -> Result<(Account, AccountCredentials), OrderError> {
@@ -129,3 +163,6 @@ impl Issuer {
 /// Each open order polls the authority a few times a second, and Let's Encrypt allows about twenty
 /// requests a second from one address.
 const MAX_OPEN_ORDERS: usize = 4;
+
+/// Let's Encrypt allows an account that has reached its limit one more order about every half minute.
+const MAX_PAUSE: Duration = Duration::from_mins(2);

@@ -1,6 +1,7 @@
 //! Keeps one renewal task for each certificate of the running config.
 
 use std::{
+    cell::LazyCell,
     collections::BTreeMap,
     rc::Rc,
     sync::{Arc, Mutex},
@@ -64,13 +65,22 @@ impl Manager {
             self.issuers.insert(name.clone(), issuer);
         }
         let mut old_entries = std::mem::take(&mut self.entries);
-        let old_certificates: Vec<_> =
-            old_entries.values().map(|old| old.certificate.clone()).collect();
+        let in_memory: Vec<_> =
+            old_entries.values().filter_map(|old| old.certificate.current.to_present()).collect();
+        // The state directories are searched only if a certificate is new.
+        let earlier = LazyCell::new(|| {
+            let stores = self.issuers.values().filter_map(|issuer| issuer.settings.store.as_ref());
+            stores
+                .flat_map(Store::all_certificates)
+                .map(Arc::new)
+                .chain(in_memory)
+                .collect::<Vec<_>>()
+        });
         for (request, slot) in &loaded.credentials.managed {
             let Some(issuer) = self.issuers.get(&request.issuer) else { continue };
             let entry = match old_entries.remove(request) {
                 Some(old) if Rc::ptr_eq(&old.issuer, issuer) => old,
-                _ => Entry::new(request, issuer, &old_certificates),
+                _ => Entry::new(request, issuer, || closest(request, &earlier)),
             };
             slot.store(Some(entry.certificate.current.clone()));
             self.entries.insert(request.clone(), entry);
@@ -110,18 +120,18 @@ impl Manager {
 }
 
 impl Entry {
-    /// `predecessors` are the certificates of the previous config.
+    /// `find_previous` is called if the certificate has not been issued yet.
     fn new(
         request: &CertificateRequest,
         issuer: &Rc<Issuer>,
-        predecessors: &[Arc<Certificate>],
+        find_previous: impl FnOnce() -> Option<Arc<Identity>>,
     ) -> Self {
         let current = ManagedCertificate::default();
         let stored =
             issuer.settings.store.as_ref().and_then(|store| store.load_certificate(request));
         current.identity.store(stored.map(Arc::new));
         if current.identity.load().is_none() {
-            current.stand_in.store(closest(request, predecessors));
+            current.previous.store(find_previous());
         }
         let certificate = Certificate {
             request: request.clone(),
@@ -132,15 +142,15 @@ impl Entry {
     }
 }
 
-/// Returns the certificate that is valid for the most hosts of `request`. When a reload adds a host
+/// Returns the certificate that is valid for the most hosts of `request`. When a config adds a host
 /// to a site, the site's other hosts go on with that one until the new one has been issued.
-fn closest(
-    request: &CertificateRequest,
-    certificates: &[Arc<Certificate>],
-) -> Option<Arc<Identity>> {
+fn closest(request: &CertificateRequest, identities: &[Arc<Identity>]) -> Option<Arc<Identity>> {
     let shared_hosts = |identity: &Arc<Identity>| {
         request.hosts.iter().filter(|host| identity.names.contains(host)).count()
     };
-    let identities = certificates.iter().filter_map(|certificate| certificate.current.to_present());
-    identities.filter(|identity| shared_hosts(identity) > 0).max_by_key(shared_hosts)
+    let useful = identities.iter().filter(|identity| shared_hosts(identity) > 0);
+    let now = jiff::Timestamp::now().as_second();
+    useful
+        .max_by_key(|identity| (identity.expires > now, shared_hosts(identity), identity.expires))
+        .cloned()
 }

@@ -14,7 +14,9 @@ use instant_acme::{
 };
 use rcgen::{CertificateParams, CustomExtension, DistinguishedName, KeyPair, RsaKeySize};
 
-use super::{Certificate, challenges::Token, issuer::Issuer, schedule::FailureKind, store};
+use super::{
+    Certificate, challenges::Token, client::Overload, issuer::Issuer, schedule::FailureKind, store,
+};
 use crate::{
     config::{AcmeChallenge, AcmeKeyType},
     runtime::run_blocking,
@@ -23,9 +25,11 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum OrderError {
-    #[error("the authority refused: {}", describe(.0))]
+    #[error("the ACME server refused: {}", describe(.0))]
     Refused(Problem),
-    #[error("the authority {0}")]
+    #[error("the ACME server refused: {}", describe_overload(.0))]
+    Overload(Overload),
+    #[error("the ACME server {0}")]
     Unexpected(String),
     #[error(transparent)]
     Protocol(instant_acme::Error),
@@ -52,7 +56,7 @@ pub async fn place(
     let account = issuer.account().await?;
     let mut order = match create(issuer, &account, hosts, replaces.clone()).await {
         // The predecessor may be another account's, or an earlier order may have replaced it.
-        Err(OrderError::Refused(problem)) if replaces.is_some() && problem.status != Some(429) => {
+        Err(OrderError::Refused(_)) if replaces.is_some() => {
             create(issuer, &account, hosts, None).await?
         }
         created => created?,
@@ -88,7 +92,11 @@ async fn create(
     if let Some(replaces) = replaces {
         order = order.replaces(replaces);
     }
-    Ok(account.new_order(&order).await?)
+    let created = account.new_order(&order).await.map_err(OrderError::from);
+    if created.as_ref().is_err_and(OrderError::is_unknown_account) {
+        issuer.forget_account(account.id()).await?;
+    }
+    created
 }
 
 /// Answers a challenge for each host that the account is not yet authorized for.
@@ -106,7 +114,8 @@ async fn authorize(
             "asks for more authorizations than there are hosts".into(),
         ));
     }
-    let mut published = Published { issuer, certificate, tokens: Vec::new(), files: Vec::new() };
+    let mut pending =
+        PendingChallenges { issuer, certificate, tokens: Vec::new(), files: Vec::new() };
     let mut authorizations = order.authorizations();
     while let Some(authorization) = authorizations.next().await {
         let mut authorization = authorization?;
@@ -116,8 +125,8 @@ async fn authorize(
         let missing = || OrderError::Unexpected("does not offer the configured `challenge`".into());
         let mut challenge = authorization.challenge(kind.clone()).ok_or_else(missing)?;
         match issuer.settings.challenge {
-            AcmeChallenge::Http01 => published.add_http(&challenge).await?,
-            AcmeChallenge::TlsAlpn01 => published.add_tls_alpn(&challenge)?,
+            AcmeChallenge::Http01 => pending.add_http(&challenge).await?,
+            AcmeChallenge::TlsAlpn01 => pending.add_tls_alpn(&challenge)?,
         }
         challenge.set_ready().await?;
     }
@@ -147,14 +156,14 @@ async fn failed_challenge(order: &mut Order) -> Option<Problem> {
 }
 
 /// The answers to the challenges of one order. They are withdrawn when this is dropped.
-struct Published<'a> {
+struct PendingChallenges<'a> {
     issuer: &'a Issuer,
     certificate: &'a Certificate,
     tokens: Vec<Token>,
     files: Vec<PathBuf>,
 }
 
-impl Published<'_> {
+impl PendingChallenges<'_> {
     async fn add_http(&mut self, challenge: &ChallengeHandle<'_>) -> Result<(), OrderError> {
         let token = Token::parse(&challenge.token)
             .ok_or_else(|| OrderError::Unexpected("sent a token that is not base64url".into()))?;
@@ -187,7 +196,7 @@ impl Published<'_> {
     }
 }
 
-impl Drop for Published<'_> {
+impl Drop for PendingChallenges<'_> {
     fn drop(&mut self) {
         let mut answers = self.issuer.answers.lock().unwrap_or_else(PoisonError::into_inner);
         answers.retain(|token, _| !self.tokens.contains(token));
@@ -203,18 +212,19 @@ impl Drop for Published<'_> {
 impl OrderError {
     pub fn kind(&self) -> FailureKind {
         match self {
-            Self::Refused(problem) if problem.status.is_some_and(|status| status >= 500) => {
-                FailureKind::Unanswered
-            }
-            _ if self.is_problem("badNonce") || self.is_unknown_account() => {
-                FailureKind::Unanswered
-            }
-            Self::Refused(_) | Self::Unexpected(_) => FailureKind::Refused,
-            Self::Protocol(_) | Self::Store(_) | Self::Key(_) => FailureKind::Unanswered,
+            Self::Overload(overload) if overload.status.is_server_error() => FailureKind::Transient,
+            _ if self.is_problem("badNonce") || self.is_unknown_account() => FailureKind::Transient,
+            Self::Refused(_) | Self::Overload(_) | Self::Unexpected(_) => FailureKind::Refused,
+            Self::Protocol(_) | Self::Store(_) | Self::Key(_) => FailureKind::Transient,
         }
     }
 
-    pub fn is_unknown_account(&self) -> bool {
+    /// Returns how many seconds the server has asked us to wait, or 0.
+    pub fn retry_after(&self) -> i64 {
+        if let Self::Overload(overload) = self { overload.retry_after } else { 0 }
+    }
+
+    fn is_unknown_account(&self) -> bool {
         self.is_problem("accountDoesNotExist")
     }
 
@@ -230,6 +240,10 @@ impl From<instant_acme::Error> for OrderError {
             instant_acme::Error::Timeout(_) => {
                 Self::Unexpected("has not finished the order in time".into())
             }
+            instant_acme::Error::Other(cause) => match cause.downcast() {
+                Ok(overload) => Self::Overload(*overload),
+                Err(cause) => Self::Protocol(instant_acme::Error::Other(cause)),
+            },
             other => Self::Protocol(other),
         }
     }
@@ -252,6 +266,10 @@ fn describe(problem: &Problem) -> String {
         problem.detail.as_deref().unwrap_or("it gave no detail"),
         problem_type(problem)
     )
+}
+
+fn describe_overload(overload: &Overload) -> String {
+    overload.problem.as_ref().map_or_else(|| overload.to_string(), describe)
 }
 
 fn generate_key(key_type: AcmeKeyType) -> Result<KeyPair, rcgen::Error> {

@@ -25,7 +25,7 @@ pub struct Renewal {
     earliest_order: i64,
     /// Why the current certificate is only in memory, and its content.
     unsaved: Option<(String, String)>,
-    chance: f64,
+    jitter: f64,
 }
 
 impl Renewal {
@@ -38,7 +38,7 @@ impl Renewal {
             next_window_check: 0,
             earliest_order: 0,
             unsaved: None,
-            chance: rand::random(),
+            jitter: rand::random(),
         };
         renewal.read_failures();
         renewal.failures.shorten_after_restart(now());
@@ -69,7 +69,7 @@ impl Renewal {
             schedule::renewal_time(
                 &(identity.begins..identity.expires),
                 self.suggested.as_ref(),
-                self.chance,
+                self.jitter,
             )
         });
         due.max(self.earliest_order).max(self.failures.next_order())
@@ -78,7 +78,7 @@ impl Renewal {
     /// Places an order, unless another process has just done so.
     async fn renew(&mut self) {
         let issuer = self.issuer.clone();
-        let _slot = issuer.order_slots.acquire().await;
+        let _slot = issuer.order_slot().await;
         let file = self.store().map(|store| store.certificate_file(&self.certificate.request));
         let _lock = match &file {
             Some(file) => match store::lock(file).await {
@@ -136,12 +136,10 @@ impl Renewal {
     }
 
     async fn record_failure(&mut self, error: OrderError) {
-        if error.is_unknown_account() {
-            self.issuer.forget_account().await;
-        }
-        let retry_after = self.issuer.client.take_retry_after();
+        let retry_after = error.retry_after();
         self.failures.add(error.kind(), now());
-        self.failures.retry_after = retry_after;
+        self.failures.retry_after = now() + retry_after;
+        self.issuer.pause_for(retry_after);
         let text = error.to_string();
         self.failures.error =
             text.chars().filter(|next| !next.is_control()).take(MAX_ERROR_LENGTH).collect();
@@ -176,7 +174,7 @@ impl Renewal {
     /// Takes over a later failure that another process has stored.
     fn read_failures(&mut self) {
         let file = self.store().map(|store| store.failure_file(&self.certificate.request));
-        if let Some(stored) = file.and_then(|file| store::read_json::<Failures>(&file))
+        if let Some(stored) = file.and_then(|file| store::read_json::<Failures>(&file).ok()?)
             && stored.last > self.failures.last
         {
             self.failures = stored;
@@ -189,7 +187,7 @@ impl Renewal {
         self.next_window_check = now() + DEFAULT_WINDOW_CHECK_INTERVAL;
         let Some(identity) = self.identity() else { return };
         let Some(identifier) = identifier(&identity) else { return };
-        let _slot = self.issuer.order_slots.acquire().await;
+        let _slot = self.issuer.order_slot().await;
         let Ok(account) = self.issuer.account().await else { return };
         let Ok((info, wait)) = account.renewal_info(&identifier).await else { return };
         let window = info.suggested_window;

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct Failures {
     /// How many of them the authority has refused, and so may count against its rate limits.
     pub refused: u32,
-    /// How many have failed before the authority could decide.
+    /// How many have failed for a passing reason, such as a lost connection or a server error.
     #[serde(skip)]
-    pub unanswered: u32,
+    pub transient: u32,
     pub last: i64,
     /// The earliest time for the next order, by our own backoff.
     pub backoff_until: i64,
@@ -25,12 +25,12 @@ pub struct Failures {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     Refused,
-    Unanswered,
+    Transient,
 }
 
 impl Failures {
     pub fn count(&self) -> u32 {
-        self.refused.saturating_add(self.unanswered)
+        self.refused.saturating_add(self.transient)
     }
 
     pub fn next_order(&self) -> i64 {
@@ -43,9 +43,9 @@ impl Failures {
                 self.refused = self.refused.saturating_add(1);
                 (MINUTE << (2 * (self.refused - 1).min(8))).min(6 * HOUR)
             }
-            FailureKind::Unanswered => {
-                self.unanswered = self.unanswered.saturating_add(1);
-                (1 << self.unanswered.min(16)).min(10 * MINUTE)
+            FailureKind::Transient => {
+                self.transient = self.transient.saturating_add(1);
+                (1 << self.transient.min(16)).min(10 * MINUTE)
             }
         };
         self.last = now;
@@ -60,11 +60,11 @@ impl Failures {
 }
 
 /// Returns when to renew a certificate with this validity period. `suggested` is the authority's
-/// window (RFC 9773). `chance` is between 0 and 1, and spreads the renewals of many certificates.
-pub fn renewal_time(validity: &Range<i64>, suggested: Option<&Range<i64>>, chance: f64) -> i64 {
+/// window (RFC 9773). `jitter` is between 0 and 1, and spreads the renewals of many certificates.
+pub fn renewal_time(validity: &Range<i64>, suggested: Option<&Range<i64>>, jitter: f64) -> i64 {
     let lifetime = validity.end - validity.start;
     #[expect(clippy::cast_possible_truncation, clippy::cast_precision_loss, reason = "seconds fit")]
-    let share = |length: i64| (length as f64 * chance) as i64;
+    let share = |length: i64| (length as f64 * jitter) as i64;
     match suggested {
         // A late window must still leave time for retries.
         Some(window) => {
@@ -115,9 +115,9 @@ mod tests {
     #[test]
     fn an_authority_that_does_not_answer_is_tried_again_soon_and_retry_after_is_obeyed() {
         let mut failures = Failures::default();
-        failures.add(FailureKind::Unanswered, 100);
+        failures.add(FailureKind::Transient, 100);
         assert_eq!(failures.next_order(), 102);
-        (0..100).for_each(|_| failures.add(FailureKind::Unanswered, 100));
+        (0..100).for_each(|_| failures.add(FailureKind::Transient, 100));
         assert_eq!(failures.next_order(), 100 + 10 * MINUTE);
         failures.retry_after = DAY;
         failures.shorten_after_restart(200);

@@ -82,20 +82,47 @@ impl Store {
         self.directory.join("challenges")
     }
 
-    /// Returns the stored certificate. A file that cannot be used is logged, and the next order
-    /// replaces it.
     pub fn load_certificate(&self, request: &CertificateRequest) -> Option<Identity> {
-        let file = self.certificate_file(request);
-        let parsed = Identity::from_pem(&read(&file)?);
-        parsed.inspect_err(|error| tracing::warn!("{} {error}", file.display())).ok()
+        load_certificate(&self.certificate_file(request))
+    }
+
+    /// Returns every stored certificate, including those that earlier configs have asked for.
+    pub fn all_certificates(&self) -> Vec<Identity> {
+        let entries =
+            fs::read_dir(self.directory.join("certificates")).into_iter().flatten().flatten();
+        let files = entries
+            .map(|entry| entry.path())
+            .filter(|file| file.extension() == Some("pem".as_ref()));
+        files.filter_map(|file| load_certificate(&file)).collect()
     }
 }
 
-/// Returns the content of a JSON file, or `None` if it is missing or cannot be used.
-pub fn read_json<T: DeserializeOwned>(file: &Path) -> Option<T> {
-    let parsed = serde_json::from_slice(&read(file)?);
-    // serde's message could quote a key.
-    parsed.inspect_err(|_| tracing::warn!("{} is cut short or damaged", file.display())).ok()
+/// A file that cannot be used is logged, and the next order replaces it.
+fn load_certificate(file: &Path) -> Option<Identity> {
+    let content = read(file).inspect_err(|error| tracing::warn!("{error}")).ok()??;
+    Identity::from_pem(&content)
+        .inspect_err(|error| tracing::warn!("{} {error}", file.display()))
+        .ok()
+}
+
+/// Returns the content of a JSON file, or `None` if it is missing. A damaged file is set aside, and
+/// then counts as missing.
+pub fn read_json<T: DeserializeOwned>(file: &Path) -> io::Result<Option<T>> {
+    let Some(content) = read(file)? else { return Ok(None) };
+    // serde's message is not logged, because it could quote a key.
+    let parsed = serde_json::from_slice(&content).ok();
+    if parsed.is_none() {
+        tracing::warn!("{} is cut short or damaged", file.display());
+        set_aside(file)?;
+    }
+    Ok(parsed)
+}
+
+/// Renames a file that is no longer used. It may hold a key that someone wants to recover.
+pub fn set_aside(file: &Path) -> io::Result<()> {
+    let kept = file.with_added_extension(format!("{}.old", jiff::Timestamp::now().as_second()));
+    tracing::warn!("keeping {} as {}", file.display(), kept.display());
+    fs::rename(file, kept).map_err(|error| describe("rename", file, &error))
 }
 
 /// Replaces `file` atomically and durably. No other process may write it at the same time.
@@ -128,14 +155,11 @@ pub async fn lock(file: &Path) -> io::Result<Lock> {
     }
 }
 
-fn read(file: &Path) -> Option<Vec<u8>> {
+fn read(file: &Path) -> io::Result<Option<Vec<u8>>> {
     match fs::read(file) {
-        Ok(content) => Some(content),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        Err(error) => {
-            tracing::warn!("{}", describe("read", file, &error));
-            None
-        }
+        Ok(content) => Ok(Some(content)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(describe("read", file, &error)),
     }
 }
 

@@ -8,15 +8,18 @@ use std::{
 use super::error::Error;
 use crate::{
     config::PortPolicy,
-    loader::{ConfigInput, ConfigSource, Format},
+    loader::{ConfigInput, ConfigSource, Format, LoadedConfig},
     nginx::Severity,
 };
 
 /// Validates a config and the files that it names, and prints a summary.
 pub fn check(input: &ConfigInput) -> Result<(), Error> {
     let source = input.read()?;
-    let config = source.load(PortPolicy::Fixed).outcome?.config;
+    let LoadedConfig { config, credentials, .. } = source.load(PortPolicy::Fixed).outcome?;
     write_notes(&source, &mut io::stdout())?;
+    for warning in &credentials.warnings {
+        writeln!(io::stdout(), "warning: {warning}")?;
+    }
     let listeners = counted(config.listeners.len(), "listener");
     let pools = counted(config.all_pools().len(), "pool");
     Ok(writeln!(io::stdout(), "{}: ok ({listeners}, {pools})", input.path.display())?)

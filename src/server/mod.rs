@@ -171,6 +171,7 @@ impl Server {
         let outcome = match self.prepare(&mut loaded.config) {
             Ok(changes) => {
                 warn_of_expired(&loaded.credentials);
+                loaded.credentials.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
                 self.maps = Arc::new(self.maps.reloaded(&self.loaded.config, &loaded.config));
                 self.loaded = loaded;
                 self.acme.configure(&self.loaded, &self.resolver);

@@ -18,7 +18,7 @@ use tokio_rustls::TlsConnector;
 use super::{
     identity::Identity,
     provider::{self, protocol_versions},
-    trust::{Policy, TrustStore},
+    trust::{self, Policy, TrustStore},
     verify::{Unverified, UpstreamVerifier},
 };
 use crate::{
@@ -135,6 +135,7 @@ impl Connector {
             .connect(name, stream)
             .await
             .map(Channel::tls)
+            .map_err(trust::with_readable_cause)
     }
 }
 

@@ -38,7 +38,7 @@ pub enum ClientRefusal {
     Invalid(&'static str),
     #[error("no required client certificate was sent")]
     Missing,
-    #[error("this host needs a TLS handshake of its own")]
+    #[error("the TLS handshake was not made for this Host; open a new connection")]
     Misdirected,
 }
 
@@ -77,7 +77,7 @@ impl ClientVerifier {
         };
         match self.errors {
             ClientErrors::Http => Err(refusal),
-            // The handshake would have failed, so it was made under other rules.
+            // These settings would have failed the handshake, so it was made with others.
             ClientErrors::Alert => Err(ClientRefusal::Misdirected),
         }
     }

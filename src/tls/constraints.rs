@@ -5,9 +5,10 @@
 
 use x509_parser::{
     extensions::{GeneralName, GeneralSubtree, NameConstraints, ParsedExtension},
+    num_bigint::BigUint,
     oid_registry as oids,
     prelude::{FromDer, X509Certificate, X509Version},
-    public_key::{PublicKey, RSAPublicKey},
+    public_key::RSAPublicKey,
     signature_algorithm::SignatureAlgorithm,
 };
 
@@ -135,13 +136,16 @@ pub fn check_strength(
         return Err(Violation::WeakSignature);
     }
     let key = issuer.public_key();
-    let is_strong_key = match key.parsed()? {
-        PublicKey::EC(point) => point.key_size() >= 256,
-        _ if key.algorithm.algorithm == oids::OID_SIG_ED25519 => true,
+    let is_strong_key = if key.algorithm.algorithm == oids::OID_KEY_TYPE_EC_PUBLIC_KEY {
+        let curve =
+            key.algorithm.parameters.as_ref().and_then(|parameters| parameters.as_oid().ok());
+        let curves = [oids::OID_EC_P256, oids::OID_NIST_EC_P384, oids::OID_NIST_EC_P521];
+        curve.is_some_and(|curve| curves.contains(&curve))
+    } else {
         // An RSA key for PSS alone has another algorithm identifier, but the same encoding.
-        _ => RSAPublicKey::from_der(&key.subject_public_key.data).is_ok_and(|(_, rsa)| {
-            rsa.modulus.iter().skip_while(|&&byte| byte == 0).count() >= 2048 / 8
-        }),
+        let rsa = RSAPublicKey::from_der(&key.subject_public_key.data);
+        key.algorithm.algorithm == oids::OID_SIG_ED25519
+            || rsa.is_ok_and(|(_, rsa)| BigUint::from_bytes_be(rsa.modulus).bits() >= 2048)
     };
     if is_strong_key { Ok(()) } else { Err(Violation::WeakKey) }
 }

@@ -1,9 +1,11 @@
 //! Builds the TLS contexts of all listeners, pools and ACME issuers in a config.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
+
+use rustls::pki_types::UnixTime;
 
 use super::{
     Connector, Terminator,
@@ -13,10 +15,12 @@ use super::{
     context::{ContextParts, ServerContext},
     dynamic::DynamicCertificates,
     files::{Files, ReadFile, TrustFiles},
+    identity::Identity,
     managed::{CertificateRequest, CertificateSlot},
+    provider,
     resumption::Resumption,
     server::Contexts,
-    trust::ChainEnd,
+    trust::{ChainEnd, TrustStore},
 };
 use crate::{
     config::{
@@ -35,6 +39,8 @@ pub struct Credentials {
     connectors: HashMap<UpstreamTls, Connector>,
     /// When the leaf certificate in each file expires, as a Unix time in seconds.
     pub expiries: BTreeMap<String, i64>,
+    /// What will keep peers from connecting, but is no reason to reject the config.
+    pub warnings: BTreeSet<String>,
     /// The certificates that ACME has to supply.
     pub managed: BTreeMap<CertificateRequest, CertificateSlot>,
     pub acme_issuers: BTreeMap<Name, IssuerCredentials>,
@@ -147,6 +153,15 @@ impl Builder<'_> {
             .iter()
             .map(|(path, pair)| self.files.identity(path, pair, &passphrases))
             .collect();
+        for ((_, pair), identity) in pairs.iter().zip(&identities) {
+            if identity.as_ref().is_some_and(|identity| !has_tls12_suite(tls, identity)) {
+                self.credentials.warnings.insert(format!(
+                    "none of the configured cipher suites that evenkeel supports fits the key of {}, \
+                     so that certificate is not served over TLS 1.2; add an ECDHE suite with AES-GCM for its type of key",
+                    pair.cert
+                ));
+            }
+        }
         let ticketer = self.files.ticketer(path, tls.session_ticket_keys.as_deref());
         let client_verifier =
             if tls.verifies_clients() { Some(self.client_verifier(path, tls)?) } else { None };
@@ -179,7 +194,7 @@ impl Builder<'_> {
             purpose: Purpose::Client,
             chain_end: ChainEnd::from_setting(tls.client_partial_chain.unwrap_or(true)),
         };
-        let trust = self.files.trust_store(path, trust_files)?;
+        let trust = self.trust_store(path, trust_files)?;
         let advertised = self.files.authorities(
             path.key("client_ca"),
             tls.client_ca.as_ref(),
@@ -198,6 +213,19 @@ impl Builder<'_> {
         let digest =
             self.files.digest(&settings, [&tls.client_ca, &tls.client_trusted_ca, &tls.client_crl]);
         Some(ClientVerifier::new(tls, trust, names.collect(), ClientRules(*digest.first_chunk()?)))
+    }
+
+    fn trust_store(&mut self, path: &KeyPath, files: TrustFiles) -> Option<Arc<TrustStore>> {
+        let (_, crl_file) = files.revocation_lists.clone();
+        let store = self.files.trust_store(path, files)?;
+        if let Some(file) = crl_file
+            && store.has_expired_crl(UnixTime::now())
+        {
+            self.credentials.warnings.insert(format!(
+                "a CRL in {file} has expired, so the certificates of its issuer are refused; replace it"
+            ));
+        }
+        Some(store)
     }
 
     fn add_pool(&mut self, path: &KeyPath, pool: &config::Pool) {
@@ -224,8 +252,7 @@ impl Builder<'_> {
             purpose: Purpose::Server,
             chain_end: ChainEnd::from_setting(tls.partial_chain),
         };
-        let trust =
-            if tls.verify { Some(self.files.trust_store(path, trust_files)?) } else { None };
+        let trust = if tls.verify { Some(self.trust_store(path, trust_files)?) } else { None };
         let identity = match identity {
             Some(loaded) => Some(loaded?),
             None => None,
@@ -245,4 +272,15 @@ impl Builder<'_> {
         };
         Some(IssuerCredentials { connector: connector?, external_account_key })
     }
+}
+
+/// Returns whether the `ciphers` of `tls` let TLS 1.2 use this certificate.
+fn has_tls12_suite(tls: &ListenerTls, identity: &Identity) -> bool {
+    if tls.ciphers.is_none() || tls.min_version == Some(config::TlsVersion::Tls13) {
+        return true;
+    }
+    let algorithm = identity.certified.key.algorithm();
+    let provider = provider::restricted(tls.ciphers.as_deref(), None);
+    let mut tls12 = provider.cipher_suites.iter().filter(|suite| suite.tls13().is_none());
+    tls12.any(|suite| suite.usable_for_signature_algorithm(algorithm))
 }

@@ -25,7 +25,7 @@ pub struct CertificateRequest {
 pub struct ManagedCertificate {
     pub identity: ArcSwapOption<Identity>,
     /// An earlier certificate for some of the hosts, which is presented while there is no `identity`.
-    pub stand_in: ArcSwapOption<Identity>,
+    pub previous: ArcSwapOption<Identity>,
     /// The certificates that answer TLS-ALPN-01 challenges (RFC 8737), by the server name that the
     /// authority sends. There is at most one for each host of the request.
     pub challenges: Mutex<HashMap<String, Arc<Identity>>>,
@@ -54,7 +54,7 @@ impl CertificateRequest {
 impl ManagedCertificate {
     /// Returns the certificate that clients get.
     pub fn to_present(&self) -> Option<Arc<Identity>> {
-        self.identity.load_full().or_else(|| self.stand_in.load_full())
+        self.identity.load_full().or_else(|| self.previous.load_full())
     }
 
     /// Returns the config for a handshake that validates `server_name`, if one is expected.

@@ -19,7 +19,7 @@ pub enum PemError {
     NoCertificate,
     #[error("holds a PKCS#7 bundle; convert it with `openssl pkcs7 -print_certs`")]
     Pkcs7,
-    #[error("holds no revocation list; expected PEM, with a line `-----BEGIN X509 CRL-----`")]
+    #[error("holds no CRL; expected PEM, with a line `-----BEGIN X509 CRL-----`")]
     NoRevocationList,
     #[error("holds no private key; expected PEM with a PKCS#8, PKCS#1 or SEC1 key")]
     NoKey,
@@ -28,7 +28,7 @@ pub enum PemError {
     )]
     Encrypted,
     #[error(
-        "holds an encrypted key that no passphrase opens; the key must be encrypted with AES or 3DES, and not with scrypt"
+        "holds an encrypted key that none of the passphrases decrypts; if one is right, encrypt the key again with `openssl pkey -aes256`"
     )]
     WrongPassphrase,
     #[error("is cut short or damaged")]
@@ -39,7 +39,9 @@ pub enum PemError {
     Unsupported,
     #[error("holds a key that does not match the certificate")]
     Mismatch,
-    #[error("has the key's certificate behind another; put it first, and its issuers after it")]
+    #[error(
+        "does not begin with the certificate that matches the key; put that one first, and its issuers after it"
+    )]
     OutOfOrder,
 }
 
@@ -182,7 +184,11 @@ fn sections(file: &[u8]) -> Vec<Section> {
             base64: body.map(|_| data.concat().split_whitespace().collect()),
         }
     };
-    String::from_utf8_lossy(file).split("-----BEGIN ").skip(1).map(section).collect()
+    let text = String::from_utf8_lossy(file);
+    // OpenSSL passes over a section whose first line has been commented out.
+    let lines =
+        text.split_inclusive(['\r', '\n']).filter(|line| !line.trim_start().starts_with('#'));
+    lines.collect::<String>().split("-----BEGIN ").skip(1).map(section).collect()
 }
 
 impl Section {

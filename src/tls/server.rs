@@ -16,6 +16,7 @@ use super::{
     dynamic::CertificatePaths,
     handshake::Handshake,
     managed::{ACME_TLS_ALPN, CertificateSlot},
+    trust,
 };
 use crate::{
     config::{DynamicCert, Pattern, SiteTable},
@@ -167,7 +168,7 @@ impl<'a> PendingHandshake<'a> {
             Err(_) if context.certificates.awaits_acme() => {
                 return Err(io::Error::other("the certificate from ACME has not been issued yet"));
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(trust::with_readable_cause(error)),
         };
         let (_, tls) = stream.get_ref();
         let info = handshake.finish(context, tls, tls.server_name());

@@ -11,7 +11,7 @@
 use std::{
     cell::Cell,
     collections::HashSet,
-    fmt,
+    fmt, io,
     sync::{Arc, OnceLock},
 };
 
@@ -27,7 +27,7 @@ use super::{
     pem::PemError,
     provider::PROVIDER,
 };
-use crate::sys::aws_lc::{Certificate, CertificateStore, Purpose, VerifyError};
+use crate::sys::aws_lc::{Certificate, CertificateStore, Purpose, VerifyError, VerifyOptions};
 
 /// The certificates of one CA file, sorted by the role that each can have in a chain.
 #[derive(Debug)]
@@ -43,7 +43,8 @@ pub struct TrustStore {
     chain_end: ChainEnd,
     /// The anchors as AWS-LC holds them. Most configs never need this.
     aws_lc_store: OnceLock<Option<CertificateStore>>,
-    has_revocation_lists: bool,
+    /// When each CRL is due to be replaced. It is empty if there are no CRLs.
+    crl_expiries: Vec<NotAfter>,
 }
 
 /// Where a peer's chain may end.
@@ -72,7 +73,7 @@ pub struct Policy {
 }
 
 /// Why a chain is not trusted.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum ChainError {
     Path(VerifyError),
     Violation(Violation),
@@ -105,7 +106,7 @@ impl TrustStore {
             intermediates: Vec::new(),
             chain_end,
             aws_lc_store: OnceLock::new(),
-            has_revocation_lists: false,
+            crl_expiries: Vec::new(),
         };
         let mut authorities = Vec::new();
         for der in certificates {
@@ -140,7 +141,16 @@ impl TrustStore {
         if !lists.iter().all(|list| store.add_revocation_list(list)) {
             return Err(PemError::Damaged);
         }
-        Ok(Self { aws_lc_store: Some(store).into(), has_revocation_lists: true, ..self })
+        let expiry = |der: &Vec<u8>| {
+            let (_, list) = x509_parser::parse_x509_crl(der).map_err(|_| PemError::Damaged)?;
+            Ok(list.next_update().map_or(NotAfter::NEVER, |time| NotAfter(time.timestamp())))
+        };
+        let crl_expiries = lists.iter().map(expiry).collect::<Result<_, PemError>>()?;
+        Ok(Self { aws_lc_store: Some(store).into(), crl_expiries, ..self })
+    }
+
+    pub fn has_expired_crl(&self, now: UnixTime) -> bool {
+        self.crl_expiries.iter().any(|expiry| expiry.has_passed(now))
     }
 
     pub fn is_pinned(&self, leaf: &CertificateDer<'_>) -> bool {
@@ -160,14 +170,14 @@ impl TrustStore {
         let parsed = constraints::parse(leaf)?;
         constraints::check_leaf_usage(&parsed, policy.purpose)?;
         // A pinned certificate that has an issuer can be revoked by it.
-        let is_revocable = self.has_revocation_lists && !constraints::is_self_issued(&parsed);
+        let is_revocable = !self.crl_expiries.is_empty() && !constraints::is_self_issued(&parsed);
         if self.is_pinned(leaf) && !is_revocable {
             constraints::check_trusted(&parsed, policy.purpose, seconds)?;
             return Ok(NotAfter::of(&parsed));
         }
         let candidates: Vec<_> =
             self.intermediates.iter().chain(sent).map(|der| der.as_ref().into()).collect();
-        if !self.has_revocation_lists
+        if self.crl_expiries.is_empty()
             && let Some(result) = self.verify_by_webpki(&parsed, &candidates, policy, now)
         {
             return Ok(result?);
@@ -228,19 +238,18 @@ impl TrustStore {
             let store = self.aws_lc_store.get_or_init(|| self.new_aws_lc_store()).as_ref()?;
             let candidates: Vec<_> =
                 candidates.iter().filter_map(|der| Certificate::from_der(der)).collect();
-            let depth = policy.depth.unwrap_or(0).max(MAX_INTERMEDIATES);
-            store.verify(
-                &Certificate::from_der(leaf.as_raw())?,
-                &candidates,
-                policy.purpose,
-                depth,
+            let options = VerifyOptions {
+                purpose: policy.purpose,
+                depth: policy.depth.unwrap_or(0).max(MAX_INTERMEDIATES),
+                checks_policies: policy.is_strict,
                 now,
-            )
+            };
+            store.verify(&Certificate::from_der(leaf.as_raw())?, &candidates, options)
         };
         let mut path = build_path().ok_or(Violation::MalformedExtension)?;
-        // An anchor is trusted as it is, and its own issuer may not even be known.
+        // An anchor needs no CRL, since its own issuer may not even be known.
         let top = path.certificates.len().saturating_sub(1);
-        path.errors.retain(|&error| error != (top, VerifyError::NO_REVOCATION_LIST));
+        path.errors.retain(|&(index, error)| index != top || !error.is_about_crl());
         // A revocation is reported first. An unknown issuer comes last, because `optional_no_ca`
         // overlooks that error.
         let errors = path.errors.iter().map(|&(_, error)| error);
@@ -261,7 +270,10 @@ impl TrustStore {
         }
         let issuers: Vec<_> =
             path.certificates.into_iter().skip(1).map(CertificateDer::from).collect();
-        Ok(self.check_path(leaf, &issuers, policy, now)?)
+        let not_after = self.check_path(leaf, &issuers, policy, now)?;
+        // A session must not outlast the CRLs that it was checked against.
+        let current_crls = self.crl_expiries.iter().filter(|expiry| expiry.0 >= now);
+        Ok(current_crls.copied().fold(not_after, NotAfter::min))
     }
 
     fn new_aws_lc_store(&self) -> Option<CertificateStore> {
@@ -342,13 +354,6 @@ impl fmt::Display for ChainError {
     }
 }
 
-/// rustls prints an error that it does not know with `Debug`.
-impl fmt::Debug for ChainError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 impl std::error::Error for ChainError {}
 
 impl From<Violation> for ChainError {
@@ -366,6 +371,16 @@ impl From<ChainError> for rustls::Error {
             _ if error.is_unknown_issuer() => CertificateError::UnknownIssuer,
             _ => CertificateError::Other(OtherError(Arc::new(error))),
         })
+    }
+}
+
+/// Gives a failed handshake the text of its [`ChainError`], which rustls would print with `Debug`.
+pub fn with_readable_cause(error: io::Error) -> io::Error {
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::Other(cause))) => {
+            io::Error::new(error.kind(), format!("invalid peer certificate: {cause}"))
+        }
+        _ => error,
     }
 }
 

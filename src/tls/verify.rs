@@ -16,10 +16,13 @@ use rustls::{
 };
 
 use super::{
-    constraints, signature,
+    signature,
     trust::{NotAfter, Policy, TrustStore},
 };
-use crate::{config::TlsVersion, sys::aws_lc::Certificate};
+use crate::{
+    config::TlsVersion,
+    sys::aws_lc::{Certificate, CommonName},
+};
 
 /// Verifies the certificate chain and the name of an upstream.
 #[derive(Debug)]
@@ -54,14 +57,17 @@ impl UpstreamVerifier {
         if matches!(by_webpki, Ok(Ok(()))) {
             return Ok(());
         }
-        // No authority vouches for the names in a pinned certificate, so its common name is as good
-        // as any other.
-        let may_use_common_name = !self.policy.is_strict || self.trust.is_pinned(leaf);
-        let has_alternative_names = constraints::parse(leaf)
-            .is_ok_and(|parsed| matches!(parsed.subject_alternative_name(), Ok(Some(_))));
-        if (may_use_common_name || has_alternative_names)
-            && Certificate::from_der(leaf).is_some_and(|parsed| parsed.is_for_host(&name.to_str()))
-        {
+        let parsed = Certificate::from_der(leaf).ok_or(CertificateError::BadEncoding)?;
+        // The common name of a pinned certificate is as good as any other name in it, because the
+        // config trusts the whole certificate.
+        let is_loose = !self.policy.is_strict || self.trust.is_pinned(leaf);
+        let matches = match name {
+            _ if is_loose && parsed.is_for_host(&name.to_str(), CommonName::Fallback) => true,
+            _ if by_webpki.is_ok() => false,
+            ServerName::IpAddress(ip) => parsed.is_for_ip((*ip).into()),
+            _ => parsed.is_for_host(&name.to_str(), CommonName::Ignored),
+        };
+        if matches {
             return Ok(());
         }
         by_webpki.unwrap_or(Err(CertificateError::NotValidForName.into()))

@@ -149,13 +149,26 @@ fn a_rate_limit_is_obeyed_for_at_most_a_week_and_also_after_a_restart() {
         let balancer = authority.balancer(&state, free_address());
         let certificate =
             await_certificate(&balancer, |certificate| certificate["error"].is_string());
-        assert_eq!(certificate["error"], "the authority refused: too <many> (rateLimited)");
+        assert_eq!(certificate["error"], "the ACME server refused: too <many> (rateLimited)");
         assert_eq!(certificate["state"], "pending");
         assert!((6 * 86_400..=7 * 86_400).contains(&seconds_until(&certificate["next_order"])));
         assert_eq!(balancer.metric("evenkeel_acme_failed_orders"), 1);
         assert!(get(balancer.admin, "/").text().contains("too &#60;many&#62;"));
     }
     assert_eq!(authority.state.lock().unwrap().orders.len(), 1);
+}
+
+#[test]
+fn a_rate_limit_holds_back_the_orders_of_the_other_sites() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    authority.state.lock().unwrap().refusal =
+        Some("HTTP/1.1 429 No\r\nRetry-After: 3600\r\n\r\n{}");
+    let sites = (0..20).map(|index| format!("\n[[listener.site]]\nhost = 's{index}.test'"));
+    let config = authority.config(&state, free_address(), "") + &sites.collect::<Vec<_>>().concat();
+    let balancer = authority.roots.launch().start(&config);
+    until("the open orders have failed", || balancer.metric("evenkeel_acme_failed_orders") >= 4);
+    let_pass(500);
+    assert_eq!(authority.state.lock().unwrap().orders.len(), 4);
 }
 
 #[test]
@@ -186,6 +199,10 @@ fn a_host_keeps_its_certificate_while_the_order_for_a_longer_list_fails() {
     let certificate = await_certificate(&balancer, |certificate| certificate["error"].is_string());
     assert!(certificate["error"].as_str().unwrap().ends_with("the response was 502 Bad Gateway"));
     assert!(authority.roots.client().connect(front, "a.test").is_ok());
+    drop(balancer);
+    let balancer =
+        authority.roots.launch().start(&authority.config(&state, front, "'a.test', 'b.test'"));
+    assert!(authority.roots.client().connect(front, "a.test").is_ok());
 
     authority.state.lock().unwrap().refusal = None;
     await_certificate(&balancer, |certificate| certificate["state"] == "valid");
@@ -207,6 +224,8 @@ fn the_state_directory_of_the_first_layout_is_read_and_a_damaged_file_is_replace
     let balancer = authority.balancer(&state, front);
     await_certificate(&balancer, |certificate| certificate["state"] == "valid");
     balancer.await_log("account.json is cut short or damaged");
+    let mut names = fs::read_dir(account).unwrap().map(|entry| entry.unwrap().path());
+    assert!(names.any(|file| file.extension().is_some_and(|extension| extension == "old")));
     assert!(authority.roots.client().connect(front, "a.test").is_ok());
 }
 

@@ -147,3 +147,19 @@ fn a_request_is_sent_before_the_upstreams_settings_arrive() {
     let (_balancer, front) = start(speaks_second.address, "", "");
     assert_eq!(get(front, "/").text(), "a");
 }
+
+#[test]
+fn an_upstream_that_never_sends_its_settings_is_left_after_connect_timeout() {
+    let frozen =
+        TcpUpstream::scripted(|mut stream| io::copy(&mut stream, &mut io::sink()).map(drop));
+    let (working, front) = (Upstream::named("a"), free_address());
+    let config = pool(&[frozen.address, working.address])
+        + "protocol = 'http2'\nhealth.check = 'none'\n"
+        + &pooled_listener("http", front)
+        + "connect_timeout = '1s'\nresponse_timeout = '1h'";
+    let balancer = Balancer::start(&config);
+    until("the frozen upstream has had a request", || {
+        assert_eq!(get(front, "/").text(), "a");
+        balancer.upstream(frozen.address)["failures"] != 0
+    });
+}

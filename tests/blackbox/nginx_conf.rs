@@ -54,7 +54,7 @@ fn all_that_cannot_be_done_is_named_in_one_run_with_its_line_and_a_way_out() {
         "check",
         &[
             ("nginx.conf", config.as_bytes()),
-            ("more", b"proxy_store on;\nssl_verify_client optional_no_ca;\nreturn 200 $nope;"),
+            ("more", b"proxy_store on;\nssl_ocsp on;\nreturn 200 $nope;"),
         ],
     );
     assert_eq!(finished.status.code(), Some(1));

@@ -92,6 +92,7 @@ fn a_setting_that_cannot_apply_but_lets_nobody_in_is_a_warning_with_its_conseque
     for (directive, consequence) in [
         ("ssl_ciphers RC4:AES256-SHA;", "leaves no cipher suite that evenkeel supports"),
         ("ssl_conf_command Ciphersuites TLS_AES_128_CCM_SHA256;", "leaves no suite of TLS 1.3"),
+        ("ssl_ciphers aRSA;", "is not served over TLS 1.2"),
         ("ssl_ecdh_curve X448;", "leaves no group that evenkeel supports"),
         ("ssl_stapling on;", "fetches no OCSP response"),
         ("ssl_conf_command Options KTLS;", "no kernel TLS"),

@@ -119,7 +119,27 @@ fn a_new_revocation_list_applies_by_itself_to_handshakes_sessions_and_open_conne
     balancer.await_log("Revoked");
 
     let error = balancer.rejection_of(|| fs::write(&list, &root.pem).unwrap());
-    assert!(error.contains("holds no revocation list"), "{error}");
+    assert!(error.contains("holds no CRL"), "{error}");
+}
+
+#[test]
+fn a_site_with_a_ca_of_its_own_inherits_the_listeners_crl() {
+    let (site, root) = (Authority::new(), Certificate::authority(None, |_| {}));
+    let [kept, lost] = [(); 2].map(|()| Certificate::leaf(Some(&root), |_| {}));
+    let (launch, front) = (site.launch(), free_address());
+    let expired = Certificate::authority(None, |_| {}).revocation_list(&[], 2001);
+    fs::write(launch.directory.path().join("clients.crt"), &root.pem).unwrap();
+    fs::write(
+        launch.directory.path().join("all.crl"),
+        root.revocation_list(&[&lost], 2200) + &expired,
+    )
+    .unwrap();
+    let config = format!("[[listener]]\nprotocol = 'http'\nlisten = '{front}'\nrespond = 200\n")
+        + KEYS
+        + "tls.client_crl = 'all.crl'\nsite = [{ tls.client_ca = 'clients.crt' }]";
+    let balancer = launch.start(&config);
+    assert_eq!([&kept, &lost].map(|leaf| outcome(&site, front, &[leaf]).is_some()), [true, false]);
+    balancer.await_log("a CRL in all.crl has expired");
 }
 
 #[test]
@@ -132,6 +152,8 @@ fn every_issuer_of_a_chain_needs_a_current_revocation_list_for_clients_and_upstr
     for (trusted, lists, is_accepted) in [
         (&root, of_root.clone() + &of_issuing, true),
         (&issuing, of_issuing.clone(), true),
+        (&issuing, of_root.clone() + &of_issuing, true),
+        (&issuing, of_root.clone(), false),
         (&root, of_issuing.clone(), false),
         (&root, of_root.clone(), false),
         (&root, of_root.clone() + &issuing.revocation_list(&[], 2001), false),

@@ -8,7 +8,7 @@ use std::{
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CustomExtension, DnType,
     ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    NameConstraints, RevokedCertParams, date_time_ymd,
+    NameConstraints, RevokedCertParams, SanType, date_time_ymd,
 };
 
 use crate::{
@@ -353,4 +353,47 @@ fn a_health_check_fails_under_an_expired_authority_and_says_why() {
         .start(&(pooled_listener("http", free_address()) + &pool(&[upstream.address]) + keys));
     let reason = balancer.await_state(upstream.address, "down");
     assert!(reason.contains("certificate in the CA file has expired"), "{reason}");
+}
+
+#[test]
+fn an_upstream_needs_its_name_in_the_right_kind_of_alternative_name() {
+    let root = Certificate::authority(None, |_| {});
+    let loopback = SanType::IpAddress([127, 0, 0, 1].into());
+    let dns = |name: &str| SanType::DnsName(name.try_into().unwrap());
+    for (alternative, server_name, is_accepted) in [
+        (loopback.clone(), "127.0.0.1", true),
+        (dns("app.test"), "app.test", true),
+        (dns("127.0.0.1"), "127.0.0.1", false),
+        (dns("*.0.0.1"), "127.0.0.1", false),
+        (loopback, "app.test", false),
+        (SanType::Rfc822Name("a@app.test".try_into().unwrap()), "app.test", false),
+    ] {
+        // Critical policies leave the certificate to AWS-LC.
+        for edit in [|_: &mut CertificateParams| {}, with_policies] {
+            let leaf = Certificate::leaf(Some(&root), |params| {
+                params.subject_alt_names = vec![alternative.clone()];
+                params.distinguished_name.push(DnType::CommonName, "app.test");
+                edit(params);
+            });
+            let (upstream, launch, front) =
+                (https_upstream(&leaf.with_chain(&[])), Launch::new(), free_address());
+            fs::write(launch.directory.path().join("trusted.crt"), &root.pem).unwrap();
+            let keys = format!("tls = {{ ca = 'trusted.crt', server_name = '{server_name}' }}");
+            let _balancer = launch
+                .start(&(pooled_listener("http", front) + &pool(&[upstream.address]) + &keys));
+            assert_eq!(
+                get(front, "/").status() == 200,
+                is_accepted,
+                "{alternative:?} for {server_name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_root_that_is_commented_out_is_not_trusted() {
+    let other = Certificate::authority(None, |_| {});
+    let mut case = under_root("commented out", false, |_| {});
+    case.ca_file = format!("#{}{}", case.ca_file, other.pem);
+    assert_eq!(accepted_by_toml(&case, "", ""), [false; 2]);
 }

@@ -15,6 +15,7 @@ use rustls::{
     crypto::{CryptoProvider, aws_lc_rs},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 
 use super::{Launch, Message, TcpUpstream, connect};
@@ -153,10 +154,11 @@ impl Pair {
                 .build()
                 .unwrap()
         });
-        let mut config = builder
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(self.chain(), self.private_key())
-            .unwrap();
+        // `with_single_cert` would refuse a certificate that webpki cannot parse.
+        let key = provider().key_provider.load_private_key(self.private_key()).unwrap();
+        let resolver = SingleCertAndKey::from(CertifiedKey::new(self.chain(), key));
+        let mut config =
+            builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::new(resolver));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Arc::new(config)
     }

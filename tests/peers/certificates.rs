@@ -78,7 +78,10 @@ fn a_key_serves_in_every_form_that_openssl_writes_with_or_without_a_passphrase()
     }
     let wrong = balancer.preamble.clone() + &config.replace("'passphrases'", "'wrong'");
     let error = balancer.rejection_of(|| balancer.replace_file(wrong));
-    assert!(error.contains("pbes2.pem holds an encrypted key that no passphrase opens"), "{error}");
+    assert!(
+        error.contains("pbes2.pem holds an encrypted key that none of the passphrases decrypts"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -88,11 +91,13 @@ fn a_client_certificate_from_a_tutorial_is_accepted_and_a_weak_one_is_not() {
         openssl genrsa -out root.key 2048; openssl genrsa -out small.key 1024; openssl genrsa -out weak.key 1024
         openssl genpkey -algorithm rsa-pss -pkeyopt rsa_keygen_bits:2048 -out pss.key
         openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:P-521 -out p521.key
-        for name in site root small mail; do self_signed $name; done
+        openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:secp256k1 -out koblitz.key
+        for name in site root small mail koblitz; do self_signed $name; done
         for name in v1 pss p521 weak; do issue $name root; done
-        issue sha1 root -sha1; issue of-small small; issue of-mail mail; issue of-v1 v1; cat v1.crt >> of-v1.crt
+        issue sha1 root -sha1; issue of-small small; issue of-koblitz koblitz
+        issue of-mail mail; issue of-v1 v1; cat v1.crt >> of-v1.crt
         echo basicConstraints=CA:TRUE > authority; issue ca root -extfile authority
-        openssl x509 -in mail.crt -trustout -addreject clientAuth | cat - root.crt small.crt > clients.crt
+        openssl x509 -in mail.crt -trustout -addreject clientAuth | cat - root.crt small.crt koblitz.crt > clients.crt
     "#,
     );
     let [strict, loose] = [free_address(), free_address()];
@@ -109,6 +114,7 @@ fn a_client_certificate_from_a_tutorial_is_accepted_and_a_weak_one_is_not() {
         ("weak", "", [false, false]),
         ("sha1", "", [false, false]),
         ("of-small", "", [false, false]),
+        ("of-koblitz", "", [false, false]),
         ("of-mail", "", [false, false]),
         ("of-v1", "", [false, false]),
     ] {

@@ -102,8 +102,8 @@ pub struct ListenerTls {
     ///
     /// Default: `"1.3"`.
     pub max_version: Option<TlsVersion>,
-    /// The [cipher suites](tls.md#cipher-suites-and-groups) to accept, most preferred first. A TLS
-    /// version for which the list has no suite keeps all of its own.
+    /// The [cipher suites](tls.md#cipher-suites-and-groups) to accept, most preferred first. If
+    /// the list has no suite for a TLS version, all the suites of that version stay enabled.
     ///
     /// Default: all.
     pub ciphers: Option<Vec<CipherSuite>>,
@@ -120,8 +120,8 @@ pub struct ListenerTls {
     ///
     /// Default: `"16KiB"`.
     pub record_size: Option<Size<32, { 16 << 10 }>>,
-    /// The ALPN protocols to offer, most preferred first. For http, the list can only narrow the
-    /// default, so that a site does without HTTP/2.
+    /// The ALPN protocols to offer, most preferred first. For http, leave out `h2` to disable
+    /// HTTP/2 for a site.
     ///
     /// Default: `["h2", "http/1.1", "http/1.0"]` for http, and none for tcp.
     pub alpn: Option<Vec<AlpnName>>,
@@ -244,9 +244,9 @@ impl ListenerTls {
             .collect()
     }
 
-    /// Returns a site's settings, with each key that it lacks taken from `outer`. The certificates
-    /// are inherited together or not at all, and so are the two CA files with their revocation
-    /// lists.
+    /// Returns a site's settings, with each key that it lacks taken from `outer`. A site that has a
+    /// certificate inherits no other. One that has a CA file inherits neither the other CA file nor
+    /// `client_auth`, which could be `off`.
     fn inheriting_from(&self, outer: &Self) -> Self {
         let certificates = if self.has_certificate() || self.key.is_some() { self } else { outer };
         let authorities = if self.has_client_ca() { self } else { outer };
@@ -261,7 +261,7 @@ impl ListenerTls {
             reject_handshake: self.reject_handshake.or(certificates.reject_handshake),
             client_ca: authorities.client_ca.clone(),
             client_trusted_ca: authorities.client_trusted_ca.clone(),
-            client_crl: self.client_crl.clone().or(authorities.client_crl.clone()),
+            client_crl: self.client_crl.clone().or(outer.client_crl.clone()),
             client_auth: self.client_auth.or(authorities.client_auth),
             client_depth: self.client_depth.or(outer.client_depth),
             client_partial_chain: self.client_partial_chain.or(outer.client_partial_chain),

@@ -20,11 +20,20 @@ impl Validator<'_> {
         }
         // The sites that have no table of their own share the listener's, which is checked once.
         let mut checked = HashSet::new();
-        for block in listener.tls_blocks(path) {
+        let blocks = listener.tls_blocks(path);
+        let any_verifies = blocks.iter().any(|block| block.settings.verifies_clients());
+        for block in blocks {
             self.acme_certificate(&block);
             if checked.insert(block.path.clone()) {
                 self.server_certificates(&block, listener.protocol);
                 self.client_verification(&block.path, &block.settings, listener.protocol);
+                // The listener may hold these keys for those of its sites that verify clients.
+                match block.site.and_then(|site| site.tls.as_deref()) {
+                    _ if block.settings.verifies_clients() => {}
+                    Some(own) => self.no_client_keys(&block.path, own),
+                    None if any_verifies && block.settings.client_auth.is_none() => {}
+                    None => self.no_client_keys(&block.path, &block.settings),
+                }
                 self.handshake_settings(&block.path, &block.settings, listener);
             }
         }
@@ -64,7 +73,11 @@ impl Validator<'_> {
                 "`client_errors = \"http\"` needs protocol `http`; remove it",
             );
         }
-        if tls.verifies_clients() || tls.client_auth == Some(ClientAuth::Off) {
+    }
+
+    /// Refuses the keys for client certificates in a table that has no CA to verify them against.
+    fn no_client_keys(&mut self, path: &KeyPath, tls: &ListenerTls) {
+        if tls.client_auth == Some(ClientAuth::Off) {
             return;
         }
         for (key, is_set) in [

@@ -26,7 +26,7 @@ impl Translator {
                 );
                 continue;
             };
-            if cert.arg(0) == "$acme_certificate" && key.arg(0) == "$acme_certificate_key" {
+            if is_variable(cert, "acme_certificate") && is_variable(key, "acme_certificate_key") {
                 tls.acme = self.acme_certificate(server, cert);
             } else if cert.arg(0).contains('$') || key.arg(0).contains('$') {
                 let key = self.certificate_path(key, context);
@@ -72,4 +72,9 @@ impl Translator {
         }
         self.file_setting(server, "ssl_stapling_file")
     }
+}
+
+/// Returns whether the argument of `directive` is just the variable `name`.
+fn is_variable(directive: &Directive, name: &str) -> bool {
+    [format!("${name}"), format!("${{{name}}}")].iter().any(|form| form == directive.arg(0))
 }

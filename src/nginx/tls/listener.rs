@@ -69,7 +69,7 @@ impl Translator {
         self.check_conf_commands(server.all("ssl_conf_command"));
         let versions = self.versions(server, "ssl_protocols");
         let ciphers = self.cipher_suites(server, "ssl");
-        let prefers_own = ciphers.is_some() && server.is_on("ssl_prefer_server_ciphers");
+        let prefers_own = server.is_on("ssl_prefer_server_ciphers");
         let record_size = self.size(server, "ssl_buffer_size", MAX_RECORD_SIZE);
         let alpn = server
             .get("ssl_alpn")
@@ -107,7 +107,8 @@ impl Translator {
         if tls.verifies_clients() {
             return;
         }
-        // nginx loads no TLS settings for a server without a certificate, so it misses no CA there.
+        // nginx loads no TLS settings for a server without a certificate, so it does not report a
+        // missing CA there.
         if subsystem == Subsystem::Http && !has_handshake_settings(server) {
             tls.client_auth.get_or_insert(ClientAuth::Required);
             self.warn(

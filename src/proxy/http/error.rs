@@ -44,6 +44,8 @@ pub enum TransferError {
     Http2(#[from] h2::Error),
     #[error("{0}; the pool says `protocol = \"http2\"`, but does the upstream speak it?")]
     NotHttp2(h2::Error),
+    #[error("the upstream sent no HTTP/2 settings within `connect_timeout`")]
+    NoSettings,
     #[error("connection error: {0}")]
     Connection(#[from] io::Error),
     #[error("connection closed before message completed")]

@@ -47,7 +47,7 @@ pub async fn run(
     if let Some(response) = &mut response {
         error_page::apply_original_status(context, response);
         let request = &context.request().head;
-        if websocket::is_translated(request) && websocket::is_false_success(request, response) {
+        if websocket::is_translated(request) && websocket::is_failed_upgrade(request, response) {
             *response = error_page::default_page(
                 &Failure::Status(StatusCode::BAD_GATEWAY),
                 context.route.error_format,

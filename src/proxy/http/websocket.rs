@@ -29,7 +29,7 @@ pub fn is_translated(head: &RequestHead) -> bool {
 
 /// Returns whether the client would take `response` for an open WebSocket, although it is none.
 /// To that client, every 2xx means success.
-pub fn is_false_success(request: &RequestHead, response: &Response) -> bool {
+pub fn is_failed_upgrade(request: &RequestHead, response: &Response) -> bool {
     if response.head.status != StatusCode::SWITCHING_PROTOCOLS {
         return response.head.status.is_success();
     }

@@ -11,9 +11,9 @@ use std::{
 };
 
 use aws_lc_sys::{ERR_clear_error, OPENSSL_free};
-pub use certificate::Certificate;
+pub use certificate::{Certificate, CommonName};
 pub use key::PrivateKey;
-pub use store::{CertificateStore, Purpose, VerifyError};
+pub use store::{CertificateStore, Purpose, VerifyError, VerifyOptions};
 
 /// Owns an object of AWS-LC, and frees it when dropped.
 #[derive(Debug)]

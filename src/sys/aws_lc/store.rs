@@ -25,6 +25,17 @@ pub enum Purpose {
     Server,
 }
 
+#[derive(Clone, Copy)]
+pub struct VerifyOptions {
+    pub purpose: Purpose,
+    /// The maximum number of intermediate certificates.
+    pub depth: u32,
+    /// Whether a CA's `policyConstraints` are enforced.
+    pub checks_policies: bool,
+    /// A Unix time in seconds.
+    pub now: i64,
+}
+
 /// The path that the verifier has built. It is valid only if there are no errors.
 pub struct VerifiedChain {
     /// The certificates in DER, from the leaf upwards.
@@ -63,15 +74,13 @@ impl CertificateStore {
         )
     }
 
-    /// Builds a path from `leaf` to an anchor, through at most `depth` of the `intermediates`.
-    /// `now` is a Unix time in seconds. Returns `None` if the verifier itself fails.
+    /// Builds a path from `leaf` through some of the `intermediates` to an anchor. Returns `None`
+    /// if the verifier itself fails.
     pub fn verify(
         &self,
         leaf: &Certificate,
         intermediates: &[Certificate],
-        purpose: Purpose,
-        depth: u32,
-        now: i64,
+        VerifyOptions { purpose, depth, checks_policies, now }: VerifyOptions,
     ) -> Option<VerifiedChain> {
         let purpose = match purpose {
             Purpose::Client => ffi::X509_PURPOSE_SSL_CLIENT,
@@ -80,6 +89,9 @@ impl CertificateStore {
         let mut flags = ffi::X509_V_FLAG_PARTIAL_CHAIN | ffi::X509_V_FLAG_TRUSTED_FIRST;
         if self.has_revocation_lists {
             flags |= ffi::X509_V_FLAG_CRL_CHECK | ffi::X509_V_FLAG_CRL_CHECK_ALL;
+        }
+        if checks_policies {
+            flags |= ffi::X509_V_FLAG_POLICY_CHECK;
         }
         let mut errors: Vec<(usize, VerifyError)> = Vec::new();
         let untrusted = borrowed_stack(intermediates)?;
@@ -117,7 +129,19 @@ impl CertificateStore {
 impl VerifyError {
     pub const EXPIRED: Self = Self(ffi::X509_V_ERR_CERT_HAS_EXPIRED);
     pub const REVOKED: Self = Self(ffi::X509_V_ERR_CERT_REVOKED);
-    pub const NO_REVOCATION_LIST: Self = Self(ffi::X509_V_ERR_UNABLE_TO_GET_CRL);
+
+    /// Returns whether the error says that there is no usable CRL for a certificate.
+    pub fn is_about_crl(self) -> bool {
+        matches!(
+            self.0,
+            ffi::X509_V_ERR_UNABLE_TO_GET_CRL
+                | ffi::X509_V_ERR_UNABLE_TO_GET_CRL_ISSUER
+                | ffi::X509_V_ERR_CRL_SIGNATURE_FAILURE
+                | ffi::X509_V_ERR_CRL_NOT_YET_VALID
+                | ffi::X509_V_ERR_CRL_HAS_EXPIRED
+                | ffi::X509_V_ERR_KEYUSAGE_NO_CRL_SIGN
+        )
+    }
 
     /// Returns whether the error says only that the path reaches no trust anchor.
     pub fn is_unknown_issuer(self) -> bool {

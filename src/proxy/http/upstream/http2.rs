@@ -168,18 +168,19 @@ impl Connection {
             .handshake(channel)
             .await?;
         let pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
-        let mut waiting = Some((handshake, turn));
+        let liveness = Rc::new(Liveness::default());
+        let mut waiting = Some((handshake, turn, liveness.clone()));
         let connection = poll_fn(move |cx| {
             let ended = Pin::new(&mut connection).poll(cx);
             let has_settings =
                 |_: &mut _| connection.max_concurrent_send_streams() != NOT_ANNOUNCED;
-            if let Some((handshake, _turn)) = waiting.take_if(has_settings) {
+            if let Some((handshake, _turn, liveness)) = waiting.take_if(has_settings) {
+                liveness.has_settings.set(true);
                 handshake.is_done.set(true);
             }
             ended
         });
         let (wanted, unwanted) = oneshot::channel();
-        let liveness = Rc::new(Liveness::default());
         let watched = liveness.clone();
         runtime::spawn(async move {
             // Errors reach the streams. Once it has no streams, the connection sends a GOAWAY by
@@ -225,7 +226,7 @@ impl Connection {
             Delivery::ConnectionLost.with_cause(error)
         } else if is_refused && error.is_remote() {
             Delivery::Unprocessed.with_cause(error)
-        } else if error.is_go_away() && self.announced_stream_limit().is_none() {
+        } else if error.is_go_away() && !self.liveness.has_settings.get() {
             // The upstream's first bytes were not its settings, so it cannot have read the request.
             Delivery::Unprocessed.with_cause(TransferError::NotHttp2(error))
         } else {
@@ -236,8 +237,8 @@ impl Connection {
     /// Returns `false` after an error or a GOAWAY, and beyond the pool's limits.
     fn is_usable(self: &Rc<Self>, limits: KeepAliveLimits, now: Instant) -> bool {
         let usage = self.usage.borrow();
-        // Without the second test, an upstream that allows no streams would get one more idle
-        // connection for each request.
+        // An upstream that allows no streams keeps no idle connection. Otherwise each request would
+        // leave one behind.
         let has_expired = streams_on(self) == 0
             && (now >= limits.idle_deadline(&usage) || self.stream_limit() == 0);
         !has_expired

@@ -19,6 +19,8 @@ pub struct Liveness {
     silent_since: Cell<Option<Instant>>,
     pings_since_response: Cell<u8>,
     is_retired: Cell<bool>,
+    /// Whether the upstream has sent its settings, which are its first frame.
+    pub has_settings: Cell<bool>,
 }
 
 impl Liveness {

@@ -268,6 +268,7 @@ impl<'p> Forward<'_, 'p> {
         });
         let body = &self.request.body;
         let liveness = connection.liveness();
+        let lacks_settings = || liveness.as_ref().is_some_and(|own| !own.has_settings.get());
         let started = Instant::now();
         let mut sent = pin!(connection.send(self.request, member, self.case));
         let sent = poll_fn(|cx| match sent.as_mut().poll(cx) {
@@ -275,6 +276,9 @@ impl<'p> Forward<'_, 'p> {
             Poll::Pending => {
                 let timeout = match body.state() {
                     UploadState::WaitingForClient => self.settings.body_timeout,
+                    _ if lacks_settings() => {
+                        self.settings.connect_timeout.min(self.settings.response_timeout)
+                    }
                     _ => self.settings.response_timeout,
                 };
                 self.timer.poll(cx, body.last_progress(started) + timeout).map(|()| None)
@@ -303,8 +307,12 @@ impl<'p> Forward<'_, 'p> {
             }
             (_, None) => {
                 // The connection may be dead, so it gets no new requests.
-                liveness.inspect(|liveness| liveness.retire());
-                Failure::TimedOut
+                liveness.as_ref().inspect(|liveness| liveness.retire());
+                if lacks_settings() && waited < self.settings.response_timeout {
+                    Failure::InvalidResponse(TransferError::NoSettings)
+                } else {
+                    Failure::TimedOut
+                }
             }
         };
         Err((failure, Delivery::Failed))

@@ -45,6 +45,12 @@ fn hyper_reads_the_http_that_we_forward_as_the_same_messages() {
     holds("http", fuzz_checks::http, 3000);
 }
 
+#[cfg(feature = "http3")]
+#[test]
+fn an_http3_stream_reads_the_same_in_any_pieces_and_its_fields_survive_encoding() {
+    holds("http3", fuzz_checks::http3, 5000);
+}
+
 #[test]
 fn no_ntp_packet_is_both_a_request_and_a_reply() {
     holds("ntp", fuzz_checks::ntp, 5000);

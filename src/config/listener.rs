@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders,
-    ForwardingHeaders, Freebind, KeyPath, Listen, ListenList, ListenerTls, Name, Networks, OrFalse,
-    Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size, SocketKey,
-    TcpKeepalive, Transport, UnixClient, Upstream,
+    ForwardingHeaders, Freebind, Http3, KeyPath, Listen, ListenList, ListenerTls, Name, Networks,
+    OrFalse, Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size,
+    SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
     forms::is_default,
     rules::Reference,
     units::{Bounded, NonZeroDuration},
@@ -24,7 +24,7 @@ use super::{
 pub struct Listener {
     /// The listener's name in logs, metrics and `/status`.
     ///
-    /// Default: protocol and port, such as `"http-80"`; or `"http-127.0.0.1:80"` if two listeners
+    /// Default: protocol and port, such as `"http-80"`, or `"http3-443"` with `http3.only`; or `"http-127.0.0.1:80"` if two listeners
     /// would get the same name.
     pub name: Option<Name>,
     /// The protocol that clients speak: `"tcp"`, `"http"`, `"udp"`, `"dns"` (over both UDP and TCP)
@@ -152,7 +152,7 @@ pub struct Listener {
     ///
     /// Default: no limit. Protocols: http.
     pub max_requests: Option<Bounded<1, { u32::MAX }>>,
-    /// The maximum number of concurrent requests on one HTTP/2 connection, up to 4,096.
+    /// The maximum number of concurrent requests on one HTTP/2 or HTTP/3 connection, up to 4,096.
     ///
     /// Default: `128`. Protocols: http.
     pub max_streams: Option<Bounded<1, 4096>>,
@@ -161,6 +161,11 @@ pub struct Listener {
     ///
     /// Default: `true`. Protocols: http.
     pub http2: Option<bool>,
+    /// Whether clients may use [HTTP/3](http3.md), on the same ports over UDP. It needs `tls`, and
+    /// takes `true` or a [table](#listenerhttp3).
+    ///
+    /// Default: `false`. Protocols: http.
+    pub http3: Option<OrFalse<Shorthand<Http3>>>,
     /// With `true`, a request header is dropped if its name has anything but letters, digits and
     /// `-`. `"except-underscores"` also allows `_`.
     ///
@@ -277,7 +282,7 @@ impl Listener {
         Self { protocol, listen: listen.into(), upstreams: Some(upstreams), ..Self::default() }
     }
 
-    /// Returns the transports that the listener binds. DNS uses both, but DNS over TLS only TCP.
+    /// Returns the transports of the listener's protocol. DNS uses both, but DNS over TLS only TCP.
     pub fn transports(&self) -> &'static [Transport] {
         match self.protocol {
             Protocol::Dns if self.tls.is_none() => &[Transport::Udp, Transport::Tcp],
@@ -286,10 +291,19 @@ impl Listener {
         }
     }
 
+    /// Returns the transports that the listener binds, which for HTTP/3 include UDP.
+    pub fn bound_transports(&self) -> &'static [Transport] {
+        match self.http3() {
+            Some(http3) if http3.only => &[Transport::Udp],
+            Some(_) => &[Transport::Tcp, Transport::Udp],
+            None => self.transports(),
+        }
+    }
+
     /// Returns a key for each socket that the listener needs: one for each transport, address and
     /// port.
     pub fn sockets(&self) -> impl Iterator<Item = SocketKey> {
-        self.transports().iter().flat_map(|&transport| {
+        self.bound_transports().iter().flat_map(|&transport| {
             self.listen.addresses().map(move |address| SocketKey { transport, address })
         })
     }
@@ -385,6 +399,10 @@ impl Listener {
 
     pub fn allows_http2(&self) -> bool {
         self.http2.unwrap_or(true)
+    }
+
+    pub fn http3(&self) -> Option<&Http3> {
+        super::enabled(self.http3.as_ref()).map(|settings| &settings.0)
     }
 
     pub fn preserves_header_case(&self) -> bool {

@@ -22,6 +22,7 @@ mod forms;
 mod health;
 mod hosts;
 mod http;
+mod http3;
 mod limit;
 mod listen;
 mod listen_list;
@@ -69,6 +70,7 @@ pub use http::{
     DotSegments, DropOddHeaders, ForwardingHeaders, QueryValues, Status, StatusRange, Statuses,
     UpgradeName,
 };
+pub use http3::Http3;
 pub use limit::{Limit, LimitParams, LimitRef};
 pub use listen::{Freebind, Listen, ListenAddress, SocketKey, Transport};
 pub use listen_list::ListenList;

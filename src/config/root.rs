@@ -91,9 +91,14 @@ impl Config {
     /// and port, or after its protocol and full address if that would not be unique. Only its
     /// first address counts.
     pub fn named_listeners(&self) -> impl Iterator<Item = (Name, &Listener)> {
-        let short_name = |listener: &Listener| match &listener.listen.first().first {
+        // A listener for HTTP/3 alone may have the same address as one for TCP.
+        let kind = |listener: &Listener| match listener.http3() {
+            Some(http3) if http3.only => "http3".to_owned(),
+            _ => listener.protocol.to_string(),
+        };
+        let short_name = move |listener: &Listener| match &listener.listen.first().first {
             ListenAddress::Unix(_) => format!("{}-unix", listener.protocol),
-            address => format!("{}-{}", listener.protocol, address.port()),
+            address => format!("{}-{}", kind(listener), address.port()),
         };
         let mut uses = HashMap::<String, usize>::new();
         for listener in &self.listeners {
@@ -108,7 +113,7 @@ impl Config {
                 }
                 Name::generated(&format!(
                     "{}-{}",
-                    listener.protocol,
+                    kind(listener),
                     listener.listen.first().to_explicit_string()
                 ))
             });

@@ -12,10 +12,14 @@
 
 mod configs;
 mod http1;
+#[cfg(feature = "http3")]
+mod http3;
 mod texts;
 mod wire;
 
 pub use configs::{nginx, toml};
 pub use http1::http;
+#[cfg(feature = "http3")]
+pub use http3::http3;
 pub use texts::{htpasswd, path, template};
 pub use wire::{client_hello, dns, ntp, proxy_protocol};

@@ -29,7 +29,16 @@ pub struct BufferCapped {
 
 impl BufferSizes {
     pub fn for_listener(listener: &config::Listener) -> Self {
-        Self { receive: listener.receive_buffer, send: listener.send_buffer, fallback: None }
+        match listener.http3() {
+            Some(http3) => {
+                Self { receive: http3.receive_buffer, send: http3.send_buffer, fallback: None }
+            }
+            None => Self {
+                receive: listener.receive_buffer,
+                send: listener.send_buffer,
+                fallback: None,
+            },
+        }
     }
 
     /// Uses [`LARGE_BUFFER`] for a size that is not configured, for a socket that many clients

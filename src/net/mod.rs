@@ -14,6 +14,8 @@ pub mod inherited;
 pub mod listen;
 pub mod pace;
 mod pipe;
+#[cfg(feature = "http3")]
+pub mod quic;
 pub mod relay;
 pub mod scratch;
 mod socket_scan;

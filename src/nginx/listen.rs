@@ -30,6 +30,7 @@ pub struct Port<'a> {
 #[derive(Clone, Copy, Default, PartialEq)]
 #[expect(clippy::struct_excessive_bools, reason = "they are nginx's own flags")]
 pub struct ListenOptions {
+    /// `udp` in `stream`, and `quic` in `http`.
     pub udp: bool,
     pub ssl: bool,
     pub http2: bool,
@@ -271,7 +272,7 @@ impl Translator {
     /// Parses the other arguments of `listen`.
     fn listen_options(&self, listen: &Directive, subsystem: Subsystem) -> ListenOptions {
         let mut options = ListenOptions::default();
-        let is_udp = listen.has_arg("udp");
+        let is_udp = listen.has_arg("udp") || listen.has_arg("quic");
         let buffer_size = |text| {
             self.parse_arg(listen, text, parse_size, "a size, such as 256k").map(Size::clamped)
         };
@@ -297,12 +298,18 @@ impl Translator {
                 ("deferred", "") => {
                     self.info(listen, "has \"deferred\", which is tuning and has no effect");
                 }
-                ("quic", "") => self.error(
-                    listen,
-                    "has \"quic\", but evenkeel does not support HTTP/3; remove this line, and clients will use HTTP/2",
-                ),
+                ("quic", "") if subsystem == Subsystem::Http => options.udp = true,
                 _ => self.invalid_parameter(listen, parameter),
             }
+        }
+        if options.udp && subsystem == Subsystem::Http {
+            for name in NOT_WITH_QUIC {
+                if listen.args.iter().any(|parameter| split_parameter(parameter).0 == name) {
+                    self.error(listen, format!("has \"{name}\", which is incompatible with \"quic\"; give TCP a `listen` of its own"));
+                }
+            }
+            // QUIC always has TLS.
+            options.ssl = true;
         }
         options
     }
@@ -325,6 +332,18 @@ fn merge_dual_stack(ports: &mut [Option<Port<'_>>], indices: &PortIndices) {
         }
     }
 }
+
+/// The parameters that nginx refuses beside `quic`.
+const NOT_WITH_QUIC: [&str; 8] = [
+    "ssl",
+    "http2",
+    "proxy_protocol",
+    "backlog",
+    "deferred",
+    "fastopen",
+    "multipath",
+    "so_keepalive",
+];
 
 const ANY_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 const ANY_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);

@@ -48,4 +48,4 @@ pub use input::{FileSystem, Options, SourceFile};
 pub use main_block::ProcessSettings;
 pub use translation::{Translation, translate};
 pub use variables::builtin_template;
-pub use version::{CONFIGURE_ARGUMENTS, VERSION};
+pub use version::{CONFIGURE_ARGUMENTS, FEATURE_ARGUMENTS, VERSION};

@@ -11,3 +11,7 @@ pub const CONFIGURE_ARGUMENTS: &str = "--with-http_ssl_module --with-http_v2_mod
     --with-stream_ssl_preread_module --with-stream_realip_module --without-http_userid_module --without-http_memcached_module \
     --without-http_browser_module --without-http_tunnel_module --without-http_upstream_sticky_module \
     --without-stream_pass_module";
+
+/// The flags to add for the Cargo features of this build.
+pub const FEATURE_ARGUMENTS: &str =
+    if cfg!(feature = "http3") { " --with-http_v3_module" } else { "" };

@@ -8,6 +8,9 @@ use crate::config::Protocol;
 pub struct ListenerCounters {
     pub connections: Counter,
     pub open_connections: Gauge,
+    /// The connections that have completed a handshake for HTTP/3.
+    pub http3_connections: Counter,
+    pub quic_retries: Counter,
     /// HTTP requests in progress.
     pub open_requests: Gauge,
     pub flows: Counter,

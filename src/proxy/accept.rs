@@ -8,7 +8,7 @@ use tokio::{io::AsyncReadExt, time::Instant};
 
 use super::{Listener, LiveListener, WorkerListener};
 use crate::{
-    config::{Bounded, Protocol, UnixPath},
+    config::{Bounded, DynamicCert, Protocol, UnixPath},
     limits::ConnectionSlot,
     net::{
         accept::Accepted,
@@ -19,7 +19,7 @@ use crate::{
     observe::{DropReason, ListenerCounters, PerWorker, warn_throttled},
     runtime::GroupMember,
     session::{Connection, Session, SessionOutcome, TlsInfo},
-    tls::{CertificatePaths, PendingHandshake},
+    tls::CertificatePaths,
     wire::{
         Parsed, client_hello,
         proxy_protocol::{self, AddressPair},
@@ -110,11 +110,7 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
     let config = &listener.config;
     let is_unix = config.listen.is_unix_peer(peer);
     let peer = config.peer_address(peer);
-    let limit = config.max_connections.map(Bounded::get);
-    let (connection_slot, rejection) = match listener.connection_counter.acquire(limit) {
-        Some(connection_slot) => (connection_slot, None),
-        None => (listener.over_limit(Rejection::ListenerFull)?, Some(Rejection::ListenerFull)),
-    };
+    let (connection_slot, rejection) = listener.connection_slot()?;
     stream::set_keepalive(&socket, config.tcp_keepalive);
     let local = if is_unix {
         Some(UnixPath::AS_IP)
@@ -142,6 +138,20 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
     };
     let Handshake { addresses, connection_slot, rejection, connection, .. } = state;
     Some(ClientConnection { client_stream, addresses, connection_slot, connection, rejection })
+}
+
+/// Applies the listener's limits and access rules to a QUIC client that has proved its address.
+/// Returns `None` if the connection is to be closed.
+#[cfg(feature = "http3")]
+pub fn admit_quic(
+    listener: &WorkerListener,
+    addresses: AddressPair,
+) -> Option<(ConnectionSlot, Connection, Option<Rejection>)> {
+    let (connection_slot, rejection) = listener.connection_slot()?;
+    let connection = Connection::new(addresses);
+    let mut state = Handshake { listener, addresses, connection_slot, connection, rejection };
+    state.admit()?;
+    Some((state.connection_slot, state.connection, state.rejection))
 }
 
 /// Runs `work`, and fails with `TimedOut` at `deadline`, or [`CLOSING_GRACE`] after the listener
@@ -259,35 +269,17 @@ impl Handshake<'_> {
             return Ok(None);
         };
         if !pending.dynamic_certificates().is_empty() {
-            Box::pin(pending.load(self.certificate_paths(&pending))).await?;
+            let name = pending.server_name().unwrap_or_default();
+            let paths = self.listener.certificate_paths(
+                self.connection.clone(),
+                name.as_bytes(),
+                pending.dynamic_certificates(),
+            );
+            Box::pin(pending.load(paths)).await?;
         }
         let (channel, info) = pending.complete().await?;
         self.connection.tls = Some(Rc::new(info));
         Ok(Some(channel))
-    }
-
-    /// Fills in the variables in the paths of `dynamic_certificates`.
-    fn certificate_paths(&self, pending: &PendingHandshake<'_>) -> Vec<CertificatePaths> {
-        let server_name = pending.server_name().unwrap_or_default().into_bytes();
-        let mut connection = self.connection.clone();
-        let info = TlsInfo { server_name: Some(server_name.clone()), ..TlsInfo::default() };
-        connection.tls = Some(Rc::new(info));
-        let mut session = Session::new(
-            &self.listener.context,
-            None,
-            connection,
-            Instant::now().into(),
-            SessionOutcome::Proxied,
-        );
-        // This sets `$site`, and the captures of a regex in the site's `host`.
-        session.site = self.listener.router.find_site(&server_name, &session);
-        let render =
-            |template| self.listener.directory.join(OsStr::from_bytes(&session.text(template)));
-        let paths = pending.dynamic_certificates().iter().map(|certificate| CertificatePaths {
-            cert: render(&certificate.cert),
-            key: render(certificate.key.as_ref().unwrap_or(&certificate.cert)),
-        });
-        paths.collect()
     }
 
     /// Applies `allow`, `deny` and `max_connections_per_client`. Returns `None` if the connection
@@ -311,7 +303,44 @@ impl Handshake<'_> {
     }
 }
 
+impl WorkerListener {
+    /// Fills in the variables in the paths of `dynamic_certificates`.
+    pub(super) fn certificate_paths(
+        &self,
+        mut connection: Connection,
+        server_name: &[u8],
+        certificates: &[DynamicCert],
+    ) -> Vec<CertificatePaths> {
+        let info = TlsInfo { server_name: Some(server_name.into()), ..TlsInfo::default() };
+        connection.tls = Some(Rc::new(info));
+        let mut session = Session::new(
+            &self.context,
+            None,
+            connection,
+            Instant::now().into(),
+            SessionOutcome::Proxied,
+        );
+        // This sets `$site`, and the captures of a regex in the site's `host`.
+        session.site = self.router.find_site(server_name, &session);
+        let render = |template| self.directory.join(OsStr::from_bytes(&session.text(template)));
+        let paths = certificates.iter().map(|certificate| CertificatePaths {
+            cert: render(&certificate.cert),
+            key: render(certificate.key.as_ref().unwrap_or(&certificate.cert)),
+        });
+        paths.collect()
+    }
+}
+
 impl Listener {
+    /// Applies `max_connections`. Returns `None` if the connection is to be closed.
+    fn connection_slot(&self) -> Option<(ConnectionSlot, Option<Rejection>)> {
+        let limit = self.config.max_connections.map(Bounded::get);
+        Some(match self.connection_counter.acquire(limit) {
+            Some(connection_slot) => (connection_slot, None),
+            None => (self.over_limit(Rejection::ListenerFull)?, Some(Rejection::ListenerFull)),
+        })
+    }
+
     /// Counts and logs a connection that is over a limit, and returns [`Self::overflow_slot`].
     fn over_limit(&self, rejection: Rejection) -> Option<ConnectionSlot> {
         self.count_drops(DropReason::ConnectionLimit, 1);

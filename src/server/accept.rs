@@ -23,7 +23,7 @@ use crate::{
     runtime::{TaskGroup, spawn},
 };
 
-/// The state that all TCP connections of one worker share.
+/// The state that all connections of one worker share.
 #[derive(Clone)]
 pub struct Acceptor {
     connections: Rc<TaskGroup>,
@@ -56,6 +56,16 @@ impl Acceptor {
                 self.wait_for_headroom(queue, &mut reserve).await;
             }
         }
+    }
+
+    /// Serves HTTP/3 on an http listener's UDP socket.
+    #[cfg(feature = "http3")]
+    pub async fn run_quic(
+        &self,
+        sockets: Rc<crate::proxy::datagram::Sockets>,
+        live: Rc<crate::proxy::LiveListener>,
+    ) {
+        http::serve_quic(sockets, live, self.http.clone(), self.connections.clone()).await;
     }
 
     /// Waits until a new client would not need a reserved descriptor. Meanwhile new clients wait in

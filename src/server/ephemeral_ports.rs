@@ -33,6 +33,7 @@ impl AssignedPorts {
         let mut reserved = ReservedSockets::new();
         for (index, listener) in config.listeners.iter_mut().enumerate() {
             let transports = listener.transports();
+            let bound_transports = listener.bound_transports();
             let freebind = listener.freebind();
             for entry in listener.listen.entries_mut().filter(|entry| entry.first.is_any_port()) {
                 let requested = entry.first.clone();
@@ -44,8 +45,12 @@ impl AssignedPorts {
                 {
                     address.clone()
                 } else {
-                    let bound =
-                        listen::bind_any_port(&requested, transports, workers.get(), freebind);
+                    let bound = listen::bind_any_port(
+                        &requested,
+                        bound_transports,
+                        workers.get(),
+                        freebind,
+                    );
                     let bound = bound.map_err(|error| {
                         KeyPath::of("listener")
                             .index(index)

@@ -7,7 +7,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
@@ -20,6 +20,8 @@ use super::{
     Server, StartError, StopMode,
     worker::{AcceptMode, Command, FlowsBySocket, SocketId},
 };
+#[cfg(feature = "http3")]
+use crate::net::quic;
 use crate::{
     config::{Name, SocketKey},
     loader::LoadedConfig,
@@ -49,6 +51,12 @@ pub enum SocketRole {
 pub struct SavedState {
     pools: HashMap<Name, SavedPool>,
     ticket_keys: Option<TicketKeys>,
+    #[cfg(feature = "http3")]
+    #[serde(default)]
+    quic: Option<quic::SavedRoutes>,
+    /// The descriptors for `quic`, which are sent beside the message.
+    #[serde(skip)]
+    pub descriptors: Vec<OwnedFd>,
 }
 
 impl Server {
@@ -162,8 +170,9 @@ impl Server {
         self.state.snapshot.load().caches.values().for_each(|cache| cache.reclaim_directory());
     }
 
-    /// Stops serving what only one process can serve at a time: the admin listener and UDP flows.
-    /// Returns what the other process needs to serve them. [`Self::resume`] undoes this.
+    /// Stops serving what only one process can serve at a time: the admin listener, UDP flows and
+    /// QUIC sockets. Returns what the other process needs to serve them, and to forward the packets
+    /// of this one's QUIC connections. [`Self::resume`] undoes this.
     pub async fn suspend(&mut self) -> (SavedState, FlowsBySocket) {
         self.pause_cache_writes();
         // The admin listener goes first, so that no drain is ordered after the state is saved.
@@ -171,21 +180,37 @@ impl Server {
         let now = Instant::now();
         let snapshot = self.state.snapshot.load_full();
         let pools = snapshot.pools.iter().map(|(name, pool)| (name.clone(), pool.save(now)));
-        let state = SavedState { pools: pools.collect(), ticket_keys: TicketKeys::in_use() };
-        (state, self.set_accept_mode(AcceptMode::AllButFlows, FlowsBySocket::new()).await)
+        let pools = pools.collect();
+        let flows = self.set_accept_mode(AcceptMode::AllButFlows, FlowsBySocket::new()).await;
+        #[cfg(feature = "http3")]
+        let (routes, descriptors) = quic::save_routes();
+        #[cfg(not(feature = "http3"))]
+        let descriptors = Vec::new();
+        let state = SavedState {
+            pools,
+            ticket_keys: TicketKeys::in_use(),
+            #[cfg(feature = "http3")]
+            quic: Some(routes),
+            descriptors,
+        };
+        (state, flows)
     }
 
     /// Takes over the state of the other process, for the pools and upstreams that both have.
-    pub fn load_state(&self, SavedState { pools, ticket_keys }: SavedState) {
+    pub fn load_state(&self, state: SavedState) {
         let now = Instant::now();
         let snapshot = self.state.snapshot.load();
-        for (name, saved) in pools {
+        for (name, saved) in state.pools {
             if let Some(pool) = snapshot.pools.get(&name) {
                 pool.load(saved, now);
             }
         }
-        if let Some(keys) = ticket_keys {
+        if let Some(keys) = state.ticket_keys {
             keys.install();
+        }
+        #[cfg(feature = "http3")]
+        if let Some(routes) = state.quic {
+            quic::load_routes(routes, state.descriptors);
         }
     }
 

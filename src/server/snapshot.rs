@@ -347,6 +347,7 @@ impl FlowBudget {
         let udp_sockets = config
             .listeners
             .iter()
+            .filter(|listener| listener.protocol != Protocol::Http)
             .flat_map(config::Listener::sockets)
             .filter(|socket| socket.transport == Transport::Udp);
         Self(limits.descriptors / udp_sockets.count().max(1))

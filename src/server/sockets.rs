@@ -6,7 +6,12 @@
 
 mod handed;
 
-use std::{collections::HashMap, io, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use socket2::Socket;
 
@@ -32,6 +37,9 @@ pub struct ListenSockets {
     inherited: Inherited,
     /// The addresses whose sockets came from the process before an upgrade.
     handed: HashMap<SocketKey, HandedGroup>,
+    /// The UDP sockets of each address, which are counted by their references to the limit that they
+    /// share. A QUIC socket stays open while it drains, after its address has left `by_port`.
+    udp_groups: Vec<(SocketKey, Weak<datagram::FlowLimit>)>,
 }
 
 /// The sockets that a reload opens and closes.
@@ -94,6 +102,7 @@ impl ListenSockets {
         // those last, when little else can fail.
         missing.sort_by_key(|(_, key)| self.overlaps(key));
 
+        self.udp_groups.retain(|(_, group)| group.strong_count() > 0);
         let mut changes = SocketChanges::new(workers);
         let mut added = Vec::new();
         let mut files = Vec::new();
@@ -106,6 +115,7 @@ impl ListenSockets {
                 self.obtain(key, changes.opened.len(), freebind, &mut reserved).map_err(problem)?;
             for (key, Binding { sockets, file }) in bindings {
                 let flow_limit = datagram::FlowLimit::new(Instant::now());
+                self.track_udp_group(&key, &flow_limit);
                 let sharing = match self.inherited.wider_than(&key) {
                     Some(_) => Sharing::Shared,
                     None => Sharing::Exclusive,
@@ -186,7 +196,19 @@ impl ListenSockets {
     /// Returns the open addresses on the port of `key`, each with its number of sockets.
     fn held(&self, key: &SocketKey, workers: usize) -> Vec<Held> {
         let count = |key| self.handed.get(key).map_or(workers, |group| group.size);
-        self.on_port(key).iter().map(|key| (key.clone(), count(key))).collect()
+        let open = self.on_port(key).iter().map(|key| (key.clone(), count(key)));
+        let draining = self
+            .udp_groups
+            .iter()
+            .filter(|(old, _)| old.address.port() == key.address.port() && !self.is_open(old))
+            .map(|(old, group)| (old.clone(), group.strong_count()));
+        open.chain(draining.filter(|&(_, count)| count > 0)).collect()
+    }
+
+    fn track_udp_group(&mut self, key: &SocketKey, flow_limit: &Arc<datagram::FlowLimit>) {
+        if key.transport == Transport::Udp {
+            self.udp_groups.push((key.clone(), Arc::downgrade(flow_limit)));
+        }
     }
 
     fn is_open(&self, key: &SocketKey) -> bool {

@@ -3,6 +3,7 @@
 //! Each worker owns its listening sockets, and runs one task for each of them.
 
 mod intake;
+mod quic;
 
 use std::{
     collections::HashSet,
@@ -17,6 +18,7 @@ use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
 pub use self::intake::{AcceptMode, FlowsBySocket, SocketId};
+use self::quic::DrainingSockets;
 use super::{
     accept::Acceptor,
     capabilities::Capabilities,
@@ -26,7 +28,7 @@ use super::{
 };
 use crate::{
     config::{Protocol, SocketKey},
-    net::accept::AcceptQueue,
+    net::{accept::AcceptQueue, datagram::Fragments},
     observe,
     proxy::{Listener, LiveListener, WorkerListener, datagram, serve_datagrams},
     runtime::{
@@ -140,6 +142,7 @@ struct Worker {
     unserved: Vec<(SocketKey, Socket)>,
     /// Listeners whose socket was closed, but which still have open connections.
     orphans: Vec<Weak<LiveListener>>,
+    draining: DrainingSockets,
     acceptor: Acceptor,
     by_address: Rc<ListenersByAddress>,
 }
@@ -158,6 +161,19 @@ enum Socket {
     Udp(Rc<datagram::Sockets>),
 }
 
+impl ServedSocket {
+    fn is_quic(&self) -> bool {
+        self.socket.is_quic(self.live.get().config.protocol)
+    }
+}
+
+impl Socket {
+    /// Returns whether the socket carries QUIC if its listener has `protocol`.
+    fn is_quic(&self, protocol: Protocol) -> bool {
+        matches!(self, Self::Udp(_)) && protocol == Protocol::Http
+    }
+}
+
 impl Worker {
     fn new(snapshot: Arc<ArcSwap<Snapshot>>) -> Self {
         Self {
@@ -166,6 +182,7 @@ impl Worker {
             intake: AcceptMode::Everything,
             unserved: Vec::new(),
             orphans: Vec::new(),
+            draining: DrainingSockets::default(),
             acceptor: Acceptor::new(),
             by_address: Rc::default(),
         }
@@ -194,12 +211,19 @@ impl Worker {
         let snapshot = self.snapshot.load_full();
         self.acceptor.reload(&snapshot.listeners);
         set_batching(batching_for(&snapshot.listeners));
+        for (key, _) in &opened {
+            self.draining.make_way_for(key).await;
+        }
         let mut unserved: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();
         unserved.append(&mut self.unserved);
         for (key, served) in std::mem::take(&mut self.sockets) {
             match snapshot.listener_for(&key) {
                 Some(listener) if listener.config.protocol != served.live.get().config.protocol => {
+                    if served.is_quic() {
+                        // This can only fail on a socket that never had the opposite setting.
+                        let _ = Fragments::Allowed.apply(&served.socket);
+                    }
                     unserved.push((key, self.stop_serving(served).await));
                     continue;
                 }
@@ -211,7 +235,7 @@ impl Worker {
         }
         for (key, socket) in unserved {
             let Some(listener) = snapshot.listener_for(&key) else { continue };
-            if !self.intake.includes(listener.config.protocol) {
+            if !self.intake.includes(&socket, listener.config.protocol) {
                 let Socket::Udp(sockets) = &socket else {
                     self.unserved.push((key, socket));
                     continue;
@@ -227,8 +251,13 @@ impl Worker {
     async fn close(&mut self, keys: &[SocketKey]) {
         let keys: HashSet<_> = keys.iter().collect();
         let closing: Vec<_> = self.sockets.extract_if(.., |(key, _)| keys.contains(key)).collect();
-        for (_, served) in closing {
-            self.close_socket(served).await;
+        for (key, served) in closing {
+            match &served.socket {
+                Socket::Udp(sockets) if served.is_quic() => {
+                    self.draining.add(key, sockets, &served.live, served.task)
+                }
+                _ => self.close_socket(served).await,
+            }
         }
         self.index_listeners();
         self.update_orphans();
@@ -264,6 +293,10 @@ impl Worker {
         let task_listener = live.clone();
         let serve = async move || match &task_socket {
             Socket::Tcp(queue) | Socket::SharedTcp(queue) => acceptor.run(queue, &dispatch).await,
+            #[cfg(feature = "http3")]
+            Socket::Udp(sockets) if task_listener.get().config.protocol == Protocol::Http => {
+                acceptor.run_quic(sockets.clone(), task_listener.clone()).await
+            }
             Socket::Udp(sockets) => serve_datagrams(sockets.clone(), task_listener.clone()).await,
         };
         let task = Task::spawn(restart_on_panic(SHORT_RESTART_DELAY, serve));

@@ -136,6 +136,9 @@ impl Session {
             UnreservedBuiltin::CacheStatus => {
                 write_bytes(into, CacheStatus::ALL[request?.cache_status? as usize])
             }
+            UnreservedBuiltin::EarlyData => {
+                write_bytes(into, request?.is_early_data.then_some("1")?)
+            }
             UnreservedBuiltin::SliceRange => {
                 let slice = request?.slice.as_ref()?;
                 write_display(into, format_args!("bytes={}-{}", slice.start, slice.end - 1))

@@ -36,6 +36,8 @@ pub struct Request {
     /// Whether this is, or belongs to, a subrequest of `auth_request` or `mirror`. Their responses
     /// are not meant for clients.
     pub is_for_auth_or_mirror: bool,
+    /// Whether the request is served before the TLS handshake is complete.
+    pub is_early_data: bool,
     pub cache_status: Option<CacheStatus>,
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
@@ -84,6 +86,7 @@ impl Request {
             is_subrequest: false,
             is_mirrored: false,
             is_for_auth_or_mirror: false,
+            is_early_data: false,
             cache_status: None,
             slice: None,
             buffered_length: None,
@@ -117,6 +120,7 @@ impl Request {
             Version::HTTP_09 => "HTTP/0.9",
             Version::HTTP_10 => "HTTP/1.0",
             Version::HTTP_2 => "HTTP/2.0",
+            Version::HTTP_3 => "HTTP/3.0",
             _ => "HTTP/1.1",
         }
     }

@@ -3,7 +3,10 @@
 //! rustls calls back to choose a certificate, to verify the client and to store its session, but
 //! does not say for which connection. So the state is in a task-local variable while rustls runs.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use rustls::{CommonState, HandshakeKind, pki_types::UnixTime};
 
@@ -42,6 +45,31 @@ impl Handshake {
     /// session is created or resumed, and no client certificate is accepted.
     pub fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         CURRENT.scope(self.clone(), work)
+    }
+
+    /// Like [`Self::scope`], for work that does not wait.
+    #[cfg(feature = "http3")]
+    pub fn sync_scope<T>(&self, work: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(self.clone(), work)
+    }
+
+    /// Adds the certificates that were read from paths with variables. A file that does not exist
+    /// is an error only if `context` has no certificate with a fixed path to fall back on.
+    pub(super) fn add_certificates(
+        &self,
+        context: &ServerContext,
+        loaded: Vec<io::Result<Arc<Identity>>>,
+    ) -> io::Result<()> {
+        for loaded in loaded {
+            match loaded {
+                Ok(identity) => self.state().dynamic_certificates.push(identity),
+                Err(error)
+                    if error.kind() == io::ErrorKind::NotFound
+                        && !context.certificates.is_empty() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     /// Returns what the completed handshake has established. `tls` is rustls's side of it.

@@ -17,6 +17,8 @@ mod identity;
 mod managed;
 mod pem;
 mod provider;
+#[cfg(feature = "http3")]
+mod quic;
 mod resumption;
 mod rsa_pss;
 mod server;
@@ -32,5 +34,7 @@ pub use dynamic::CertificatePaths;
 #[cfg(feature = "acme")]
 pub use identity::Identity;
 pub use managed::{CertificateRequest, ManagedCertificate};
-pub use server::{PendingHandshake, Terminator};
+#[cfg(feature = "http3")]
+pub use quic::QuicAcceptor;
+pub use server::Terminator;
 pub use ticket_keys::TicketKeys;

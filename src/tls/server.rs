@@ -142,21 +142,11 @@ impl<'a> PendingHandshake<'a> {
         self.context.dynamic_certificates.as_ref().map_or(&[], |dynamic| &dynamic.templates)
     }
 
-    /// Reads these certificates for the handshake. A file that does not exist is an error only if
-    /// the context has no certificate with a fixed path to fall back on.
+    /// Reads these certificates for the handshake.
     pub async fn load(&self, paths: Vec<CertificatePaths>) -> io::Result<()> {
         let Some(dynamic) = self.context.dynamic_certificates.clone() else { return Ok(()) };
         let load = move || paths.iter().map(|paths| dynamic.load(paths)).collect::<Vec<_>>();
-        for loaded in BlockingPool::Disk.run(load).await? {
-            match loaded {
-                Ok(identity) => self.handshake.state().dynamic_certificates.push(identity),
-                Err(error)
-                    if error.kind() == io::ErrorKind::NotFound
-                        && !self.context.certificates.is_empty() => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+        self.handshake.add_certificates(self.context, BlockingPool::Disk.run(load).await?)
     }
 
     pub async fn complete(self) -> io::Result<(Channel, TlsInfo)> {

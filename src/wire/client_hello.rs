@@ -36,10 +36,22 @@ pub fn parse(bytes: &[u8]) -> Parsed<ClientHello> {
             Some(Reader([])) => return Parsed::Invalid,
             Some(Reader(fragment)) => message.extend_from_slice(fragment),
         }
-        let [CLIENT_HELLO, rest @ ..] = &message[..] else { return Parsed::Invalid };
-        if let Some(body) = Reader(rest).vector(3) {
-            return read(body).map_or(Parsed::Invalid, Parsed::Complete);
+        match parse_message(&message) {
+            Parsed::Partial => {}
+            parsed => return parsed,
         }
+    }
+}
+
+/// Parses a `ClientHello` without records around it, which is how QUIC carries it.
+pub fn parse_message(message: &[u8]) -> Parsed<ClientHello> {
+    match message {
+        [] => Parsed::Partial,
+        [CLIENT_HELLO, rest @ ..] => match Reader(rest).vector(3) {
+            Some(body) => read(body).map_or(Parsed::Invalid, Parsed::Complete),
+            None => Parsed::Partial,
+        },
+        _ => Parsed::Invalid,
     }
 }
 

@@ -6,6 +6,8 @@ pub mod client_hello;
 pub mod dns;
 pub mod fastcgi;
 pub mod http;
+#[cfg(feature = "http3")]
+pub mod http3;
 pub mod ip;
 pub mod ntp;
 pub mod proxy_protocol;

@@ -45,6 +45,8 @@ mod http;
 mod http2;
 mod http2_upstreams;
 mod http2_websockets;
+#[cfg(feature = "http3")]
+mod http3;
 mod http_failures;
 mod http_limits;
 mod http_syntax;

@@ -96,10 +96,13 @@ fn the_documented_metrics_are_the_real_ones() {
              accept_terms = true\nstate_directory = false",
             free_address()
         );
+    let with_quic =
+        listener("http", free_address(), &[free_address()]) + tls::KEYS + "http3 = true";
     // The fast path refuses this interface, so nothing is attached. Its metric is there anyway.
     let fast_path = "fast_path.interfaces = ['lo']".to_owned();
     let config = fast_path
         + &config.concat()
+        + &with_quic
         + &with_tls
         + "answer_cache = true\n[cache.pages]"
         + &with_acme;

@@ -49,7 +49,7 @@ fn included_files_are_followed_as_they_come_change_and_break() {
 #[test]
 fn all_that_cannot_be_done_is_named_in_one_run_with_its_line_and_a_way_out() {
     let config = "http {\n server {\n  userid on;\n  location / { content_by_lua_block { print('}') } }\n  location /a { memcached_pass a:9000; }\n  \
-        listen 443 quic;\n  include more;\n }\n}";
+        listen 443 quic http2;\n  include more;\n }\n}";
     let finished = command(
         "check",
         &[
@@ -65,7 +65,7 @@ fn all_that_cannot_be_done_is_named_in_one_run_with_its_line_and_a_way_out() {
         "nginx.conf:5",
         "use `proxy_pass`",
         "nginx.conf:6",
-        "HTTP/3",
+        "a `listen` of its own",
         "more:1",
         "use a cache",
         "more:2",

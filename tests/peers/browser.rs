@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 
 use crate::{kit::*, namespaces::is_inside};
 
-struct Browser {
+pub struct Browser {
     driver: Server,
     session: String,
 }
 
 impl Browser {
-    fn start() -> Self {
+    /// Must be called inside a network namespace. `more` are further flags for Chromium.
+    pub fn start_with(more: &[&str]) -> Self {
         let address = free_address();
         let home = format!("--port={}", address.port());
         let driver = Server::spawn(tool("chromedriver").arg(home).env("HOME", "."), address, &[])
@@ -29,6 +30,7 @@ impl Browser {
             "--disable-background-networking",
             "--no-proxy-server",
         ];
+        let arguments = [&arguments[..], more].concat();
         let options = json!({ "goog:chromeOptions": { "args": arguments }, "goog:loggingPrefs": { "browser": "ALL" } });
         let mut browser = Self { driver, session: String::new() };
         let session = browser.post("", &json!({ "capabilities": { "alwaysMatch": options } }));
@@ -37,7 +39,7 @@ impl Browser {
     }
 
     #[track_caller]
-    fn post(&self, path: &str, body: &Value) -> Value {
+    pub fn post(&self, path: &str, body: &Value) -> Value {
         let (address, session, body) = (self.driver.address, &self.session, body.to_string());
         let request = format!(
             "POST /session{session}{path} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {}\r\n\r\n{body}",
@@ -48,7 +50,7 @@ impl Browser {
         serde_json::from_slice::<Value>(&response.body).unwrap()["value"].take()
     }
 
-    fn evaluate(&self, expression: &str) -> Value {
+    pub fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", &json!({ "script": format!("return {expression}"), "args": [] }))
     }
 
@@ -111,7 +113,7 @@ fn the_page_follows_the_balancer_fits_a_phone_has_a_dark_side_and_runs_no_ones_t
         [[listener]]\nname = 'dns'\nprotocol = 'dns'\nlisten = '127.0.0.1:53'\nupstreams = ['192.0.2.2:53']\n\
         [pool.shop]\nhealth.interval = '200ms'\nupstreams = ['192.0.2.2:8080', '192.0.2.3:8080', '192.0.2.4:8080', \
         { address = '192.0.2.5:8080', drain = true }]";
-    let (balancer, browser) = (Balancer::start(config), Browser::start());
+    let (balancer, browser) = (Balancer::start(config), Browser::start_with(&[]));
     let client = UdpClient::to(([127, 0, 0, 1], 53).into());
     let load = Load::start(move || {
         // Ignore errors, because an upstream that stops resets the connections in its accept queue.

@@ -22,6 +22,7 @@ mod databases;
 mod dns;
 mod host;
 mod http2;
+mod http3;
 mod monitoring;
 mod namespaces;
 mod nginx;

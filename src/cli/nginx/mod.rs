@@ -33,7 +33,7 @@ use super::{
 use crate::{
     config::PortPolicy,
     loader::{ConfigInput, ConfigSource},
-    nginx::{CONFIGURE_ARGUMENTS, ProcessSettings, VERSION},
+    nginx::{CONFIGURE_ARGUMENTS, FEATURE_ARGUMENTS, ProcessSettings, VERSION},
     observe::LogTarget,
 };
 
@@ -74,7 +74,12 @@ fn show_version(flags: &Flags) -> Result<ExitCode, Error> {
         format!("nginx version: nginx/{VERSION} (evenkeel {})\n", env!("CARGO_PKG_VERSION"));
     if flags.build {
         text += "this is evenkeel, which reads nginx's config and follows that version's defaults\nbuilt with rustls\n";
-        text.extend(["TLS SNI support enabled\nconfigure arguments: ", CONFIGURE_ARGUMENTS, "\n"]);
+        text.extend([
+            "TLS SNI support enabled\nconfigure arguments: ",
+            CONFIGURE_ARGUMENTS,
+            FEATURE_ARGUMENTS,
+            "\n",
+        ]);
     }
     io::stderr().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)

@@ -5,7 +5,7 @@
 //! | old | `Sockets` | The listening sockets |
 //! | new | `Ready` | |
 //! | old | `Flows`, any number of times | The flows' sockets to their upstreams |
-//! | old | `State` | |
+//! | old | `State` | The inboxes of the QUIC endpoints |
 //! | new | `Serving` | |
 //!
 //! The old process closes the channel once it will never serve again. If the new process stops

@@ -43,7 +43,8 @@ pub async fn receive_state(channel: &mut Channel, server: &mut Server) -> Result
                 let flows = flows.map(|(saved, socket)| DetachedFlow { saved, socket });
                 taken.entry(listening_socket).or_default().extend(flows);
             }
-            (Message::State(state), _) => {
+            (Message::State(mut state), descriptors) => {
+                state.descriptors = descriptors;
                 server.load_state(state);
                 server.resume(taken).await;
                 return Ok(());
@@ -55,7 +56,7 @@ pub async fn receive_state(channel: &mut Channel, server: &mut Server) -> Result
 
 async fn send(
     channel: &mut Channel,
-    state: SavedState,
+    mut state: SavedState,
     flows: &FlowsBySocket,
 ) -> Result<(), ChannelError> {
     let sent = async {
@@ -66,7 +67,9 @@ async fn send(
                 channel.send(&Message::Flows { listening_socket, flows }, &sockets).await?;
             }
         }
-        channel.send(&Message::State(state), &[]).await
+        let descriptors = std::mem::take(&mut state.descriptors);
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        channel.send(&Message::State(state), &descriptors).await
     };
     match sent.await {
         // A process that has exited may have said why.

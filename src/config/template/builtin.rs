@@ -93,6 +93,7 @@ impl Builtin {
 pub enum UnreservedBuiltin {
     BodyLength,
     CacheStatus,
+    EarlyData,
     SliceRange,
     Tls(TlsVariable),
 }
@@ -102,6 +103,7 @@ impl UnreservedBuiltin {
         match name {
             "body_length" => Some(Self::BodyLength),
             "cache_status" => Some(Self::CacheStatus),
+            "early_data" => Some(Self::EarlyData),
             "slice_range" => Some(Self::SliceRange),
             _ => TlsVariable::named(name).map(Self::Tls),
         }

@@ -8,12 +8,12 @@ use crate::config::{
     AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth,
     BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet,
     Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, Expires, Files, FixedAnswer,
-    HashOn, HeaderMatch, HostPattern, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen,
-    ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration,
-    OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource,
-    RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status,
-    StatusRange, Template, Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath,
-    http::HostHeader, root::Version, variable::VariableDefinition,
+    HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate, LimitRef,
+    Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network,
+    NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate,
+    RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size,
+    Ssi, Status, StatusRange, Template, Ttl, UpstreamAddress, forms::FromShorthand,
+    health::RequestPath, http::HostHeader, root::Version, variable::VariableDefinition,
 };
 
 /// Implements `Serialize` for each type, as the value that its closure returns.
@@ -180,6 +180,7 @@ shorthands! {
     KeepAlive: |_| true;
     LimitRate: |limit| &limit.rate;
     LimitRef: |limit| &limit.name;
+    Http3: |_| true;
     Listing: |listing| listing.format;
     Mirror: |mirror| &mirror.to;
     Php: |php| &php.root;

@@ -67,6 +67,7 @@ pub const LISTENER_KEYS: &[ScopedKey<Listener, Protocol>] = &[
     key("query_values", &[Http], |listener| listener.query_values.is_some()),
     key("refuse_bad_escapes", &[Http], |listener| listener.refuse_bad_escapes.is_some()),
     key("http2", &[Http], |listener| listener.http2.is_some()),
+    key("http3", &[Http], |listener| listener.http3.is_some()),
     key("drop_odd_headers", &[Http], |listener| listener.drop_odd_headers.is_some()),
     key("preserve_header_case", &[Http], |listener| listener.preserve_header_case.is_some()),
     key("dot_segments", &[Http], |listener| listener.dot_segments.is_some()),

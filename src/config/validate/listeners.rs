@@ -32,6 +32,7 @@ impl Validator<'_> {
             self.datagram_settings(&path, listener);
             self.stream_settings(&path, listener);
             self.tls_blocks(&path, listener);
+            self.http3(&path, listener);
             self.rule_blocks(&path, listener);
             self.dns_routes(&path, listener);
             self.no_loop(&path, listener, &local_upstreams);

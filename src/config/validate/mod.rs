@@ -10,6 +10,7 @@ mod applications;
 mod close_on_down;
 mod dns;
 mod health;
+mod http3;
 pub(super) mod key_scope;
 mod listeners;
 mod pools;

@@ -19,6 +19,9 @@ pub enum Gso {
     Allowed,
     /// The datagrams are sent one by one, so that a refusal of the first can still save the others.
     Avoided,
+    /// Like `Allowed`, for datagrams of any size, since the sender has probed the path's MTU.
+    #[cfg(feature = "http3")]
+    WithinPathMtu,
 }
 
 /// Like [`sys::send_batch`], but uses GSO where it can.
@@ -35,6 +38,8 @@ pub fn send_batch(
     {
         return sys::send_batch(socket, datagrams);
     }
+    let max_segment = if gso == Gso::Allowed { MAX_SEGMENT } else { usize::MAX };
+    let count_segments = |datagrams: &[Outgoing<'_>]| count_segments(datagrams, max_segment);
     match sys::send_in_segments(socket, datagrams, count_segments) {
         Err(error) if !is_refusal(&error) && count_segments(datagrams) > 1 => {
             // This is how the kernel says that a route cannot use GSO, for example over IPsec.
@@ -48,10 +53,10 @@ pub fn send_batch(
 }
 
 /// Returns how many of `datagrams`, from the first on, can be the segments of one message.
-fn count_segments(datagrams: &[Outgoing<'_>]) -> usize {
+fn count_segments(datagrams: &[Outgoing<'_>], max_segment: usize) -> usize {
     let [first, others @ ..] = datagrams else { return 0 };
     let size = first.payload.len();
-    if size > MAX_SEGMENT {
+    if size > max_segment {
         return 1;
     }
     let mut count = 1;
@@ -112,7 +117,7 @@ mod tests {
     fn only_the_last_segment_may_be_shorter() {
         let count = |lengths: &[usize]| {
             let outgoing = |&length: &usize| Outgoing { path: None, payload: &[0; 2000][..length] };
-            count_segments(&lengths.iter().map(outgoing).collect::<Vec<_>>())
+            count_segments(&lengths.iter().map(outgoing).collect::<Vec<_>>(), MAX_SEGMENT)
         };
         assert_eq!(count(&[48, 48, 47, 47]), 3);
         assert_eq!(count(&[48, 48, 49]), 2);

@@ -11,7 +11,8 @@ use std::{
     task::{Context, Poll},
 };
 
-use socket2::Socket;
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
+use socket2::{Domain, SockRef, Socket};
 
 pub use self::{
     gso::Gso,
@@ -61,6 +62,30 @@ impl ClientSocket {
 impl AsFd for ClientSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+/// What a socket does with a datagram that is larger than the path's MTU.
+#[derive(Clone, Copy)]
+pub enum Fragments {
+    /// This is the kernel's default.
+    Allowed,
+    /// The datagram is lost, which is how QUIC finds the MTU (RFC 9000, section 14).
+    #[cfg(feature = "http3")]
+    Forbidden,
+}
+
+impl Fragments {
+    pub fn apply(self, socket: &impl AsFd) -> io::Result<()> {
+        let (ipv4, ipv6) = match self {
+            Self::Allowed => (Ipv4PathMtuDiscovery::WANT, Ipv6PathMtuDiscovery::WANT),
+            #[cfg(feature = "http3")]
+            Self::Forbidden => (Ipv4PathMtuDiscovery::PROBE, Ipv6PathMtuDiscovery::PROBE),
+        };
+        if SockRef::from(socket).domain()? == Domain::IPV6 {
+            sockopt::set_ipv6_mtu_discover(socket, ipv6)?;
+        }
+        Ok(sockopt::set_ip_mtu_discover(socket, ipv4)?)
     }
 }
 

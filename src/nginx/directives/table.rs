@@ -8,7 +8,7 @@ use super::spec::{
     HTTP, HTTP_IF, HTTP_LIMIT_EXCEPT, HTTP_SERVERS, ONE, ONE_OR_MORE, REWRITE, STREAM, Spec,
     Support::{self, Supported, Unsupported, UnsupportedUnless},
     Syntax::{Block, Entries, Flag, Keyword, Simple},
-    TUNING, UNUSED, UPSTREAMS, cgi_names, spec, upstream_names,
+    TUNING, UPSTREAMS, cgi_names, spec, upstream_names,
 };
 
 #[rustfmt::skip]
@@ -59,6 +59,8 @@ pub const TABLE: &[Spec] = &[
     spec("grpc_ssl_verify_depth", HTTP, ONE, Supported),
     spec("grpc_ssl_conf_command", HTTP, Simple(2..=2), Supported),
     spec("http2 underscores_in_headers ignore_invalid_headers", HTTP_SERVERS, Flag, Supported),
+    spec("http3 quic_retry ssl_early_data", HTTP_SERVERS, Flag, Supported),
+    spec("http3_max_concurrent_streams", HTTP_SERVERS, ONE, Supported),
     spec("client_header_timeout client_header_buffer_size http2_max_concurrent_streams", HTTP_SERVERS, ONE, Supported),
     spec("large_client_header_buffers", HTTP_SERVERS, Simple(2..=2), Supported),
 
@@ -177,8 +179,6 @@ pub const WILDCARDS: &[(&str, Support)] = &[
     ("*_hash_max_size", TUNING),
     ("*_hash_bucket_size", TUNING),
     ("*_temp_path", TUNING),
-    ("quic_*", UNUSED),
-    ("http3_*", UNUSED),
 ];
 
 // Advice that several unsupported directives share.

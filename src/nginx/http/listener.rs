@@ -81,7 +81,8 @@ impl Translator {
         }
 
         self.client_timeouts(server, longest_connect_timeout, &mut listener.value);
-        self.request_limits(server, &mut listener.value);
+        self.http3(port, &mut listener);
+        self.request_limits(port, &mut listener.value);
         self.port_header_limits(port, &mut listener.value);
         self.warn_of_port_settings(port, &PORT_SETTINGS);
 
@@ -137,16 +138,23 @@ impl Translator {
         }
     }
 
-    /// Sets the limits on the requests of one connection: in total, and at a time for HTTP/2.
-    fn request_limits(&self, server: &Scope<'_>, listener: &mut Listener) {
+    /// Sets the limits on the requests of one connection: in total, and at a time for HTTP/2 and
+    /// HTTP/3.
+    fn request_limits(&self, port: &Port<'_>, listener: &mut Listener) {
+        let server = port.default_server();
         let requests = self.number(server, "keepalive_requests").unwrap_or(1000);
         listener.max_requests = Some(Bounded::clamped(requests));
 
-        let Some(streams) = self.number(server, "http2_max_concurrent_streams") else { return };
-        let span = server.span_of("http2_max_concurrent_streams");
+        let name = if port.options.udp {
+            "http3_max_concurrent_streams"
+        } else {
+            "http2_max_concurrent_streams"
+        };
+        let Some(streams) = self.number(server, name) else { return };
+        let span = server.span_of(name);
         if streams > MAX_STREAMS {
             let message = format!(
-                "an HTTP/2 connection is limited to {MAX_STREAMS} streams at a time, which is fewer than `http2_max_concurrent_streams` allows"
+                "a connection is limited to {MAX_STREAMS} streams at a time, which is fewer than `{name}` allows"
             );
             self.warn_at(span, message);
         }

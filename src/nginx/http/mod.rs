@@ -18,6 +18,7 @@ mod files;
 mod gzip;
 mod header_buffers;
 mod headers;
+mod http3;
 mod inherit;
 mod listener;
 mod location;

@@ -35,7 +35,12 @@ impl Translator {
         let servers = scope.servers();
         let longest_connect_timeout = longest_connect_timeout(block);
         for port in self.ports(Subsystem::Http, &servers) {
-            self.pools.borrow_mut().http_listens.push(port.listen.clone());
+            if self.has_http3_off(&port) {
+                continue;
+            }
+            if !port.options.udp {
+                self.pools.borrow_mut().http_listens.push(port.listen.clone());
+            }
             let mut taken = TakenNames::new();
             let mut sites = Vec::new();
             let tls = self.port_tls(&port, Subsystem::Http);

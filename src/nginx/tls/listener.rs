@@ -49,6 +49,11 @@ impl Translator {
             let mut tls = self.handshake_settings(handshaking, subsystem);
             self.client_verification(binding.server, subsystem, &mut tls);
             self.session_resumption(handshaking, default, &mut tls);
+            // Early data needs the session cache here, whereas nginx can use tickets for it.
+            let has_early_data = port.options.udp && binding.server.is_on("ssl_early_data");
+            if has_early_data && tls.session_tickets.is_none() {
+                tls.session_cache.take_if(|size| size.get() == 0);
+            }
             if has_http2 && !port.options.http2 && !binding.server.is_on("http2") {
                 tls.alpn = Some(["http/1.1", "http/1.0"].map(|name| AlpnName(name.into())).into());
             }

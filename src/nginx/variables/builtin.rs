@@ -89,7 +89,7 @@ const COMPUTED_BOTH: &[&str] = &["ssl_session_reused", "ssl_cipher"];
 const COMPUTED_STREAM: &[&str] = &["protocol", "server_name"];
 #[rustfmt::skip]
 const COMPUTED_HTTP: &[&str] = &[
-    "https", "http2", "proxy_host", "proxy_port", "gzip_ratio", "http3", "ssl_early_data", "limit_rate",
+    "https", "http2", "proxy_host", "proxy_port", "gzip_ratio", "http3", "limit_rate",
     "document_root", "realpath_root", "request_filename", "fastcgi_script_name", "fastcgi_path_info",
     "invalid_referer", "secure_link", "secure_link_expires",
 ];
@@ -126,6 +126,7 @@ const HTTP: &[(&str, &str)] = &[
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
     ("request_body", "$request_body"), ("date_gmt", "$time_http"),
     ("upstream_cache_status", "$cache_status"), ("slice_range", "$slice_range"),
+    ("ssl_early_data", "$early_data"),
     ("content_length", "$body_length"), ("content_type", "$header_content_type"),
     ("proxy_add_x_forwarded_for", "$forwarded_for"), ("connection_requests", "$connection_requests"),
     ("request_length", "$request_size"), ("bytes_sent", "$response_size"), ("body_bytes_sent", "$bytes_sent"),

@@ -245,7 +245,8 @@ impl Translator {
             }
             ("proxy_host", _) => context.proxy_host.unwrap_or(missing).to_owned(),
             ("proxy_port", _) => context.proxy_port.unwrap_or(missing).to_owned(),
-            ("gzip_ratio" | "http3" | "ssl_early_data", _) => missing.to_owned(),
+            ("http3", _) => map("$version", &[("HTTP/3.0", "h3")], ""),
+            ("gzip_ratio", _) => missing.to_owned(),
             ("limit_rate", _) => "0".to_owned(),
             ("fastcgi_script_name", _) => self.script_name(context.scope),
             ("fastcgi_path_info", _) => self.path_info(context.scope),

@@ -87,7 +87,7 @@ impl Sockets {
         self.pause();
         let (sender, flows) = oneshot::channel();
         self.control.send(Command::Detach(sender));
-        // The sender is dropped only by a panic, which ends the flows anyway.
+        // The sender is dropped by a loop that has no flows, or by a panic, which ends them.
         flows.await.unwrap_or_default()
     }
 
@@ -101,6 +101,16 @@ impl Sockets {
         let (sender, attached) = oneshot::channel();
         self.control.send(Command::Attach(flows, sender));
         let _ = attached.await;
+    }
+
+    /// Returns whether the socket is paused, for a receive loop that has no flows to move. Its task
+    /// is woken when that changes.
+    #[cfg(feature = "http3")]
+    pub(in crate::proxy) fn is_paused_without_flows(&self, cx: &std::task::Context<'_>) -> bool {
+        self.control.register(cx.waker().clone());
+        // Dropping a command answers it.
+        self.control.next.take();
+        self.control.is_paused()
     }
 }
 

@@ -74,6 +74,12 @@ impl Sockets {
     }
 }
 
+impl AsRef<ClientSocket> for Sockets {
+    fn as_ref(&self) -> &ClientSocket {
+        &self.clients
+    }
+}
+
 /// Gives the listening socket.
 impl AsFd for Sockets {
     fn as_fd(&self) -> BorrowedFd<'_> {

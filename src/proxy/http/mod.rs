@@ -2,7 +2,7 @@
 //!
 //! Start reading at `pipeline`, which takes a request from its head to its response. Around it:
 //!
-//! - `downstream/` speaks HTTP/1 or HTTP/2 to the client, and runs the pipeline for each request.
+//! - `downstream/` speaks HTTP/1, 2 or 3 to the client, and runs the pipeline for each request.
 //! - `phases/` find the route and decide whether the request is served.
 //! - `handlers/` produce the response: from an upstream, a cache, a file, or the config.
 //! - `filters/` change the response's head, and wrap its body.
@@ -33,4 +33,6 @@ mod upstream;
 mod websocket;
 
 pub use client::WorkerState;
+#[cfg(feature = "http3")]
+pub use downstream::http3::serve as serve_quic;
 pub use downstream::serve;

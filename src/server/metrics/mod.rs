@@ -122,9 +122,12 @@ fn add_listener(families: &mut Families, listener: &Listener) {
     let protocol = config.protocol;
     let over_tcp = config.transports().contains(&Transport::Tcp);
     let over_udp = config.transports().contains(&Transport::Udp);
+    let has_quic = config.http3().is_some();
     let scalars: [(_, _, Read); _] = [
         (metric::CONNECTIONS, over_tcp, |counters| counters.connections.get()),
         (metric::OPEN_CONNECTIONS, over_tcp, |counters| counters.open_connections.get()),
+        (metric::HTTP3_CONNECTIONS, has_quic, |counters| counters.http3_connections.get()),
+        (metric::QUIC_RETRIES, has_quic, |counters| counters.quic_retries.get()),
         (metric::EVICTED_FLOWS, over_udp, |counters| counters.evicted_flows.get()),
         (metric::FAST_PATH_DATAGRAMS, listener.fast_path.is_some(), |counters| {
             counters.fast_path_datagrams.get()
@@ -162,9 +165,11 @@ fn add_listener(families: &mut Families, listener: &Listener) {
         );
     }
     families.add_traffic(metric::CLIENT_BYTES, labels, traffic);
-    for (reason, label, _) in
-        DropReason::ALL.into_iter().filter(|(.., protocols)| protocols.contains(&protocol))
-    {
+    for (reason, label, protocols) in DropReason::ALL {
+        let is_of_quic = has_quic && matches!(reason, DropReason::Kernel | DropReason::SendFailed);
+        if !protocols.contains(&protocol) && !is_of_quic {
+            continue;
+        }
         families.add(
             metric::DROPS,
             &[labels[0], ("reason", label)],

@@ -27,6 +27,7 @@ impl ListenSockets {
         self.by_port = groups.keys().cloned().collect::<Self>().by_port;
         for (key, sockets) in groups {
             let flow_limit = FlowLimit::new(Instant::now());
+            self.track_udp_group(key, &flow_limit);
             self.handed.insert(key.clone(), HandedGroup { size: sockets.len(), flow_limit });
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AcceptMode {
     Everything,
-    /// Connections, DNS queries and NTP requests, which either process can serve.
+    /// TCP connections, DNS queries and NTP requests, which either process can serve.
     AllButFlows,
     Nothing,
 }
@@ -33,10 +33,10 @@ pub type FlowsBySocket = HashMap<SocketId, Vec<DetachedFlow>>;
 pub struct SocketId(u64);
 
 impl AcceptMode {
-    pub(super) fn includes(self, protocol: Protocol) -> bool {
+    pub(super) fn includes(self, socket: &Socket, protocol: Protocol) -> bool {
         match self {
             Self::Everything => true,
-            Self::AllButFlows => protocol != Protocol::Udp,
+            Self::AllButFlows => protocol != Protocol::Udp && !socket.is_quic(protocol),
             Self::Nothing => false,
         }
     }
@@ -62,7 +62,7 @@ impl Worker {
         self.intake = intake;
         let flows = || flows.lock().unwrap_or_else(PoisonError::into_inner);
         for (key, served) in std::mem::take(&mut self.sockets) {
-            let is_included = intake.includes(served.live.get().config.protocol);
+            let is_included = intake.includes(&served.socket, served.live.get().config.protocol);
             match &served.socket {
                 Socket::Udp(sockets) if is_included => {
                     let own = SocketId::of(sockets).ok().and_then(|id| flows().remove(&id));

@@ -4,6 +4,8 @@
 mod http1;
 mod http1_request;
 mod http2;
+#[cfg(feature = "http3")]
+pub mod http3;
 mod stream_tunnel;
 mod streams;
 

@@ -1,12 +1,13 @@
-//! The filters that change only the head: `charset`, `expires` and `response_headers`. No I/O.
+//! The filters that change only the head: `Alt-Svc`, `charset`, `expires` and `response_headers`.
+//! No I/O.
 
 use std::time::{Duration, SystemTime};
 
 use crate::{
-    config::{Charset, Expires, Expiry},
+    config::{Charset, Expires, Expiry, Http3},
     router::{HeaderPlan, HeaderValue},
-    session::{Session, local_time_of_day},
-    wire::http::{Header, Headers, MAX_DATE, ResponseHead},
+    session::{Connection, Session, local_time_of_day},
+    wire::http::{Header, Headers, MAX_DATE, Name, ResponseHead},
 };
 
 pub fn edit(plan: &HeaderPlan, session: &Session, headers: &mut Headers) {
@@ -15,6 +16,13 @@ pub fn edit(plan: &HeaderPlan, session: &Session, headers: &mut Headers) {
         if let HeaderValue::Template(template) = value {
             headers.append_with(name, |into| session.render_header(template, into));
         }
+    }
+}
+
+/// Replaces an upstream's `Alt-Svc`, which is about its own ports.
+pub fn announce_http3(http3: &Http3, connection: &Connection, headers: &mut Headers) {
+    if let Some(value) = http3.alt_svc(connection.local.port()) {
+        headers.set(Name::new(b"Alt-Svc"), value);
     }
 }
 

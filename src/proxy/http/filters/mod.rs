@@ -34,6 +34,9 @@ pub fn apply(context: &mut RequestContext<'_>, response: &mut Response) {
         }
     }
     let has_body = !has_no_content && context.request().head.method != Method::HEAD;
+    if let Some(http3) = context.listener.config.http3() {
+        headers::announce_http3(http3, &context.client.connection, &mut response.head.headers);
+    }
     for filter in &context.route.filters {
         if context.session().needs().response_headers {
             context.request_mut().response_headers = response.head.headers.clone();

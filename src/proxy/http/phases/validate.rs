@@ -31,7 +31,7 @@ pub fn target_and_host(request: &mut Request) -> Result<(), Failure> {
         return Err(Failure::BAD_REQUEST);
     }
     let Some(authority) = head.authority() else { return Ok(()) };
-    if head.version == Version::HTTP_2 {
+    if head.version >= Version::HTTP_2 {
         let is_same = host.is_some_and(|host| host.eq_ignore_ascii_case(authority));
         return if is_same { Ok(()) } else { Err(Failure::BAD_REQUEST) };
     }

@@ -3,3 +3,5 @@
 pub mod http1_reader;
 pub mod http1_writer;
 pub mod http2;
+#[cfg(feature = "http3")]
+pub mod http3;

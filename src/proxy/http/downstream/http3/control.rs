@@ -1,0 +1,133 @@
+//! The unidirectional streams of an HTTP/3 connection: each side's control stream, and the client's
+//! QPACK streams (RFC 9114, section 6.2).
+
+use std::{
+    rc::Rc,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+
+use crate::{
+    net::quic::{self, RecvStream, SendStream},
+    proxy::http::transport::http3::FrameReader,
+    wire::http3::{self, ErrorCode, StreamKind, StreamType},
+};
+
+pub struct ControlStreams {
+    own: SendStream,
+    /// The client's streams whose type is not known yet, with what has arrived of it. QUIC's limit
+    /// on streams bounds them.
+    untyped: Vec<(RecvStream, Vec<u8>)>,
+    control: Option<FrameReader>,
+    encoder: Option<RecvStream>,
+    decoder: Option<RecvStream>,
+}
+
+impl ControlStreams {
+    /// Opens the server's control stream. Returns `None` if the client does not allow it.
+    pub fn open(quic: &Rc<quic::Connection>, max_header_size: usize) -> Option<Self> {
+        let mut own = quic.open_unidirectional()?;
+        own.queue(http3::control_preface(max_header_size));
+        Some(Self { own, untyped: Vec::new(), control: None, encoder: None, decoder: None })
+    }
+
+    pub fn add(&mut self, stream: RecvStream) {
+        self.untyped.push((stream, Vec::new()));
+    }
+
+    /// The next poll sends the frame.
+    pub fn send_go_away(&mut self, stream: u64) {
+        self.own.queue(http3::go_away(stream));
+    }
+
+    /// Reads and writes the streams. Returns `Ready` with an error of the connection.
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<ErrorCode> {
+        match self.poll_all(cx) {
+            Ok(()) => Poll::Pending,
+            Err(code) => Poll::Ready(code),
+        }
+    }
+
+    fn poll_all(&mut self, cx: &mut Context<'_>) -> Result<(), ErrorCode> {
+        // A failure shows again as a stopped stream.
+        let _ = self.own.try_flush();
+        for (mut stream, mut start) in std::mem::take(&mut self.untyped) {
+            match poll_type(&mut stream, &mut start, cx) {
+                Poll::Pending => self.untyped.push((stream, start)),
+                Poll::Ready(Some((kind, rest))) => self.assign(stream, kind, rest)?,
+                Poll::Ready(None) => {}
+            }
+        }
+        // The decoder returns no frame for a control stream, so this is the stream's end.
+        let has_ended = self.control.as_mut().is_some_and(|frames| frames.poll_next(cx).is_ready());
+        if has_ended || self.own.poll_stopped(cx).is_ready() {
+            return Err(ErrorCode::ClosedCriticalStream);
+        }
+        while let Some(instructions) = read_critical(self.encoder.as_mut(), cx)? {
+            check_encoder_instructions(&instructions)?;
+        }
+        // The client's decoder can only cancel streams, which matters to a dynamic table alone.
+        while read_critical(self.decoder.as_mut(), cx)?.is_some() {}
+        Ok(())
+    }
+
+    /// `rest` is what has been read after the stream's type.
+    fn assign(
+        &mut self,
+        mut stream: RecvStream,
+        kind: StreamType,
+        rest: Bytes,
+    ) -> Result<(), ErrorCode> {
+        match kind {
+            StreamType::Control if self.control.is_none() => {
+                self.control = Some(FrameReader::new(stream, StreamKind::Control, rest, 0));
+            }
+            StreamType::QpackEncoder if self.encoder.is_none() => {
+                check_encoder_instructions(&rest)?;
+                self.encoder = Some(stream);
+            }
+            StreamType::QpackDecoder if self.decoder.is_none() => self.decoder = Some(stream),
+            StreamType::Unknown => stream.stop(ErrorCode::StreamCreationError),
+            _ => return Err(ErrorCode::StreamCreationError),
+        }
+        Ok(())
+    }
+}
+
+/// Reads a stream's type into `start`, and returns it with the bytes that follow. Returns `None` if
+/// the stream ends first.
+fn poll_type(
+    stream: &mut RecvStream,
+    start: &mut Vec<u8>,
+    cx: &mut Context<'_>,
+) -> Poll<Option<(StreamType, Bytes)>> {
+    loop {
+        let Ok(Some(bytes)) = ready!(stream.poll_read(cx)) else { return Poll::Ready(None) };
+        start.extend_from_slice(&bytes);
+        let mut rest = &start[..];
+        if let Some(number) = http3::read_varint(&mut rest) {
+            return Poll::Ready(Some((number.into(), Bytes::copy_from_slice(rest))));
+        }
+    }
+}
+
+/// Returns what has arrived on a stream that must never end.
+fn read_critical(
+    stream: Option<&mut RecvStream>,
+    cx: &mut Context<'_>,
+) -> Result<Option<Bytes>, ErrorCode> {
+    match stream.map_or(Poll::Pending, |stream| stream.poll_read(cx)) {
+        Poll::Pending => Ok(None),
+        Poll::Ready(Ok(Some(bytes))) => Ok(Some(bytes)),
+        Poll::Ready(_) => Err(ErrorCode::ClosedCriticalStream),
+    }
+}
+
+/// Without a dynamic table, the only valid instruction sets the table's capacity to 0.
+fn check_encoder_instructions(instructions: &[u8]) -> Result<(), ErrorCode> {
+    let is_valid = instructions.iter().all(|&byte| byte == SET_CAPACITY_TO_ZERO);
+    if is_valid { Ok(()) } else { Err(ErrorCode::QpackEncoderStreamError) }
+}
+
+const SET_CAPACITY_TO_ZERO: u8 = 0x20;

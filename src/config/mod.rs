@@ -8,6 +8,7 @@
 //! The doc comments of the fields are the user's reference; [`schema`] describes their format.
 
 mod access_log;
+#[cfg_attr(not(feature = "acme"), allow(dead_code, reason = "the keys are parsed to be refused"))]
 mod acme;
 mod address;
 mod balance;

@@ -29,7 +29,9 @@ mod verify;
 
 pub use client::Connector;
 pub use client_auth::ClientRefusal;
-pub use credentials::{Credentials, IssuerCredentials};
+pub use credentials::Credentials;
+#[cfg(feature = "acme")]
+pub use credentials::IssuerCredentials;
 pub use dynamic::CertificatePaths;
 #[cfg(feature = "acme")]
 pub use identity::Identity;

@@ -5,6 +5,8 @@
 
 use std::{fs, path::Path};
 
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use crate::{kit::*, namespaces::is_inside};
@@ -91,6 +93,14 @@ impl Browser {
         );
         self.evaluate("getComputedStyle(document.body).color")
     }
+}
+
+/// Returns the flag that makes Chromium accept this certificate.
+pub fn trust_flag(pair: &tls::Pair) -> String {
+    let chain = pair.chain();
+    let certificate = x509_parser::parse_x509_certificate(&chain[0]).unwrap().1;
+    let key_hash = BASE64_STANDARD.encode(digest(&SHA256, certificate.public_key().raw));
+    format!("--ignore-certificate-errors-spki-list={key_hash}")
 }
 
 #[test]

@@ -3,10 +3,12 @@
 use std::{fs, process::Command};
 
 use crate::{
+    browser::{Browser, trust_flag},
     kit::{
         tls::{Authority, KEYS},
         *,
     },
+    namespaces::is_inside,
     traffic::curl,
 };
 
@@ -129,6 +131,35 @@ fn a_websocket_client_and_server_talk_through_it_with_no_configuration() {
             Process::run(python("websocket_peer").args(["call", &url, &authority.pem()])).output();
         assert_eq!(output, "chat ['permessage-deflate'] hello\nTrue\nTrue\n4000\n");
     }
+}
+
+#[test]
+fn chromium_opens_a_websocket_on_its_http2_connection() {
+    if !is_inside("http2::chromium_opens_a_websocket_on_its_http2_connection", "true") {
+        return;
+    }
+    let [address, front] = [(); 2].map(|()| free_address());
+    let arguments = ["serve", &address.port().to_string()];
+    let _server = Server::spawn(python("websocket_peer").args(arguments), address, &[]).accepting();
+    let (launch, pair) = (Launch::new(), Authority::new().issue("127.0.0.1"));
+    pair.write(launch.directory.path(), "tls");
+    let keys = "access_log = 'combined'\nroute = [{ path = '/page', respond.body = 'a page' }]";
+    let balancer = launch.start(&(listener("http", front, &[address]) + KEYS + keys));
+    let browser = Browser::start_with(&[&trust_flag(&pair)]);
+    browser.post("/url", &serde_json::json!({ "url": format!("https://{front}/page") }));
+    let seen = browser.evaluate(
+        "new Promise(done => {
+            const socket = new WebSocket(`wss://${location.host}/chat`, 'chat');
+            const seen = [];
+            socket.onopen = () => socket.send('x'.repeat(1000000));
+            socket.onmessage = message => seen.push(message.data.length) == 2 && socket.close(4000);
+            socket.onclose = end => done([socket.protocol, ...seen, end.code]);
+        })",
+    );
+    assert_eq!(seen, serde_json::json!(["chat", 5, 1_000_000, 4000]));
+    until("the handshake is logged", || {
+        balancer.process.stdout().contains("GET /chat HTTP/2.0\" 101")
+    });
 }
 
 #[test]

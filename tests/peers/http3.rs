@@ -3,11 +3,13 @@
 
 use std::{fs, net::SocketAddr, sync::mpsc};
 
-use aws_lc_rs::digest::{SHA256, digest};
-use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
-use crate::{browser::Browser, kit::*, namespaces::is_inside};
+use crate::{
+    browser::{Browser, trust_flag},
+    kit::*,
+    namespaces::is_inside,
+};
 
 const SIZE: usize = 2_000_000;
 
@@ -79,11 +81,8 @@ fn chromium_follows_alt_svc_and_then_downloads_and_uploads_also_with_loss() {
         &(config(direct, &upstream, "http3 = true")
             + &config(lossy, &upstream, &format!("http3.alt_svc_port = {}", relay.address.port()))),
     );
-    let chain = pair.chain();
-    let certificate = x509_parser::parse_x509_certificate(&chain[0]).unwrap().1;
-    let key_hash = BASE64_STANDARD.encode(digest(&SHA256, certificate.public_key().raw));
     let browser = Browser::start_with(&[
-        &format!("--ignore-certificate-errors-spki-list={key_hash}"),
+        &trust_flag(&pair),
         "--host-resolver-rules=MAP localhost 127.0.0.1",
         // QUIC takes a private authority only for the hosts in this list. Port 1 is never asked.
         "--origin-to-force-quic-on=localhost:1",

@@ -45,6 +45,20 @@ fn a_request_reaches_an_http1_upstream_and_is_logged_and_counted() {
 }
 
 #[test]
+fn early_hints_come_before_the_response() {
+    let hints = b"HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n";
+    let upstream = HttpUpstream::scripted(|_| [hints, &response(200, "page")[..]].concat());
+    let edge = Edge::start(upstream.address, "http3 = true");
+    run(async {
+        let client = edge.connect().await;
+        let mut stream = client.ask(request("GET", "/"), b"").await;
+        let hints = stream.recv_response().await.unwrap();
+        assert_eq!((hints.status().as_u16(), hints.headers()), (103, &fields("link", "</a.css>")));
+        assert_eq!(reply(stream).await.unwrap().text(), "page");
+    });
+}
+
+#[test]
 fn responses_over_tcp_announce_http3_in_place_of_the_upstreams_alt_svc() {
     let answer = b"HTTP/1.1 200 OK\r\nAlt-Svc: h3=\":1\"\r\nContent-Length: 0\r\n\r\n";
     let upstream = HttpUpstream::scripted(|_| answer.into());

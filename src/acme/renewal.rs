@@ -23,9 +23,14 @@ pub struct Renewal {
     next_window_check: i64,
     /// No order is placed before this time, whatever the dates of the newest certificate say.
     earliest_order: i64,
-    /// Why the current certificate is only in memory, and its content.
-    unsaved: Option<(String, String)>,
+    unsaved: Option<Unsaved>,
     jitter: f64,
+}
+
+/// A certificate that could not be written to the state directory.
+struct Unsaved {
+    pem: String,
+    error: String,
 }
 
 impl Renewal {
@@ -59,7 +64,9 @@ impl Renewal {
             // The timer stands still while the machine is suspended, so the clock is read often.
             let wait = (self.next_order() - now()).clamp(1, MAX_SLEEP);
             tokio::time::sleep(Duration::from_secs(wait.cast_unsigned())).await;
-            self.save().await;
+            if let Some(unsaved) = self.unsaved.take() {
+                self.save(unsaved.pem).await;
+            }
             self.read_certificate();
         }
     }
@@ -103,9 +110,9 @@ impl Renewal {
             Ok(Issued { identity, pem }) => {
                 tracing::info!(hosts = self.hosts(), "obtained a certificate by ACME");
                 self.earliest_order = now() + ((identity.expires - now()) / 3).clamp(1, HOUR);
+                // The file comes first, so that a certificate which is in use survives a kill.
+                self.save(pem).await;
                 self.install(identity);
-                self.unsaved = Some((String::new(), pem));
-                self.save().await;
             }
             Err(error) => self.record_failure(error).await,
         }
@@ -118,9 +125,9 @@ impl Renewal {
         self.next_window_check = now() + HOUR;
     }
 
-    /// Writes a new certificate to the state directory. After a failure, the next call tries again.
-    async fn save(&mut self) {
-        let Some((_, pem)) = self.unsaved.take() else { return };
+    /// Writes a new certificate to the state directory. If that fails, it is kept for another try.
+    async fn save(&mut self, pem: String) {
+        self.unsaved = None;
         let Some(store) = self.store() else { return };
         let request = &self.certificate.request;
         // There is no such file unless an order has been refused.
@@ -131,7 +138,7 @@ impl Renewal {
                 hosts = self.hosts(),
                 "a certificate from ACME is only in memory: {error}"
             );
-            self.unsaved = Some((error.to_string(), pem));
+            self.unsaved = Some(Unsaved { pem, error: error.to_string() });
         }
     }
 
@@ -199,7 +206,7 @@ impl Renewal {
 
     fn publish_progress(&self) {
         let failed = (self.failures.count() > 0).then(|| self.failures.error.clone());
-        let unsaved = self.unsaved.as_ref().map(|(error, _)| error.clone());
+        let unsaved = self.unsaved.as_ref().map(|unsaved| unsaved.error.clone());
         *self.certificate.progress() = Progress {
             next_order: self.next_order().max(now()),
             failures: self.failures.count(),

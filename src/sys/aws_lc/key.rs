@@ -1,16 +1,16 @@
 //! Private keys in all the encodings that OpenSSL writes, with or without a passphrase.
 
 use std::{
-    ffi::{CStr, c_int},
+    ffi::{CStr, c_int, c_long},
     mem::MaybeUninit,
     ptr,
 };
 
 use aws_lc_sys::{
-    BIO, BIO_free, BIO_new_mem_buf, CBB_cleanup, CBB_data, CBB_init, CBB_len, EC_KEY_set_enc_flags,
-    EVP_PKEY, EVP_PKEY_RSA_PSS, EVP_PKEY_free, EVP_PKEY_get0_EC_KEY, EVP_PKEY_get0_RSA,
-    EVP_PKEY_id, EVP_marshal_private_key, PEM_read_bio_PrivateKey, X509_check_private_key,
-    d2i_AutoPrivateKey, i2d_RSAPrivateKey,
+    BIO, BIO_free, BIO_new_mem_buf, CBB_cleanup, CBB_data, CBB_init, CBB_len, EVP_PKEY,
+    EVP_PKEY_EC, EVP_PKEY_RSA_PSS, EVP_PKEY_free, EVP_PKEY_get0_RSA, EVP_PKEY_id,
+    EVP_marshal_private_key, PEM_read_bio_PrivateKey, X509_check_private_key, d2i_AutoPrivateKey,
+    d2i_PrivateKey, i2d_RSAPrivateKey,
 };
 
 use super::{Certificate, Owned, clear_errors, encode};
@@ -20,8 +20,10 @@ pub struct PrivateKey(Owned<EVP_PKEY>);
 impl PrivateKey {
     /// Decodes a key in PKCS#8, PKCS#1 or SEC1 that is not encrypted.
     pub fn from_der(der: &[u8]) -> Option<Self> {
-        // SAFETY: `EVP_PKEY_free` releases what `d2i_AutoPrivateKey` returns.
-        unsafe { Owned::decode(der, d2i_AutoPrivateKey, EVP_PKEY_free) }.map(Self)
+        // SAFETY: `EVP_PKEY_free` releases what either function returns.
+        let decode = |d2i| unsafe { Owned::decode(der, d2i, EVP_PKEY_free) };
+        // The automatic decoder does not recognise an EC key without its public half.
+        decode(d2i_AutoPrivateKey as _).or_else(|| decode(d2i_ec_key)).map(Self)
     }
 
     /// Decrypts the first key in `pem`.
@@ -61,15 +63,7 @@ impl PrivateKey {
         }
     }
 
-    /// Returns the key in PKCS#8. An EC key gets its public half, even if it came without that.
     pub fn to_pkcs8(&self) -> Option<Vec<u8>> {
-        // SAFETY: the key is valid, and it owns the `EC_KEY`, which is checked for null.
-        unsafe {
-            let ec = EVP_PKEY_get0_EC_KEY(self.0.get());
-            if !ec.is_null() {
-                EC_KEY_set_enc_flags(ec, 0);
-            }
-        }
         let mut builder = MaybeUninit::uninit();
         let builder = builder.as_mut_ptr();
         // SAFETY: `CBB_init` leaves the builder fit for `CBB_cleanup` even if it fails. The bytes
@@ -91,4 +85,14 @@ impl PrivateKey {
 unsafe extern "C" fn free_bio(bio: *mut BIO) {
     // SAFETY: the caller owns the `BIO`.
     unsafe { BIO_free(bio) };
+}
+
+/// Calls `d2i_PrivateKey` for an EC key.
+unsafe extern "C" fn d2i_ec_key(
+    key: *mut *mut EVP_PKEY,
+    der: *mut *const u8,
+    length: c_long,
+) -> *mut EVP_PKEY {
+    // SAFETY: the caller has the same obligations as for any `d2i_*` function.
+    unsafe { d2i_PrivateKey(EVP_PKEY_EC, key, der, length) }
 }

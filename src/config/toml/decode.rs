@@ -4,7 +4,7 @@
 //! any case and scalars with or without quotes, records the path to each error, and never puts a
 //! value into a message.
 
-use std::fmt;
+use std::{collections::VecDeque, fmt};
 
 use serde::de::{self, DeserializeOwned, Error as _, IntoDeserializer, Unexpected, Visitor};
 use toml::de::{DeTable, DeValue};
@@ -157,24 +157,24 @@ impl<'a> Decoder<'a> {
         DecodeError::invalid_type(found, &expected)
     }
 
-    /// Decodes a struct that has another flattened into it. It gets its own `keys`, and then the
-    /// whole table as the value of the field [`FLATTENED_KEYS`].
-    fn outer_struct<'de, V: Visitor<'de>>(
-        self,
-        keys: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, DecodeError> {
-        let own = self.entries()?.filter(|(key, _)| *key != FLATTENED_KEYS && keys.contains(key));
-        let entries = own.chain([(FLATTENED_KEYS, self.value)]).peekable();
-        visitor.visit_map(TableAccess { entries, table: Self { parent_keys: keys, ..self } })
+    /// Returns all of the table's entries.
+    fn whole_table(self) -> Result<TableAccess<'a>, DecodeError> {
+        Ok(TableAccess::new(self.entries()?, self))
     }
 
-    /// Decodes a flattened struct from the entries that the outer struct has left.
-    fn flattened_struct<'de, V: Visitor<'de>>(
+    /// Returns the entries for a struct that has another flattened into it. It gets its own `keys`,
+    /// and then the whole table as the value of the field [`FLATTENED_KEYS`].
+    fn outer_struct(self, keys: &'static [&'static str]) -> Result<TableAccess<'a>, DecodeError> {
+        let own = self.entries()?.filter(|(key, _)| *key != FLATTENED_KEYS && keys.contains(key));
+        let entries = own.chain([(FLATTENED_KEYS, self.value)]);
+        Ok(TableAccess::new(entries, Self { parent_keys: keys, ..self }))
+    }
+
+    /// Returns the entries for a flattened struct, which are those that the outer struct has left.
+    fn flattened_struct(
         self,
         keys: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, DecodeError> {
+    ) -> Result<TableAccess<'a>, DecodeError> {
         let is_outer = |key: &str| key != FLATTENED_KEYS && self.parent_keys.contains(&key);
         // serde would name only the inner struct's keys, so unknown ones are caught here.
         if let Some((key, _)) =
@@ -185,8 +185,8 @@ impl<'a> Decoder<'a> {
             let known = outer_keys.chain(inner_keys).copied().collect();
             return Err(DecodeError::unknown_key(known).at_key(key));
         }
-        let entries = self.entries()?.filter(|(key, _)| !is_outer(key)).peekable();
-        visitor.visit_map(TableAccess { entries, table: Self { parent_keys: &[], ..self } })
+        let entries = self.entries()?.filter(|(key, _)| !is_outer(key));
+        Ok(TableAccess::new(entries, Self { parent_keys: &[], ..self }))
     }
 }
 
@@ -239,7 +239,7 @@ impl<'de> de::Deserializer<'de> for Decoder<'_> {
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, DecodeError> {
-        visitor.visit_map(TableAccess { entries: self.entries()?.peekable(), table: self })
+        visitor.visit_map(self.whole_table()?)
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
@@ -257,13 +257,14 @@ impl<'de> de::Deserializer<'de> for Decoder<'_> {
         keys: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, DecodeError> {
-        if keys.contains(&FLATTENED_KEYS) {
-            self.outer_struct(keys, visitor)
+        let entries = if keys.contains(&FLATTENED_KEYS) {
+            self.outer_struct(keys)
         } else if self.parent_keys.is_empty() {
-            self.deserialize_map(visitor)
+            self.whole_table()
         } else {
-            self.flattened_struct(keys, visitor)
-        }
+            self.flattened_struct(keys)
+        };
+        visitor.visit_map(entries?)
     }
 
     serde::forward_to_deserialize_any! {
@@ -292,21 +293,28 @@ impl<'de> de::SeqAccess<'de> for ListAccess<'_> {
 }
 
 /// Hands serde the entries of a table, and adds an entry's key to the path of its error.
-struct TableAccess<'a, I: Iterator> {
-    entries: std::iter::Peekable<I>,
+///
+/// It is not generic, and it decodes values out of line, because each copy of serde's code for a large
+/// struct adds over 100 kB to the binary.
+struct TableAccess<'a> {
+    entries: VecDeque<(&'a str, &'a DeValue<'a>)>,
     table: Decoder<'a>,
 }
 
-impl<'de, 'a, I: Iterator<Item = (&'a str, &'a DeValue<'a>)>> de::MapAccess<'de>
-    for TableAccess<'a, I>
-{
+impl<'a> TableAccess<'a> {
+    fn new(entries: impl Iterator<Item = (&'a str, &'a DeValue<'a>)>, table: Decoder<'a>) -> Self {
+        Self { entries: entries.collect(), table }
+    }
+}
+
+impl<'de> de::MapAccess<'de> for TableAccess<'_> {
     type Error = DecodeError;
 
     fn next_key_seed<S: de::DeserializeSeed<'de>>(
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, DecodeError> {
-        let Some(&(key, _)) = self.entries.peek() else { return Ok(None) };
+        let Some(&(key, _)) = self.entries.front() else { return Ok(None) };
         // Names are trimmed, so `"a"` and `"a "` would silently become the same key.
         let decoded = if key == key.trim() {
             seed.deserialize(key.into_deserializer())
@@ -316,12 +324,13 @@ impl<'de, 'a, I: Iterator<Item = (&'a str, &'a DeValue<'a>)>> de::MapAccess<'de>
         decoded.map(Some).map_err(|error| error.at_key(key))
     }
 
+    #[inline(never)]
     fn next_value_seed<S: de::DeserializeSeed<'de>>(
         &mut self,
         seed: S,
     ) -> Result<S::Value, DecodeError> {
         let (key, value) =
-            self.entries.next().ok_or_else(|| DecodeError::custom("a key has no value"))?;
+            self.entries.pop_front().ok_or_else(|| DecodeError::custom("a key has no value"))?;
         if key == FLATTENED_KEYS && !self.table.parent_keys.is_empty() {
             return seed.deserialize(self.table);
         }

@@ -18,7 +18,7 @@ pub struct Http3 {
     ///
     /// Default: `true`.
     pub alt_svc: Option<bool>,
-    /// The UDP port in `Alt-Svc`, for when clients reach the listener on another port than its own.
+    /// The UDP port in `Alt-Svc`. Set it if clients connect to a different port, as with NAT.
     ///
     /// Default: the port that the request has arrived on.
     pub alt_svc_port: Option<Bounded<1, 65_535>>,
@@ -26,7 +26,7 @@ pub struct Http3 {
     ///
     /// Default: `"24h"`.
     pub alt_svc_max_age: Option<ConfigDuration>,
-    /// Whether every new client has to [prove its address](http3.md#address-validation) with a
+    /// Whether every new client's [address is validated](http3.md#address-validation) with a
     /// Retry packet, which costs a round trip. Otherwise that happens only under load.
     ///
     /// Default: `false`.

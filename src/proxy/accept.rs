@@ -140,7 +140,7 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
     Some(ClientConnection { client_stream, addresses, connection_slot, connection, rejection })
 }
 
-/// Applies the listener's limits and access rules to a QUIC client that has proved its address.
+/// Applies the listener's limits and access rules to a QUIC client whose address is validated.
 /// Returns `None` if the connection is to be closed.
 #[cfg(feature = "http3")]
 pub fn admit_quic(

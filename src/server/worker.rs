@@ -212,7 +212,7 @@ impl Worker {
         self.acceptor.reload(&snapshot.listeners);
         set_batching(batching_for(&snapshot.listeners));
         for (key, _) in &opened {
-            self.draining.make_way_for(key).await;
+            self.draining.close_overlapping(key).await;
         }
         let mut unserved: Vec<_> =
             opened.into_iter().map(|(key, socket)| (key, Socket::from(socket))).collect();

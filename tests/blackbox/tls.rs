@@ -267,7 +267,10 @@ fn check_says_what_is_wrong_with_a_pem_file_and_takes_the_untidy_ones() {
         (format!("{key}{}", &cert[..200]), "is cut short or damaged"),
         (cert.clone() + &key.replace("PRIVATE", "ENCRYPTED PRIVATE"), "holds an encrypted key"),
         (cert.clone() + &chained.key, "holds a key that does not match"),
-        (format!("{issuer}{leaf}{}", chained.key), "does not begin with the certificate that matches"),
+        (
+            format!("{issuer}{leaf}{}", chained.key),
+            "does not begin with the certificate that matches",
+        ),
     ] {
         fs::write(launch.directory.path().join("tls.pem"), &content).unwrap();
         let finished = Process::run(evenkeel().args(["check", "-c"]).arg(launch.path()));

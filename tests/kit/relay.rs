@@ -3,7 +3,10 @@
 use std::{
     collections::HashMap,
     net::{SocketAddr, UdpSocket},
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
     thread,
     time::Duration,
 };
@@ -52,6 +55,13 @@ impl Relay {
     pub fn lossy(server: SocketAddr, percent: u8) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
         Self::new(server, move |_| random.u8(..100) < percent)
+    }
+
+    /// Loses all datagrams in `direction` while the flag that it returns is set.
+    pub fn switched(server: SocketAddr, direction: Direction) -> (Self, Arc<AtomicBool>) {
+        let is_losing = Arc::new(AtomicBool::new(false));
+        let flag = is_losing.clone();
+        (Self::new(server, move |to| to == direction && is_losing.load(SeqCst)), flag)
     }
 
     pub fn lost(&self) -> usize {

@@ -9,17 +9,18 @@ use std::{
     rc::Rc,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, Waker},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use foldhash::fast::RandomState;
 use quinn_proto::{
     ConnectionError, ConnectionEvent, ConnectionHandle, Dir, EndpointEvent, Event, StreamEvent,
-    StreamId,
+    StreamId, VarInt, coding::Codec,
 };
 
 use super::{
+    congestion::Congestion,
     endpoint::{Endpoint, MAX_SEGMENTS},
     stream::{RecvStream, SendStream},
 };
@@ -33,16 +34,17 @@ pub struct Connection {
     endpoint: Rc<Endpoint>,
     handle: ConnectionHandle,
     pub(super) state: RefCell<State>,
+    congestion: Arc<Congestion>,
     pub(super) traffic: Arc<PerWorker<Traffic>>,
     timer: Timer,
 }
 
 pub(super) struct State {
     pub quic: quinn_proto::Connection,
-    /// The task that drives the connection. It is `None` while that runs or has been woken.
+    /// The task that drives the connection. It is `None` while the task is running or scheduled.
     driver: Option<Waker>,
     pub readers: HashMap<StreamId, Waker, RandomState>,
-    /// Each waker comes with the time of its stream's last write, as a count of `writes`.
+    /// Each waker comes with the value that `writes` had at its stream's last write.
     pub writers: HashMap<StreamId, (u64, Waker), RandomState>,
     pub writes: u64,
     /// The streams that the client has opened. Its limit on streams bounds them.
@@ -50,7 +52,7 @@ pub(super) struct State {
     pub closed: Option<Closed>,
     is_established: bool,
     /// Whether the endpoint has forgotten the connection, and may have given its handle to another.
-    is_forgotten: bool,
+    is_drained: bool,
 }
 
 /// Why a connection has ended.
@@ -71,6 +73,7 @@ impl Connection {
         endpoint: Rc<Endpoint>,
         handle: ConnectionHandle,
         quic: quinn_proto::Connection,
+        congestion: Arc<Congestion>,
         traffic: Arc<PerWorker<Traffic>>,
     ) -> Rc<Self> {
         endpoint.inbox.route.open_connections.fetch_add(1, Relaxed);
@@ -83,9 +86,16 @@ impl Connection {
             opened: VecDeque::new(),
             closed: None,
             is_established: false,
-            is_forgotten: false,
+            is_drained: false,
         };
-        Rc::new(Self { endpoint, handle, state: state.into(), traffic, timer: Timer::default() })
+        Rc::new(Self {
+            endpoint,
+            handle,
+            state: state.into(),
+            congestion,
+            traffic,
+            timer: Timer::default(),
+        })
     }
 
     /// Handles what has happened, polls `work`, and sends what is due.
@@ -109,7 +119,7 @@ impl Connection {
         poll_fn(|cx| {
             self.begin_poll();
             self.end_poll(cx);
-            if self.state.borrow().is_forgotten { Poll::Ready(()) } else { Poll::Pending }
+            if self.state.borrow().is_drained { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
@@ -130,7 +140,7 @@ impl Connection {
         Some(SendStream::new(self.clone(), id))
     }
 
-    /// Returns whether the handshake is complete, which also proves the client's address.
+    /// Returns whether the handshake is complete, which also validates the client's address.
     pub fn is_established(&self) -> bool {
         self.state.borrow().is_established
     }
@@ -145,7 +155,7 @@ impl Connection {
         self.state.borrow().quic.crypto_session().handshake_data()
     }
 
-    /// Returns the address that the client last sent from. It may not have proved that one.
+    /// Returns the address that the client last sent from. It may not be validated.
     pub fn peer(&self) -> SocketAddr {
         self.state.borrow().quic.remote_address()
     }
@@ -155,14 +165,37 @@ impl Connection {
         self.state.borrow_mut().quic.streams().send_streams()
     }
 
+    /// Returns how many bytes the client has acknowledged.
+    pub fn acked_bytes(&self) -> u64 {
+        self.congestion.acked_bytes()
+    }
+
+    /// Returns the client's `max_idle_timeout`, if it has one.
+    pub fn client_idle_timeout(&self) -> Option<Duration> {
+        // quinn offers the transport parameters only in their encoded form.
+        let mut encoded = Vec::new();
+        self.state.borrow().quic.crypto_session().transport_parameters().ok()??.write(&mut encoded);
+        let mut rest = &encoded[..];
+        let read_number = |bytes: &mut &[u8]| VarInt::decode(bytes).ok().map(VarInt::into_inner);
+        loop {
+            let id = read_number(&mut rest)?;
+            let length = read_number(&mut rest)?;
+            let mut value = rest.split_off(..usize::try_from(length).ok()?)?;
+            if id == MAX_IDLE_TIMEOUT_ID {
+                let milliseconds = read_number(&mut value).filter(|&number| number > 0);
+                return milliseconds.map(Duration::from_millis);
+            }
+        }
+    }
+
     /// Sends a packet that restarts the idle timeout of both sides.
     pub fn ping(&self) {
-        self.state_to_send().quic.ping();
+        self.state_and_wake_driver().quic.ping();
     }
 
     /// Closes the connection at once, unless it is closed. Data that is on its way may be lost.
     pub fn close(&self, code: impl Into<u32>) {
-        let mut state = self.state_to_send();
+        let mut state = self.state_and_wake_driver();
         if state.closed.is_none() {
             state.quic.close(Instant::now(), code.into().into(), Bytes::new());
             self.set_closed(&mut state, Closed::Locally);
@@ -176,19 +209,19 @@ impl Connection {
         if !std::thread::panicking() {
             self.close(code);
         }
-        let mut state = self.state_to_send();
+        let mut state = self.state_and_wake_driver();
         self.set_closed(&mut state, Closed::Locally);
-        if !std::mem::replace(&mut state.is_forgotten, true) {
+        if !std::mem::replace(&mut state.is_drained, true) {
             self.endpoint.handle_event(self.handle, EndpointEvent::drained());
         }
     }
 
     pub(super) fn handle_event(&self, event: ConnectionEvent) {
-        self.state_to_send().quic.handle_event(event);
+        self.state_and_wake_driver().quic.handle_event(event);
     }
 
     /// Returns the state for a change after which there may be something to send.
-    pub(super) fn state_to_send(&self) -> RefMut<'_, State> {
+    pub(super) fn state_and_wake_driver(&self) -> RefMut<'_, State> {
         let mut state = self.state.borrow_mut();
         state.wake_driver();
         state
@@ -209,7 +242,7 @@ impl Connection {
 
     fn end_poll(&self, cx: &mut Context<'_>) {
         let state = &mut *self.state.borrow_mut();
-        if state.is_forgotten {
+        if state.is_drained {
             return;
         }
         if self.transmit(state) == Backlog::More {
@@ -228,10 +261,10 @@ impl Connection {
     }
 
     fn dispatch_events(&self, state: &mut State) {
-        while !state.is_forgotten
+        while !state.is_drained
             && let Some(event) = state.quic.poll_endpoint_events()
         {
-            state.is_forgotten = event.is_drained();
+            state.is_drained = event.is_drained();
             if let Some(answer) = self.endpoint.handle_event(self.handle, event) {
                 state.quic.handle_event(answer);
             }
@@ -262,7 +295,7 @@ impl Connection {
             state.opened.extend(std::iter::from_fn(|| state.quic.streams().accept(direction)));
         }
         // The first stream to run may fill the send window, so the streams take turns.
-        writable.sort_unstable_by_key(|&(last_write, _)| last_write);
+        writable.sort_unstable_by_key(|&(write_sequence, _)| write_sequence);
         for (_, waker) in writable {
             waker.wake();
         }
@@ -273,6 +306,7 @@ impl Connection {
             return;
         }
         state.closed = Some(reason);
+        self.congestion.allow_close();
         self.endpoint.inbox.route.open_connections.fetch_sub(1, Relaxed);
         state.readers.drain().for_each(|(_, waker)| waker.wake());
         state.writers.drain().for_each(|(_, (_, waker))| waker.wake());
@@ -320,6 +354,9 @@ enum Backlog {
     Nothing,
     More,
 }
+
+/// The ID of the transport parameter `max_idle_timeout` (RFC 9000, section 18.2).
+const MAX_IDLE_TIMEOUT_ID: u64 = 1;
 
 /// After this many system calls, which send up to 90 KiB, the worker's other tasks get a turn.
 const SENDS_PER_POLL: usize = 4;

@@ -19,6 +19,7 @@ use quinn_proto::{
 use smallvec::SmallVec;
 
 use super::{
+    congestion::Congestion,
     connection::Connection,
     routing::{Inbox, Path, parse_forwarded},
     tokens::{self, TokenKey},
@@ -47,7 +48,7 @@ pub struct Settings {
     /// What a client may send on one stream before it has been read.
     pub stream_window: u32,
     pub idle_timeout: Duration,
-    /// Whether a client gets a token that proves its address on its next connection.
+    /// Whether a client gets a token that validates its address on its next connection.
     pub sends_tokens: bool,
 }
 
@@ -76,7 +77,8 @@ impl Endpoint {
     }
 
     /// Must be called before the first datagram is received, and after each reload.
-    pub fn configure(&self, config: ServerConfig, counters: Arc<PerWorker<ListenerCounters>>) {
+    pub fn configure(&self, settings: Settings, counters: Arc<PerWorker<ListenerCounters>>) {
+        let config = settings.into_config(Arc::default());
         self.state.borrow_mut().set_server_config(Some(Arc::new(config)));
         self.counters.replace(counters);
     }
@@ -154,16 +156,17 @@ impl Endpoint {
     pub fn accept(
         self: &Rc<Self>,
         incoming: Incoming,
-        config: ServerConfig,
+        settings: Settings,
         traffic: Arc<PerWorker<Traffic>>,
     ) -> Result<Rc<Connection>, ConnectionError> {
         let mut response = Vec::new();
-        let config = Some(Arc::new(config));
+        let congestion = Arc::<Congestion>::default();
+        let config = Some(Arc::new(settings.into_config(congestion.clone())));
         let accepted =
             self.state.borrow_mut().accept(incoming, Instant::now(), &mut response, config);
         match accepted {
             Ok((handle, state)) => {
-                let connection = Connection::new(self.clone(), handle, state, traffic);
+                let connection = Connection::new(self.clone(), handle, state, congestion, traffic);
                 self.connections.borrow_mut().insert(handle, Rc::downgrade(&connection));
                 Ok(connection)
             }
@@ -176,7 +179,7 @@ impl Endpoint {
         }
     }
 
-    /// Asks the client to prove its address first. No state is kept meanwhile.
+    /// Sends a Retry packet to validate the client's address. No state is kept meanwhile.
     pub fn retry(&self, incoming: Incoming) {
         let mut response = Vec::new();
         let retried = self.state.borrow_mut().retry(incoming, &mut response);
@@ -193,7 +196,7 @@ impl Endpoint {
         self.send(&transmit, &response);
     }
 
-    /// Returns the number of connections, including those that are closed but not yet forgotten.
+    /// Returns the number of connections, including those that are closed but not yet drained.
     pub fn connection_count(&self) -> usize {
         self.connections.borrow().len()
     }
@@ -249,9 +252,9 @@ impl Endpoint {
     }
 }
 
-impl From<Settings> for ServerConfig {
-    fn from(settings: Settings) -> Self {
-        let Settings { tls, max_streams, stream_window, idle_timeout, sends_tokens } = settings;
+impl Settings {
+    fn into_config(self, congestion: Arc<Congestion>) -> ServerConfig {
+        let Self { tls, max_streams, stream_window, idle_timeout, sends_tokens } = self;
         let mut transport = TransportConfig::default();
         transport
             .max_concurrent_bidi_streams(max_streams.into())
@@ -260,8 +263,9 @@ impl From<Settings> for ServerConfig {
             // With room for every stream, an upload that stalls holds up no other.
             .receive_window(stream_window.saturating_mul(max_streams + 1).into())
             .max_idle_timeout(idle_timeout.try_into().ok())
+            .congestion_controller_factory(congestion)
             .datagram_receive_buffer_size(None);
-        let mut config = Self::new(tls, Arc::new(TokenKey));
+        let mut config = ServerConfig::new(tls, Arc::new(TokenKey));
         config.transport_config(Arc::new(transport));
         if sends_tokens {
             config.validation_token_config(tokens::for_next_connection());

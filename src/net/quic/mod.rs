@@ -4,6 +4,7 @@
 //! [`Connection`], so nothing is queued in between. A connection's task runs its timers and sends
 //! its packets, and the tasks of its streams read and write on the same thread.
 
+mod congestion;
 mod connection;
 mod endpoint;
 mod routing;

@@ -38,13 +38,13 @@ pub struct Path {
     pub local: IpAddr,
 }
 
-/// Receives the datagrams that other endpoints forward. They can find it until it is dropped.
+/// Receives the datagrams that other endpoints forward. Dropping it removes its route.
 pub struct Inbox {
     receiver: RegisteredFd,
     pub route: Arc<Route>,
 }
 
-/// The way to one endpoint, in this process or another.
+/// Sends datagrams to one endpoint's inbox, in this process or another.
 pub struct Route {
     pub key: RouteKey,
     /// The address of the endpoint's socket.
@@ -95,13 +95,13 @@ impl Inbox {
     /// Forwards `datagram` if it is for another endpoint. Returns `None` if it is not.
     pub fn forward(&self, path: Path, datagram: &[u8]) -> Option<io::Result<()>> {
         let id = destination_id(datagram)?;
-        if self.route.key.has_made(id) {
+        if self.route.key.has_issued(id) {
             return None;
         }
         let routes = ROUTES.load();
         let port = self.route.bound.port();
         let route =
-            routes.iter().find(|route| route.bound.port() == port && route.key.has_made(id))?;
+            routes.iter().find(|route| route.bound.port() == port && route.key.has_issued(id))?;
         let header = encode_path(path);
         match route.sender.send_vectored(&[IoSlice::new(&header), IoSlice::new(datagram)]) {
             Err(error) if has_gone(&error) => {
@@ -222,7 +222,7 @@ impl Path {
 }
 
 impl RouteKey {
-    fn has_made(self, id: &[u8]) -> bool {
+    fn has_issued(self, id: &[u8]) -> bool {
         id.split_first_chunk().is_some_and(|(&nonce, _)| self.id_for(nonce) == id)
     }
 
@@ -242,7 +242,7 @@ impl ConnectionIdGenerator for RouteKey {
     }
 
     fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
-        if self.has_made(id) { Ok(()) } else { Err(InvalidCid) }
+        if self.has_issued(id) { Ok(()) } else { Err(InvalidCid) }
     }
 
     fn cid_len(&self) -> usize {
@@ -283,7 +283,7 @@ mod tests {
         let long = [&[0xc0, 0, 0, 0, 1, 12][..], &id, b"payload"].concat();
         for datagram in [short, long] {
             let found = destination_id(&datagram).unwrap();
-            assert!(RouteKey([1; 16]).has_made(found) && !RouteKey([2; 16]).has_made(found));
+            assert!(RouteKey([1; 16]).has_issued(found) && !RouteKey([2; 16]).has_issued(found));
             assert_eq!(destination_id(&datagram[..12]), None);
         }
     }

@@ -26,7 +26,7 @@ pub struct SendStream {
     id: StreamId,
     /// What flow control has not let through yet.
     unsent: VecDeque<Bytes>,
-    last_write: u64,
+    write_sequence: u64,
     has_ended: bool,
 }
 
@@ -98,7 +98,7 @@ impl RecvStream {
     pub fn stop(&mut self, code: impl Into<u32>) {
         if self.end.is_none() {
             self.end = Some(Err(StreamClosed));
-            let mut state = self.connection.state_to_send();
+            let mut state = self.connection.state_and_wake_driver();
             // This fails only on a stream that has ended.
             let _ = state.quic.recv_stream(self.id).stop(code.into().into());
         }
@@ -113,7 +113,7 @@ impl Drop for RecvStream {
 
 impl SendStream {
     pub(super) fn new(connection: Rc<Connection>, id: StreamId) -> Self {
-        Self { connection, id, unsent: VecDeque::new(), last_write: 0, has_ended: false }
+        Self { connection, id, unsent: VecDeque::new(), write_sequence: 0, has_ended: false }
     }
 
     pub fn id(&self) -> u64 {
@@ -130,8 +130,8 @@ impl SendStream {
     }
 
     /// Returns a number that grows whenever the stream has written something.
-    pub fn last_write(&self) -> u64 {
-        self.last_write
+    pub fn write_sequence(&self) -> u64 {
+        self.write_sequence
     }
 
     /// Hands the queued data to the connection, as fast as flow control allows.
@@ -143,13 +143,13 @@ impl SendStream {
     /// Hands over as much of the queued data as flow control allows at present.
     pub fn try_flush(&mut self) -> Result<(), StreamClosed> {
         while !self.unsent.is_empty() {
-            let mut state = self.connection.state_to_send();
+            let mut state = self.connection.state_and_wake_driver();
             match state.quic.send_stream(self.id).write_chunks(self.unsent.make_contiguous()) {
                 Ok(written) => {
                     self.unsent.drain(..written.chunks);
                     self.connection.traffic.local().sent.add(written.bytes as u64);
                     state.writes += 1;
-                    self.last_write = state.writes;
+                    self.write_sequence = state.writes;
                 }
                 Err(WriteError::Blocked) => break,
                 Err(_) => return Err(StreamClosed),
@@ -164,7 +164,7 @@ impl SendStream {
         if state.closed.is_some() || state.quic.send_stream(self.id).stopped() != Ok(None) {
             return Poll::Ready(StreamClosed);
         }
-        state.writers.insert(self.id, (self.last_write, cx.waker().clone()));
+        state.writers.insert(self.id, (self.write_sequence, cx.waker().clone()));
         Poll::Pending
     }
 
@@ -172,13 +172,13 @@ impl SendStream {
     pub fn finish(&mut self) {
         self.has_ended = true;
         // This fails only on a stream that the client has stopped, which the connection resets.
-        let _ = self.connection.state_to_send().quic.send_stream(self.id).finish();
+        let _ = self.connection.state_and_wake_driver().quic.send_stream(self.id).finish();
     }
 
     /// Ends the stream without delivering the rest, unless it has ended.
     pub fn reset(&mut self, code: impl Into<u32>) {
         if !std::mem::replace(&mut self.has_ended, true) {
-            let mut state = self.connection.state_to_send();
+            let mut state = self.connection.state_and_wake_driver();
             // This fails only on a stream that has been reset.
             let _ = state.quic.send_stream(self.id).reset(code.into().into());
         }

@@ -1,4 +1,4 @@
-//! The tokens with which a client proves its address (RFC 9000, section 8.1). One comes in a Retry
+//! The tokens that validate a client's address (RFC 9000, section 8.1). One comes in a Retry
 //! packet, or on an earlier connection.
 
 use std::{
@@ -22,8 +22,8 @@ pub struct Secret([u8; 32]);
 /// Seals and opens tokens with the secret that is in use.
 pub struct TokenKey;
 
-/// The tokens from earlier connections that have been used. Each is accepted once, so that whoever
-/// has seen one cannot forge its address.
+/// The tokens from earlier connections that have been used. Each is accepted once, so a captured
+/// token cannot be replayed.
 #[derive(Default)]
 struct UsedTokens(Mutex<Used>);
 
@@ -78,7 +78,7 @@ impl TokenLog for UsedTokens {
 static SECRET: LazyLock<ArcSwap<Secret>> =
     LazyLock::new(|| ArcSwap::from_pointee(Secret(rand::random())));
 
-/// An address may pass to someone else, so a token proves little after this long.
+/// An address may pass to someone else, so a token expires after this long.
 const LIFETIME: Duration = Duration::from_hours(1);
 
 /// This many take about 2 MiB. A refused token only costs its client a round trip.

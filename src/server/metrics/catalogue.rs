@@ -55,7 +55,7 @@ catalogue! {
     HTTP3_CONNECTIONS: COUNTER "listener_http3_connections_total"
         "HTTP/3 connections established."
     QUIC_RETRIES: COUNTER "listener_quic_retries_total"
-        "Retry packets sent to make a QUIC client prove its address."
+        "Retry packets sent to validate a QUIC client's address."
     FLOWS: COUNTER "listener_flows_total"
         "UDP flows started."
     OPEN_FLOWS: GAUGE "listener_open_flows"

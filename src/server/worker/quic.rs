@@ -23,7 +23,7 @@ impl DrainingSockets {
     }
 
     /// Closes the sockets that would take traffic from a new one at `key`, with their connections.
-    pub async fn make_way_for(&mut self, key: &SocketKey) {
+    pub async fn close_overlapping(&mut self, key: &SocketKey) {
         let in_the_way: Vec<_> = self.0.extract_if(.., |(old, ..)| old.overlaps(key)).collect();
         for (.., task) in in_the_way {
             task.stop().await;

@@ -1,11 +1,13 @@
 //! Reads the frames of a client's stream as its bytes arrive, and writes the server's frames.
 
+use std::ops::RangeBounds;
+
 use bytes::{Buf, BufMut, Bytes};
 
 use super::ErrorCode;
 
-/// What a request's stream carries. The frames of a control stream are checked, and ask nothing of
-/// a server that neither pushes nor compresses with a dynamic table.
+/// What a request's stream carries. The frames of a control stream are validated and then
+/// discarded, because evenkeel neither pushes nor uses a dynamic table.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A part of a DATA frame. It is never empty.
@@ -42,6 +44,10 @@ pub struct FrameDecoder {
     current: Option<(Payload, u64)>,
     /// What has arrived of a frame's type and length, or of a payload that is needed whole.
     buffer: Vec<u8>,
+    /// The push ID in the client's last GOAWAY, which must not rise.
+    go_away_id: u64,
+    /// The push ID in the client's last `MAX_PUSH_ID`, which must not fall.
+    max_push_id: u64,
 }
 
 /// How far a stream has come.
@@ -60,7 +66,8 @@ enum Payload {
     Data,
     Headers,
     Settings,
-    PushId,
+    GoAway,
+    MaxPushId,
     Skipped,
 }
 
@@ -70,7 +77,14 @@ impl FrameDecoder {
             StreamKind::Request => Position::BeforeHead,
             StreamKind::Control => Position::BeforeSettings,
         };
-        Self { position, max_headers_size, current: None, buffer: Vec::new() }
+        Self {
+            position,
+            max_headers_size,
+            current: None,
+            buffer: Vec::new(),
+            go_away_id: u64::MAX,
+            max_push_id: 0,
+        }
     }
 
     /// Takes the next frame from the start of `input`. Returns `None` once that is used up. An
@@ -101,7 +115,8 @@ impl FrameDecoder {
             match payload {
                 Payload::Headers => return Ok(Some(Frame::Headers(whole))),
                 Payload::Settings => check_settings(&whole)?,
-                Payload::PushId => check_push_id(&whole)?,
+                Payload::GoAway => self.go_away_id = read_push_id(&whole, ..=self.go_away_id)?,
+                Payload::MaxPushId => self.max_push_id = read_push_id(&whole, self.max_push_id..)?,
                 Payload::Data | Payload::Skipped => {}
             }
         }
@@ -145,7 +160,8 @@ impl FrameDecoder {
             (AfterSettings, GOAWAY | MAX_PUSH_ID) if length > 8 => {
                 return Err(ErrorCode::FrameError);
             }
-            (AfterSettings, GOAWAY | MAX_PUSH_ID) => (Payload::PushId, AfterSettings),
+            (AfterSettings, GOAWAY) => (Payload::GoAway, AfterSettings),
+            (AfterSettings, MAX_PUSH_ID) => (Payload::MaxPushId, AfterSettings),
             // No push has been promised.
             (AfterSettings, CANCEL_PUSH) => return Err(ErrorCode::IdError),
             // This range has the other frames of HTTP/3, and those that only HTTP/2 has.
@@ -171,9 +187,10 @@ fn check_settings(mut payload: &[u8]) -> Result<(), ErrorCode> {
     Ok(())
 }
 
-fn check_push_id(mut payload: &[u8]) -> Result<(), ErrorCode> {
-    let is_one_number = read_varint(&mut payload).is_some() && payload.is_empty();
-    if is_one_number { Ok(()) } else { Err(ErrorCode::FrameError) }
+fn read_push_id(mut payload: &[u8], valid: impl RangeBounds<u64>) -> Result<u64, ErrorCode> {
+    let id =
+        read_varint(&mut payload).filter(|_| payload.is_empty()).ok_or(ErrorCode::FrameError)?;
+    if valid.contains(&id) { Ok(id) } else { Err(ErrorCode::IdError) }
 }
 
 impl From<u64> for StreamType {
@@ -312,6 +329,8 @@ mod tests {
             (Control, b"\x04\x04\x06\x00\x06\x00", ErrorCode::SettingsError),
             (Control, b"\x04\x01\x06", ErrorCode::FrameError),
             (Control, b"\x04\x7f\xff", ErrorCode::ExcessiveLoad),
+            (Control, b"\x04\x00\x07\x01\x01\x07\x01\x02", ErrorCode::IdError),
+            (Control, b"\x04\x00\x0d\x01\x02\x0d\x01\x01", ErrorCode::IdError),
             (Control, b"\x04\x00\x07\x02\x00\x00", ErrorCode::FrameError),
         ] {
             assert_eq!(read(kind, stream, 64), Err(code), "{stream:?}");

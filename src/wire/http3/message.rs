@@ -39,7 +39,8 @@ pub fn decode_request(section: &[u8], max_size: usize) -> Result<RequestHead, Fi
     } else {
         scheme.as_deref().is_some_and(is_scheme) && path.as_deref().is_some_and(is_target)
     };
-    if !is_complete || authority.as_deref().is_some_and(<[u8]>::is_empty) {
+    let host = authority.as_deref().or_else(|| headers.get(Header::Host));
+    if !is_complete || host.is_some_and(<[u8]>::is_empty) {
         return Err(FieldError::Malformed);
     }
     if let Some(authority) = &authority

@@ -34,6 +34,7 @@ pub enum ErrorCode {
     MessageError = 0x10e,
     QpackDecompressionFailed = 0x200,
     QpackEncoderStreamError = 0x201,
+    QpackDecoderStreamError = 0x202,
 }
 
 impl From<ErrorCode> for u32 {

@@ -1,9 +1,6 @@
 //! The handshake: TLS for each site, address validation and early data.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::sync::{Arc, Mutex, atomic::Ordering::SeqCst};
 
 use super::{
     Edge,
@@ -71,7 +68,7 @@ fn always_retry_costs_a_client_one_retry_and_its_next_connection_none() {
 }
 
 #[test]
-fn handshakes_that_never_prove_their_address_are_bounded_and_use_up_no_limit() {
+fn handshakes_that_never_validate_their_address_are_bounded_and_use_up_no_limit() {
     let upstream = HttpUpstream::named("a");
     let edge = Edge::with_workers(1, upstream.address, "http3 = true\nmax_connections = 1");
     let deaf = Relay::new(edge.front, |direction| direction == Direction::ToClient);
@@ -83,6 +80,27 @@ fn handshakes_that_never_prove_their_address_are_bounded_and_use_up_no_limit() {
         eventually("a client is told to retry", || edge.balancer.metric(RETRIES) > 0).await;
         assert_eq!(edge.open_connections(), 100);
         assert_eq!(edge.connect().await.get("/").await.text(), "a");
+    });
+}
+
+#[test]
+fn failed_handshakes_from_unvalidated_addresses_lead_to_a_retry_too() {
+    let upstream = HttpUpstream::named("a");
+    let edge = Edge::with_workers(1, upstream.address, "http3 = true\nheader_timeout = '1ms'");
+    let deaf = Relay::new(edge.front, |direction| direction == Direction::ToClient);
+    run(async {
+        let connector = edge.connector();
+        let (endpoint, _first) = connector.begin(deaf.address);
+        let begin = |_| endpoint.connect_with(connector.config.clone(), deaf.address, "localhost");
+        let mut attempts = Vec::new();
+        // Each batch has timed out before the next begins.
+        while edge.balancer.metric(RETRIES) == 0 {
+            assert!(attempts.len() < 2000, "no client has been told to retry");
+            let lost = deaf.lost();
+            attempts.extend((0..40).map(begin));
+            eventually("the server has answered", || deaf.lost() >= lost + 40).await;
+            eventually("the handshakes have failed", || edge.open_connections() == 0).await;
+        }
     });
 }
 
@@ -103,7 +121,7 @@ fn a_session_is_resumed_without_early_data_by_default() {
 }
 
 #[test]
-fn only_a_safe_request_from_a_proved_address_is_forwarded_as_early_data() {
+fn only_a_safe_request_from_a_validated_address_is_forwarded_as_early_data() {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let record = seen.clone();
     let upstream = HttpUpstream::scripted(move |request| {
@@ -114,9 +132,7 @@ fn only_a_safe_request_from_a_proved_address_is_forwarded_as_early_data() {
     let keys = "http3.early_data = true\nrequest_headers.set.x-early = '$early_data'";
     let edge = Edge::start(upstream.address, keys);
     // While the client hears nothing, the handshake cannot complete.
-    let is_deaf = Arc::new(AtomicBool::new(false));
-    let deaf = is_deaf.clone();
-    let relay = Relay::new(edge.front, move |to| to == Direction::ToClient && deaf.load(SeqCst));
+    let (relay, is_deaf) = Relay::switched(edge.front, Direction::ToClient);
     run(async {
         let mut connector = edge.connector();
         let first = connector.connect(relay.address).await.unwrap();

@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{SocketAddr, UdpSocket},
+    sync::atomic::Ordering::SeqCst,
 };
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use rustix::process::Signal;
 use super::{
     Edge,
     client::{Client, Connector, NO_ERROR, Stream, close_code, reply, request},
-    config,
+    config, eventually,
     requests::mirrored,
 };
 use crate::kit::{http2::run, *};
@@ -167,6 +168,40 @@ fn a_client_is_told_when_the_shutdown_timeout_ends_its_connection() {
         assert_eq!(close_code(&upload.client.quic).await, NO_ERROR);
     });
     assert!(edge.balancer.process.await_exit().success());
+}
+
+#[test]
+fn a_client_is_told_of_the_close_while_the_congestion_window_is_full() {
+    let upstream = HttpUpstream::scripted(|_| response(200, &"a".repeat(20 << 20)));
+    let mut edge = Edge::start(upstream.address, "http3 = true\n[shutdown]\ntimeout = '500ms'");
+    let (relay, is_mute) = Relay::switched(edge.front, Direction::ToServer);
+    run(async {
+        let client = edge.connector().connect(relay.address).await.unwrap();
+        let mut stream = client.ask(request("GET", "/"), b"").await;
+        assert_eq!(stream.recv_response().await.unwrap().status(), 200);
+        is_mute.store(true, SeqCst);
+        edge.balancer.process.signal(Signal::TERM);
+        assert_eq!(close_code(&client.quic).await, NO_ERROR);
+    });
+    assert!(edge.balancer.process.await_exit().success());
+}
+
+#[test]
+fn a_client_that_has_vanished_does_not_hold_up_a_shutdown() {
+    let upstream = HttpUpstream::named("a");
+    let keys =
+        "http3 = true\nwrite_timeout = '1h'\nidle_timeout = '1h'\n[shutdown]\ntimeout = '1h'";
+    let mut edge = Edge::start(upstream.address, keys);
+    let (relay, is_deaf) = Relay::switched(edge.front, Direction::ToClient);
+    run(async {
+        let client = edge.connector().connect(relay.address).await.unwrap();
+        client.get("/").await;
+        is_deaf.store(true, SeqCst);
+        let _unanswered = client.ask(request("GET", "/"), b"").await;
+        eventually("the request is served", || upstream.requests() == 2).await;
+        edge.balancer.process.signal(Signal::TERM);
+        assert!(edge.balancer.process.await_exit().success());
+    });
 }
 
 #[test]

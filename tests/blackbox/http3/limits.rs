@@ -126,10 +126,27 @@ fn a_stalled_head_upload_or_download_ends_only_its_own_stream() {
 }
 
 #[test]
+fn a_download_that_makes_progress_outlasts_write_timeout_after_goaway() {
+    let upstream = HttpUpstream::scripted(|_| response(200, noise(100_000)));
+    let edge =
+        Edge::start(upstream.address, "http3 = true\nmax_requests = 1\nwrite_timeout = '2s'");
+    // The response fits in the send buffer, and takes 4 s over this path.
+    let relay = Relay::new(edge.front, |direction| {
+        if direction == Direction::ToClient {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        false
+    });
+    run(async {
+        let client = edge.connector().connect(relay.address).await.unwrap();
+        assert!(client.get("/").await.body == noise(100_000));
+    });
+}
+
+#[test]
 fn a_silent_client_keeps_its_connection_while_it_waits_for_a_slow_upstream() {
     let (upstream, release) = HttpUpstream::gated(response(200, "late"));
-    let edge =
-        Edge::start(upstream.address, "http3 = true\nidle_timeout = '2s'\nresponse_timeout = '1m'");
+    let edge = Edge::start(upstream.address, "http3 = true\nresponse_timeout = '1m'");
     run(async {
         let mut connector = edge.connector();
         let mut transport = quinn::TransportConfig::default();

@@ -201,6 +201,10 @@ fn a_malformed_request_gets_400_and_reaches_no_upstream_while_its_connection_goe
             with_length(b'x', b""),
             with_length(b'3', b"\x00\x02ab"),
             with_length(b'1', b"\x00\x02ab"),
+            with_length(b'0', b"\x00\x02ab"),
+            // The first has `:path` in its trailers, and the second has an empty `host` alone.
+            with_length(b'2', b"\x00\x02ab\x01\x03\0\0\xc1"),
+            b"\x01\x0b\0\0\xd1\xd7\xc1\x24host\0".to_vec(),
         ] {
             let answer = raw_exchange(&quic, &malformed).await.unwrap();
             assert!(answer.contains("400 Bad Request"), "{malformed:?}: {answer}");
@@ -227,12 +231,14 @@ fn a_protocol_error_closes_the_connection_with_the_code_of_the_rfc() {
             assert!(raw_exchange(&quic, &stream).await.is_err());
             assert_eq!(close_code(&quic).await, code, "{stream:?}");
         }
-        // These are a push stream, a control stream that ends, one without SETTINGS, and a table.
+        // These are a push stream, a control stream that ends, one without SETTINGS, and two QPACK
+        // instructions that need a dynamic table.
         for (stream, code) in [
             (&b"\x01"[..], 0x103),
             (b"\x00\x04\x00", 0x104),
             (b"\x00\x07\x01\x00", 0x10a),
             (b"\x02\x3f\x01", 0x201),
+            (b"\x03\x7f\x80\x01\x40\x80", 0x202),
         ] {
             let quic = edge.connector().raw(edge.front).await;
             quic.open_uni().await.unwrap().write_all(stream).await.unwrap();

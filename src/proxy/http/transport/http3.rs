@@ -43,8 +43,8 @@ pub struct Sender {
     pub stream: SendStream,
     body: Body,
     has_queued_all: bool,
-    /// What the stream's `last_write` was when progress was last taken.
-    last_write: u64,
+    /// What the stream's `write_sequence` was when progress was last taken.
+    write_sequence: u64,
     pub body_bytes_read: u64,
 }
 
@@ -105,6 +105,20 @@ impl FrameReader {
             Err(FieldError::Malformed) => self.stream.stop(ErrorCode::MessageError),
         }
         decoded
+    }
+
+    /// Returns whether the frame that has been peeked, if any, is valid after the end of a body.
+    pub fn may_end_body(&mut self) -> bool {
+        let section = match &self.peeked {
+            Some(Ok(Some(http3::Frame::Data(_)))) => {
+                self.stream.stop(ErrorCode::MessageError);
+                return false;
+            }
+            Some(Ok(Some(http3::Frame::Headers(section)))) => Some(section.clone()),
+            Some(Ok(Some(http3::Frame::OversizedHeaders))) => None,
+            _ => return true,
+        };
+        self.decode_section(section.as_deref(), http3::decode_trailers).is_ok()
     }
 
     /// Returns the body that follows the head. `length` is the request's `Content-Length`.
@@ -170,10 +184,8 @@ impl Receiver {
                     let remaining = remaining.checked_sub(data.len() as u64);
                     self.remaining = Some(remaining.ok_or_else(|| self.refuse_length())?);
                 }
-                // An upstream would take the stated length for a whole request.
-                let is_data_next =
-                    matches!(self.frames.peeked, Some(Ok(Some(http3::Frame::Data(_)))));
-                if self.remaining == Some(0) && is_data_next {
+                // This fails before the last bytes, or the upstream would see a complete request.
+                if self.remaining == Some(0) && !self.frames.may_end_body() {
                     return Err(self.refuse_length());
                 }
                 return Ok(Some(Frame::Data(data)));
@@ -209,7 +221,7 @@ impl Sender {
             stream,
             body: Body::default(),
             has_queued_all: false,
-            last_write: 0,
+            write_sequence: 0,
             body_bytes_read: 0,
         }
     }
@@ -252,8 +264,8 @@ impl Sender {
 
     /// Returns whether anything has been written since the last call.
     pub fn take_progress(&mut self) -> bool {
-        let last_write = self.stream.last_write();
-        std::mem::replace(&mut self.last_write, last_write) != last_write
+        let write_sequence = self.stream.write_sequence();
+        std::mem::replace(&mut self.write_sequence, write_sequence) != write_sequence
     }
 }
 

@@ -32,31 +32,36 @@ use crate::{
 pub struct Accepted {
     pub quic: Rc<quic::Connection>,
     pub addresses: AddressPair,
-    /// Set if only the handshake will prove the client's address.
+    /// Set if only the handshake will validate the client's address.
     pub unvalidated: Option<UnvalidatedSlot>,
     pub open: OpenConnection,
     pub listener: Rc<LiveListener>,
     pub worker: Rc<WorkerState>,
 }
 
-/// Counts a handshake with an unproved address until it is dropped.
+/// Counts a connection with an unvalidated address until it is dropped.
 pub struct UnvalidatedSlot(Rc<Cell<usize>>);
 
-pub async fn serve(accepted: Accepted) {
+pub async fn serve(mut accepted: Accepted) {
     let quic = accepted.quic.clone();
-    let code = serve_requests(accepted).await;
+    // After a failed handshake, the slot is held for as long as the connection's memory is.
+    let mut unvalidated = accepted.unvalidated.take();
+    let code = serve_requests(accepted, &mut unvalidated).await;
     quic.close(code.unwrap_or(ErrorCode::NoError));
     quic.linger().await;
 }
 
 /// Returns the code to close the connection with, if there is a particular one.
-async fn serve_requests(accepted: Accepted) -> Option<ErrorCode> {
-    let Accepted { quic, addresses, unvalidated, open: _open, listener: live, worker } = accepted;
+async fn serve_requests(
+    accepted: Accepted,
+    unvalidated: &mut Option<UnvalidatedSlot>,
+) -> Option<ErrorCode> {
+    let Accepted { quic, addresses, open: _open, listener: live, worker, .. } = accepted;
     let deadline = Instant::now() + live.get().config.header_timeout();
-    // A forged address must neither use up the limits of its owner, nor pass for an allowed one.
-    // So admission and early data both wait for the proof.
-    if let Some(_slot) = unvalidated {
+    // Limits, `allow` and early data wait for address validation, because the source may be forged.
+    if unvalidated.is_some() {
         handshake(&quic, &live, deadline, quic::Connection::is_established).await?;
+        *unvalidated = None;
     }
     let Some((_slot, mut session, rejection)) = accept::admit_quic(&live.get(), addresses) else {
         return Some(ErrorCode::ExcessiveLoad);
@@ -78,23 +83,25 @@ async fn serve_requests(accepted: Accepted) -> Option<ErrorCode> {
         handshake_deadline: deadline,
         next_stream: 0,
         go_away: GoAway::NotSent,
-        delivered: None,
+        all_acked_at: None,
+        acked: (0, Instant::now()),
+        client_idle_timeout: quic.client_idle_timeout().unwrap_or(Duration::MAX),
         last_ping: Instant::now(),
         timer: Timer::default(),
     };
     live.drive(|cx| quic.poll_drive(cx, |cx| connection.poll(cx))).await.ok()
 }
 
-/// Drives the handshake until `is_far_enough`. Returns `None` if it fails first.
+/// Drives the handshake until `is_done`. Returns `None` if it fails first.
 async fn handshake(
     quic: &quic::Connection,
     live: &LiveListener,
     deadline: Instant,
-    is_far_enough: fn(&quic::Connection) -> bool,
+    is_done: fn(&quic::Connection) -> bool,
 ) -> Option<()> {
     let timer = Timer::default();
     let poll = |cx: &mut Context<'_>| {
-        if is_far_enough(quic) {
+        if is_done(quic) {
             return Poll::Ready(Some(()));
         }
         let grace_end = live.closing_since().map(|since| since + CLOSING_GRACE);
@@ -127,8 +134,11 @@ struct Connection<'a> {
     /// The ID of the stream that the next request will have.
     next_stream: u64,
     go_away: GoAway,
-    /// Since when the client has had all of every response.
-    delivered: Option<Instant>,
+    /// When the client acknowledged the last response. It is `None` while one is outstanding.
+    all_acked_at: Option<Instant>,
+    /// How many bytes the client has acknowledged, and when that number last rose.
+    acked: (u64, Instant),
+    client_idle_timeout: Duration,
     last_ping: Instant,
     timer: Timer,
 }
@@ -238,16 +248,23 @@ impl Connection<'_> {
     /// Returns when a connection that has sent GOAWAY is closed.
     fn close_deadline(&mut self, config: &config::Listener, now: Instant) -> Option<Instant> {
         // The control stream is never finished.
-        let is_delivered = self.quic.unfinished_streams() <= 1;
-        self.delivered = is_delivered.then(|| self.delivered.unwrap_or(now));
+        let is_all_acked = self.quic.unfinished_streams() <= 1;
+        self.all_acked_at = is_all_acked.then(|| self.all_acked_at.unwrap_or(now));
+        if self.acked.0 < self.quic.acked_bytes() {
+            self.acked = (self.quic.acked_bytes(), now);
+        }
         let (GoAway::Announced(sent) | GoAway::Final(sent)) = self.go_away else { return None };
         if self.streams.is_busy() {
             return None;
         }
-        // A client may drop what it has received but not read when the connection closes.
-        let responses_end = match self.delivered {
-            Some(delivered) => delivered + CLOSING_GRACE,
-            None => self.streams.last_ended() + config.write_timeout(),
+        let last_progress = self.acked.1.max(self.streams.last_ended());
+        let responses_end = match self.all_acked_at {
+            // A client may drop what it has received but not read when the connection closes.
+            Some(all_acked_at) => all_acked_at + CLOSING_GRACE,
+            None if self.client.listener.closing_since().is_some() => {
+                last_progress + config.write_timeout().min(MAX_SILENCE_WHILE_CLOSING)
+            }
+            None => last_progress + config.write_timeout(),
         };
         Some(responses_end.max(sent + CLOSING_GRACE))
     }
@@ -259,7 +276,8 @@ impl Connection<'_> {
             self.last_ping = now;
             return now + config.idle_timeout().max(config.keep_alive_timeout());
         }
-        let interval = MAX_PING_INTERVAL.min(config.idle_timeout() / 2).max(MIN_PING_INTERVAL);
+        let idle_timeout = config.idle_timeout().min(self.client_idle_timeout);
+        let interval = (idle_timeout / 2).clamp(MIN_PING_INTERVAL, MAX_PING_INTERVAL);
         if self.last_ping + interval <= now {
             self.quic.ping();
             self.last_ping = now;
@@ -290,5 +308,9 @@ const LAST_STREAM_ID: u64 = (1 << 62) - STREAM_ID_STEP;
 /// Browsers and NAT devices give up on a silent connection after 30 s.
 const MAX_PING_INTERVAL: Duration = Duration::from_secs(10);
 
-/// QUIC's idle timeout is always more than twice this.
-const MIN_PING_INTERVAL: Duration = Duration::from_secs(1);
+/// This bounds the packets that a very short idle timeout can cause.
+const MIN_PING_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A closing listener waits this long for a client that acknowledges nothing. Otherwise one client
+/// that has vanished would make every shutdown take its whole timeout.
+const MAX_SILENCE_WHILE_CLOSING: Duration = Duration::from_secs(5);

@@ -22,6 +22,14 @@ pub struct ControlStreams {
     control: Option<FrameReader>,
     encoder: Option<RecvStream>,
     decoder: Option<RecvStream>,
+    decoder_instructions: DecoderInstructions,
+}
+
+/// The position in the client's QPACK decoder stream.
+#[derive(Default)]
+struct DecoderInstructions {
+    /// Whether the next byte continues a stream ID.
+    is_in_integer: bool,
 }
 
 impl ControlStreams {
@@ -29,7 +37,14 @@ impl ControlStreams {
     pub fn open(quic: &Rc<quic::Connection>, max_header_size: usize) -> Option<Self> {
         let mut own = quic.open_unidirectional()?;
         own.queue(http3::control_preface(max_header_size));
-        Some(Self { own, untyped: Vec::new(), control: None, encoder: None, decoder: None })
+        Some(Self {
+            own,
+            untyped: Vec::new(),
+            control: None,
+            encoder: None,
+            decoder: None,
+            decoder_instructions: DecoderInstructions::default(),
+        })
     }
 
     pub fn add(&mut self, stream: RecvStream) {
@@ -50,7 +65,7 @@ impl ControlStreams {
     }
 
     fn poll_all(&mut self, cx: &mut Context<'_>) -> Result<(), ErrorCode> {
-        // A failure shows again as a stopped stream.
+        // `poll_stopped` reports an error of this write below.
         let _ = self.own.try_flush();
         for (mut stream, mut start) in std::mem::take(&mut self.untyped) {
             match poll_type(&mut stream, &mut start, cx) {
@@ -67,8 +82,9 @@ impl ControlStreams {
         while let Some(instructions) = read_critical(self.encoder.as_mut(), cx)? {
             check_encoder_instructions(&instructions)?;
         }
-        // The client's decoder can only cancel streams, which matters to a dynamic table alone.
-        while read_critical(self.decoder.as_mut(), cx)?.is_some() {}
+        while let Some(instructions) = read_critical(self.decoder.as_mut(), cx)? {
+            self.decoder_instructions.check(&instructions)?;
+        }
         Ok(())
     }
 
@@ -87,7 +103,10 @@ impl ControlStreams {
                 check_encoder_instructions(&rest)?;
                 self.encoder = Some(stream);
             }
-            StreamType::QpackDecoder if self.decoder.is_none() => self.decoder = Some(stream),
+            StreamType::QpackDecoder if self.decoder.is_none() => {
+                self.decoder_instructions.check(&rest)?;
+                self.decoder = Some(stream);
+            }
             StreamType::Unknown => stream.stop(ErrorCode::StreamCreationError),
             _ => return Err(ErrorCode::StreamCreationError),
         }
@@ -128,6 +147,21 @@ fn read_critical(
 fn check_encoder_instructions(instructions: &[u8]) -> Result<(), ErrorCode> {
     let is_valid = instructions.iter().all(|&byte| byte == SET_CAPACITY_TO_ZERO);
     if is_valid { Ok(()) } else { Err(ErrorCode::QpackEncoderStreamError) }
+}
+
+impl DecoderInstructions {
+    /// Without a dynamic table, the only valid instruction is a Stream Cancellation.
+    fn check(&mut self, bytes: &[u8]) -> Result<(), ErrorCode> {
+        for &byte in bytes {
+            self.is_in_integer = match byte {
+                _ if self.is_in_integer => byte & 0x80 != 0,
+                0x40..0x7f => false,
+                0x7f => true,
+                _ => return Err(ErrorCode::QpackDecoderStreamError),
+            };
+        }
+        Ok(())
+    }
 }
 
 const SET_CAPACITY_TO_ZERO: u8 = 0x20;

@@ -15,7 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use quinn_proto::{Incoming, ServerConfig};
+use quinn_proto::Incoming;
 
 use self::connection::{Accepted, UnvalidatedSlot};
 use crate::{
@@ -86,7 +86,7 @@ struct Server {
     live: Rc<LiveListener>,
     worker: Rc<WorkerState>,
     connections: Rc<TaskGroup>,
-    /// How many handshakes are under way with clients that have not proved their address.
+    /// How many connections have an unvalidated address, including those whose handshake has failed.
     unvalidated: Rc<Cell<usize>>,
     /// The generation of the listener whose settings the endpoint has.
     configured: Weak<WorkerListener>,
@@ -132,9 +132,9 @@ impl Server {
             return;
         }
         self.configured = Rc::downgrade(listener);
-        // The endpoint itself uses these settings only before a handshake, so no client is named.
+        // There is no client yet, so the bound address is a placeholder.
         let addresses = AddressPair { client: self.endpoint.bound, listener: self.endpoint.bound };
-        self.endpoint.configure(quic_config(listener, addresses), listener.counters.clone());
+        self.endpoint.configure(quic_settings(listener, addresses), listener.counters.clone());
         let buffers = BufferSizes::for_listener(&listener.config).with_large_default();
         if let Err(capped) = buffers.apply(self.endpoint.socket()) {
             warn_throttled!(listener = %listener.name, "{capped}");
@@ -144,7 +144,7 @@ impl Server {
     fn handle_incoming(&self, incoming: Incoming, listener: &WorkerListener) {
         let endpoint = &self.endpoint;
         let peer = incoming.remote_address();
-        // A client that answers our Retry cannot take its token to another process's endpoint.
+        // A client that has answered our Retry is still accepted, because it cannot retry again.
         if self.live.closing_since().is_some() && incoming.may_retry() {
             return endpoint.refuse(incoming);
         }
@@ -168,8 +168,8 @@ impl Server {
         let local_ip = incoming.local_ip().unwrap_or(endpoint.bound.ip());
         let local = SocketAddr::new(local_ip, endpoint.bound.port());
         let addresses = AddressPair { client: peer, listener: local };
-        let config = quic_config(listener, addresses);
-        match endpoint.accept(incoming, config, listener.traffic.clone()) {
+        let settings = quic_settings(listener, addresses);
+        match endpoint.accept(incoming, settings, listener.traffic.clone()) {
             Ok(quic) => runtime::spawn(connection::serve(Accepted {
                 quic,
                 addresses,
@@ -190,7 +190,7 @@ impl Drop for Server {
 }
 
 /// Returns the settings for a connection between `addresses`.
-fn quic_config(listener: &WorkerListener, addresses: AddressPair) -> ServerConfig {
+fn quic_settings(listener: &WorkerListener, addresses: AddressPair) -> Settings {
     let config = &listener.config;
     let http3 = config.http3().copied().unwrap_or_default();
     // A TLS session must be `Send`, so it cannot refer to the worker's view of the listener.
@@ -204,17 +204,17 @@ fn quic_config(listener: &WorkerListener, addresses: AddressPair) -> ServerConfi
             WorkerListener::new(&shared).certificate_paths(connection, server_name, certificates)
         }),
     };
-    ServerConfig::from(Settings {
+    Settings {
         tls: Arc::new(tls),
         max_streams: config.max_streams(),
         stream_window: STREAM_WINDOW,
         // This ends only a connection whose client has gone. An idle one gets GOAWAY earlier.
         idle_timeout: config.idle_timeout().max(config.keep_alive_timeout()) + 2 * CLOSING_GRACE,
         sends_tokens: http3.early_data || http3.always_retry,
-    })
+    }
 }
 
-/// With this many handshakes from unproved addresses under way on a socket, each new client gets a
+/// With this many connections from unvalidated addresses on a socket, each new client gets a
 /// Retry packet first. Forged datagrams then cost neither memory nor a signature. HAProxy has the
 /// same default.
 const RETRY_THRESHOLD: usize = 100;

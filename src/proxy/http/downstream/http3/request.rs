@@ -97,6 +97,9 @@ async fn read_head(stream: &Stream, frames: &mut FrameReader) -> Result<RequestH
         })
         .await;
     }
+    if head.headers.content_length() == Ok(Some(0)) && !frames.may_end_body() {
+        return Err(NoRequest::Refused(StatusCode::BAD_REQUEST));
+    }
     Ok(head)
 }
 
@@ -141,7 +144,7 @@ impl Reply for Sender {
 
     fn send_interim(&mut self, head: &ResponseHead) {
         self.stream.queue(http3::encode_response(head, None, Instant::now()));
-        // A failure shows again as a cancellation.
+        // `poll_cancelled` reports an error of this write later.
         let _ = self.stream.try_flush();
     }
 }

@@ -172,7 +172,7 @@ fn a_client_is_told_when_the_shutdown_timeout_ends_its_connection() {
 
 #[test]
 fn a_client_is_told_of_the_close_while_the_congestion_window_is_full() {
-    let upstream = HttpUpstream::scripted(|_| response(200, &"a".repeat(20 << 20)));
+    let upstream = HttpUpstream::scripted(|_| response(200, vec![0; 20 << 20]));
     let mut edge = Edge::start(upstream.address, "http3 = true\n[shutdown]\ntimeout = '500ms'");
     let (relay, is_mute) = Relay::switched(edge.front, Direction::ToServer);
     run(async {

@@ -212,7 +212,9 @@ fn replicas_on_one_state_directory_answer_for_each_other_and_share_one_certifica
     // Only this one gets pebble's requests, and it orders nothing itself.
     let _answering = pebble.start_balancer(&(pebble.issuer() + &redirecting_listener(pebble.http)));
     let replicas = fronts.map(|front| pebble.start_balancer(&replica(front)));
-    replicas.iter().for_each(|replica| await_state(replica, "valid"));
+    for replica in &replicas {
+        await_state(replica, "valid");
+    }
     let [first, second] = fronts.map(|front| certificate_at(&pebble.client, front, "a.test"));
     assert_eq!((first, pebble.issued()), (second, 1));
 }

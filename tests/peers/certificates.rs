@@ -87,7 +87,7 @@ fn a_key_serves_in_every_form_that_openssl_writes_with_or_without_a_passphrase()
 #[test]
 fn a_client_certificate_from_a_tutorial_is_accepted_and_a_weak_one_is_not() {
     let launch = launch_after(
-        r#"
+        r"
         openssl genrsa -out root.key 2048; openssl genrsa -out small.key 1024; openssl genrsa -out weak.key 1024
         openssl genpkey -algorithm rsa-pss -pkeyopt rsa_keygen_bits:2048 -out pss.key
         openssl genpkey -algorithm ec -pkeyopt ec_paramgen_curve:P-521 -out p521.key
@@ -98,7 +98,7 @@ fn a_client_certificate_from_a_tutorial_is_accepted_and_a_weak_one_is_not() {
         issue of-mail mail; issue of-v1 v1; cat v1.crt >> of-v1.crt
         echo basicConstraints=CA:TRUE > authority; issue ca root -extfile authority
         openssl x509 -in mail.crt -trustout -addreject clientAuth | cat - root.crt small.crt koblitz.crt > clients.crt
-    "#,
+    ",
     );
     let [strict, loose] = [free_address(), free_address()];
     let keys = "cert = 'site.crt', key = 'site.key', client_ca = 'clients.crt'";

@@ -84,7 +84,8 @@ async fn serve_requests(
         next_stream: 0,
         go_away: GoAway::NotSent,
         all_acked_at: None,
-        acked: (0, Instant::now()),
+        acked_bytes: 0,
+        last_ack: Instant::now(),
         client_idle_timeout: quic.client_idle_timeout().unwrap_or(Duration::MAX),
         last_ping: Instant::now(),
         timer: Timer::default(),
@@ -136,8 +137,9 @@ struct Connection<'a> {
     go_away: GoAway,
     /// When the client acknowledged the last response. It is `None` while one is outstanding.
     all_acked_at: Option<Instant>,
-    /// How many bytes the client has acknowledged, and when that number last rose.
-    acked: (u64, Instant),
+    acked_bytes: u64,
+    /// When `acked_bytes` last rose.
+    last_ack: Instant,
     client_idle_timeout: Duration,
     last_ping: Instant,
     timer: Timer,
@@ -205,7 +207,8 @@ impl Connection<'_> {
     /// Does what is due, and returns the next deadline. Returns `None` if it is time to close.
     fn handle_time(&mut self, config: &config::Listener, now: Instant) -> Option<Instant> {
         let handshake = (!self.quic.is_established()).then_some(self.handshake_deadline);
-        let close = self.close_deadline(config, now);
+        self.record_acks(now);
+        let close = self.close_deadline(config);
         let close = handshake.into_iter().chain(close).min();
         let go_away = self.advance_go_away(config, now);
         if close.is_some_and(|deadline| deadline <= now) {
@@ -245,19 +248,25 @@ impl Connection<'_> {
         (!self.streams.is_busy()).then(|| idle_since + self.client.idle_timeout(config))
     }
 
-    /// Returns when a connection that has sent GOAWAY is closed.
-    fn close_deadline(&mut self, config: &config::Listener, now: Instant) -> Option<Instant> {
+    /// Records what the client has acknowledged since the last poll.
+    fn record_acks(&mut self, now: Instant) {
         // The control stream is never finished.
         let is_all_acked = self.quic.unfinished_streams() <= 1;
         self.all_acked_at = is_all_acked.then(|| self.all_acked_at.unwrap_or(now));
-        if self.acked.0 < self.quic.acked_bytes() {
-            self.acked = (self.quic.acked_bytes(), now);
+        let acked_bytes = self.quic.acked_bytes();
+        if self.acked_bytes < acked_bytes {
+            self.acked_bytes = acked_bytes;
+            self.last_ack = now;
         }
+    }
+
+    /// Returns when a connection that has sent GOAWAY is closed.
+    fn close_deadline(&self, config: &config::Listener) -> Option<Instant> {
         let (GoAway::Announced(sent) | GoAway::Final(sent)) = self.go_away else { return None };
         if self.streams.is_busy() {
             return None;
         }
-        let last_progress = self.acked.1.max(self.streams.last_ended());
+        let last_progress = self.last_ack.max(self.streams.last_ended());
         let responses_end = match self.all_acked_at {
             // A client may drop what it has received but not read when the connection closes.
             Some(all_acked_at) => all_acked_at + CLOSING_GRACE,

@@ -3,15 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
-use tracing::level_filters::LevelFilter;
 
-use super::{
-    flag_parsers::{admin_address, examples, listener, parse},
-    log,
-};
+use super::flag_parsers::{admin_address, examples, listener, log_format, log_level, parse};
 use crate::{
     config::{
-        Admin, Config, ConfigDuration, Listen, ListenAddress, Listener, Protocol, UpstreamAddress,
+        self, Admin, Config, ConfigDuration, ErrorLog, ErrorLogFormat, Listen, ListenAddress,
+        Listener, Protocol, UpstreamAddress,
     },
     loader::{ConfigInput, Format},
 };
@@ -28,25 +25,22 @@ pub struct Args {
     pub command: Command,
 
     /// The lowest severity to log: error, warn, info or debug
-    #[arg(
-        long,
-        global = true,
-        env = "EVENKEEL_LOG_LEVEL",
-        default_value = "info",
-        value_name = "LEVEL"
-    )]
-    pub log_level: LevelFilter,
+    #[arg(long, global = true, env = "EVENKEEL_LOG_LEVEL", default_value = "info", value_name = "LEVEL", value_parser = log_level)]
+    log_level: config::LogLevel,
+    /// The format of the log: text, json or nginx
+    #[arg(long, global = true, env = "EVENKEEL_LOG_FORMAT", default_value = "text", value_name = "FORMAT", value_parser = log_format)]
+    log_format: ErrorLogFormat,
+}
 
-    /// The format of the log on stderr
-    #[arg(
-        long,
-        global = true,
-        env = "EVENKEEL_LOG_FORMAT",
-        default_value = "text",
-        value_name = "FORMAT",
-        ignore_case = true
-    )]
-    pub log_format: log::Format,
+impl Args {
+    /// Returns the settings for the log of the process.
+    pub fn log(&self) -> ErrorLog {
+        let destination = match &self.command {
+            Command::Run(run) => run.log_output.clone().unwrap_or_default(),
+            _ => ErrorLog::default(),
+        };
+        ErrorLog { level: Some(self.log_level), format: Some(self.log_format), ..destination }
+    }
 }
 
 #[derive(Subcommand)]
@@ -81,6 +75,9 @@ pub enum Command {
     /// Send traffic to a drained upstream again
     #[command(after_help = examples(&["evenkeel restore app-1 -c evenkeel.toml"]))]
     Restore(Upstream),
+    /// Show or change the level of a running balancer's error log
+    #[command(after_help = examples(&["evenkeel log-level debug", "evenkeel log-level --reset"]))]
+    LogLevel(LogLevel),
     /// Exit with 0 if a running balancer is ready, and with 1 otherwise; for container health
     /// checks and keepalived
     #[command(after_help = examples(&["evenkeel probe", "evenkeel probe --pool dns", "evenkeel probe --live --admin :9900"]))]
@@ -108,6 +105,28 @@ pub struct AdminTarget {
 
     #[command(flatten)]
     pub file: ConfigFile,
+}
+
+#[derive(clap::Args)]
+pub struct AdminToken {
+    /// A file with the admin token, which is needed over TCP but not over a Unix socket [default:
+    /// the one in the config]
+    #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct LogLevel {
+    /// The level to use until it is reset or the balancer restarts [default: show the level]
+    #[arg(value_parser = log_level)]
+    pub level: Option<config::LogLevel>,
+    /// Go back to the configured level
+    #[arg(long, conflicts_with = "level")]
+    pub reset: bool,
+    #[command(flatten)]
+    pub token: AdminToken,
+    #[command(flatten)]
+    pub target: AdminTarget,
 }
 
 #[derive(clap::Args)]
@@ -158,10 +177,8 @@ pub struct Upstream {
     #[arg(long, value_name = "NAME")]
     pub pool: Option<String>,
 
-    /// A file with the admin token, which is needed over TCP but not over a Unix socket [default:
-    /// the one in the config]
-    #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
-    pub token_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub token: AdminToken,
 
     #[command(flatten)]
     pub target: AdminTarget,
@@ -227,6 +244,9 @@ pub struct Run {
     /// Reload only on SIGHUP, and not when the file changes
     #[arg(long)]
     pub no_watch: bool,
+    /// Where the log goes: stderr, a file, or syslog:server=ADDRESS [default: stderr]
+    #[arg(long, env = "EVENKEEL_LOG_OUTPUT", value_name = "DESTINATION", value_parser = ErrorLog::for_destination)]
+    log_output: Option<ErrorLog>,
 
     #[arg(
         help = "Serve one listener without a config file, such as tcp://:5432 or http://127.0.0.1:8080"

@@ -58,7 +58,7 @@ async fn post_change(
         }
         None => format!("{path}?upstream={upstream}"),
     };
-    let body = client.post(&target, args.token_file.as_deref()).await?;
+    let body = client.post(&target, args.token.token_file.as_deref()).await?;
     Ok(client.parse(&body)?)
 }
 

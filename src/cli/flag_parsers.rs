@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, de::IntoDeserializer};
+use tracing::{Level, level_filters::LevelFilter};
 
-use crate::config::{Listen, ListenAddress, Protocol, UpstreamAddress};
+use crate::config::{ErrorLogFormat, Listen, ListenAddress, LogLevel, Protocol, UpstreamAddress};
 
 type ParseError = serde::de::value::Error;
 
@@ -43,4 +44,28 @@ pub fn local_address(address: &ListenAddress) -> UpstreamAddress {
         _ => Ipv4Addr::LOCALHOST.into(),
     };
     UpstreamAddress::Ip((ip, address.port()).into())
+}
+
+/// Parses one of nginx's levels, or one of tracing's, such as `trace` or `off`.
+pub fn log_level(text: &str) -> Result<LogLevel, &'static str> {
+    text.parse().or_else(|error| {
+        let filter: LevelFilter = text.parse().map_err(|_| error)?;
+        Ok(match filter.into_level() {
+            // Our own formats have no line at this level.
+            None => LogLevel::Emerg,
+            Some(Level::ERROR) => LogLevel::Error,
+            Some(Level::WARN) => LogLevel::Warn,
+            Some(Level::INFO) => LogLevel::Info,
+            Some(_) => LogLevel::Debug,
+        })
+    })
+}
+
+pub fn log_format(text: &str) -> Result<ErrorLogFormat, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "text" => Ok(ErrorLogFormat::Text),
+        "json" => Ok(ErrorLogFormat::Json),
+        "nginx" => Ok(ErrorLogFormat::Nginx),
+        _ => Err("expected text, json or nginx"),
+    }
 }

@@ -1,124 +1,150 @@
-//! The diagnostic log, which nginx calls the error log. Like an access log, it is written by its own
-//! thread, so a slow reader never blocks a worker.
+//! The log of the process, which nginx calls the error log. This opens its destinations, and turns
+//! tracing's events into its records.
+//!
+//! Each destination is written by its own thread, so a slow reader never blocks a worker.
 
 use std::{
+    fmt,
     io::{self, IsTerminal, Write},
     num::NonZeroUsize,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{
-    filter::Targets, fmt::writer::BoxMakeWriter, layer::SubscriberExt, util::SubscriberInitExt,
+use tracing::{
+    Event, Level, Metadata, Subscriber,
+    field::{Field, Visit},
+    level_filters::LevelFilter,
+    span,
 };
 
 use super::{error::Error, panic::log_panics};
 use crate::{
-    config::Style,
-    observe::{DROPPED_DIAGNOSTIC_LINES, LogSink, LogTarget},
+    config::{ErrorLog, ErrorLogFormat, LogLevel, Report, Style},
+    observe::{
+        DROPPED_DIAGNOSTIC_LINES, ErrorLogger, FAULT_TARGET, FieldValue, LogSink, LogSinkHandle,
+        LogTarget, Record, Severity, process_log, set_process_log,
+    },
 };
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
+/// Opens `logs`, and installs the global tracing subscriber and the panic hook.
+pub fn install(logs: &[ErrorLog]) {
+    // This fails only if there is a subscriber already, and nothing else installs one.
+    let _ = tracing::subscriber::set_global_default(ProcessLog);
+    configure(logs);
+    log_panics(flush);
 }
 
-pub struct Log {
-    format: Format,
-    /// `None` if the log thread could not be started. Each thread then writes to stderr itself.
-    lines: Option<Arc<Lines>>,
+/// Replaces the destinations of the log. One that cannot be opened is replaced by stderr.
+pub fn configure(logs: &[ErrorLog]) {
+    let mut open = process_log().to_vec();
+    let mut loggers = Vec::new();
+    let mut failures = Vec::new();
+    for log in logs {
+        let logger = open_logger(log, &open).or_else(|error| {
+            failures.push((target_of(log), error));
+            open_logger(&ErrorLog { path: None, syslog: None, ..log.clone() }, &open)
+        });
+        if let Ok(logger) = logger {
+            open.push(logger.clone());
+            loggers.push(logger);
+        }
+    }
+    set_process_log(loggers);
+    for (target, error) in failures {
+        tracing::error!("cannot open {target}, so the log goes to stderr: {error}");
+    }
 }
 
-/// Lets tracing write into the buffer of the log thread.
-struct Lines(LogSink);
+/// Reopens the log's files, for log rotation.
+pub fn reopen() {
+    for logger in process_log().iter() {
+        logger.sink.handle().reopen();
+    }
+}
 
-impl Log {
-    /// Installs the global tracing subscriber and the panic hook. Falls back to stderr if `target`
-    /// cannot be opened.
-    pub fn install(level: LevelFilter, format: Format, target: &LogTarget) -> Self {
+/// Returns whether a warning appears on stderr.
+pub fn shows_warnings_on_stderr() -> bool {
+    let warning = Severity::from(LogLevel::Warn);
+    stderr_logger().is_some_and(|logger| logger.accepts(warning))
+}
+
+/// Logs why a reload was rejected. In nginx's format, each problem is an `[emerg]` line.
+pub fn rejected_config(report: &Report) {
+    for logger in process_log().iter() {
+        let write = |message| {
+            let severity = LogLevel::Emerg.into();
+            logger.write(&Record { severity, message, fields: Vec::new(), nginx_text: None });
+        };
+        if logger.format() == ErrorLogFormat::Nginx {
+            report.nginx_messages().for_each(write);
+        } else {
+            write(format!(
+                "config rejected; the old one keeps serving\n{}",
+                report.render(Style::Plain)
+            ));
+        }
+    }
+}
+
+/// Logs the error that has ended the command, unless the caller prints it where the log goes.
+pub fn copy_final_error(error: &Error) {
+    let severity = LogLevel::Emerg.into();
+    let record =
+        Record { severity, message: error.to_string(), fields: Vec::new(), nginx_text: None };
+    for logger in process_log().iter().filter(|logger| !is_on_stderr(logger)) {
+        logger.write(&record);
+    }
+}
+
+/// Prints the error that has ended the command to stderr, after the lines that are queued for it.
+pub fn print_final_error(error: &Error) {
+    let message = match error {
+        Error::Config(report) => report.render(style()) + "\n",
+        error => format!("error: {error}\n"),
+    };
+    match stderr_logger() {
+        Some(logger) if logger.format() == ErrorLogFormat::Json => tracing::error!("{error}"),
+        Some(logger) => logger.sink.push(|buffer| buffer.extend(message.bytes())),
+        None => drop(io::stderr().write_all(message.as_bytes())),
+    }
+}
+
+/// Waits for the queued lines to be written, before the process exits.
+pub fn finish() {
+    flush(EXIT_FLUSH_TIMEOUT);
+}
+
+fn flush(timeout: Duration) {
+    let handles: Vec<_> = process_log().iter().map(|logger| logger.sink.handle()).collect();
+    LogSinkHandle::flush_all(&handles, Instant::now() + timeout);
+}
+
+/// Returns the logger for `log`. It shares the sink of one of `open` that has the same destination.
+fn open_logger(log: &ErrorLog, open: &[ErrorLogger]) -> io::Result<ErrorLogger> {
+    let target = target_of(log);
+    let style = if target == LogTarget::Stderr { style() } else { Style::Plain };
+    let sink = match open.iter().find(|other| target_of(&other.config) == target) {
+        Some(other) => other.sink.clone(),
         // All threads share one buffer, which keeps the lines in order.
-        let open = |target: &LogTarget| {
-            LogSink::open(target.clone(), NonZeroUsize::MIN, DROPPED_DIAGNOSTIC_LINES.clone())
-        };
-        let (sink, failure) = match open(target) {
-            Ok(sink) => (Some(sink), None),
-            Err(error) => (open(&LogTarget::Stderr).ok(), Some(error)),
-        };
-        let lines = sink.map(|sink| Arc::new(Lines(sink)));
-        let writer = match &lines {
-            Some(lines) => BoxMakeWriter::new(lines.clone()),
-            None => BoxMakeWriter::new(io::stderr),
-        };
-        let builder = tracing_subscriber::fmt()
-            .with_writer(writer)
-            .with_target(false)
-            .with_max_level(level)
-            .log_internal_errors(false);
-        // Dependencies are filtered out. They log single frames and packets, at any level and without a rate limit.
-        let ours = Targets::new().with_target("evenkeel", level);
-        match format {
-            Format::Text => builder
-                .with_ansi(matches!((style(), target), (Style::Coloured, LogTarget::Stderr)))
-                .finish()
-                .with(ours)
-                .init(),
-            Format::Json => builder
-                .json()
-                .flatten_event(true)
-                .with_current_span(false)
-                .with_span_list(false)
-                .finish()
-                .with(ours)
-                .init(),
+        None => {
+            Arc::new(LogSink::open(target, NonZeroUsize::MIN, DROPPED_DIAGNOSTIC_LINES.clone())?)
         }
-        if let Some(lines) = &lines {
-            log_panics(lines.0.handle());
-        }
-        if let (Some(error), LogTarget::File(path)) = (failure, target) {
-            tracing::warn!("cannot open {}, so the log goes to stderr: {error}", path.display());
-        }
-        Self { format, lines }
-    }
-
-    /// Reopens the log file, for log rotation.
-    pub fn reopen(&self) {
-        if let Some(lines) = &self.lines {
-            lines.0.reopen();
-        }
-    }
-
-    /// Prints the error that ended the command, if any, and flushes the log.
-    pub fn finish(self, error: Option<&Error>) {
-        let message = match error {
-            None => String::new(),
-            Some(error) if self.format == Format::Json => {
-                tracing::error!("{error}");
-                String::new()
-            }
-            Some(Error::Config(report)) => report.render(style()) + "\n",
-            Some(error) => format!("error: {error}\n"),
-        };
-        let Some(lines) = &self.lines else {
-            let _ = io::stderr().write_all(message.as_bytes());
-            return;
-        };
-        lines.0.push(|buffer| buffer.extend(message.bytes()));
-        lines.0.handle().flush(Instant::now() + EXIT_FLUSH_TIMEOUT);
-    }
+    };
+    Ok(ErrorLogger { sink, config: log.clone(), style })
 }
 
-/// tracing writes each line in one call, so lines from different threads never interleave.
-impl Write for &Lines {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.0.push(|buffer| buffer.extend_from_slice(line));
-        Ok(line.len())
-    }
+fn target_of(log: &ErrorLog) -> LogTarget {
+    LogTarget::of_error_log(log, Path::new(""))
+}
 
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+fn stderr_logger() -> Option<ErrorLogger> {
+    process_log().iter().find(|logger| is_on_stderr(logger)).cloned()
+}
+
+fn is_on_stderr(logger: &ErrorLogger) -> bool {
+    target_of(&logger.config) == LogTarget::Stderr
 }
 
 /// Colours are used only on a terminal, and only if `NO_COLOR` is not set.
@@ -126,6 +152,89 @@ fn style() -> Style {
     let wanted = io::stderr().is_terminal()
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     if wanted { Style::Coloured } else { Style::Plain }
+}
+
+/// The tracing subscriber that writes to the log of the process. It ignores spans.
+struct ProcessLog;
+
+impl Subscriber for ProcessLog {
+    /// Dependencies are left out. They log single frames and packets, at any level and without a
+    /// rate limit.
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event()
+            && metadata.target().starts_with("evenkeel")
+            && process_log().iter().any(|logger| logger.accepts(severity(metadata)))
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        let has_debug = process_log().iter().any(|logger| logger.accepts(Severity::DEBUG));
+        Some(if has_debug { LevelFilter::DEBUG } else { LevelFilter::INFO })
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut visitor = RecordVisitor(Record {
+            severity: severity(event.metadata()),
+            message: String::new(),
+            fields: Vec::new(),
+            nginx_text: None,
+        });
+        event.record(&mut visitor);
+        for logger in process_log().iter() {
+            logger.write(&visitor.0);
+        }
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}
+
+fn severity(metadata: &Metadata<'_>) -> Severity {
+    let native = *metadata.level();
+    let nginx = match native {
+        Level::ERROR => LogLevel::Crit,
+        Level::WARN if metadata.target() == FAULT_TARGET => LogLevel::Error,
+        Level::WARN => LogLevel::Warn,
+        Level::INFO => LogLevel::Notice,
+        _ => LogLevel::Debug,
+    };
+    Severity { native, nginx }
+}
+
+/// Copies the message and the fields of an event into a record.
+struct RecordVisitor(Record);
+
+impl Visit for RecordVisitor {
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        match field.name() {
+            "message" => self.0.message = format!("{value:?}"),
+            name => self.0.fields.push((name, FieldValue::Word(format!("{value:?}")))),
+        }
+    }
+
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.fields.push((field.name(), FieldValue::Text(value.to_owned())));
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.0.fields.push((field.name(), FieldValue::Scalar(value.into())));
+    }
+
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.0.fields.push((field.name(), FieldValue::Scalar(value.into())));
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.0.fields.push((field.name(), FieldValue::Scalar(value.into())));
+    }
 }
 
 /// Bounds how long a stalled reader of the log can delay the exit.

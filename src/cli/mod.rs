@@ -1,5 +1,5 @@
 //! The command line, and everything else that belongs to the process and not to the library:
-//! signals, upgrades, the diagnostic log, resource limits, the user, and systemd.
+//! signals, upgrades, the error log, resource limits, the user, and systemd.
 //!
 //! `args.rs` declares the commands, and [`main`] dispatches them. When the binary is invoked as
 //! `nginx`, the `nginx/` module handles the command line instead.
@@ -16,6 +16,7 @@ mod flag_parsers;
 #[cfg(feature = "controller")]
 mod kubernetes;
 mod log;
+mod log_level;
 mod nginx;
 mod panic;
 mod pid_file;
@@ -40,9 +41,8 @@ use self::{
     args::{Args, Command},
     control_thread::on_control_thread,
     error::Error,
-    log::Log,
 };
-use crate::{config, observe::LogTarget, runtime::set_collector};
+use crate::{config, runtime::set_collector};
 
 /// Runs the command in the process's arguments, and returns its exit status.
 #[must_use]
@@ -55,7 +55,7 @@ pub fn main() -> ExitCode {
     let args = Args::parse();
     // This modifies the environment, so it must run before the first thread is started.
     let sockets = systemd::sockets();
-    let log = Log::install(args.log_level, args.log_format, &LogTarget::Stderr);
+    log::install(&[args.log()]);
     let outcome = match args.command {
         Command::Run(args) => on_control_thread(run::from_args(args, sockets))
             .inspect_err(|error| upgrade::report_failure(error)),
@@ -65,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Kubernetes(command) => command.run(),
         Command::Demo => on_control_thread(demo::run()),
         Command::Status(args) => on_control_thread(status::show(args)),
+        Command::LogLevel(args) => on_control_thread(log_level::run(args)),
         Command::Probe(args) => on_control_thread(probe::run(args)),
         Command::Drain(args) => on_control_thread(drain::drain(args)),
         Command::Restore(args) => on_control_thread(drain::restore(args)),
@@ -78,7 +79,11 @@ pub fn main() -> ExitCode {
         Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => None,
         outcome => outcome.err(),
     };
-    log.finish(error.as_ref());
+    if let Some(error) = &error {
+        log::copy_final_error(error);
+        log::print_final_error(error);
+    }
+    log::finish();
     if error.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 

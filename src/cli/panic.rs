@@ -9,16 +9,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::observe::{LogSinkHandle, Throttle};
+use crate::observe::Throttle;
 
-/// Installs the panic hook.
-pub fn log_panics(log: LogSinkHandle) {
+/// Installs the panic hook. `flush` waits for the log, for at most the time that it is given.
+pub fn log_panics(flush: fn(Duration)) {
     std::panic::set_hook(Box::new(move |panic| {
         let location = panic.location().map(ToString::to_string).unwrap_or_default();
         if let Some(suppressed) = admit(&location) {
             report(panic, &location, suppressed);
             // Flush now, because a second panic during unwinding would abort the process.
-            log.flush(Instant::now() + FLUSH_TIMEOUT);
+            flush(FLUSH_TIMEOUT);
         }
     }));
 }

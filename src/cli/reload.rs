@@ -2,9 +2,9 @@
 
 use tokio::{signal::unix::Signal, sync::mpsc};
 
-use super::{error::Error, signals};
+use super::{error::Error, log, signals};
 use crate::{
-    config::{PortPolicy, Report, Style},
+    config::{PortPolicy, Report},
     loader::{ConfigInput, ConfigSource, LoadResult, LoadedConfig, Watcher},
     runtime::{self, LONG_RESTART_DELAY, Task, restart_on_panic},
     server::Server,
@@ -102,6 +102,11 @@ impl Reloader {
                 match server.apply(loaded_config).await {
                     Ok(()) => {
                         self.running = digest;
+                        if let Some(logs @ [_, ..]) =
+                            source.translation().map(|nginx| &nginx.process.error_logs[..])
+                        {
+                            log::configure(logs);
+                        }
                         log_warnings(&source);
                         None
                     }
@@ -115,10 +120,7 @@ impl Reloader {
         if let Some(RejectedConfig { report, .. }) = &rejection
             && (trigger == Trigger::Sighup || rejection != self.rejected)
         {
-            tracing::error!(
-                "config rejected; the old one keeps serving\n{}",
-                report.render(Style::Plain)
-            );
+            log::rejected_config(report);
             server.state().record_rejected_config(report.to_string());
         }
         self.rejected = rejection;

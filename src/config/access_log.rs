@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::IntoDeserializer};
 
 use super::{
-    Condition, FilePath, Template, Variable, VariableName,
+    Condition, FilePath, Shorthand, Syslog, Template, Variable, VariableName,
     forms::FromShorthand,
     rules::{HasReferences, Reference},
 };
@@ -29,6 +29,11 @@ pub struct AccessLog {
     ///
     /// Default: stdout.
     pub path: Option<FilePath>,
+    /// Sends the lines to syslog instead of a file. It takes the server's address or a
+    /// [table](#syslog).
+    ///
+    /// Default: off.
+    pub syslog: Option<Shorthand<Syslog>>,
     /// A line is written only if this [condition](#conditions) is true.
     ///
     /// Default: always.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Bounded, Name, Status, Template, forms::FromShorthand, rate_limit::Rate};
+use super::{Bounded, LogLevel, Name, Status, Template, forms::FromShorthand, rate_limit::Rate};
 
 /// One `[limit.NAME]` table, which is like a `limit_req_zone` or `limit_conn_zone` in nginx.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -45,6 +45,10 @@ pub struct LimitParams {
     ///
     /// Default: `false`.
     pub dry_run: Option<bool>,
+    /// The [level](logs.md#levels) at which a refusal is logged. A delay is logged one level lower.
+    ///
+    /// Default: `"warn"`, or `"error"` in nginx's format.
+    pub log_level: Option<LogLevel>,
 }
 
 /// One entry of `limits`: the name of a limit, and the settings that it overrides.
@@ -73,12 +77,24 @@ pub struct LimitRef {
     ///
     /// Default: the limit's.
     pub dry_run: Option<bool>,
+    /// Overrides the limit's `log_level` here.
+    ///
+    /// Default: the limit's.
+    pub log_level: Option<LogLevel>,
 }
 
 impl LimitRef {
     /// Returns a use of the limit `name` that overrides nothing.
     pub fn new(name: Name) -> Self {
-        Self { name, burst: None, delay_after: None, concurrent: None, status: None, dry_run: None }
+        Self {
+            name,
+            burst: None,
+            delay_after: None,
+            concurrent: None,
+            status: None,
+            dry_run: None,
+            log_level: None,
+        }
     }
 
     /// Returns the settings of `limit`, with this entry's overrides applied.
@@ -90,6 +106,7 @@ impl LimitRef {
             concurrent: self.concurrent.or(defaults.concurrent),
             status: self.status.or(defaults.status),
             dry_run: self.dry_run.or(defaults.dry_run),
+            log_level: self.log_level.or(defaults.log_level),
         }
     }
 }

@@ -17,6 +17,7 @@ mod client_access;
 mod defaults;
 mod dns;
 mod dns_settings;
+mod error_log;
 mod fast_path;
 mod file_path;
 mod forms;
@@ -46,6 +47,7 @@ mod rule_block;
 mod rules;
 pub mod schema;
 mod site_table;
+mod syslog;
 mod tcp_keepalive;
 mod template;
 mod tls;
@@ -62,6 +64,7 @@ pub use cache::CacheZone;
 pub use defaults::{Defaults, nginx_default_rules};
 pub use dns::{DomainName, RecordType, ResponseCode, Zone};
 pub use dns_settings::{AnswerCache, ClientSubnet, DnsTransport, FixedAnswer, ListenerName};
+pub use error_log::{ErrorLog, ErrorLogFormat, Label, LogLevel};
 pub use fast_path::{FastPath, InterfaceName};
 pub use file_path::FilePath;
 pub use forms::{OneOrMany, OrFalse, OrderedMap, Shorthand};
@@ -101,6 +104,7 @@ pub use rules::{
     Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl, UpstreamUpgrade, enabled,
 };
 pub use site_table::SiteTable;
+pub use syslog::{Syslog, SyslogServer};
 pub use tcp_keepalive::TcpKeepalive;
 pub use template::{
     Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, UnreservedBuiltin,

@@ -76,6 +76,14 @@ impl Report {
         })
     }
 
+    /// Yields each problem as nginx words it: the message, and then its file and line.
+    pub fn nginx_messages(&self) -> impl Iterator<Item = String> {
+        self.messages().map(|(file, line, message)| match line {
+            Some(line) => format!("{message} in {file}:{line}"),
+            None => format!("{message} in {file}"),
+        })
+    }
+
     /// Replaces `from` with `to` in every message.
     pub fn replace(mut self, from: &str, to: &str) -> Self {
         for diagnostic in &mut self.diagnostics {

@@ -206,6 +206,30 @@ impl Route {
         }
     }
 
+    /// Returns what logs call the route: its label, or else the methods, the host and the path that
+    /// it matches, with the path as a `location` of nginx has it. Returns `None` if it has none of
+    /// these.
+    pub fn display_name(&self) -> Option<String> {
+        if let Some(label) = &self.rules.label {
+            return Some(label.0.to_string());
+        }
+        let methods = self.methods.as_ref().map(|methods| {
+            methods.iter().map(|method| method.0.as_str()).collect::<Vec<_>>().join(",")
+        });
+        let host = self.host.as_ref().and_then(|hosts| hosts.first()).map(ToString::to_string);
+        let zone =
+            self.zone.as_ref().and_then(|zones| zones.first()).map(|zone| zone.0.to_string());
+        let path = match (&self.name, &self.regex, self.prefix.as_ref().or(self.path.as_ref())) {
+            (Some(name), ..) => Some(format!("@{name}")),
+            (_, Some(regex), _) => Some(format!("~ {}", regex.as_str())),
+            (.., Some(path)) if self.exact => Some(format!("= {path}")),
+            (.., Some(path)) if self.r#final => Some(format!("^~ {path}")),
+            (.., path) => path.map(ToString::to_string),
+        };
+        let parts: Vec<_> = [methods, host, zone, path].into_iter().flatten().collect();
+        if parts.is_empty() { None } else { Some(parts.join(" ")) }
+    }
+
     /// Returns whether the route matches on methods, headers, a query's type or client, or a `when`
     /// condition.
     pub fn has_conditions(&self) -> bool {

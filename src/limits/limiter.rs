@@ -12,9 +12,9 @@ use http::StatusCode;
 
 use super::{RateTable, client_key};
 use crate::{
-    config::{Bounded, Limit, LimitParams, Name, Rate, Template},
-    observe::{DropReason, warn_throttled},
-    session::Session,
+    config::{Bounded, Limit, LimitParams, LogLevel, Name, Rate, Template},
+    observe::{DropReason, Severity},
+    session::{ErrorEntry, ErrorKind, Session},
 };
 
 /// The shared state of one `[limit.NAME]`, like a zone in nginx.
@@ -104,17 +104,16 @@ impl LimitGrants {
             let Some(key) = limiter.key(session) else { continue };
             let is_dry_run = limiter.params.dry_run == Some(true);
             if let Some(wait) = limiter.charge(key, now, &mut self.permits) {
+                if !wait.is_zero() {
+                    limiter.log_delay(session, wait);
+                }
                 if !is_dry_run {
                     delay = delay.max(wait);
                 }
                 charged.push((limiter, key));
                 continue;
             }
-            let limit = &limiter.name;
-            let client = session.connection.client.ip().to_canonical();
-            // The log line has this field only in a dry run.
-            let dry_run = is_dry_run.then_some(true);
-            warn_throttled!(%limit, %client, dry_run, "a client is over a limit");
+            limiter.log_refusal(session, key, now);
             if !is_dry_run {
                 for (limiter, key) in charged {
                     limiter.refund(key);
@@ -163,6 +162,46 @@ impl Limiter {
         if let Some((rate, table)) = &self.zone.rate {
             table.refund(key, rate.interval());
         }
+    }
+
+    fn log_refusal(&self, session: &Session, key: Key, now: Instant) {
+        let name = &self.name;
+        let (action, dry_run) = match self.params.dry_run {
+            Some(true) => ("a dry run would have refused", ", dry run,"),
+            _ => ("refused", ""),
+        };
+        let message = format_args!("{action} a client that is over the limit `{name}`");
+        let entry = ErrorEntry::new(ErrorKind::OverLimit, &message)
+            .severity(self.params.log_level.map_or(Severity::FAILURE, Severity::from));
+        let Some((rate, table)) = &self.zone.rate else {
+            let nginx = format_args!("limiting connections{dry_run} by zone \"{name}\"");
+            return session.log_error(entry.nginx(&nginx));
+        };
+        let dry_run = if dry_run.is_empty() { "," } else { dry_run };
+        let excess = table.backlog(key, now).div_duration_f64(rate.interval());
+        let nginx =
+            format_args!("limiting requests{dry_run} excess: {excess:.3} by zone \"{name}\"");
+        session.log_error(entry.nginx(&nginx));
+    }
+
+    fn log_delay(&self, session: &Session, delay: Duration) {
+        let Some((rate, _)) = &self.zone.rate else { return };
+        let name = &self.name;
+        let severity = match self.params.log_level {
+            Some(level) => level.lower().into(),
+            None => Severity { nginx: LogLevel::Warn, ..Severity::INFO },
+        };
+        let (action, dry_run) = match self.params.dry_run {
+            Some(true) => ("a dry run would have delayed", ", dry run"),
+            _ => ("delayed", ""),
+        };
+        let message = format_args!("{action} a client by {delay:.1?} for the limit `{name}`");
+        let excess = delay.div_duration_f64(rate.interval());
+        let nginx =
+            format_args!("delaying request{dry_run}, excess: {excess:.3}, by zone \"{name}\"");
+        session.log_error(
+            ErrorEntry::new(ErrorKind::Delayed, &message).severity(severity).nginx(&nginx),
+        );
     }
 
     fn rejection(&self) -> LimitExceeded {

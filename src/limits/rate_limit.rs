@@ -118,6 +118,13 @@ impl<S: BuildHasher + Default> RateTable<S> {
         Some(Duration::from_micros(backlog_after_charge(before)))
     }
 
+    pub fn backlog(&self, key: impl Hash, now: Instant) -> Duration {
+        let (entry, fingerprint) = self.entry(self.hasher.hash_one(key));
+        let stored = entry.load(Relaxed);
+        let time = if stored & !TIME_MASK == fingerprint { stored & TIME_MASK } else { 0 };
+        Duration::from_micros(time).saturating_sub(now.saturating_duration_since(self.epoch))
+    }
+
     /// Undoes a [`Self::charge`].
     pub fn refund(&self, key: impl Hash, cost: Duration) {
         let (entry, fingerprint) = self.entry(self.hasher.hash_one(key));

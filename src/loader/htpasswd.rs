@@ -103,6 +103,10 @@ impl Passwords {
         self.hashing.run(key, BlockingPool::Hashing.run(verify)).await
     }
 
+    pub fn has_user(&self, user: &[u8]) -> bool {
+        self.users.contains_key(user)
+    }
+
     /// Returns whether [`Self::verify`] has recently accepted these credentials.
     pub fn is_cached(&self, user: &[u8], password: &[u8]) -> bool {
         self.accepted().get(&digest(user, password)).is_some()

@@ -1,7 +1,7 @@
 //! Opens sockets to upstreams, and tells the upstream's failures apart from local ones.
 
 use std::{
-    io,
+    fmt, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::AsFd,
 };
@@ -14,7 +14,9 @@ use super::{
     transparent,
 };
 use crate::{
-    config::{Endpoint, SourceAddress, TcpKeepalive, UnixPath},
+    config::{Endpoint, Name, SourceAddress, TcpKeepalive, UnixPath},
+    observe::FailureReason,
+    session::{ErrorEntry, ErrorKind, NginxErrno, NginxMessage},
     sys,
 };
 
@@ -43,7 +45,46 @@ pub enum DialError {
 impl DialError {
     /// Returns whether the failure is local, and so must not count against the upstream's health.
     pub fn is_local(&self) -> bool {
-        matches!(self, Self::Local(_) | Self::Source(..) | Self::Transparent(..))
+        self.reason().is_none()
+    }
+
+    /// Returns how the upstream has failed, or `None` if the failure is local.
+    pub fn reason(&self) -> Option<FailureReason> {
+        match self {
+            Self::Local(_) | Self::Source(..) | Self::Transparent(..) => None,
+            Self::Refused => Some(FailureReason::ConnectionRefused),
+            Self::TimedOut => Some(FailureReason::ConnectTimeout),
+            Self::Tls(_) | Self::Http2(_) => Some(FailureReason::HandshakeFailed),
+            Self::Other(_) => Some(FailureReason::ConnectFailed),
+        }
+    }
+
+    /// Returns the error log's entry for this failure to reach `upstream`.
+    pub fn log_entry<'a>(&'a self, pool: &'a Name, upstream: &'a Endpoint) -> ErrorEntry<'a> {
+        let kind = self.reason().map_or(ErrorKind::Internal, ErrorKind::FailedAttempt);
+        ErrorEntry::new(kind, self).nginx(self).pool(pool).upstream(upstream)
+    }
+}
+
+impl NginxMessage for DialError {
+    fn fmt_as_nginx(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused => f.write_str("connect() failed (111: Connection refused)")?,
+            Self::TimedOut => f.write_str("upstream timed out (110: Connection timed out)")?,
+            Self::Other(error) => write!(f, "connect() failed ({})", NginxErrno(error))?,
+            Self::Local(error) => write!(f, "socket() failed ({})", NginxErrno(error))?,
+            Self::Source(ip, error) | Self::Transparent(ip, error) => {
+                write!(f, "bind({ip}) failed ({})", NginxErrno(error))?;
+            }
+            Self::Http2(_) => write!(f, "{self}")?,
+            Self::Tls(error) => {
+                return write!(
+                    f,
+                    "SSL_do_handshake() failed (SSL: {error}) while SSL handshaking to upstream"
+                );
+            }
+        }
+        f.write_str(" while connecting to upstream")
     }
 }
 

@@ -3,6 +3,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::config::ErrorLog;
+
 /// The settings that nginx takes from its command line.
 #[derive(Clone, Default)]
 pub struct Options {
@@ -14,6 +16,9 @@ pub struct Options {
     /// A glob pattern of files that are included as a `stream` block, if the config has no such
     /// block.
     pub stream_files: Option<String>,
+    /// The error log for a config that names none. Its format is also that of the logs which the
+    /// config does name. If this is `None`, `error_log` directives are not followed.
+    pub error_log: Option<ErrorLog>,
 }
 
 /// The file system, as far as `include` needs it.

@@ -99,6 +99,8 @@ impl Translator {
             entry.status = self.status(scope.span_of(&status_name), status);
         }
         entry.dry_run = scope.is_on(&format!("{}_dry_run", limit.name)).then_some(true);
+        let level = scope.value(&format!("{}_log_level", limit.name));
+        entry.log_level = level.and_then(|level| level.parse().ok());
         Some(entry)
     }
 }

@@ -37,13 +37,17 @@ impl Translator {
 
     fn access_log(&self, log: &Directive, context: TemplateContext<'_>) -> AccessLog {
         let path = log.arg(0);
-        if path.starts_with("syslog:") || path.contains('$') {
+        if path.contains('$') {
             let predicate = format!(
-                "cannot write to {}: syslog and paths with variables are not supported; log to /dev/stdout, and let a collector sort or forward the lines",
+                "cannot write to {}: a path with variables is not supported; log to /dev/stdout, and let a collector sort the lines",
                 quote(path)
             );
             self.error(log, predicate);
         }
+        let (path, syslog) = match path.strip_prefix("syslog:") {
+            Some(parameters) => (None, self.syslog(log, parameters)),
+            None => (self.parse(log.span, &self.relative_to_prefix(path)), None),
+        };
         let mut condition = None;
         for parameter in log.args.iter().skip(2) {
             match parameter.split_once('=') {
@@ -56,13 +60,7 @@ impl Translator {
             }
         }
         let (template, escape) = self.log_format(log, context);
-        AccessLog {
-            format: None,
-            template: Some(template),
-            escape,
-            path: self.parse(log.span, &self.relative_to_prefix(path)),
-            r#if: condition,
-        }
+        AccessLog { format: None, template: Some(template), escape, path, syslog, r#if: condition }
     }
 
     /// Returns the template of the format that `log` names, and the format's `escape=` unless that

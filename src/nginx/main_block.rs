@@ -10,15 +10,15 @@ use super::{
     syntax::Directive,
     translator::Translator,
 };
-use crate::config::{Bounded, Config, ConfigDuration, KeyPath};
+use crate::config::{Bounded, Config, ConfigDuration, ErrorLog, KeyPath};
 
 /// The settings that apply only when the binary is run as `nginx`.
 #[derive(Clone, Default)]
 pub struct ProcessSettings {
     pub is_daemon: bool,
     pub pid_file: Option<PathBuf>,
-    /// The error log's path, which may be `stderr`, and its level.
-    pub error_log: Option<(PathBuf, String)>,
+    /// The destinations of the process's log.
+    pub error_logs: Vec<ErrorLog>,
 }
 
 /// Translates a whole config into the translator's output, given its top-level directives.
@@ -29,7 +29,7 @@ pub fn translate(translator: &Translator, root: Vec<Directive>) -> ProcessSettin
     let process = ProcessSettings {
         is_daemon: !scope.is_off("daemon"),
         pid_file: scope.value("pid").map(|path| translator.relative_to_prefix(path).into()),
-        error_log: error_log(translator, &scope),
+        error_logs: translator.process_error_logs(&scope),
     };
 
     let Located { value: config, origin } = top_level_settings(translator, &scope);
@@ -73,25 +73,6 @@ fn top_level_settings(translator: &Translator, scope: &Scope<'_>) -> Located<Con
         config.value.shutdown.timeout = ConfigDuration(timeout.get());
     }
     config
-}
-
-/// Returns the path and the level of the first `error_log`.
-fn error_log(translator: &Translator, scope: &Scope<'_>) -> Option<(PathBuf, String)> {
-    let (log, others) = scope.own("error_log").split_first()?;
-    for other in others.iter().filter(|other| other.arg(0) != log.arg(0)) {
-        let first = translator.describe_line(log.span, other.span);
-        translator.warn(other, format!("has no effect: only the error log at {first} is written"));
-    }
-    let path = match log.arg(0) {
-        path if path.starts_with("syslog:") || path.starts_with("memory:") => {
-            translator.warn(log, "cannot write to syslog or to memory, so stderr is used");
-            "stderr".to_owned()
-        }
-        "stderr" => "stderr".to_owned(),
-        path => translator.relative_to_prefix(path),
-    };
-    let level = log.args.get(1).map_or("error", String::as_str);
-    Some((path.into(), level.to_owned()))
 }
 
 /// Makes a whole config of a fragment, such as a file from conf.d. A whole config is returned

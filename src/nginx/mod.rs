@@ -16,6 +16,7 @@ mod access;
 mod bandwidth;
 mod diagnostic;
 mod directives;
+mod error_log;
 mod geo;
 mod http;
 mod input;

@@ -277,6 +277,9 @@ impl Translator {
         if logs != no_access_log() {
             set!(rules.access_log = Some(logs), server.span_of("access_log"));
         }
+        self.error_log_setting(server, &mut rules);
+        rules.value.error_log.take_if(|logs| logs.is_empty());
+        self.label_setting(server, &mut rules);
         rules
     }
 

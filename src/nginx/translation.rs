@@ -50,8 +50,7 @@ pub fn translate(
     }
 
     let directory = path.parent().unwrap_or(Path::new("/"));
-    let prefix = options.prefix.as_deref().unwrap_or(directory);
-    let translator = Translator::new(directory, prefix, &sources, parsed.errors, parsed.warnings);
+    let translator = Translator::new(directory, options, &sources, parsed.errors, parsed.warnings);
     let process = main_block::translate(&translator, parsed.root);
     let Output { config, origins } = translator.output.take();
     let (errors, notices) = translator.into_diagnostics();

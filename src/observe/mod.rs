@@ -2,7 +2,10 @@
 
 mod busiest;
 mod counters;
+mod error_log;
+mod failure;
 mod histogram;
+mod host;
 mod listener;
 mod log;
 mod throttle;
@@ -11,8 +14,15 @@ pub use busiest::Busiest;
 pub use counters::{
     Counter, Gauge, PerWorker, RcodeCounters, StatusCounters, Traffic, set_worker_index,
 };
+#[cfg(feature = "cli")]
+pub use error_log::set_process_log;
+pub use error_log::{
+    ErrorLogger, FieldValue, Record, Severity, overridden_level, override_level, process_log,
+};
+pub use failure::FailureReason;
 pub use histogram::Histogram;
+pub use host::{hostname, local_time};
 pub use listener::{DropReason, ListenerCounters};
-pub use log::{DROPPED_DIAGNOSTIC_LINES, LogSink, LogSinkHandle, LogTarget, LogWriter};
-pub use throttle::Throttle;
+pub use log::{DROPPED_DIAGNOSTIC_LINES, LogSink, LogSinkHandle, LogTarget, LogWriter, syslog};
 pub(crate) use throttle::warn_throttled;
+pub use throttle::{FAULT_TARGET, Throttle};

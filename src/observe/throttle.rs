@@ -31,11 +31,14 @@ macro_rules! warn_throttled {
         use $crate::observe::Throttle;
         thread_local!(static THROTTLE: std::cell::RefCell<Throttle> = const { std::cell::RefCell::new(Throttle::NEW) });
         if let Some(suppressed) = THROTTLE.with_borrow_mut(|throttle| throttle.admit(std::time::Instant::now())) {
-            tracing::warn!(similar = (suppressed > 0).then_some(suppressed), $($line)+);
+            tracing::warn!(target: $crate::observe::FAULT_TARGET, similar = (suppressed > 0).then_some(suppressed), $($line)+);
         }
     }};
 }
 pub(crate) use warn_throttled;
+
+/// The tracing target of [`warn_throttled`]. In nginx's format, these warnings are errors.
+pub const FAULT_TARGET: &str = "evenkeel::fault";
 
 /// A lasting fault logs six lines a minute on each thread. A longer period would hide a new cause
 /// at the same call site for longer.

@@ -1,7 +1,9 @@
 //! The first steps of every client connection: connection limits, the PROXY header, `allow` and
 //! `deny`, and the TLS handshake.
 
-use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    ffi::OsStr, io, net::IpAddr, os::unix::ffi::OsStrExt, rc::Rc, sync::Arc, time::Duration,
+};
 
 use socket2::Socket;
 use tokio::{io::AsyncReadExt, time::Instant};
@@ -16,9 +18,9 @@ use crate::{
         dial::FirstBytes,
         stream::{self, Stream},
     },
-    observe::{DropReason, ListenerCounters, PerWorker, warn_throttled},
+    observe::{DropReason, ListenerCounters, PerWorker, Severity, warn_throttled},
     runtime::GroupMember,
-    session::{Connection, Session, SessionOutcome, TlsInfo},
+    session::{Connection, ErrorEntry, ErrorKind, Session, SessionOutcome, TlsInfo},
     tls::CertificatePaths,
     wire::{
         Parsed, client_hello,
@@ -110,7 +112,7 @@ pub async fn handshake(accepted: Accepted, live: &LiveListener) -> Option<Client
     let config = &listener.config;
     let is_unix = config.listen.is_unix_peer(peer);
     let peer = config.peer_address(peer);
-    let (connection_slot, rejection) = listener.connection_slot()?;
+    let (connection_slot, rejection) = listener.connection_slot(peer.ip())?;
     stream::set_keepalive(&socket, config.tcp_keepalive);
     let local = if is_unix {
         Some(UnixPath::AS_IP)
@@ -147,7 +149,7 @@ pub fn admit_quic(
     listener: &WorkerListener,
     addresses: AddressPair,
 ) -> Option<(ConnectionSlot, Connection, Option<Rejection>)> {
-    let (connection_slot, rejection) = listener.connection_slot()?;
+    let (connection_slot, rejection) = listener.connection_slot(addresses.client.ip())?;
     let connection = Connection::new(addresses);
     let mut state = Handshake { listener, addresses, connection_slot, connection, rejection };
     state.admit()?;
@@ -204,7 +206,12 @@ impl Handshake<'_> {
                 with_deadline(live, deadline, self.read_proxy_header(&mut stream)).await
             {
                 self.listener.count_drops(DropReason::ProxyHeader, 1);
-                warn_throttled!(listener = %name, %peer, "a peer in `proxy_protocol_from` sent no valid PROXY header: {error}; make it send one, or remove it from that list");
+                let message = format_args!(
+                    "a peer in `proxy_protocol_from` sent no valid PROXY header: {error}; make it send one, or remove it from that list"
+                );
+                let entry =
+                    ErrorEntry::new(ErrorKind::Handshake, &message).severity(Severity::FAILURE);
+                self.listener.context.log_error(Some(peer), entry);
                 return None;
             }
         }
@@ -223,8 +230,9 @@ impl Handshake<'_> {
             Ok(channel) => channel,
             Err(error) => {
                 self.listener.count_drops(DropReason::Handshake, 1);
-                let client = self.addresses.client.ip().to_canonical();
-                warn_throttled!(listener = %name, %client, "TLS handshake failed: {error}");
+                let message = format_args!("TLS handshake failed: {error}");
+                let entry = ErrorEntry::new(ErrorKind::Handshake, &message);
+                self.listener.context.log_error(Some(self.addresses.client.ip()), entry);
                 None
             }
         }
@@ -296,7 +304,7 @@ impl Handshake<'_> {
             && let Some(limit) = config.max_connections_per_client
             && !self.connection_slot.assign_client(ip, limit.get())
         {
-            self.connection_slot = self.listener.over_limit(Rejection::ClientFull)?;
+            self.connection_slot = self.listener.over_limit(ip, Rejection::ClientFull)?;
             self.rejection = Some(Rejection::ClientFull);
         }
         Some(())
@@ -315,7 +323,7 @@ impl WorkerListener {
         connection.tls = Some(Rc::new(info));
         let mut session = Session::new(
             &self.context,
-            None,
+            self.router.root.id.unreported(),
             connection,
             Instant::now().into(),
             SessionOutcome::Proxied,
@@ -333,18 +341,21 @@ impl WorkerListener {
 
 impl Listener {
     /// Applies `max_connections`. Returns `None` if the connection is to be closed.
-    fn connection_slot(&self) -> Option<(ConnectionSlot, Option<Rejection>)> {
+    fn connection_slot(&self, client: IpAddr) -> Option<(ConnectionSlot, Option<Rejection>)> {
         let limit = self.config.max_connections.map(Bounded::get);
         Some(match self.connection_counter.acquire(limit) {
             Some(connection_slot) => (connection_slot, None),
-            None => (self.over_limit(Rejection::ListenerFull)?, Some(Rejection::ListenerFull)),
+            None => {
+                (self.over_limit(client, Rejection::ListenerFull)?, Some(Rejection::ListenerFull))
+            }
         })
     }
 
     /// Counts and logs a connection that is over a limit, and returns [`Self::overflow_slot`].
-    fn over_limit(&self, rejection: Rejection) -> Option<ConnectionSlot> {
+    fn over_limit(&self, client: IpAddr, rejection: Rejection) -> Option<ConnectionSlot> {
         self.count_drops(DropReason::ConnectionLimit, 1);
-        warn_throttled!(listener = %self.name, "refused a connection: {rejection}");
+        let message = format_args!("refused a connection: {rejection}");
+        self.context.log_error(Some(client), ErrorEntry::new(ErrorKind::OverLimit, &message));
         self.overflow_slot()
     }
 

@@ -13,14 +13,13 @@ use crate::{
         dial::FirstBytes,
         pace::Pacer,
     },
-    observe::{DropReason, warn_throttled},
     proxy::{
         Listener, LiveListener,
         accept::{self, CLOSING_GRACE, ClientConnection, ClientStream},
     },
     router::{Decision, Proxy},
     session::{Session, SessionOutcome},
-    upstream::{ActiveGuard, DownWatch, Failover, Member, Pool, Unreachable},
+    upstream::{ActiveGuard, DownWatch, Failover, Pool, Unreachable},
     wire::proxy_protocol::AddressPair,
 };
 
@@ -51,7 +50,7 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
             return None;
         }
         Decision::Drop(reason) => {
-            report_drop(&listener, &session, reason);
+            listener.count_drops(reason, 1);
             session.outcome = SessionOutcome::Dropped(reason);
             return None;
         }
@@ -71,7 +70,8 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
     let (mut client, (mut upstream, active_guard)) = match connected {
         Ok(connected) => connected,
         Err(why) => {
-            session.outcome = SessionOutcome::Dropped(listener.drop_unreachable(pool, &why));
+            session.log_unreachable(why.log_entry(pool, &why));
+            session.outcome = SessionOutcome::Dropped(listener.count_unreachable(&why));
             return None;
         }
     };
@@ -114,9 +114,7 @@ async fn dial(
     });
     let mut failover = Failover::new(pool, addresses, local.port(), hash_key, proxy.retry(pool))
         .with_first_bytes(first_bytes);
-    let begin_attempt =
-        |member: &Member| session.begin_attempt(pool.name(), Some(&member.upstream.address));
-    let connected = failover.connect(proxy.connect_timeout, begin_attempt).await;
+    let connected = failover.connect(proxy.connect_timeout, session).await;
     if connected.is_ok() {
         session.update_attempt(|attempt, time| attempt.connect_time = Some(time));
     } else if failover.skipped_down_upstreams() {
@@ -137,25 +135,13 @@ async fn respond(client_stream: ClientStream, listener: &Listener, session: Sess
 
 /// Returns the meter for the client's connection. It keeps the session only if that will be logged.
 fn meter(listener: &Listener, mut session: Session) -> Meter {
-    let session = session.logs.is_some().then(|| {
+    let session = session.is_reported().then(|| {
         session.release_config();
         Box::new(session)
     });
     Meter { traffic: Some(listener.traffic.clone()), session }
 }
 
-fn report_drop(listener: &Listener, session: &Session, reason: DropReason) {
-    listener.count_drops(reason, 1);
-    if reason == DropReason::NoRoute {
-        let server_name = server_name(session)
-            .map(|name| name[..name.len().min(MAX_LOGGED_NAME)].escape_ascii().to_string());
-        warn_throttled!(listener = %listener.name, server_name, "closed a connection: no route matches, and the listener has no pool; add a route for it, or set the listener's `pool`");
-    }
-}
-
 fn server_name(session: &Session) -> Option<&[u8]> {
     session.connection.tls.as_ref()?.server_name.as_deref()
 }
-
-/// No valid DNS name is longer. The client chooses the server name, so the log truncates it.
-const MAX_LOGGED_NAME: usize = 255;

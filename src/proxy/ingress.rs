@@ -3,14 +3,31 @@
 use std::{net::IpAddr, time::Instant};
 
 use super::Listener;
-use crate::observe::{DropReason, warn_throttled};
+use crate::{
+    observe::DropReason,
+    session::{ErrorEntry, ErrorKind, Session},
+};
 
 impl Listener {
     /// Returns whether `allow` and `deny` permit `client`, and counts a drop if they do not.
     pub fn admits(&self, client: IpAddr) -> bool {
         let Some(reason) = self.config.deny_reason(client) else { return true };
         self.count_drops(DropReason::Denied, 1);
-        warn_throttled!(listener = %self.name, client = %client.to_canonical(), "refused a client: {reason}");
+        self.context.log_error(
+            Some(client),
+            ErrorEntry::denied(&format_args!("refused a client: {reason}")),
+        );
+        false
+    }
+
+    /// Like [`Self::admits`], for an HTTP request, which the error log then names.
+    #[inline]
+    pub(super) fn admits_request(&self, session: &Session) -> bool {
+        let Some(reason) = self.config.deny_reason(session.connection.client.ip()) else {
+            return true;
+        };
+        self.count_drops(DropReason::Denied, 1);
+        session.log_error(ErrorEntry::denied(&format_args!("refused a client: {reason}")));
         false
     }
 
@@ -29,7 +46,9 @@ impl Listener {
         let admitted = table.admit(client, limit, now);
         if !admitted {
             self.count_drops(DropReason::RateLimited, 1);
-            warn_throttled!(listener = %self.name, client = %client.to_canonical(), "dropped a datagram or a query: the client is over the listener's `rate_limit`");
+            let message =
+                "dropped a datagram or a query: the client is over the listener's `rate_limit`";
+            self.context.log_error(Some(client), ErrorEntry::new(ErrorKind::OverLimit, &message));
             if let Some(busiest) = &self.busiest {
                 busiest.count(client, None, now);
             }

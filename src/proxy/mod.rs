@@ -23,6 +23,7 @@ mod tunnel;
 mod udp;
 
 use std::{
+    net::IpAddr,
     ops::Deref,
     path::PathBuf,
     rc::Rc,
@@ -119,7 +120,7 @@ impl WorkerListener {
 
     /// Starts a session that writes to the listener's own access logs.
     fn session(&self, connection: Connection, began: Instant, outcome: SessionOutcome) -> Session {
-        Session::new(&self.context, self.router.root.logs, connection, began, outcome)
+        Session::new(&self.context, self.router.root.id, connection, began, outcome)
     }
 }
 
@@ -143,16 +144,20 @@ impl Listener {
         }
     }
 
-    /// Counts and logs a connection or datagram that was dropped because no upstream could be
-    /// reached. Returns the reason that it was counted under.
-    fn drop_unreachable(&self, pool: &Pool, why: &Unreachable) -> DropReason {
+    /// Counts and logs a datagram or a query that was dropped because no upstream could be reached.
+    fn drop_unreachable(&self, client: Option<IpAddr>, pool: &Pool, why: &Unreachable) {
+        self.count_unreachable(why);
+        self.context.log_error(client, why.log_entry(pool, why));
+    }
+
+    /// Counts traffic that no upstream could take, and returns the reason that it was counted under.
+    fn count_unreachable(&self, why: &Unreachable) -> DropReason {
         let reason = match why {
             Unreachable::Dial(error) if error.is_local() => DropReason::LocalLimit,
             Unreachable::MaxConns => DropReason::UpstreamsFull,
             _ => DropReason::NoUpstream,
         };
         self.count_drops(reason, 1);
-        crate::observe::warn_throttled!(listener = %self.name, pool = %pool.name(), "{why}");
         reason
     }
 }

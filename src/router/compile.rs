@@ -1,12 +1,12 @@
 //! Compiles a block of rules into a [`Route`].
 
 use std::{
-    cell::RefCell,
     collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
 use super::{
+    contexts::{Position, RouteContexts},
     header_plan::HeaderPlan,
     proxy::Proxy,
     route::{Access, Filter, Handler, MediaTypes, Route},
@@ -17,7 +17,8 @@ use crate::{
     config::{self, Config, FilePath, Name, Networks, PathMatch, Rules, Zone, enabled},
     limits::{LimitZone, Limiter},
     loader::Passwords,
-    session::{AccessLogger, LogsId},
+    observe::ErrorLogger,
+    session::AccessLogger,
     upstream::Pool,
 };
 
@@ -28,8 +29,9 @@ pub struct RouterInputs<'a> {
     pub limit_zones: &'a HashMap<Name, Arc<LimitZone>>,
     pub passwords: &'a HashMap<FilePath, Arc<Passwords>>,
     pub zone_lists: &'a HashMap<FilePath, Arc<[Zone]>>,
-    /// Returns the open access logs for a block of rules.
-    pub logs: &'a dyn Fn(&Rules) -> Arc<[AccessLogger]>,
+    /// These return the open logs for a block of rules.
+    pub access_logs: &'a dyn Fn(&Rules) -> Arc<[AccessLogger]>,
+    pub error_logs: &'a dyn Fn(&Rules) -> Arc<[ErrorLogger]>,
 }
 
 /// Compiles a block of rules, and carries down what nested routes inherit besides their `Rules`.
@@ -37,8 +39,7 @@ pub struct RouterInputs<'a> {
 pub(super) struct Compiler<'a> {
     pub listener: &'a config::Listener,
     pub inputs: &'a RouterInputs<'a>,
-    /// The access logs of the routes so far, by [`LogsId`].
-    pub logs: &'a RefCell<Vec<Arc<[AccessLogger]>>>,
+    pub contexts: &'a RouteContexts,
     /// Whether the block is an `internal` route, or is nested in one.
     pub is_internal: bool,
     /// The setting of the innermost enclosing route that has one.
@@ -48,29 +49,49 @@ pub(super) struct Compiler<'a> {
 impl Compiler<'_> {
     /// Compiles a block and the `routes` nested in it. `rules` must already include what the block
     /// inherits.
-    pub fn compile(self, rules: &Rules, path_match: PathMatch, routes: &[config::Route]) -> Route {
-        let compile_nested = |route: &config::Route| {
+    pub fn compile(
+        self,
+        position: &Position,
+        rules: &Rules,
+        path_match: PathMatch,
+        routes: &[config::Route],
+    ) -> Route {
+        let id = self.contexts.add(position, rules, self.inputs);
+        let compile_nested = |index, route: &config::Route| {
             let trusted = route.proxy_protocol_trusted.as_ref();
             let nested = Compiler {
                 is_internal: self.is_internal || route.internal,
                 proxy_protocol_trusted: trusted.or(self.proxy_protocol_trusted),
                 ..self
             };
-            nested.compile(&route.rules.inheriting_from(rules), route.path_match(), &route.routes)
+            let rules = route.rules.inheriting_from(rules);
+            nested.compile(
+                &position.of_route(index, route),
+                &rules,
+                route.path_match(),
+                &route.routes,
+            )
         };
-        let mut unnamed = routes.iter().filter(|route| route.name.is_none()).peekable();
+        let mut unnamed =
+            routes.iter().enumerate().filter(|(_, route)| route.name.is_none()).peekable();
         let table = unnamed.peek().is_some().then(|| {
-            Box::new(RouteTable::new(unnamed.map(|route| (route, compile_nested(route)))))
+            Box::new(RouteTable::new(
+                unnamed.map(|(index, route)| (route, compile_nested(index, route))),
+            ))
         });
-        let named =
-            routes.iter().filter_map(|route| Some((route.name.clone()?, compile_nested(route))));
+        let named = routes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, route)| Some((route.name.clone()?, compile_nested(index, route))));
         Route {
+            id,
             is_internal: self.is_internal,
             routes: table,
             named: named.collect(),
             proxy_protocol_trusted: self.proxy_protocol_trusted.cloned(),
-            steps: CompiledStep::flatten(rules.steps(), &|overrides| {
-                self.compile(&overrides.applied_to(rules), path_match.clone(), &[])
+            steps: CompiledStep::flatten(&position.path, rules.steps(), &|path, overrides| {
+                let position = Position { path, ..position.clone() };
+                self.compile(&position, &overrides.applied_to(rules), path_match.clone(), &[])
             }),
             real_ip: enabled(rules.real_ip.as_ref()).cloned().map(Box::new),
             limiters: self.limiters(rules),
@@ -80,7 +101,6 @@ impl Compiler<'_> {
             handler: self.handler(rules),
             filters: filters(rules),
             limit_rate: enabled(rules.limit_rate.as_ref()).cloned(),
-            logs: self.logs(rules),
             max_body_size: rules.max_body_size(),
             max_ranges: rules.max_ranges(),
             error_pages: rules.error_pages.as_deref().unwrap_or_default().into(),
@@ -139,18 +159,6 @@ impl Compiler<'_> {
                 }
             }
         }
-    }
-
-    /// Registers the access logs of `rules`. Neighbouring routes mostly have the same ones, and
-    /// then share an entry.
-    pub fn logs(self, rules: &Rules) -> Option<LogsId> {
-        rules.logs().next()?;
-        let mut all = self.logs.borrow_mut();
-        let previous = all.last().map(|logs| logs.iter().map(|log| &log.config));
-        if !previous.is_some_and(|previous| previous.eq(rules.logs())) {
-            all.push((self.inputs.logs)(rules));
-        }
-        Some(LogsId(all.len() - 1))
     }
 }
 

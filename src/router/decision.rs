@@ -9,8 +9,8 @@ use super::{Handler, Proxy, Route, RouteKey, Router};
 use crate::{
     config::Respond,
     limits::LimitGrants,
-    observe::{DropReason, warn_throttled},
-    session::{Connection, Escape, Session},
+    observe::DropReason,
+    session::{Connection, ErrorEntry, ErrorKind, Escape, Session},
     upstream::Pool,
 };
 
@@ -51,14 +51,19 @@ impl Router {
                 respond = run_steps(&mut route, session);
             }
         }
-        session.logs = route.logs;
+        session.route = route.id;
         let decision = match respond {
             Some(respond) => Ok(render_response(respond, session)),
             None => route.serve(session, grants, now),
         };
         if let Some(error) = session.evaluation_error() {
-            warn_throttled!("dropped {}: {error}", session.describe());
+            session
+                .log_error(ErrorEntry::new(ErrorKind::Internal, &format_args!("dropped: {error}")));
             return Decision::Drop(DropReason::LocalLimit);
+        }
+        if let Err(DropReason::NoRoute) = decision {
+            let message = "dropped: no route matches, and the listener has no pool; add a route for it, or set the listener's `pool`";
+            session.log_error(ErrorEntry::new(ErrorKind::NoRoute, &message));
         }
         decision.unwrap_or_else(Decision::Drop)
     }
@@ -85,6 +90,7 @@ impl Route {
     ) -> Result<Decision<'_>, DropReason> {
         let delay = grants.apply(&self.limiters, session, now).map_err(|excess| excess.reason)?;
         if !self.access.admits(session.connection.client.ip()) {
+            self.access.log_refusal(session);
             return Err(DropReason::Denied);
         }
         match &self.handler {

@@ -7,10 +7,10 @@ use std::{net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::compile::Compiler;
+use super::{compile::Compiler, contexts::Position};
 use crate::{
     config::{self, FixedAnswer, Networks, OneOrMany, RecordType, Rules, Zone},
-    session::LogsId,
+    session::RouteId,
     upstream::Pool,
     wire::dns::{self, MAX_NAME_LENGTH, Message},
 };
@@ -28,7 +28,7 @@ pub struct DnsRouter {
 
 pub struct DnsRoute {
     pub action: DnsAction,
-    pub logs: Option<LogsId>,
+    pub id: RouteId,
     query_types: Option<OneOrMany<RecordType>>,
     clients: Option<Networks>,
 }
@@ -41,16 +41,26 @@ pub enum DnsAction {
 }
 
 impl DnsRouter {
-    /// `rules` are the listener's own.
-    pub(super) fn new(compiler: Compiler<'_>, rules: &Rules) -> Self {
+    /// `position`, `rules` and `id` are the listener's own.
+    pub(super) fn new(
+        compiler: Compiler<'_>,
+        position: &Position,
+        rules: &Rules,
+        id: RouteId,
+    ) -> Self {
         let listener = compiler.listener;
         let configs =
             if listener.protocol == config::Protocol::Dns { &listener.routes[..] } else { &[] };
-        let default = DnsRoute::new(compiler, rules);
-        let routes = configs.iter().map(|route| DnsRoute {
-            query_types: route.query_type.clone(),
-            clients: route.client.clone(),
-            ..DnsRoute::new(compiler, &route.rules.inheriting_from(rules))
+        let default = DnsRoute::new(compiler, rules, id);
+        let routes = configs.iter().enumerate().map(|(index, route)| {
+            let rules = route.rules.inheriting_from(rules);
+            let id =
+                compiler.contexts.add(&position.of_route(index, route), &rules, compiler.inputs);
+            DnsRoute {
+                query_types: route.query_type.clone(),
+                clients: route.client.clone(),
+                ..DnsRoute::new(compiler, &rules, id)
+            }
         });
 
         // Within a zone, the routes with a condition are tried before those that take every query.
@@ -89,14 +99,14 @@ impl DnsRouter {
 
 impl DnsRoute {
     /// Returns a route without conditions.
-    fn new(compiler: Compiler<'_>, rules: &Rules) -> Self {
+    fn new(compiler: Compiler<'_>, rules: &Rules, id: RouteId) -> Self {
         let pool = rules.pool.as_ref().and_then(|name| compiler.inputs.pools.get(name));
         let action = match (&rules.answer, pool) {
             (Some(answer), _) => DnsAction::Answer(answer.clone()),
             (None, Some(pool)) => DnsAction::Forward(pool.clone()),
             (None, None) => DnsAction::None,
         };
-        Self { action, logs: compiler.logs(rules), query_types: None, clients: None }
+        Self { action, id, query_types: None, clients: None }
     }
 
     fn matches(&self, query: Message<'_>, client: IpAddr) -> bool {

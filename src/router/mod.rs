@@ -5,6 +5,7 @@
 //! and logs. A [`Route`] therefore holds everything that applies to its traffic.
 
 mod compile;
+mod contexts;
 mod decision;
 mod dns;
 mod header_plan;
@@ -15,12 +16,13 @@ mod route;
 mod steps;
 mod table;
 
-use std::{cell::RefCell, collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use compile::Compiler;
 pub use compile::RouterInputs;
+use contexts::{Position, RouteContexts};
 pub use decision::Decision;
-pub use dns::{DnsAction, DnsRouter};
+pub use dns::{DnsAction, DnsRoute, DnsRouter};
 pub use header_plan::{HeaderPlan, HeaderValue};
 pub use proxy::{Proxy, RequestPlan, ResponsePlan};
 pub use route::{Filter, Handler, Route};
@@ -33,7 +35,7 @@ use crate::{
         self, BlockKind, Builtin, DropOddHeaders, HashOn, KeyPath, Name, PathMatch, Protocol,
         Rules, SiteTable,
     },
-    session::{AccessLogger, Needs, Session},
+    session::{Needs, RouteContext, Session},
     upstream::{Pool, PoolId},
 };
 
@@ -51,8 +53,10 @@ pub struct Router {
     pools_by_id: foldhash::HashMap<PoolId, Arc<Pool>>,
     /// The pool for traffic that matches no route.
     pub default_pool: Option<Arc<Pool>>,
-    /// The access logs that routes refer to by their `LogsId`.
-    pub logs: Arc<[Arc<[AccessLogger]>]>,
+    /// The context of each route, by its `RouteId`.
+    pub contexts: Arc<[Arc<RouteContext>]>,
+    /// Whether the traffic of any route is reported, for example in an access log.
+    pub has_reported_routes: bool,
     /// The facts that the listener's templates and logs read.
     pub needs: Needs,
     /// Whether a TCP listener waits for the TLS `ClientHello` before it routes a connection.
@@ -71,13 +75,18 @@ pub struct Site {
 
 impl Router {
     /// Compiles `listener`, which must have been validated. `name` is the listener's name, which is
-    /// also that of its inline pool.
-    pub fn new(name: &Name, listener: &config::Listener, inputs: &RouterInputs<'_>) -> Self {
-        let logs = RefCell::default();
+    /// also that of its inline pool, and `index` is its position in the config.
+    pub fn new(
+        index: usize,
+        name: &Name,
+        listener: &config::Listener,
+        inputs: &RouterInputs<'_>,
+    ) -> Self {
+        let contexts = RouteContexts::default();
         let compiler = Compiler {
             listener,
             inputs,
-            logs: &logs,
+            contexts: &contexts,
             is_internal: false,
             proxy_protocol_trusted: None,
         };
@@ -88,12 +97,15 @@ impl Router {
         };
         let every_path = || PathMatch::SegmentPrefix(Vec::new());
         let routes = if listener.protocol == Protocol::Dns { &[] } else { &listener.routes[..] };
-        let root = compiler.compile(&rules, every_path(), routes);
-        let dns = DnsRouter::new(compiler, &rules);
-        let sites = listener.sites.iter().map(|site| Site {
+        let position =
+            Position { path: KeyPath::of("listener").index(index), site: None, name: None };
+        let root = compiler.compile(&position, &rules, every_path(), routes);
+        let dns = DnsRouter::new(compiler, &position, &rules, root.id);
+        let sites = listener.sites.iter().enumerate().map(|(index, site)| Site {
             name: site.name().into(),
             drop_odd_headers: site.drop_odd_headers,
             route: compiler.compile(
+                &position.of_site(index, site),
                 &site.rules.inheriting_from(&rules),
                 every_path(),
                 &site.routes,
@@ -124,7 +136,8 @@ impl Router {
             sites,
             site_table: SiteTable::new(&listener.sites),
             default_pool: rules.pool.as_ref().and_then(|name| pools.get(name)).cloned(),
-            logs: logs.take().into(),
+            has_reported_routes: contexts.has_reported_routes.get(),
+            contexts: contexts.finish(),
             needs: Needs::of(listener, &variables),
             reads_client_hello: listener.protocol == Protocol::Tcp
                 && listener.read_tls_hello.unwrap_or_else(needs_client_hello),
@@ -160,7 +173,7 @@ impl Router {
             && access.allow.is_none()
             && access.deny.is_none()
             && !self.has_limits
-            && self.logs.is_empty()
+            && !self.has_reported_routes
             && matches!(handler, Handler::Proxy(proxy) if proxy.pool_selector.fixed_pool().is_some())
     }
 

@@ -18,12 +18,13 @@ use crate::{
     },
     limits::Limiter,
     loader::Passwords,
-    session::LogsId,
+    session::{ErrorEntry, RouteId, Session},
 };
 
 /// A compiled block of rules: a listener, a site, a route, or one of those with a step's `apply`
 /// merged in.
 pub struct Route {
+    pub id: RouteId,
     /// How the route matches paths.
     pub path_match: PathMatch,
     /// Whether only internal redirects and subrequests may reach it, as with nginx's `internal`.
@@ -45,7 +46,6 @@ pub struct Route {
     /// What is done to each response, in this order.
     pub filters: Box<[Filter]>,
     pub limit_rate: Option<Arc<Shorthand<LimitRate>>>,
-    pub logs: Option<LogsId>,
 
     pub max_body_size: u64,
     pub max_ranges: usize,
@@ -123,6 +123,16 @@ impl Access {
     #[inline]
     pub fn admits(&self, client: IpAddr) -> bool {
         !self.denies(client) && self.allow.as_ref().is_none_or(|allow| allow.contains(client))
+    }
+
+    /// Logs that [`Self::admits`] has refused the session's client.
+    pub fn log_refusal(&self, session: &Session) {
+        let message = if self.denies(session.connection.client.ip()) {
+            "refused a client: its address is in `deny`"
+        } else {
+            "refused a client: its address is not in `allow`"
+        };
+        session.log_error(ErrorEntry::denied(&message));
     }
 
     /// Returns whether `client` is on the `deny` list.

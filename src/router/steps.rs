@@ -4,7 +4,7 @@ use http::Method;
 
 use super::route::Route;
 use crate::{
-    config::{AfterStep, Builtin, Condition, Predicate, Rules, Step, Template},
+    config::{AfterStep, Builtin, Condition, KeyPath, Predicate, Rules, Step, Template},
     session::Session,
 };
 
@@ -12,6 +12,8 @@ use crate::{
 pub struct CompiledStep {
     /// The step without its `apply` and its nested steps. The nested steps follow it in the list.
     pub step: Step,
+    /// Where the step is in the config.
+    pub path: KeyPath,
     /// The route that results from the step's `apply`.
     pub applied: Option<Box<Route>>,
     /// The index to continue at if the step is not taken, which is just past its nested steps.
@@ -22,30 +24,44 @@ pub struct CompiledStep {
 }
 
 impl CompiledStep {
-    /// Flattens `steps`. `compile` makes a route from the rules in an `apply`.
-    pub(super) fn flatten(steps: &[Step], compile: &dyn Fn(&Rules) -> Route) -> Vec<Self> {
+    /// Flattens the `steps` of the table at `parent`. `compile` makes a route from the position and
+    /// the rules of an `apply`.
+    pub(super) fn flatten(
+        parent: &KeyPath,
+        steps: &[Step],
+        compile: &dyn Fn(KeyPath, &Rules) -> Route,
+    ) -> Vec<Self> {
         let mut list = Vec::new();
-        Self::flatten_into(steps, compile, &mut list);
+        Self::flatten_into(parent, steps, compile, &mut list);
         list
     }
 
-    fn flatten_into(steps: &[Step], compile: &dyn Fn(&Rules) -> Route, list: &mut Vec<Self>) {
-        for step in steps {
+    fn flatten_into(
+        parent: &KeyPath,
+        steps: &[Step],
+        compile: &dyn Fn(KeyPath, &Rules) -> Route,
+        list: &mut Vec<Self>,
+    ) {
+        for (number, step) in steps.iter().enumerate() {
+            let path = parent.key("steps").index(number);
             let index = list.len();
-            let applied = step.apply.as_deref().map(compile).map(Box::new);
+            let applied =
+                step.apply.as_deref().map(|rules| Box::new(compile(path.key("apply"), rules)));
             list.push(Self {
                 step: Step { steps: Vec::new(), apply: None, ..step.clone() },
+                path: path.clone(),
                 applied,
                 end: 0,
                 only_method: step.r#if.as_ref().and_then(required_method),
             });
-            Self::flatten_into(&step.steps, compile, list);
+            Self::flatten_into(&path, &step.steps, compile, list);
             // `then` takes effect after the nested steps, so it becomes a step of its own behind
             // them.
             if !step.steps.is_empty() && step.then != AfterStep::Next {
                 let then = std::mem::take(&mut list[index].step.then);
                 list.push(Self {
                     step: Step { then, ..Step::default() },
+                    path,
                     applied: None,
                     end: list.len() + 1,
                     only_method: None,

@@ -5,7 +5,6 @@
 //! a new [`Snapshot`], and cannot fail.
 
 mod accept;
-mod access_logs;
 mod admin;
 mod capabilities;
 mod certificates;
@@ -13,11 +12,13 @@ mod dispatch;
 mod ephemeral_ports;
 mod fd_reserve;
 mod handover;
+mod logs;
 mod metrics;
 mod snapshot;
 mod sockets;
 mod state;
 pub mod status;
+mod watchdog;
 mod worker;
 
 use std::{
@@ -31,16 +32,16 @@ use std::{
 use socket2::Socket;
 
 use self::{
-    access_logs::AccessLogs,
     admin::Admin,
     capabilities::Capabilities,
     ephemeral_ports::AssignedPorts,
+    logs::Logs,
     snapshot::{ProcessLimits, Services, Snapshot},
     sockets::ListenSockets,
     worker::{Command, Workers},
 };
 pub use self::{
-    admin::drain::AffectedUpstream,
+    admin::{drain::AffectedUpstream, log_level::LogLevelStatus},
     handover::{ListeningSocket, SavedState, SocketRole},
     state::State,
     worker::{FlowsBySocket, SocketId},
@@ -52,7 +53,7 @@ use crate::{
     health_check::HealthChecker,
     loader::LoadedConfig,
     net::inherited::Inherited,
-    runtime::Thread,
+    runtime::{Task, Thread},
     session::Maps,
     tls::Credentials,
     upstream::{DnsTarget, PoolContext, Resolver},
@@ -74,11 +75,12 @@ pub struct Server {
     fast_path: Runner,
     listen_sockets: ListenSockets,
     assigned_ports: AssignedPorts,
-    logs: AccessLogs,
+    logs: Logs,
     resolver: Resolver,
     health_checker: HealthChecker,
     acme: acme::Manager,
     admin: Admin,
+    _watchdog: Task,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -128,7 +130,7 @@ impl Server {
         admin_sockets: HashMap<SocketKey, Socket>,
     ) -> Result<Self, StartError> {
         let limits = ProcessLimits::new(worker_count(config));
-        let state = Arc::new(State::default());
+        let state = Arc::new(State::new(limits.workers));
         let capabilities = Capabilities::for_config(config);
         let server = Self {
             loaded: LoadedConfig::default(),
@@ -144,17 +146,18 @@ impl Server {
             capabilities,
             admin: Admin::bind(config.admin.as_ref(), &inherited, admin_sockets)
                 .map_err(StartError::Config)?,
-            workers: Workers::start(limits.workers, capabilities, &state.snapshot)?,
+            workers: Workers::start(limits.workers, capabilities, &state)?,
             fast_path: Runner::start(&config.fast_path.interfaces, move || {
                 // If this fails, it fails on the workers too, which ends the process.
                 let _ = capabilities.drop_others();
             }),
             listen_sockets: ListenSockets::new(inherited),
             assigned_ports: AssignedPorts::default(),
-            logs: AccessLogs::new(limits.workers, state.dropped_lines.clone()),
+            logs: Logs::new(limits.workers, state.dropped_lines.clone()),
             resolver: Resolver::default(),
             health_checker: HealthChecker::default(),
             acme: acme::Manager::default(),
+            _watchdog: Task::spawn(state.watchdog.clone().watch()),
             state,
         };
         server.state.event_loops.get_or_init(|| {

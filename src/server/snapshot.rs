@@ -12,7 +12,7 @@ use std::{
 
 use rustix::process::{Resource, getrlimit};
 
-use super::access_logs::AccessLogs;
+use super::logs::Logs;
 use crate::{
     acme,
     cache::{Cache, Caches},
@@ -71,7 +71,7 @@ impl Snapshot {
         previous: &Self,
         maps: &Arc<Maps>,
         pool_context: PoolContext<'_>,
-        logs: &AccessLogs,
+        logs: &Logs,
         limits: ProcessLimits,
         Services { fast_path, acme }: Services<'_>,
     ) -> Self {
@@ -95,7 +95,8 @@ impl Snapshot {
             limit_zones: &snapshot.limit_zones,
             passwords,
             zone_lists,
-            logs: &|rules| logs.loggers_for(rules, config),
+            access_logs: &|rules| logs.access_loggers(rules, config),
+            error_logs: &|rules| logs.error_loggers(rules, config),
         };
         let old = |name: &Name| previous.listener_named(name).or(renamed.get(name).copied());
         // The counters are created first, because every listener refers to those of all HTTP
@@ -119,7 +120,7 @@ impl Snapshot {
         for (index, ((name, config), counters)) in
             config.named_listeners().zip(counters).enumerate()
         {
-            let router = Router::new(&name, config, &inputs);
+            let router = Router::new(index, &name, config, &inputs);
             let old = old(&name);
             let uses_local_address = |pool: &Arc<Pool>| {
                 let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
@@ -150,7 +151,7 @@ impl Snapshot {
                     query_values: config.query_values.unwrap_or_default(),
                     needs: router.needs,
                     sites: router.sites.iter().map(|site| site.name.clone()).collect(),
-                    logs: router.logs.clone(),
+                    routes: router.contexts.clone(),
                     counters: counters.clone(),
                     http_counters: http_counters.clone(),
                 },

@@ -2,6 +2,7 @@
 //! listener are built on it.
 
 use std::{
+    num::NonZeroUsize,
     sync::{
         Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -16,6 +17,7 @@ use super::{
     metrics,
     snapshot::Snapshot,
     status::{ConfigStatus, Status},
+    watchdog::Watchdog,
 };
 use crate::{
     config::{ListenAddress, Name},
@@ -35,12 +37,13 @@ pub struct State {
     pub(super) started: SystemTime,
     /// The tokio metrics of the workers and the control thread.
     pub(super) event_loops: OnceLock<Vec<RuntimeMetrics>>,
+    pub(super) watchdog: Arc<Watchdog>,
     config: Mutex<ConfigStatus>,
     draining: AtomicBool,
 }
 
-impl Default for State {
-    fn default() -> Self {
+impl State {
+    pub(super) fn new(workers: NonZeroUsize) -> Self {
         Self {
             snapshot: Arc::default(),
             token: ArcSwapOption::empty(),
@@ -48,13 +51,12 @@ impl Default for State {
             rejections: AtomicU64::new(0),
             started: SystemTime::now(),
             event_loops: OnceLock::new(),
+            watchdog: Arc::new(Watchdog::new(workers.get())),
             config: Mutex::default(),
             draining: AtomicBool::new(false),
         }
     }
-}
 
-impl State {
     pub fn status(&self) -> Status {
         Status::of(self)
     }

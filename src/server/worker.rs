@@ -20,6 +20,7 @@ use tokio::sync::{mpsc, oneshot};
 pub use self::intake::{AcceptMode, FlowsBySocket, SocketId};
 use self::quic::DrainingSockets;
 use super::{
+    State,
     accept::Acceptor,
     capabilities::Capabilities,
     dispatch::{Dispatch, ListenersByAddress},
@@ -34,6 +35,7 @@ use crate::{
     runtime::{
         Batching, Reloadable, SHORT_RESTART_DELAY, Task, Thread, restart_on_panic, set_batching,
     },
+    session::log_final_counts_of_left_out_lines,
 };
 
 pub enum Command {
@@ -63,11 +65,12 @@ impl Workers {
     pub fn start(
         count: NonZeroUsize,
         capabilities: Capabilities,
-        snapshot: &Arc<ArcSwap<Snapshot>>,
+        state: &State,
     ) -> io::Result<Self> {
         let start = |index| {
             let (sender, commands) = mpsc::channel(1);
-            let snapshot = snapshot.clone();
+            let snapshot = state.snapshot.clone();
+            let watchdog = state.watchdog.clone();
             let thread = Thread::spawn(format!("worker-{index}"), async move || {
                 observe::set_worker_index(index);
                 // If this fails the worker exits, which ends the process.
@@ -77,7 +80,9 @@ impl Workers {
                     );
                     return;
                 }
+                let _heartbeat = Task::spawn(watchdog.beat(index));
                 Worker::new(snapshot).run(commands).await;
+                log_final_counts_of_left_out_lines();
             })?;
             Ok((thread, sender))
         };

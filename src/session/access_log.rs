@@ -15,16 +15,16 @@ use jiff::Timestamp;
 use serde::{Serialize, Serializer};
 
 use super::{
-    Escape, ListenerContext, Request, Session, SessionOutcome,
+    Escape, Request, Session, SessionOutcome,
     render::render_with,
     time::{self, Rfc3339Millis, Zone},
 };
 use crate::{
     config::{
-        AccessLog, Builtin, Endpoint, FieldName, LogFormat, Name, Protocol, RecordType, Template,
-        UnixClient, Variable,
+        AccessLog, Builtin, Endpoint, FieldName, LogFormat, LogLevel, Name, Protocol, RecordType,
+        Template, UnixClient, Variable,
     },
-    observe::LogSink,
+    observe::{LogSink, syslog},
     wire::http::Header,
 };
 
@@ -34,33 +34,36 @@ pub struct AccessLogger {
     pub config: AccessLog,
 }
 
-/// The access logs of one route, as an index into [`ListenerContext::logs`].
-#[derive(Clone, Copy)]
-pub struct LogsId(pub usize);
-
-impl ListenerContext {
-    pub(super) fn logs_for(&self, id: LogsId) -> &[AccessLogger] {
-        self.logs.get(id.0).map_or(&[], |logs| logs)
-    }
-}
-
 impl AccessLogger {
     /// Queues the line for `session`, unless the log's `if` condition excludes it.
     pub(super) fn write(&self, session: &Session) {
-        let AccessLog { format, template, escape, r#if, .. } = &self.config;
+        let AccessLog { syslog, r#if, .. } = &self.config;
         if r#if.as_ref().is_some_and(|condition| !session.holds(condition)) {
             return;
         }
         self.sink.push(|line| {
-            match (template, format) {
-                (Some(template), _) => {
-                    session.render(template, escape.unwrap_or_default().into(), line)
+            match syslog {
+                Some(settings) => {
+                    let severity = settings.severity.unwrap_or(LogLevel::Info);
+                    syslog::write_message(settings, severity, line, |line| {
+                        self.format(session, line)
+                    });
                 }
-                (None, Some(LogFormat::Json)) => session.write_json(line),
-                (None, _) => session.write_combined(line),
+                None => self.format(session, line),
             }
             line.push(b'\n');
         });
+    }
+
+    fn format(&self, session: &Session, line: &mut Vec<u8>) {
+        let AccessLog { format, template, escape, .. } = &self.config;
+        match (template, format) {
+            (Some(template), _) => {
+                session.render(template, escape.unwrap_or_default().into(), line)
+            }
+            (None, Some(LogFormat::Json)) => session.write_json(line),
+            (None, _) => session.write_combined(line),
+        }
     }
 }
 
@@ -250,6 +253,7 @@ mod tests {
     use http::StatusCode;
 
     use super::*;
+    use crate::session::{ListenerContext, RouteId};
     use crate::{
         config::{QueryValues, ResponseCode},
         session::{Connection, Needs},
@@ -264,7 +268,7 @@ mod tests {
             query_values: QueryValues::default(),
             needs: Needs::default(),
             sites: Arc::default(),
-            logs: Arc::default(),
+            routes: [Arc::default()].into(),
             counters: Arc::new(crate::observe::PerWorker::new(std::num::NonZeroUsize::MIN)),
             http_counters: Arc::default(),
         });
@@ -274,7 +278,13 @@ mod tests {
         };
         // A start in the future makes the duration zero.
         let began = Instant::now() + Duration::from_secs(1000);
-        let mut session = Session::new(&context, None, Connection::new(addresses), began, outcome);
+        let mut session = Session::new(
+            &context,
+            RouteId::new(0, false),
+            Connection::new(addresses),
+            began,
+            outcome,
+        );
         session.sent = 7;
         session.received = 3;
         session

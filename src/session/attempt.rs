@@ -9,8 +9,11 @@ use std::{
 
 use http::StatusCode;
 
-use super::Session;
-use crate::config::{Endpoint, Name};
+use super::{ErrorEntry, ErrorKind, Session};
+use crate::{
+    config::{Endpoint, Name},
+    observe::FailureReason,
+};
 
 /// One attempt to use one upstream. Its durations are measured from `began`.
 pub struct Attempt {
@@ -25,6 +28,7 @@ pub struct Attempt {
     /// `None` while the attempt is in progress.
     pub response_time: Option<Duration>,
     pub status: Option<StatusCode>,
+    pub failure: Option<FailureReason>,
     pub sent: u64,
     /// The size of the response head. `received` does not include it.
     pub head_received: u64,
@@ -58,6 +62,7 @@ impl Session {
             header_time: None,
             response_time: None,
             status: None,
+            failure: None,
             sent: 0,
             head_received: 0,
             received: 0,
@@ -78,6 +83,26 @@ impl Session {
             && attempt.response_time.is_none()
         {
             change(attempt, attempt.began.elapsed());
+        }
+    }
+
+    /// Logs why the attempt in progress has failed, and records that.
+    #[cold]
+    pub fn fail_attempt(&self, entry: ErrorEntry<'_>) {
+        if let ErrorKind::FailedAttempt(reason) = entry.kind {
+            self.update_attempt(|attempt, _| attempt.failure = Some(reason));
+        }
+        self.details().failed_upstream.replace(entry.upstream.cloned());
+        self.log_error(entry);
+    }
+
+    /// Logs that no attempt has succeeded. The line names the upstream of the last one, if there was
+    /// any.
+    #[cold]
+    pub fn log_unreachable(&self, entry: ErrorEntry<'_>) {
+        match self.details().failed_upstream.take() {
+            Some(upstream) => self.log_error(entry.upstream(&upstream)),
+            None => self.log_error(entry),
         }
     }
 

@@ -5,7 +5,6 @@ use std::{
     fmt::Display,
     io::Write,
     net::{IpAddr, SocketAddr},
-    sync::LazyLock,
     time::{Duration, SystemTime},
 };
 
@@ -18,7 +17,7 @@ use super::{
 };
 use crate::{
     config::{Builtin, RecordType, UnixClient, UnreservedBuiltin, canonical_host},
-    observe::{DropReason, ListenerCounters},
+    observe::{DropReason, ListenerCounters, hostname},
     wire::{http::Header, ip},
 };
 
@@ -53,8 +52,8 @@ impl Session {
                 write_display(into, proxy_header.as_ref()?.listener.port())
             }
             Builtin::ConnectionId => write_number(into, *id),
-            Builtin::RequestId => write_display(into, format_args!("{:032x}", self.id())),
-            Builtin::Hostname => write_display(into, &*HOSTNAME),
+            Builtin::RequestId => write_bytes(into, &*self.request_id()),
+            Builtin::Hostname => write_bytes(into, hostname()),
             Builtin::Pid => write_display(into, std::process::id()),
             Builtin::Status => write_number(into, self.status()),
             Builtin::Outcome => write_display(into, self.outcome_label()?),
@@ -309,6 +308,3 @@ impl Display for Seconds {
 
 /// The status that nginx logs when the client leaves before there is a response.
 const CLIENT_CLOSED_REQUEST: u16 = 499;
-
-static HOSTNAME: LazyLock<String> =
-    LazyLock::new(|| rustix::system::uname().nodename().to_string_lossy().to_lowercase());

@@ -52,9 +52,9 @@ fn variable_name(variable: &Variable) -> String {
     }
 }
 
-/// How much of a regex or a path a warning quotes. Either can be many KiB long, and its start is
+/// How much of a regex a warning quotes. One can be many KiB long, and its start is
 /// enough to recognise it.
-pub(super) const MAX_QUOTED_LENGTH: usize = 256;
+const MAX_QUOTED_LENGTH: usize = 256;
 
 #[cfg(test)]
 mod tests {

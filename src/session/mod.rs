@@ -6,6 +6,7 @@ mod attempt;
 mod builtins;
 mod condition;
 mod error;
+mod error_log;
 mod escape;
 mod fields;
 mod links;
@@ -16,11 +17,13 @@ pub mod pairs;
 mod release;
 mod render;
 mod request;
+mod route;
 mod time;
 mod tls;
 mod x509;
 
 use std::{
+    borrow::Cow,
     cell::{Cell, OnceCell, RefCell},
     net::SocketAddr,
     rc::Rc,
@@ -31,9 +34,13 @@ use std::{
     time::Instant,
 };
 
-pub use access_log::{AccessLogger, LogsId};
+pub use access_log::AccessLogger;
 pub use attempt::{Attempt, Download};
 pub use error::EvaluationError;
+pub use error_log::{
+    ErrorContext, ErrorEntry, ErrorKind, Escaped, NginxErrno, NginxMessage,
+    log_counts_of_left_out_lines, log_final_counts_of_left_out_lines,
+};
 pub use escape::Escape;
 pub use fields::basic_credentials;
 use http::StatusCode;
@@ -41,11 +48,12 @@ pub use maps::Maps;
 pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
 pub use request::{CacheStatus, Request};
-pub use time::{local_time, local_time_of_day};
+pub use route::{RouteContext, RouteId};
+pub use time::local_time_of_day;
 pub use tls::{ClientRules, ClientVerify, HandshakeDetails, TlsInfo};
 
 use crate::{
-    config::{Name, Protocol, QueryValues, RecordType, ResponseCode, VariableName},
+    config::{Endpoint, Name, Protocol, QueryValues, RecordType, ResponseCode, VariableName},
     observe::{DropReason, ListenerCounters, PerWorker},
     wire::{http::Headers, proxy_protocol::AddressPair},
 };
@@ -56,8 +64,8 @@ use crate::{
 pub struct Session {
     /// Each worker has its own copy, so a session touches no count that workers share.
     listener_context: Rc<ListenerContext>,
-    /// The access logs of the route that the session is currently in.
-    pub logs: Option<LogsId>,
+    /// The route that the session is currently in.
+    pub route: RouteId,
     pub connection: Connection,
     pub began: Instant,
     /// `None` for traffic other than HTTP, and for a request that could not be parsed.
@@ -78,7 +86,15 @@ pub struct Session {
     variables: RefCell<Vec<(VariableName, Rc<MarkedBytes>)>>,
     /// `$1` to `$9`, from the last matching regex that had groups.
     captures: RefCell<Vec<MarkedBytes>>,
-    evaluation_error: OnceCell<Box<EvaluationError>>,
+    details: OnceCell<Box<Details>>,
+}
+
+/// The state that most sessions never have. It is kept apart, so that they need not pay for it.
+#[derive(Default)]
+struct Details {
+    evaluation_error: OnceCell<EvaluationError>,
+    /// The upstream of the last attempt that has failed.
+    failed_upstream: RefCell<Option<Endpoint>>,
 }
 
 /// What all sessions of a listener share. A reload creates a new one.
@@ -91,8 +107,8 @@ pub struct ListenerContext {
     pub needs: Needs,
     /// The name of each site.
     pub sites: Arc<[Box<str>]>,
-    /// The access logs of each route that has any, by [`LogsId`].
-    pub logs: Arc<[Arc<[AccessLogger]>]>,
+    /// The context of each route, by [`RouteId`]. There is at least one.
+    pub routes: Arc<[Arc<RouteContext>]>,
     pub counters: Arc<PerWorker<ListenerCounters>>,
     /// The counters of every HTTP listener, for variables such as `$open_connections`.
     pub http_counters: Arc<[Arc<PerWorker<ListenerCounters>>]>,
@@ -157,14 +173,14 @@ impl Session {
     #[inline]
     pub fn new(
         listener_context: &Rc<ListenerContext>,
-        logs: Option<LogsId>,
+        route: RouteId,
         connection: Connection,
         began: Instant,
         outcome: SessionOutcome,
     ) -> Self {
         Self {
             listener_context: listener_context.clone(),
-            logs,
+            route,
             connection,
             began,
             request: None,
@@ -177,7 +193,7 @@ impl Session {
             id: OnceCell::new(),
             variables: RefCell::default(),
             captures: RefCell::default(),
-            evaluation_error: OnceCell::new(),
+            details: OnceCell::new(),
         }
     }
 
@@ -186,7 +202,13 @@ impl Session {
     pub fn for_subrequest(&self) -> Self {
         let connection = self.connection.clone();
         let outcome = SessionOutcome::Http(None);
-        let mut session = Self::new(&self.listener_context, None, connection, self.began, outcome);
+        let mut session = Self::new(
+            &self.listener_context,
+            self.route.unreported(),
+            connection,
+            self.began,
+            outcome,
+        );
         session.request = Some(Box::new(Request {
             is_subrequest: true,
             is_mirrored: false,
@@ -241,29 +263,21 @@ impl Session {
 
     /// Returns the first limit that was exceeded.
     pub fn evaluation_error(&self) -> Option<&EvaluationError> {
-        self.evaluation_error.get().map(Box::as_ref)
-    }
-
-    /// Describes the session for a warning, as in `GET /a from 192.0.2.7`. The query string is left
-    /// out, since it may hold a secret.
-    pub fn describe(&self) -> String {
-        let client = self.connection.client.ip().to_canonical();
-        let Some(request) = &self.request else { return format!("the client {client}") };
-        let escaped = request.head.path().escape_ascii();
-        let path: String = escaped.take(error::MAX_QUOTED_LENGTH).map(char::from).collect();
-        format!("{} {path} from {client}", request.head.method)
+        self.details.get()?.evaluation_error.get()
     }
 
     /// Records an evaluation error, unless there already is one.
     #[cold]
     fn fail_evaluation(&self, error: impl FnOnce() -> EvaluationError) {
-        self.evaluation_error.get_or_init(|| Box::new(error()));
+        self.details().evaluation_error.get_or_init(error);
     }
 
     /// Ends the session's last attempt, and writes its access log lines. A second call does
     /// nothing.
     pub fn write_logs(&mut self) {
-        let Some(logs) = self.logs.take() else { return };
+        if !std::mem::take(&mut self.route.is_reported) {
+            return;
+        }
         self.update_attempt(|attempt, _| {
             attempt.sent += self.received;
             // Other protocols are relayed unchanged, so the client gets what the upstream sent.
@@ -272,13 +286,22 @@ impl Session {
             }
         });
         self.end_attempt();
-        for log in self.listener_context.logs_for(logs) {
+        for log in self.route_context().access_logs.iter() {
             log.write(self);
         }
     }
 
     fn site_name(&self) -> Option<&str> {
         Some(self.listener_context.sites.get(self.site?)?)
+    }
+
+    fn details(&self) -> &Details {
+        self.details.get_or_init(Box::default)
+    }
+
+    /// Returns `$request_id`.
+    pub fn request_id(&self) -> Cow<'_, str> {
+        format!("{:032x}", self.id()).into()
     }
 
     fn id(&self) -> u128 {

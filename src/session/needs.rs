@@ -14,6 +14,8 @@ pub struct Needs {
     pub request_body: bool,
     /// The local address of a TCP connection, which costs a system call to get.
     pub local_address: bool,
+    /// The request's ID, for the error log. It has that only if it can be found elsewhere too.
+    pub request_id: bool,
 }
 
 impl Needs {
@@ -39,6 +41,7 @@ impl Needs {
             upstream_headers: used.field_sources.contains(&FieldSource::UpstreamHeader)
                 || used.field_sources.contains(&FieldSource::UpstreamCookie),
             response_headers: used.field_sources.contains(&FieldSource::ResponseHeader),
+            request_id: reads(&[Builtin::RequestId]),
             request_body: reads(&[RequestBody]),
             local_address: reads(&[ListenerIp, ListenerPort]),
         }

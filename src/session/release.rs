@@ -4,7 +4,7 @@
 
 use std::{collections::HashSet, rc::Rc, sync::Arc};
 
-use super::{ListenerContext, LogsId, Maps, Session};
+use super::{ListenerContext, Maps, RouteContext, RouteId, Session};
 
 impl Session {
     /// Drops the session's references to the maps, and to the logs of other routes. Call this after
@@ -15,17 +15,14 @@ impl Session {
     pub fn release_config(&mut self) {
         let context = &self.listener_context;
         let maps = &context.maps;
-        if maps.is_empty() && context.logs.len() <= 1 {
+        if maps.is_empty() && !context.has_much_to_release() {
             return;
         }
-        let logs = self.logs.and_then(|logs| context.logs.get(logs.0)).cloned();
+        let route = self.route_context().clone();
         let mut kept = Maps::default();
         let mut seen = HashSet::new();
-        let mut pending: Vec<_> = logs
-            .iter()
-            .flat_map(|logs| logs.iter())
-            .flat_map(|log| log.config.variables())
-            .collect();
+        let mut pending: Vec<_> =
+            route.access_logs.iter().flat_map(|log| log.config.variables()).collect();
         while let Some(name) = pending.pop() {
             if self.stored_variable(name).is_some() || !seen.insert(name) {
                 continue;
@@ -37,11 +34,26 @@ impl Session {
                 self.set_variable(name, Rc::unwrap_or_clone(value));
             }
         }
-        self.logs = logs.is_some().then_some(LogsId(0));
+        self.route = RouteId::new(0, self.route.is_reported);
         self.listener_context = Rc::new(ListenerContext {
             maps: Arc::new(kept),
-            logs: logs.into_iter().collect(),
+            routes: [route.clone()].into(),
             ..ListenerContext::clone(&self.listener_context)
         });
     }
 }
+
+impl ListenerContext {
+    /// Returns whether the routes are many, or keep different logs open.
+    fn has_much_to_release(&self) -> bool {
+        let root = self.root_route();
+        let has_other_logs = |route: &Arc<RouteContext>| {
+            !Arc::ptr_eq(&route.access_logs, &root.access_logs)
+                || !Arc::ptr_eq(&route.error_logs, &root.error_logs)
+        };
+        self.routes.len() > FEW_ROUTES || self.routes.iter().any(has_other_logs)
+    }
+}
+
+/// The contexts of this many routes take a few KiB, which is not worth a copy for each session.
+const FEW_ROUTES: usize = 16;

@@ -1,8 +1,10 @@
 //! Formats the current time for variables and access logs.
 
-use std::{cell::RefCell, fmt::Display, io::Write, sync::LazyLock};
+use std::{cell::RefCell, fmt::Display, io::Write};
 
 use jiff::{Timestamp, tz::TimeZone};
+
+use crate::observe::local_time;
 
 /// The time zone that a time is written in.
 #[derive(Clone, Copy)]
@@ -22,18 +24,14 @@ pub(super) fn write_clf(time: Timestamp, zone: Zone, into: &mut Vec<u8>) {
     CACHE.with_borrow_mut(|cache| {
         let cached = &mut cache[zone as usize];
         if cached.unix_time != Some(time.as_second()) {
-            let zone = match zone {
-                Zone::Utc => TimeZone::UTC,
-                Zone::Local => LOCAL_ZONE.clone(),
+            let zoned = match zone {
+                Zone::Utc => time.to_zoned_datetime(TimeZone::UTC),
+                Zone::Local => local_time(time),
             };
             cached.unix_time = Some(time.as_second());
             cached.text.clear();
             // Writing to memory does not fail.
-            let _ = write!(
-                cached.text,
-                "{}",
-                time.to_zoned_datetime(zone).strftime("%d/%b/%Y:%H:%M:%S %z")
-            );
+            let _ = write!(cached.text, "{}", zoned.strftime("%d/%b/%Y:%H:%M:%S %z"));
         }
         into.extend_from_slice(&cached.text);
     });
@@ -41,17 +39,12 @@ pub(super) fn write_clf(time: Timestamp, zone: Zone, into: &mut Vec<u8>) {
 
 /// Formats `time` as local time with its offset, such as `1994-11-06T09:49:37+01:00`.
 pub(super) fn rfc3339_local(time: Timestamp) -> impl Display {
-    time.to_zoned_datetime(LOCAL_ZONE.clone()).strftime("%Y-%m-%dT%H:%M:%S%:z")
-}
-
-/// Returns `time` in the system's time zone.
-pub fn local_time(time: Timestamp) -> jiff::ZonedDateTime {
-    time.to_zoned_datetime(LOCAL_ZONE.clone())
+    local_time(time).strftime("%Y-%m-%dT%H:%M:%S%:z")
 }
 
 /// Returns the local time in seconds since midnight.
 pub fn local_time_of_day() -> i64 {
-    let now = Timestamp::now().to_zoned_datetime(LOCAL_ZONE.clone());
+    let now = local_time(Timestamp::now());
     i64::from(now.hour()) * 3600 + i64::from(now.minute()) * 60 + i64::from(now.second())
 }
 
@@ -69,10 +62,6 @@ struct FormattedSecond {
     unix_time: Option<i64>,
     text: Vec<u8>,
 }
-
-/// The system's time zone, or UTC if it has none. It is read once.
-static LOCAL_ZONE: LazyLock<TimeZone> =
-    LazyLock::new(|| TimeZone::try_system().unwrap_or(TimeZone::UTC));
 
 #[cfg(test)]
 mod tests {

@@ -2,6 +2,7 @@
 //! `proxy_next_upstream`. No member of the pool is tried twice.
 
 use std::{
+    fmt::Display,
     ptr,
     time::{Duration, Instant},
 };
@@ -16,6 +17,8 @@ use crate::{
         descriptors,
         dial::{DialError, FirstBytes},
     },
+    observe::Severity,
+    session::{ErrorEntry, ErrorKind, Session},
     wire::proxy_protocol::AddressPair,
 };
 
@@ -53,6 +56,21 @@ pub enum Unreachable {
     Dial(DialError),
     #[error(transparent)]
     Address(#[from] BadAddress),
+}
+
+impl Unreachable {
+    /// Returns the error log's entry for traffic that `pool` could not take. `message` must say why.
+    pub fn log_entry<'a>(&self, pool: &'a Pool, message: &'a dyn Display) -> ErrorEntry<'a> {
+        let entry = ErrorEntry::new(ErrorKind::NoUpstream, message).pool(pool.name());
+        match self {
+            Self::NoneAvailable | Self::MaxConns => {
+                entry.nginx(&"no live upstreams while connecting to upstream")
+            }
+            // nginx logs only the attempts.
+            Self::Dial(_) => entry.severity(Severity::MINOR_FAILURE),
+            Self::Address(_) => entry,
+        }
+    }
 }
 
 impl<'p> Failover<'p> {
@@ -198,21 +216,25 @@ impl<'p> Failover<'p> {
     }
 
     /// Connects to the first upstream that accepts, and counts that as a success. This suits
-    /// layer 4, where there is no response to judge. `on_attempt` is called for each member tried.
+    /// layer 4, where there is no response to judge. Each attempt is recorded in `session`.
     pub async fn connect(
         &mut self,
         timeout: Duration,
-        mut on_attempt: impl FnMut(&Member),
+        session: &Session,
     ) -> Result<(Channel, ActiveGuard), Unreachable> {
         loop {
             let Pick { member, active_guard } = self.pick(Fallback::AllowDown)?;
             let started = Instant::now();
-            on_attempt(member);
+            let address = &member.upstream.address;
+            session.begin_attempt(self.pool.name(), Some(address));
             let dial = |failover: &Self| failover.dial(member, None);
             if let Some(channel) = self.attempt(member, timeout, dial).await {
                 member.upstream.report_latency(started.elapsed());
                 member.upstream.report_success();
                 return Ok((channel, active_guard));
+            }
+            if let Some(error) = &self.last_error {
+                session.fail_attempt(error.log_entry(self.pool.name(), address));
             }
         }
     }

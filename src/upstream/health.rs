@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::saved::{SavedEjection, SavedHealth};
-use crate::config::Passive;
+use crate::{config::Passive, observe::FailureReason};
 
 /// The active and passive health state of one upstream.
 #[derive(Debug, Default)]
@@ -48,6 +48,24 @@ pub enum FailureKind {
     BadResponse,
     /// The upstream responded with an error status.
     ErrorStatus,
+}
+
+impl From<FailureReason> for FailureKind {
+    fn from(reason: FailureReason) -> Self {
+        use FailureReason::{
+            ConnectFailed, ConnectTimeout, ConnectionClosed, ConnectionRefused, ErrorStatus,
+            HandshakeFailed, IncompleteResponse, InvalidResponse, NoReply, ResponseTimeout,
+        };
+        match reason {
+            ConnectionRefused | ConnectTimeout | ConnectFailed | HandshakeFailed | NoReply => {
+                Self::NoContact
+            }
+            ConnectionClosed | ResponseTimeout | InvalidResponse | IncompleteResponse => {
+                Self::BadResponse
+            }
+            ErrorStatus => Self::ErrorStatus,
+        }
+    }
 }
 
 /// The result of one active health check. Each kind of failure carries the reason to report.

@@ -7,6 +7,7 @@ use super::{FailureKind, Pool, Upstream};
 use crate::{
     config::{self, Bounded, Check},
     net::dial::DialError,
+    observe::FailureReason,
 };
 
 impl Pool {
@@ -14,17 +15,25 @@ impl Pool {
     /// host, or the upstream refused a port that the client chose through `same_port`.
     pub fn report_dial_error(&self, upstream: &Upstream, error: &DialError) {
         let refused_client_port = self.config.same_port && matches!(error, DialError::Refused);
-        if !error.is_local() && !refused_client_port {
-            self.report_failure(upstream, FailureKind::NoContact, error);
+        if let Some(reason) = error.reason()
+            && !refused_client_port
+        {
+            self.report_failure(upstream, reason, error);
         }
     }
 
     /// Counts a failure of real traffic against `upstream`, which may eject it.
-    pub fn report_failure(&self, upstream: &Upstream, kind: FailureKind, cause: &dyn fmt::Display) {
-        upstream.count_failure(cause);
+    pub fn report_failure(
+        &self,
+        upstream: &Upstream,
+        reason: FailureReason,
+        cause: &dyn fmt::Display,
+    ) {
+        upstream.count_failure(reason, cause);
         if upstream.is_up() {
             let _lock = self.state.ejection_lock.lock().unwrap_or_else(PoisonError::into_inner);
             let policy = self.passive_for(upstream);
+            let kind = FailureKind::from(reason);
             upstream.report_failure(kind, cause, &policy, || self.may_eject(kind));
         }
     }

@@ -21,8 +21,8 @@ use super::{
     saved::SavedHealth,
 };
 use crate::{
-    config::{Endpoint, Passive},
-    observe::{PerWorker, Traffic},
+    config::{Endpoint, Name, Passive},
+    observe::{FailureReason, PerWorker, Traffic},
 };
 
 /// One backend server, with its health, load and counters. All threads share it.
@@ -244,10 +244,13 @@ impl Upstream {
 
     /// Counts a failure in the metrics and the latency estimate, but not towards ejection. For
     /// that, call [`Pool::report_failure`](super::Pool::report_failure) instead.
-    pub fn count_failure(&self, cause: &dyn fmt::Display) {
+    pub fn count_failure(&self, _reason: FailureReason, _cause: &dyn fmt::Display) {
         self.counters.local().failures.add(1);
         self.report_delay(FAILURE_LATENCY);
-        tracing::debug!(pool = %self.pool.name.load(), upstream = %self.address, "{cause}");
+    }
+
+    pub fn pool_name(&self) -> Arc<Name> {
+        self.pool.name.load_full()
     }
 
     pub(super) fn report_failure(

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use rustix::process::Signal;
 
 use crate::{
-    cli::args::DEFAULT_NGINX_CONFIG,
+    cli::{args::DEFAULT_NGINX_CONFIG, flag_parsers::log_format},
+    config::{ErrorLog, ErrorLogFormat, LogLevel},
     loader::{ConfigInput, Format},
     nginx::Options,
 };
@@ -66,7 +67,12 @@ impl Flags {
     /// Returns the config to read. `stream_files` is a glob of files to read as the `stream` block,
     /// if the config has none.
     pub fn input(&self, stream_files: Option<String>) -> ConfigInput {
-        let nginx = Options { prefix: self.prefix(), globals: self.globals.clone(), stream_files };
+        let nginx = Options {
+            prefix: self.prefix(),
+            globals: self.globals.clone(),
+            stream_files,
+            error_log: Some(self.error_log()),
+        };
         let path = match &self.config {
             Some(path) => self.under_prefix(path),
             None => DEFAULT_NGINX_CONFIG.into(),
@@ -74,12 +80,18 @@ impl Flags {
         ConfigInput { format: Some(Format::Nginx), nginx, ..ConfigInput::from_path(&path) }
     }
 
-    /// Returns the log file that `-e` names, or `None` for stderr.
-    pub fn error_log(&self) -> Option<PathBuf> {
-        self.error_log
-            .as_ref()
-            .filter(|path| path.as_os_str() != "stderr")
-            .map(|path| self.under_prefix(path))
+    /// Returns the error log for a config that names none: the file of `-e`, or else stderr.
+    fn error_log(&self) -> ErrorLog {
+        let file = self.error_log.as_ref().filter(|path| path.as_os_str() != "stderr");
+        let format =
+            std::env::var("EVENKEEL_LOG_FORMAT").ok().and_then(|text| log_format(&text).ok());
+        let format = format.unwrap_or(ErrorLogFormat::Nginx);
+        ErrorLog {
+            path: file.map(|path| self.under_prefix(path).into()),
+            syslog: None,
+            level: Some(LogLevel::Error),
+            format: Some(format),
+        }
     }
 
     fn under_prefix(&self, path: &Path) -> PathBuf {

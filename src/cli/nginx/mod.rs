@@ -13,19 +13,18 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{Parser, ValueEnum};
-use tracing::level_filters::LevelFilter;
+use clap::Parser;
 
 use self::{flags::Flags, templates::TempExpansion};
 use super::{
     args,
     control_thread::on_control_thread,
     error::Error,
-    log::{self, Log},
+    flag_parsers::log_level,
+    log,
     pid_file::PidFile,
-    reload::{self, ReloadOn, Reloader},
+    reload::{ReloadOn, Reloader},
     run::{Origin, Process},
-    signals::ReopenSignals,
     systemd,
     upgrade::{self, Procedure},
     user,
@@ -34,7 +33,7 @@ use crate::{
     config::PortPolicy,
     loader::{ConfigInput, ConfigSource},
     nginx::{CONFIGURE_ARGUMENTS, FEATURE_ARGUMENTS, ProcessSettings, VERSION},
-    observe::LogTarget,
+    observe::override_level,
 };
 
 /// Returns whether the binary was invoked under one of nginx's names.
@@ -159,8 +158,6 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     if settings.is_daemon && !daemon::is_daemon() && !origin.is_upgrade() {
         return Ok(daemon::start(&config)?);
     }
-    let level = log_level(&settings);
-    let target = log_target(flags, &settings);
     // The binary's file may have another name, and `pgrep nginx` would not find the process then.
     rustix::thread::set_name(c"nginx").map_err(io::Error::from)?;
     let pid_file = PidFile::draft(&settings);
@@ -168,47 +165,43 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     // `serve` reads the config again, so these need not take memory while it runs.
     drop(source);
     drop(config);
-    let log = Log::install(level, log_format(), &target);
+    let level = std::env::var("EVENKEEL_LOG_LEVEL").ok().and_then(|text| log_level(&text).ok());
+    override_level(level);
+    log::install(&settings.error_logs);
     if let Some(warning) = warning {
-        tracing::warn!("{warning}");
+        warn_at_start(&warning);
     }
-    let outcome = on_control_thread(serve(input, pid_file, origin, &log));
+    let outcome = on_control_thread(serve(input, pid_file, origin));
     // The caller prints the error to stderr. A log file needs its own copy.
-    if let (Err(error), LogTarget::File(_)) = (&outcome, &target) {
-        tracing::error!("{error}");
+    if let Err(error) = &outcome {
+        log::copy_final_error(error);
     }
-    log.finish(None);
+    log::finish();
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
 /// Starts the server, announces that it is ready, and serves until it is stopped.
-async fn serve(
-    input: ConfigInput,
-    pid_file: PidFile,
-    origin: Origin,
-    log: &Log,
-) -> Result<(), Error> {
+async fn serve(input: ConfigInput, pid_file: PidFile, origin: Origin) -> Result<(), Error> {
     let initial = Reloader::start(
         ConfigInput { fallback_admin: args::admin_from_environment(), ..input },
         ReloadOn::FileChange,
     )?;
-    reload::log_warnings(&initial.source);
-    let mut reopen = ReopenSignals::install()?;
+    initial.source.warnings().iter().for_each(|warning| warn_at_start(warning));
     let is_upgrade = origin.is_upgrade();
     let process = Process::with_file(initial, origin, Procedure::Nginx(pid_file)).await?;
     // The old process of an upgrade has left the terminal already.
     if !is_upgrade {
         daemon::notify_ready()?;
     }
-    let reopen_on_signal = async {
-        loop {
-            reopen.next().await;
-            log.reopen();
-        }
-    };
-    tokio::select! {
-        outcome = process.serve() => outcome,
-        () = reopen_on_signal => Ok(()),
+    process.serve().await
+}
+
+/// Logs a warning, and also prints it if the log would not show it on stderr. nginx does the same
+/// while it starts.
+fn warn_at_start(warning: &str) {
+    tracing::warn!("{warning}");
+    if !log::shows_warnings_on_stderr() {
+        let _ = writeln!(io::stderr(), "nginx: [warn] {warning}");
     }
 }
 
@@ -216,46 +209,8 @@ fn settings(source: &ConfigSource) -> ProcessSettings {
     source.translation().map(|translation| translation.process.clone()).unwrap_or_default()
 }
 
-/// Returns the level of the log: from `EVENKEEL_LOG_LEVEL`, or else from the `error_log` directive.
-fn log_level(settings: &ProcessSettings) -> LevelFilter {
-    if let Ok(level) = std::env::var("EVENKEEL_LOG_LEVEL")
-        && let Ok(level) = level.parse()
-    {
-        return level;
-    }
-    match settings.error_log.as_ref().map_or("error", |(_, level)| level) {
-        "debug" => LevelFilter::DEBUG,
-        "info" | "notice" => LevelFilter::INFO,
-        "crit" | "alert" | "emerg" => LevelFilter::ERROR,
-        // What nginx logs as an error, such as a failed upstream, is a warning here.
-        _ => LevelFilter::WARN,
-    }
-}
-
-fn log_format() -> log::Format {
-    let name = std::env::var("EVENKEEL_LOG_FORMAT").unwrap_or_default();
-    let ignore_case = true;
-    log::Format::from_str(&name, ignore_case).unwrap_or(log::Format::Text)
-}
-
-/// Returns where the log goes: as the `error_log` directive says, or else `-e`, or else to stderr.
-fn log_target(flags: &Flags, settings: &ProcessSettings) -> LogTarget {
-    let path = match &settings.error_log {
-        Some((path, _)) => Some(path.clone()),
-        None => flags.error_log(),
-    };
-    match path {
-        Some(path) if path != Path::new("stderr") => LogTarget::at(&path),
-        _ => LogTarget::Stderr,
-    }
-}
-
 /// Formats an error as nginx's `[emerg]` lines, which scripts search for.
 fn emerg_lines(error: &Error) -> String {
     let Error::Config(report) = error else { return format!("nginx: [emerg] {error}\n") };
-    let line = |(file, line, message): (_, Option<usize>, _)| match line {
-        Some(line) => format!("nginx: [emerg] {message} in {file}:{line}\n"),
-        None => format!("nginx: [emerg] {message} in {file}\n"),
-    };
-    report.messages().map(line).collect()
+    report.nginx_messages().map(|message| format!("nginx: [emerg] {message}\n")).collect()
 }

@@ -23,6 +23,7 @@ pub use self::predecessor::{
 };
 use self::successor::{Offer, Successor, UpgradeError};
 use super::{
+    log,
     pid_file::PidFile,
     signals::{Reopen, ReopenSignals, take_pending},
     systemd,
@@ -231,17 +232,18 @@ impl Upgrades {
     ) {
         loop {
             tokio::select! {
-                _ = self.sigusr2.recv() => {
-                    tracing::warn!("USR2 is refused, because this process is shutting down");
-                }
-                signal = reopen.next() => {
-                    server.reopen_logs();
-                    // The sender may not know yet that another process is the main one.
-                    if let Some(pid) = self.successor_pid {
-                        forward(signal, pid);
-                    }
-                }
-            }
+                            _ = self.sigusr2.recv() => {
+                                tracing::warn!("USR2 is refused, because this process is shutting down");
+                            }
+                            signal = reopen.next() => {
+                                server.reopen_logs();
+            log::reopen();
+                                // The sender may not know yet that another process is the main one.
+                                if let Some(pid) = self.successor_pid {
+                                    forward(signal, pid);
+                                }
+                            }
+                        }
         }
     }
 

@@ -47,7 +47,7 @@ use serde::{Deserialize, Serialize};
 pub use step::{AfterStep, Step};
 
 use super::{
-    AccessLog, Bounded, FixedAnswer, LimitRef, ListenerName, Name, Networks,
+    AccessLog, Bounded, ErrorLog, FixedAnswer, Label, LimitRef, ListenerName, Name, Networks,
     Protocol::{self, Dns, Http, Ntp, Tcp, Udp},
     Retry, Size, Template, UpgradeName,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand, templated},
@@ -171,6 +171,20 @@ rules! {
         ///
         /// Default: `"off"`.
         [Tcp, Udp, Http, Dns, Ntp] access_log: OneOrMany<Shorthand<AccessLog>>,
+        /// Writes the [errors of this traffic](logs.md#the-error-log) to a log of its own. It takes
+        /// a path, a [table](#error_log), or a list of logs.
+        ///
+        /// Default: `[]`, which is the log of the process.
+        [Tcp, Udp, Http, Dns, Ntp] error_log: OneOrMany<Shorthand<ErrorLog>>,
+        /// Whether the error log has a line for each file that is not found.
+        ///
+        /// Default: `true`. Protocols: http.
+        [Http] log_not_found: bool,
+        /// A name for the route in logs. The traffic of a route with a label also has [metrics of
+        /// its own](monitoring.md#metrics-by-route).
+        ///
+        /// Default: none.
+        [Tcp, Udp, Http, Dns, Ntp] label: Label,
         /// Only clients in these networks are served.
         ///
         /// Default: everyone. Protocols: tcp, udp, http.
@@ -556,6 +570,10 @@ impl Rules {
             .flat_map(|logs| logs.iter())
             .map(|log| &log.0)
             .filter(|log| log.is_on())
+    }
+
+    pub fn error_logs(&self) -> impl Iterator<Item = &ErrorLog> {
+        self.error_log.iter().flat_map(|logs| logs.iter()).map(|log| &log.0)
     }
 
     /// Returns whether `real_ip` is on. The client's address is then known only once the head of

@@ -13,8 +13,8 @@ use super::{
     SubFilter, Templates, UpstreamUpgrade,
 };
 use crate::config::{
-    AccessLog, Bounded, FixedAnswer, HostPattern, LimitRef, ListenerName, Map, Name, Networks,
-    Pattern, Retry, Size, Template, UpgradeName, VariableName,
+    AccessLog, Bounded, ErrorLog, FixedAnswer, HostPattern, Label, LimitRef, ListenerName, Map,
+    Name, Networks, Pattern, Retry, Size, Template, UpgradeName, VariableName,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand},
     networks::Network,
     units::{ConfigDuration, NonZeroDuration},
@@ -116,6 +116,8 @@ references! {
     impl for ConfigDuration;
     impl for Cors;
     impl for ErrorFormat;
+    impl for ErrorLog;
+    impl for Label;
     impl for FixedAnswer;
     impl for ListenerName;
     impl for ParamName;

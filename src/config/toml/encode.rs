@@ -7,12 +7,12 @@ use toml::Value;
 use crate::config::{
     AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth,
     BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet,
-    Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, Expires, Files, FixedAnswer,
-    HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate, LimitRef,
-    Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network,
+    Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, ErrorLog, Expires, Files,
+    FixedAnswer, HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate,
+    LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network,
     NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate,
     RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size,
-    Ssi, Status, StatusRange, Template, Ttl, UpstreamAddress, forms::FromShorthand,
+    Ssi, Status, StatusRange, Syslog, Template, Ttl, UpstreamAddress, forms::FromShorthand,
     health::RequestPath, http::HostHeader, root::Version, variable::VariableDefinition,
 };
 
@@ -176,6 +176,7 @@ shorthands! {
     ClientSubnet: |_| true;
     Compression: |_| true;
     Cors: |cors| cors.origins.first()?;
+    ErrorLog: |log| log.path.as_ref()?;
     Files: |files| files.root.as_ref()?;
     KeepAlive: |_| true;
     LimitRate: |limit| &limit.rate;
@@ -187,6 +188,7 @@ shorthands! {
     Redirect: |redirect| &redirect.to;
     Respond: |respond| if respond.closes { "close".into() } else { status_number(respond.status?) };
     Ssi: |_| true;
+    Syslog: |syslog| &syslog.server;
     Ttl: |ttl| ttl.time;
 }
 

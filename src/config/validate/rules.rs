@@ -52,7 +52,7 @@ impl Validator<'_> {
                 "`apply` cannot contain `steps`; write them in the step itself, beside `apply`",
             );
         }
-        self.access_logs(path, rules);
+        self.logs(path, rules);
         self.internal_targets(path, rules);
         self.fixed_responses(path, rules.respond.as_deref(), rules.redirect.as_deref(), protocol);
         self.header_rules(path, rules);
@@ -169,7 +169,7 @@ impl Validator<'_> {
         }
     }
 
-    fn access_logs(&mut self, path: &KeyPath, rules: &Rules) {
+    fn logs(&mut self, path: &KeyPath, rules: &Rules) {
         if rules.logs().any(|log| log.format.is_some() && log.template.is_some()) {
             self.reject(
                 path.key("access_log"),
@@ -178,6 +178,12 @@ impl Validator<'_> {
         }
         if rules.logs().any(|log| log.escape.is_some() && log.template.is_none()) {
             self.reject(path.key("access_log"), "an access log's `escape` needs `template`");
+        }
+        if rules.logs().any(|log| log.path.is_some() && log.syslog.is_some()) {
+            self.reject(path.key("access_log"), "a log takes `path` or `syslog`, not both");
+        }
+        if rules.error_logs().any(|log| log.path.is_some() && log.syslog.is_some()) {
+            self.reject(path.key("error_log"), "a log takes `path` or `syslog`, not both");
         }
     }
 

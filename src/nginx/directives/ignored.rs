@@ -4,8 +4,8 @@
 //! other one causes a warning that states the consequence.
 
 use super::spec::{
-    ANYWHERE, BOTH, BOTH_SERVERS,
-    Context::{Events, Http, Main},
+    BOTH, BOTH_SERVERS,
+    Context::{Events, Http, If, Main, ServerIf, Stream},
     HTTP, HTTP_ANY_IF, HTTP_IF, HTTP_SERVERS, ONE, ONE_OR_MORE, STREAM, Spec,
     Support::{Harmless, Ignored, IgnoredUnless},
     Syntax::{Flag, Simple},
@@ -40,13 +40,10 @@ pub const IGNORED: &[Spec] = &[
     spec("worker_connections", &[Events], ONE, Ignored("has no effect: connections are limited only by the number of open files")),
     spec("debug_connection", &[Events], ONE, Ignored("has no effect: the error log has one level for all clients")),
 
-    spec("error_log", ANYWHERE, ONE_OR_MORE, Ignored("has no effect outside the main context: all messages go to the main error log, at its level")),
-    spec("log_not_found", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: a missing file shows only in the access log")),
     spec("log_subrequest", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: subrequests are not logged")),
     spec("rewrite_log uninitialized_variable_warn", HTTP_ANY_IF, Flag, IgnoredUnless(&["off"], "has no effect: rewrites and variables are not logged")),
-    spec("limit_req_log_level limit_conn_log_level", BOTH, ONE, IgnoredUnless(&["warn"], "has no effect: a client that is over a limit is logged as a warning")),
-    spec("status_zone", ANYWHERE, ONE, Ignored("has no effect: the admin listener has metrics by listener and by pool")),
 
+    spec("status_zone", &[Http, If, ServerIf, Stream], ONE, Ignored("has no effect here; put it into a `server` or a `location`")),
     spec("tcp_nodelay", BOTH, Flag, IgnoredUnless(&["on"], "has no effect: TCP_NODELAY is always on")),
     spec("reset_timedout_connection", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: an idle connection that times out is closed, not reset")),
     spec("keepalive_disable", HTTP, Simple(1..=2), IgnoredUnless(&["none"], "has no effect: keep-alive is offered to every browser")),

@@ -16,7 +16,11 @@ pub const TABLE: &[Spec] = &[
     spec("events http stream", &[Main], Block(0..=0), Supported),
     spec("daemon", &[Main], Flag, Supported),
     spec("pid worker_processes worker_shutdown_timeout", &[Main], ONE, Supported),
-    spec("user error_log", &[Main], Simple(1..=2), Supported),
+    spec("user", &[Main], Simple(1..=2), Supported),
+    spec("error_log", &[Main, Http, Server, Location, Stream, StreamServer], ONE_OR_MORE, Supported),
+    spec("log_not_found", HTTP, Flag, Supported),
+    spec("limit_req_log_level limit_conn_log_level", BOTH, Keyword(&["info", "notice", "warn", "error"]), Supported),
+    spec("status_zone", &[Server, Location, StreamServer], ONE, Supported),
 
     spec("server", BOTH_TOPS, Block(0..=0), Supported),
     spec("upstream", BOTH_TOPS, Block(1..=1), Supported),

@@ -105,6 +105,11 @@ impl Translator {
         self.request_body_limits(scope, &mut inheritable);
         set!(inheritable.mirror = Some(self.mirrors(context)), scope.span_of("mirror"));
         set!(inheritable.access_log = Some(self.access_logs(context)), scope.span_of("access_log"));
+        set!(
+            inheritable.log_not_found = Some(!scope.is_off("log_not_found")),
+            scope.span_of("log_not_found")
+        );
+        self.error_log_setting(scope, &mut inheritable);
         BlockSettings { action, inheritable }
     }
 

@@ -73,7 +73,8 @@ impl ConfigNode<Listener, Site> {
     /// Adds this listener and all its descendants to `output`.
     pub fn add_to(mut self, output: &mut Output) {
         // With these on the listener, `import` can write `defaults = "nginx"` for them.
-        self.inheritable.value = nginx_default_rules().clone();
+        self.inheritable
+            .extend(&Located { value: nginx_default_rules().clone(), ..Located::default() });
         // On a listener, `real_ip` would apply to every site, whatever the site itself sets.
         self.hoist(&["real_ip"]);
         let path = output.next_listener_path();
@@ -183,6 +184,8 @@ fn override_header_rules(
 fn defaults() -> Rules {
     Rules {
         access_log: Some(no_access_log()),
+        error_log: Some(OneOrMany::default()),
+        log_not_found: Some(true),
         allow: Some(all_networks()),
         deny: Some(Networks::default()),
         limits: Some(OneOrMany::default()),

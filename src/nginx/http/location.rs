@@ -44,6 +44,7 @@ impl Translator {
         let block = self.block_settings(scope, port, action_use);
         let steps = self.steps(scope, port, &block);
         let BlockSettings { action: mut rules, inheritable } = block;
+        self.label_setting(scope, &mut rules);
         if !steps.is_empty() {
             set!(rules.steps = Some(steps), scope.span());
         }

@@ -58,12 +58,11 @@ impl Translator {
                 }
                 sites.push(site);
             }
-            let listener = ConfigNode {
-                table,
-                rules: port_rules(&port),
-                inheritable: Located::default(),
-                children: sites,
-            };
+            // An error that has no request yet goes to the log of the default server.
+            let mut inheritable = Located::default();
+            self.error_log_setting(port.default_server(), &mut inheritable);
+            let listener =
+                ConfigNode { table, rules: port_rules(&port), inheritable, children: sites };
             listener.add_to(&mut self.output.borrow_mut());
         }
     }

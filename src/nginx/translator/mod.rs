@@ -21,16 +21,18 @@ pub use pool_registry::{BackendId, PoolKey};
 use self::{pool_registry::PoolRegistry, user_variables::UserVariables};
 use super::{
     diagnostic::{Diagnostic, Severity, Span, quote},
-    input::SourceFile,
+    input::{Options, SourceFile},
     syntax::Directive,
 };
-use crate::config::{Map, VariableName, lookalike_hint};
+use crate::config::{ErrorLog, Map, VariableName, lookalike_hint};
 
 pub struct Translator {
     /// The directory in which relative paths of certificates and password files start.
     config_directory: PathBuf,
     /// The directory in which relative paths of roots and logs start.
     prefix: PathBuf,
+    /// A copy of [`Options::error_log`].
+    pub default_error_log: Option<ErrorLog>,
     /// The names of the source files, indexed by [`Span::file`].
     file_names: Vec<String>,
     /// Errors and notices are sets, which drop repeats: a directive is translated again for each
@@ -50,7 +52,7 @@ impl Translator {
     /// Starts a translation, with the errors and warnings that the parser has found.
     pub fn new(
         config_directory: &Path,
-        prefix: &Path,
+        options: &Options,
         sources: &[SourceFile],
         errors: Vec<Diagnostic>,
         warnings: Vec<Diagnostic>,
@@ -58,7 +60,8 @@ impl Translator {
         let notices = warnings.into_iter().map(|warning| (warning, Severity::Warning));
         Self {
             config_directory: config_directory.to_owned(),
-            prefix: prefix.to_owned(),
+            prefix: options.prefix.as_deref().unwrap_or(config_directory).to_owned(),
+            default_error_log: options.error_log.clone(),
             file_names: sources.iter().map(|source| source.name.clone()).collect(),
             errors: RefCell::new(errors.into_iter().collect()),
             notices: RefCell::new(notices.collect()),

@@ -1,10 +1,11 @@
-//! Writes log lines to a file, stdout or stderr.
+//! Writes log lines to a file, stdout, stderr or syslog.
 //!
 //! Workers append lines to buffers in memory, and a writer thread writes them out. A stalled reader
 //! or a full disk therefore loses log lines, but never delays traffic.
 
 mod output;
 mod sink;
+pub mod syslog;
 mod target;
 mod writer;
 

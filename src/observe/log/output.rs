@@ -2,22 +2,22 @@
 
 use std::{
     collections::VecDeque,
-    fs::File,
     io::{self, Write},
+    os::fd::BorrowedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use memchr::{memchr, memchr_iter, memrchr};
 
-use super::LogTarget;
+use super::{LogTarget, target::Destination};
 use crate::observe::{Counter, warn_throttled};
 
 pub struct Output {
     target: LogTarget,
-    file: File,
-    /// The most bytes that one write keeps in one piece when others write to the same file.
-    atomic_size: usize,
+    destination: Destination,
+    /// The result of [`Destination::batch_size`], which costs a system call.
+    batch_size: usize,
     /// Buffers of whole lines. None of them is empty.
     pending: VecDeque<Vec<u8>>,
     /// How much of the first pending buffer has been written or dropped.
@@ -40,11 +40,11 @@ enum LastLine {
 
 impl Output {
     pub fn open(target: LogTarget, dropped: Arc<Counter>) -> io::Result<Self> {
-        let file = target.open()?;
+        let destination = target.open()?;
         Ok(Self {
             target,
-            atomic_size: atomic_size(&file),
-            file,
+            batch_size: destination.batch_size(),
+            destination,
             pending: VecDeque::new(),
             position: 0,
             last_line: LastLine::Complete,
@@ -53,20 +53,22 @@ impl Output {
         })
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.destination.descriptor()
     }
 
     pub fn reopen(&mut self) {
-        let LogTarget::File(path) = &self.target else { return };
+        if matches!(self.target, LogTarget::Stdout | LogTarget::Stderr) {
+            return;
+        }
         match self.target.open() {
-            Ok(file) => {
-                self.atomic_size = atomic_size(&file);
-                self.file = file;
+            Ok(destination) => {
+                self.batch_size = destination.batch_size();
+                self.destination = destination;
                 self.last_line = LastLine::Complete;
             }
             Err(error) => {
-                tracing::warn!(path = %path.display(), "cannot reopen a log, so the old file stays in use: {error}")
+                tracing::warn!(path = %self.target, "cannot reopen a log, so the old file stays in use: {error}")
             }
         }
     }
@@ -88,8 +90,8 @@ impl Output {
     /// write. The lines of a write that fails are dropped.
     pub fn write_pending(&mut self, on_write: impl Fn()) {
         while let Some(buffer) = self.pending.front() {
-            let batch = whole_lines(&buffer[self.position..], self.atomic_size);
-            match write(&self.file, &mut self.last_line, batch) {
+            let batch = whole_lines(&buffer[self.position..], self.batch_size);
+            match write(self.destination.writer(), &mut self.last_line, batch) {
                 Ok(length) => self.position += length,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -133,7 +135,7 @@ impl Output {
 
 /// Makes one write of `batch`, after ending a truncated line. Returns how much of `batch` was
 /// written.
-fn write(mut file: &File, last_line: &mut LastLine, batch: &[u8]) -> io::Result<usize> {
+fn write(file: &mut dyn Write, last_line: &mut LastLine, batch: &[u8]) -> io::Result<usize> {
     if *last_line == LastLine::Truncated {
         file.write_all(b"\n")?;
         *last_line = LastLine::Complete;
@@ -156,10 +158,4 @@ fn whole_lines(lines: &[u8], limit: usize) -> &[u8] {
 
 fn count_lines(lines: &[u8]) -> u64 {
     memchr_iter(b'\n', lines).count() as u64
-}
-
-/// A regular file keeps a write of any size in one piece, and a pipe one of `PIPE_BUF` bytes.
-fn atomic_size(file: &File) -> usize {
-    let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
-    if is_regular { usize::MAX } else { libc::PIPE_BUF }
 }

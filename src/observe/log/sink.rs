@@ -71,12 +71,6 @@ impl LogSink {
         }
     }
 
-    /// Reopens the file by its path, for log rotation.
-    #[cfg(feature = "cli")]
-    pub fn reopen(&self) {
-        self.handle().reopen();
-    }
-
     pub fn handle(&self) -> LogSinkHandle {
         LogSinkHandle(Arc::downgrade(&self.0))
     }
@@ -103,15 +97,10 @@ impl LogSinkHandle {
         }
     }
 
-    /// Blocks until all lines queued so far are written. Gives up at `deadline`, or when the reader
-    /// has stalled.
-    #[cfg(feature = "cli")]
-    pub fn flush(&self, deadline: Instant) {
-        Self::flush_all(std::slice::from_ref(self), deadline);
-    }
-
-    /// Flushes several sinks at once, so that their delays do not add up.
-    pub fn flush_all(handles: &[Self], deadline: Instant) {
+    /// Blocks until all lines that these sinks have queued so far are written. Gives up at
+    /// `deadline`, or when the readers have stalled. The sinks are flushed at once, so that their
+    /// delays do not add up.
+    pub fn flush_all<'a>(handles: impl IntoIterator<Item = &'a Self>, deadline: Instant) {
         let start = Instant::now();
         let request_flush = |handle: &Self| {
             let log = handle.0.upgrade()?;
@@ -119,7 +108,7 @@ impl LogSinkHandle {
             log.schedule();
             Some((log, number))
         };
-        let flushes: Vec<_> = handles.iter().filter_map(request_flush).collect();
+        let flushes: Vec<_> = handles.into_iter().filter_map(request_flush).collect();
         for (log, number) in flushes {
             log.writer.wait_until(start, deadline, || log.flushed.load(SeqCst) >= number);
         }

@@ -116,7 +116,9 @@ fn wait_for_room(stalled: &[Arc<Log>]) {
     let outputs: Vec<_> = stalled.iter().map(|log| lock(&log.output)).collect();
     let mut files: Vec<_> = outputs
         .iter()
-        .filter_map(|output| Some(PollFd::new(output.as_ref()?.file(), PollFlags::OUT)))
+        .filter_map(|output| {
+            Some(PollFd::from_borrowed_fd(output.as_ref()?.descriptor()?, PollFlags::OUT))
+        })
         .collect();
     if poll(&mut files, Some(&POLL_TIMEOUT)).is_err() {
         thread::sleep(BATCH_DELAY);

@@ -7,8 +7,8 @@ use std::{
 
 use super::PollContext;
 use crate::{
-    observe::{DropReason, warn_throttled},
-    session::Connection,
+    observe::{DropReason, Severity},
+    session::{Connection, ErrorEntry, ErrorKind},
     sys::{Datagram, LocalIp, ReturnPath},
     wire::{
         Parsed,
@@ -78,7 +78,10 @@ impl<'a> Request<'a> {
         if listener.config.expects_proxy_header(path.peer.ip()) {
             let Parsed::Complete(header) = proxy_protocol::parse(request.payload) else {
                 listener.count_drops(DropReason::ProxyHeader, 1);
-                warn_throttled!(listener = %listener.name, peer = %path.peer.ip().to_canonical(), "a peer in `proxy_protocol_from` sent a datagram with no valid PROXY header; make it send one in every datagram, or remove it from that list");
+                let message = "a peer in `proxy_protocol_from` sent a datagram with no valid PROXY header; make it send one in every datagram, or remove it from that list";
+                let entry =
+                    ErrorEntry::new(ErrorKind::Handshake, &message).severity(Severity::FAILURE);
+                listener.context.log_error(Some(path.peer.ip()), entry);
                 return None;
             };
             if listener.config.trusts_proxy_header(path.peer.ip()) {

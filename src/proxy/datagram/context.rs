@@ -1,6 +1,7 @@
 //! Gives a forwarder access to its listener, pool and sockets during one round of the receive loop.
 
 use std::{
+    fmt::Display,
     hash::{BuildHasher, Hash},
     io,
     net::SocketAddr,
@@ -16,11 +17,11 @@ use crate::{
         datagram::{ClientId, RESERVATION, UpstreamSocket},
         dial::DialError,
     },
-    observe::DropReason,
+    observe::{DropReason, FailureReason},
     proxy::WorkerListener,
-    session::{Session, SessionOutcome},
+    session::{ErrorEntry, Session, SessionOutcome},
     sys::{Outgoing, RecvBatch},
-    upstream::{FailureKind, Fallback, Pool, PoolId, Unreachable},
+    upstream::{Fallback, Pool, PoolId, Unreachable},
     wire::proxy_protocol::SocketType,
 };
 
@@ -57,7 +58,7 @@ impl PollContext<'_> {
             let connection = client.connection(self.sockets.bound);
             let mut session = self.listener.session(connection, self.now, SessionOutcome::Proxied);
             // This session only evaluates the template, so it must not write an access log line.
-            session.logs = None;
+            session.mute();
             Some(session.evaluate(key).bytes.into())
         });
         self.pool.pick_address(hash_key, fallback, tried)
@@ -72,8 +73,8 @@ impl PollContext<'_> {
     }
 
     /// Counts and logs a datagram that was dropped because no upstream could be reached.
-    pub fn drop_unreachable(self, why: &Unreachable) {
-        self.listener.drop_unreachable(self.pool, why);
+    pub fn drop_unreachable(self, client: &Client, why: &Unreachable) {
+        self.listener.drop_unreachable(Some(client.address().ip()), self.pool, why);
     }
 
     /// Returns a session that writes an access log line when it is dropped, or `None` if the
@@ -85,7 +86,9 @@ impl PollContext<'_> {
         began: Instant,
         outcome: impl FnOnce() -> SessionOutcome,
     ) -> Option<Box<Session>> {
-        self.listener.router.root.logs?;
+        if !self.listener.router.root.id.is_reported {
+            return None;
+        }
         let session = Box::new(self.listener.session(
             client.connection(self.sockets.bound),
             began,
@@ -119,8 +122,8 @@ impl PollContext<'_> {
         let mut destination = upstream;
         destination.set_port(pool.port_for(self.sockets.bound.port()).unwrap_or(upstream.port()));
         let options = pool.dialler.options_for(client.as_ref().map(Client::address));
-        let client = client.map(|client| ClientId::of((client, self.sockets.bound)));
-        let connect = || UpstreamSocket::connect(&options, destination, client);
+        let client_id = client.map(|client| ClientId::of((client, self.sockets.bound)));
+        let connect = || UpstreamSocket::connect(&options, destination, client_id);
         let mut socket = connect();
         for _ in 0..EVICTIONS_PER_DIAL {
             let Err(DialError::Local(error)) = &socket else { break };
@@ -133,7 +136,7 @@ impl PollContext<'_> {
             socket = connect();
         }
         if let Err(error) = &socket {
-            self.report_dial_error(upstream, error);
+            self.report_dial_error(client, upstream, error);
         }
         let socket = socket?;
         // If the kernel caps a size, that was already logged for the listening socket.
@@ -151,18 +154,36 @@ impl PollContext<'_> {
         self.listener.counters.local().evicted_flows.add(1);
     }
 
-    /// Reports a failed connect or an ICMP error to the passive health check of `upstream`.
-    pub fn report_dial_error(self, upstream: SocketAddr, error: &DialError) {
+    /// Logs a failed connect or an ICMP error, and reports it to the passive health check of
+    /// `upstream`. `client` is `None` for a socket that clients share.
+    pub fn report_dial_error(
+        self,
+        client: Option<Client>,
+        upstream: SocketAddr,
+        error: &DialError,
+    ) {
         if let Some(upstream) = self.pool.find(upstream) {
+            self.log_error(client, error.log_entry(self.pool.name(), &upstream.address));
             self.pool.report_dial_error(upstream, error);
         }
     }
 
-    /// Reports a missing reply to the passive health check of `upstream`.
-    pub fn report_failure(self, upstream: SocketAddr, cause: &dyn std::fmt::Display) {
+    /// Like [`Self::report_dial_error`], for a missing reply.
+    pub fn report_no_reply(
+        self,
+        client: Option<Client>,
+        upstream: SocketAddr,
+        cause: &dyn Display,
+    ) {
         if let Some(upstream) = self.pool.find(upstream) {
-            self.pool.report_failure(upstream, FailureKind::NoContact, cause);
+            let entry = ErrorEntry::no_reply(cause).pool(self.pool.name());
+            self.log_error(client, entry.upstream(&upstream.address));
+            self.pool.report_failure(upstream, FailureReason::NoReply, cause);
         }
+    }
+
+    fn log_error(self, client: Option<Client>, entry: ErrorEntry<'_>) {
+        self.listener.context.log_error(client.map(|client| client.address().ip()), entry);
     }
 
     /// Counts the datagrams of `batch` from index `first` on as replies from `upstream`, which is a

@@ -51,9 +51,11 @@ struct RequestEntry<R> {
 }
 
 /// Why a request was removed without a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ExpiryCause {
+    #[error("no reply within `response_timeout`")]
     TimedOut,
+    #[error("no reply before the request had to make room for a newer one")]
     TableFull,
 }
 

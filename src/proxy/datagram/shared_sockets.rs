@@ -282,7 +282,7 @@ impl SharedSockets {
             let context = context.for_pool(entry.pool);
             context.report_sent(entry.upstream, &datagrams);
             if let Some(error) = send_through_refusals(context, &entry.socket, &datagrams) {
-                context.report_dial_error(entry.upstream, &error.into());
+                context.report_dial_error(None, entry.upstream, &error.into());
                 refused_by.push(entry.upstream);
             }
         }
@@ -310,7 +310,7 @@ impl SharedSockets {
                 Received::Replies(entry.upstream)
             }
             Err(error) if is_refusal(&error) => {
-                context.report_dial_error(entry.upstream, &error.into());
+                context.report_dial_error(None, entry.upstream, &error.into());
                 Received::Refusal(entry.upstream)
             }
             Err(_) => Received::Nothing,

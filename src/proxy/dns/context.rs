@@ -10,8 +10,8 @@ use std::{
 use crate::{
     config::{HashOn, RecordType, ResponseCode},
     proxy::{WorkerListener, datagram},
-    router::DnsAction,
-    session::{Connection, Session, SessionOutcome},
+    router::{DnsAction, DnsRoute},
+    session::{Connection, ErrorEntry, Session, SessionOutcome},
     upstream::{HashKey, Pool},
     wire::dns::Message,
 };
@@ -55,7 +55,7 @@ impl<'a> QueryContext<'a> {
 
     /// Returns the pool that the current config has for `query`.
     pub fn pool_for(self, query: &[u8]) -> Option<&'a Arc<Pool>> {
-        match &self.listener.router.dns.find(Message::parse(query)?, self.client_ip()).action {
+        match &self.route(Message::parse(query)?).action {
             DnsAction::Forward(pool) => Some(pool),
             DnsAction::Answer(_) | DnsAction::None => None,
         }
@@ -73,7 +73,7 @@ impl<'a> QueryContext<'a> {
         })
     }
 
-    /// Returns a session for `query` that has no access logs yet.
+    /// Returns a session for `query` that is not reported.
     pub fn session(self, query: Message<'_>, began: Instant, code: Option<u8>) -> Session {
         let connection = match self.source {
             QuerySource::Datagram(client, bound) => client.connection(bound),
@@ -82,7 +82,18 @@ impl<'a> QueryContext<'a> {
         let question = query.name_as_text().zip(query.record_type().map(RecordType));
         let outcome = SessionOutcome::Dns(question, code.map(ResponseCode));
         let mut session = self.listener.session(connection, began, outcome);
-        session.logs = None;
+        session.route = self.route(query).id.unreported();
         session
+    }
+
+    pub fn route(self, query: Message<'_>) -> &'a DnsRoute {
+        self.listener.router.dns.find(query, self.client_ip())
+    }
+
+    #[cold]
+    pub fn log_error(self, query: &[u8], entry: ErrorEntry<'_>) {
+        if let Some(query) = Message::parse(query) {
+            self.session(query, self.now, None).log_error(entry);
+        }
     }
 }

@@ -5,8 +5,9 @@ use std::{borrow::Cow, sync::Arc};
 use super::{cache::CacheLookup, context::QueryContext};
 use crate::{
     config::{FixedAnswer, ResponseCode, enabled},
-    observe::{DropReason, warn_throttled},
+    observe::DropReason,
     router::DnsAction,
+    session::{ErrorEntry, ErrorKind},
     upstream::Pool,
     wire::dns::{
         BadQuery, Message,
@@ -55,19 +56,18 @@ impl<'a> QueryContext<'a> {
         }
         if query.is_zone_operation() && !listener.config.allows_zone_operations(self.client_ip()) {
             listener.count_drops(DropReason::ZoneOperation, 1);
-            warn_throttled!(
-                listener = %listener.name,
-                client = %self.client_ip().to_canonical(),
-                "refused a zone transfer, UPDATE or NOTIFY; to permit it, add the client to the listener's `allow_zone_operations`"
-            );
+            let message = "refused a zone transfer, UPDATE or NOTIFY; to permit it, add the client to the listener's `allow_zone_operations`";
+            self.log_error(query.bytes(), ErrorEntry::denied(&message));
             return self.refuse(query);
         }
         listener.counters.local().queries.add(1);
-        match &listener.router.dns.find(query, self.client_ip()).action {
+        match &self.route(query).action {
             DnsAction::Forward(pool) => self.forward_or_find_in_cache(query, pool),
             DnsAction::Answer(answers) => self.answer(query, fixed_response(query, answers)),
             DnsAction::None => {
                 listener.count_drops(DropReason::NoRoute, 1);
+                let message = "refused a query: no route matches, and the listener has no pool";
+                self.log_error(query.bytes(), ErrorEntry::new(ErrorKind::NoRoute, &message));
                 self.refuse(query)
             }
         }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::{cache::CacheLookup, context::QueryContext, decide::strip_edns};
 use crate::{
     config::{Endpoint, ResponseCode},
+    session::{ErrorEntry, ErrorKind},
     upstream::{Pool, Upstream},
     wire::dns::{Message, edns::Removal},
 };
@@ -70,6 +71,12 @@ impl QueryContext<'_> {
     /// answer if there is one. Otherwise a UDP client gets nothing, since it will ask again by
     /// itself, and any other client gets SERVFAIL.
     pub fn handle_failure(self, forwarded: ForwardedQuery<'_>) -> Option<Vec<u8>> {
+        if let Some(upstream) = forwarded.address {
+            let pool = forwarded.pool.unwrap_or(&self.listener.pool).name();
+            let entry =
+                ErrorEntry::new(ErrorKind::NoUpstream, &"no upstream has answered the query");
+            self.log_error(forwarded.query, entry.pool(pool).upstream(upstream));
+        }
         let cache = self.listener.answer_cache.as_ref().zip(forwarded.pool);
         let mut answer = cache.and_then(|(cache, pool)| {
             cache.find(self, pool, forwarded.query, CacheLookup::AfterFailure)
@@ -100,18 +107,19 @@ impl QueryContext<'_> {
             counters.answers.count(summary.code);
             counters.durations.observe(self.now - forwarded.began);
         }
-        if !self.listener.router.logs.is_empty() {
+        if self.listener.router.has_reported_routes {
             self.write_logs(forwarded, summary);
         }
     }
 
     fn write_logs(self, forwarded: ForwardedQuery<'_>, summary: Option<AnswerSummary>) {
         let Some(query) = Message::parse(forwarded.query) else { return };
-        let Some(logs) = self.listener.router.dns.find(query, self.client_ip()).logs else {
+        let route = self.route(query).id;
+        if !route.is_reported {
             return;
-        };
+        }
         let mut session = self.session(query, forwarded.began, summary.map(|summary| summary.code));
-        session.logs = Some(logs);
+        session.route = route;
         session.received = forwarded.query.len() as u64;
         session.sent = summary.map_or(0, |summary| summary.length) as u64;
         if let Some(address) = forwarded.address {

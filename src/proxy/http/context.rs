@@ -15,11 +15,10 @@ use super::{
 };
 use crate::{
     config::{InternalTarget, Name, Template},
-    observe::warn_throttled,
     proxy::WorkerListener,
     router::{Route, path},
     runtime::Timer,
-    session::{Request, Session},
+    session::{ErrorEntry, ErrorKind, Escaped, Request, Session},
     wire::http::{Header, Headers, Kinds},
 };
 
@@ -137,12 +136,16 @@ impl<'a> RequestContext<'a> {
         self.transaction.session.request_mut()
     }
 
+    pub fn log_error(&self, entry: ErrorEntry<'_>) {
+        self.session().log_error(entry);
+    }
+
     /// Makes the rules of `route` apply.
     pub fn set_route(&mut self, route: &'a Route) {
         self.route = route;
-        if !self.request().is_subrequest {
-            self.transaction.session.logs = route.logs;
-        }
+        let is_subrequest = self.request().is_subrequest;
+        self.transaction.session.route =
+            if is_subrequest { route.id.unreported() } else { route.id };
     }
 
     /// Returns a copy of the request, with its headers and variables but without its body.
@@ -251,15 +254,23 @@ impl<'a> RequestContext<'a> {
         if self.uri_changes <= MAX_URI_CHANGES {
             return Ok(());
         }
-        let path: String = self.request().path().escape_ascii().take(256).map(char::from).collect();
-        warn_throttled!(listener = %self.listener.name, path, "answered 500: rewrites or internal redirects go round in a loop");
+        let path = Escaped(self.request().path());
+        let message = format_args!(
+            "answered 500: rewrites or internal redirects go round in a loop, and have reached {path}"
+        );
+        let nginx =
+            format_args!("rewrite or internal redirection cycle while processing \"{path}\"");
+        self.log_error(ErrorEntry::new(ErrorKind::Internal, &message).nginx(&nginx));
         Err(self.fail_without_page(StatusCode::INTERNAL_SERVER_ERROR))
     }
 
     /// Fails if a variable or a regex has exceeded its limit. Call this before acting on one.
     pub fn check_evaluation(&mut self) -> Result<(), Stop> {
         let Some(error) = self.session().evaluation_error() else { return Ok(()) };
-        warn_throttled!(listener = %self.listener.name, "answered 500 to {}: {error}", self.session().describe());
+        self.log_error(ErrorEntry::new(
+            ErrorKind::Internal,
+            &format_args!("answered 500: {error}"),
+        ));
         Err(self.fail_without_page(StatusCode::INTERNAL_SERVER_ERROR))
     }
 

@@ -1,13 +1,14 @@
 //! Why a request gets an error from evenkeel, and why a message could not be transferred.
 
-use std::io;
+use std::{fmt, io};
 
 use http::StatusCode;
 
 use crate::{
     net::dial::DialError,
-    observe::warn_throttled,
+    observe::FailureReason,
     proxy::accept::Rejection,
+    session::{ErrorEntry, ErrorKind, NginxErrno, NginxMessage, Session},
     tls::ClientRefusal,
     upstream::{BadAddress, Unreachable},
     wire::{fastcgi::InvalidRecord, http::ParseError},
@@ -19,6 +20,8 @@ pub enum Failure {
     /// A rule has chosen this status, or the request cannot be passed on safely.
     #[error("the request was refused with {0}")]
     Status(StatusCode),
+    #[error("the request's body is over `max_body_size`")]
+    TooLarge,
     #[error(transparent)]
     Malformed(ParseError),
     #[error(transparent)]
@@ -69,12 +72,15 @@ pub enum TransferError {
 impl TransferError {
     /// Logs why a response was cut short, if this process has cut it. An upstream's failure
     /// has been logged with its address, and a client that leaves is not worth a line.
-    pub fn log_if_local(&self) {
+    pub fn log_if_local(&self, session: &Session) {
         if matches!(
             self,
             Self::File(_) | Self::Compression | Self::TimedOut | Self::Gunzip(_) | Self::WrongSlice
         ) {
-            warn_throttled!("a response broke off: {self}");
+            session.log_error(ErrorEntry::new(
+                ErrorKind::Internal,
+                &format_args!("a response broke off: {self}"),
+            ));
         }
     }
 }
@@ -82,11 +88,11 @@ impl TransferError {
 impl Failure {
     pub const BAD_REQUEST: Self = Self::Status(StatusCode::BAD_REQUEST);
     pub const INTERNAL: Self = Self::Status(StatusCode::INTERNAL_SERVER_ERROR);
-    pub const TOO_LARGE: Self = Self::Status(StatusCode::PAYLOAD_TOO_LARGE);
 
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Status(status) => *status,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Malformed(error) => error.status(),
             Self::ClientCertificate(ClientRefusal::Misdirected) => StatusCode::MISDIRECTED_REQUEST,
             Self::Rejected(Rejection::NotTls) | Self::ClientCertificate(_) => {
@@ -137,8 +143,71 @@ impl Failure {
     pub fn is_clients_fault(&self) -> bool {
         matches!(
             self,
-            Self::Status(_) | Self::Malformed(_) | Self::Rejected(_) | Self::ClientCertificate(_)
+            Self::Status(_)
+                | Self::TooLarge
+                | Self::Malformed(_)
+                | Self::Rejected(_)
+                | Self::ClientCertificate(_)
         )
+    }
+
+    /// Logs why a request is refused, if the request itself is the cause. Every other failure is
+    /// logged where it is noticed.
+    pub fn log_if_refusal(&self, session: &Session) {
+        let status = self.status().as_u16();
+        let message = format_args!("answered {status}: {self}");
+        let invalid = ErrorEntry::new(ErrorKind::InvalidRequest, &message);
+        match self {
+            Self::TooLarge => {
+                let entry = ErrorEntry::new(ErrorKind::BodyTooLarge, &message);
+                session.log_error(entry.nginx(&"client intended to send too large body"));
+            }
+            Self::ClientCertificate(_) => {
+                session.log_error(ErrorEntry::new(ErrorKind::Handshake, &message))
+            }
+            Self::Malformed(_) | Self::Rejected(Rejection::NotTls) => session.log_error(invalid),
+            Self::Status(_) if matches!(status, 400 | 408 | 414 | 417 | 431 | 501 | 505) => {
+                let message = format_args!("answered {}", self.status());
+                session.log_error(ErrorEntry::new(ErrorKind::InvalidRequest, &message));
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns how an upstream has failed that was sent the request.
+    pub fn reason(&self) -> FailureReason {
+        match self {
+            Self::TimedOut => FailureReason::ResponseTimeout,
+            Self::InvalidResponse(TransferError::Closed | TransferError::Connection(_)) => {
+                FailureReason::ConnectionClosed
+            }
+            Self::InvalidResponse(TransferError::Http2(error))
+                if error.is_io()
+                    || error.is_go_away()
+                    || (error.is_reset() && error.is_remote()) =>
+            {
+                FailureReason::ConnectionClosed
+            }
+            _ => FailureReason::InvalidResponse,
+        }
+    }
+}
+
+/// This is for the failures of an upstream that was sent the request.
+impl NginxMessage for Failure {
+    fn fmt_as_nginx(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TimedOut => f.write_str("upstream timed out (110: Connection timed out)")?,
+            Self::InvalidResponse(TransferError::Closed) => {
+                f.write_str("upstream prematurely closed connection")?;
+            }
+            Self::InvalidResponse(TransferError::Connection(error)) => {
+                write!(f, "recv() failed ({})", NginxErrno(error))?;
+            }
+            Self::InvalidResponse(cause) => write!(f, "upstream sent invalid response ({cause})")?,
+            _ => write!(f, "{self}")?,
+        }
+        f.write_str(" while reading response header from upstream")
     }
 }
 

@@ -13,7 +13,7 @@ use http::StatusCode;
 use super::{
     body::{Body, RequestBody},
     client::Client,
-    error::status,
+    error::{Failure, status},
     response::Response,
     trailers::AddedTrailers,
 };
@@ -156,15 +156,17 @@ impl Drop for Transaction {
 }
 
 /// Counts and logs a head that was answered without ever becoming a request.
-pub fn record_invalid_request(client: &Client, status: StatusCode) {
+pub fn record_invalid_request(client: &Client, failure: &Failure) {
+    let status = failure.status();
     let listener = client.listener.get();
     listener.counters.local().responses.count(status);
     let outcome = SessionOutcome::Http(Some(status));
     let mut session = listener.session(client.connection.clone(), Instant::now(), outcome);
     // No site has this name, so the default site's log gets the line.
     if let Some(site) = listener.router.find_site(b"-", &session) {
-        session.logs = listener.router.sites[site].route.logs;
+        session.route = listener.router.sites[site].route.id;
     }
+    failure.log_if_refusal(&session);
 }
 
 /// The status that nginx logs for a connection that a rule has closed.

@@ -17,9 +17,10 @@ use super::datagram::{
     shared_sockets::{Received, SharedSockets},
 };
 use crate::{
+    config::Endpoint,
     net::datagram::SocketToken,
     observe::{DropReason, warn_throttled},
-    session::{Session, SessionOutcome},
+    session::{ErrorEntry, Session, SessionOutcome},
     sys::{RecvBatch, ReturnPath},
     upstream::{ActiveGuard, Fallback, Unreachable},
     wire::ntp::{BadRequest, Packet, ServerStatus},
@@ -36,6 +37,7 @@ pub struct Ntp {
 /// A client whose request has been forwarded and not answered yet.
 struct WaitingClient {
     client: ReturnPath,
+    upstream: SocketAddr,
     sent: Instant,
     _active_guard: Option<ActiveGuard>,
     session: Option<Box<Session>>,
@@ -83,6 +85,7 @@ impl Ntp {
                 }
                 WaitingClient {
                     client: client.path,
+                    upstream,
                     sent: context.now,
                     _active_guard: context.listener.pool.count_active_query(upstream),
                     session,
@@ -96,15 +99,26 @@ impl Ntp {
     }
 
     /// Adds the request that `reply` answers to the table, if the fast path has sent it.
-    fn take_back(&mut self, context: PollContext<'_>, socket: SocketToken, reply: Packet<'_>) {
+    fn take_back(
+        &mut self,
+        context: PollContext<'_>,
+        upstream: SocketAddr,
+        socket: SocketToken,
+        reply: Packet<'_>,
+    ) {
         let Some(offload) = self.offload.as_mut().filter(|_| self.sockets.is_leased(socket)) else {
             return;
         };
         let Some(taken) = offload.take(socket, reply.origin().0) else { return };
         let Ok(request) = Packet::request(&taken.message) else { return };
         let client = Client::between(taken.client, taken.local.ip(), context.sockets.bound).path;
-        let waiting =
-            || WaitingClient { client, sent: taken.sent, _active_guard: None, session: None };
+        let waiting = || WaitingClient {
+            client,
+            upstream,
+            sent: taken.sent,
+            _active_guard: None,
+            session: None,
+        };
         self.requests.insert(waiting, request, socket, taken.sent);
     }
 
@@ -118,7 +132,7 @@ impl Ntp {
         payload: &[u8],
     ) -> Option<ReturnPath> {
         let reply = Packet::reply(payload)?;
-        self.take_back(context, socket, reply);
+        self.take_back(context, upstream, socket, reply);
         let waiting = self.requests.take(reply, socket)?;
         self.sockets.release(socket);
         record_kiss_of_death(context, upstream, reply);
@@ -143,7 +157,7 @@ impl Forwarder for Ntp {
                     context.listener.counters.local().queries.add(1);
                     match self.forward(context, client, request, payload.len()) {
                         Ok(socket) => self.sockets.stage(context, socket, client, payload),
-                        Err(why) => context.drop_unreachable(&why),
+                        Err(why) => context.drop_unreachable(client, &why),
                     }
                 }
                 Err(BadRequest::Malformed) => {
@@ -176,7 +190,11 @@ impl Forwarder for Ntp {
     fn handle_time(&mut self, context: PollContext<'_>) -> Option<Instant> {
         let RequestTable(pending) = &mut self.requests;
         let timeout = context.listener.config.response_timeout();
-        while let Some((_, _, expiry)) = pending.pop_expired(context.now, timeout) {
+        while let Some((_, request, expiry)) = pending.pop_expired(context.now, timeout) {
+            let waiting = request.client;
+            let upstream = Endpoint::Ip(waiting.upstream);
+            let entry = ErrorEntry::no_reply(&expiry).pool(context.pool.name()).upstream(&upstream);
+            context.listener.context.log_error(Some(waiting.client.peer.ip()), entry);
             context.listener.count_drops(expiry.into(), 1);
         }
         let offload_deadline = self.offload.as_mut().and_then(|offload| {

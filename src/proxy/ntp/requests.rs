@@ -13,7 +13,7 @@ pub struct RequestTable<C>(pub PendingRequests<Pending<C>>);
 
 /// A request that has no reply yet.
 pub struct Pending<C> {
-    client: C,
+    pub client: C,
     mode: RequestMode,
 }
 

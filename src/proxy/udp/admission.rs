@@ -47,7 +47,7 @@ impl<'a> PollContext<'a> {
                 if router.has_only_default_pool() {
                     return Verdict::DefaultPool;
                 }
-                let session = session.logs.is_some().then(|| Box::new(session));
+                let session = session.is_reported().then(|| Box::new(session));
                 let tries = proxy.retry(pool).tries();
                 let pool = pool.name().clone();
                 return Verdict::NewFlow(Box::new(Admission { pool, tries, session, grants }));

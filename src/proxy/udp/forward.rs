@@ -104,7 +104,7 @@ impl Flows {
             }
         }
         for _ in burst.datagrams {
-            context.drop_unreachable(&last_error);
+            context.drop_unreachable(&burst.client, &last_error);
         }
     }
 
@@ -235,7 +235,7 @@ impl Flows {
             burst.datagrams = &burst.datagrams[sent..];
             let error = error.into();
             context.listener.count_drops(DropReason::Refused, 1);
-            context.report_dial_error(flow.upstream, &error);
+            context.report_dial_error(flow.client, flow.upstream, &error);
             flow.record_refusal();
             if let Some(admission) = flow.admission.take() {
                 self.pending_admission = Some(admission);
@@ -279,7 +279,7 @@ impl Flows {
             return;
         }
         let Some(mut flow) = self.table.remove(token) else { return };
-        context.report_dial_error(flow.upstream, &error.into());
+        context.report_dial_error(flow.client, flow.upstream, &error.into());
         if flow.state.requests() == 1 {
             flow.socket.expect_no_reply();
         }
@@ -343,7 +343,7 @@ fn flow_session(
     context.record_upstream(&session, upstream);
     if client.is_none() {
         // A one-way flow carries many clients' datagrams, so it is not logged as one client's.
-        session.logs = None;
+        session.mute();
     }
     Some(session)
 }

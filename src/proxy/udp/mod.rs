@@ -197,7 +197,11 @@ impl Forwarder for Flows {
                 && flow.state.handle_time(context.now)
             {
                 let context = context.with_admission(flow.admission.as_deref()).unwrap_or(context);
-                context.report_failure(flow.upstream, &"no reply within `response_timeout`");
+                context.report_no_reply(
+                    flow.client,
+                    flow.upstream,
+                    &"no reply within `response_timeout`",
+                );
             }
         }
         let next_expiry = self.table.expire(context.now, context.listener.config.idle_timeout());
@@ -268,7 +272,7 @@ impl Flows {
         if let Some(admission) = self.pending_admission.take()
             && let Some(mut session) = admission.session
         {
-            session.logs = None;
+            session.mute();
         }
     }
 

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 use super::{
     drain::{self, DrainAction},
     history::{self, History},
+    log_level::{self, LogLevelError, LogLevelStatus},
     page, purge,
 };
 use crate::{runtime, server::State};
@@ -60,8 +61,12 @@ impl Handler {
             "/drain" => return self.change(&request, authorization, DrainAction::Drain),
             "/restore" => return self.change(&request, authorization, DrainAction::Restore),
             "/purge" => return self.purge(&request, authorization).await,
+            "/log-level" if request.method() == Method::POST => {
+                return self.set_log_level(&request, authorization);
+            }
             _ if !is_read => return wrong_method("GET, HEAD"),
-            "/healthz" => return text(StatusCode::OK, "ok"),
+            "/log-level" => return log_level_response(log_level::status()),
+            "/healthz" => return self.liveness(),
             "/readyz" => return self.readiness(),
             "/metrics" => |state, _| rendered(prometheus::TEXT_FORMAT, state.metrics()),
             "/status" => |state, _| json(&state.status()),
@@ -75,6 +80,14 @@ impl Handler {
             }
         };
         self.run_blocking(render).await.unwrap_or_else(panicked)
+    }
+
+    /// Answers `GET /healthz`.
+    fn liveness(&self) -> Response<String> {
+        match self.state.watchdog.hang() {
+            Some(hang) => text(StatusCode::SERVICE_UNAVAILABLE, &hang),
+            None => text(StatusCode::OK, "ok"),
+        }
     }
 
     /// Answers `GET /readyz`.
@@ -117,6 +130,17 @@ impl Handler {
             Ok(affected) => json(&affected),
             Err(error) => text(error.status(), &error.to_string()),
         }
+    }
+
+    /// Answers `POST /log-level`.
+    fn set_log_level(
+        &self,
+        request: &Request<Incoming>,
+        authorization: Authorization,
+    ) -> Response<String> {
+        self.check_token(request, authorization).unwrap_or_else(|| {
+            log_level_response(log_level::change(request.uri().query().unwrap_or_default()))
+        })
     }
 
     /// Answers `POST /purge`.
@@ -172,6 +196,13 @@ fn bearer_token(request: &Request<Incoming>) -> Option<&[u8]> {
     let value = request.headers().get(header::AUTHORIZATION)?;
     let (scheme, token) = value.as_bytes().split_at_checked("Bearer ".len())?;
     scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token.trim_ascii())
+}
+
+fn log_level_response(result: Result<LogLevelStatus, LogLevelError>) -> Response<String> {
+    match result {
+        Ok(status) => json(&status),
+        Err(error) => text(error.status(), &error.to_string()),
+    }
 }
 
 /// Returns the busiest DNS clients and names, by the name of their listener.

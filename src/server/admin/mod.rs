@@ -6,6 +6,7 @@
 pub mod drain;
 mod handler;
 mod history;
+pub mod log_level;
 mod page;
 mod purge;
 

@@ -5,8 +5,9 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     config,
+    observe::FailureReason,
     tls::Credentials,
-    upstream::{CheckResult, FailureKind, PoolContext, Resolver, Thresholds, Upstream},
+    upstream::{CheckResult, PoolContext, Resolver, Thresholds, Upstream},
 };
 
 const METHODS: [&str; 6] = [
@@ -238,17 +239,20 @@ fn ejections_stop_at_max_ejected() {
         }
         pool.members.iter().filter(|member| !member.upstream.is_up()).count()
     };
-    assert_eq!([1, 2, 5].map(|size| ejected(size, "", FailureKind::NoContact)), [1, 1, 2]);
     assert_eq!(
-        [1, 2, 5].map(|size| ejected(size, "health.check = 'none'", FailureKind::ErrorStatus)),
+        [1, 2, 5].map(|size| ejected(size, "", FailureReason::ConnectionRefused)),
+        [1, 1, 2]
+    );
+    assert_eq!(
+        [1, 2, 5].map(|size| ejected(size, "health.check = 'none'", FailureReason::ErrorStatus)),
         [0, 1, 2]
     );
-    assert_eq!(ejected(5, "health.check = 'none'", FailureKind::NoContact), 5);
+    assert_eq!(ejected(5, "health.check = 'none'", FailureReason::ConnectionRefused), 5);
     assert_eq!(
         [0, 80].map(|share| ejected(
             5,
             &format!("passive.max_ejected = {share}"),
-            FailureKind::BadResponse
+            FailureReason::InvalidResponse
         )),
         [0, 4]
     );
@@ -259,7 +263,7 @@ fn only_upstreams_that_could_take_work_count_towards_the_cap_on_ejections() {
     let pool = pool(&["", "", "", "drain = true"], "passive.failures = 1", None);
     check(&pool, 3, down());
     for port in [1, 2] {
-        pool.report_failure(upstream(&pool, port), FailureKind::BadResponse, &"failed");
+        pool.report_failure(upstream(&pool, port), FailureReason::InvalidResponse, &"failed");
     }
     assert_eq!(four_picks(&pool), [2; 4]);
 }
@@ -268,7 +272,7 @@ fn only_upstreams_that_could_take_work_count_towards_the_cap_on_ejections() {
 fn when_all_upstreams_are_down_one_that_passes_its_checks_is_tried_first() {
     let pool = pool(&["", ""], "passive.failures = 1", None);
     check(&pool, 1, down());
-    pool.report_failure(upstream(&pool, 2), FailureKind::NoContact, &"refused");
+    pool.report_failure(upstream(&pool, 2), FailureReason::ConnectionRefused, &"refused");
     assert_eq!((upstream(&pool, 2).is_up(), four_picks(&pool)), (false, [2; 4]));
     check(&pool, 2, down());
     assert_eq!(shares(&pool, 4), [2, 2]);

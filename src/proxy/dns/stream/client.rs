@@ -116,11 +116,15 @@ async fn resolve_dynamic_pool(
     let pool = &listener.pool;
     let template = pool.config.address.as_ref()?;
     let mut session = listener.session(connection.clone(), Instant::now(), SessionOutcome::Proxied);
-    session.logs = None;
+    session.mute();
     let address = session.evaluate(template).bytes;
     let timeout = listener.config.connect_timeout(&listener.config.rules);
     let resolved = pool.resolve_dynamic(&address, connection.local, timeout).await;
-    resolved.map_err(|error| listener.drop_unreachable(pool, &error.into())).ok()
+    resolved
+        .map_err(|error| {
+            listener.drop_unreachable(Some(connection.client.ip()), pool, &error.into())
+        })
+        .ok()
 }
 
 /// While more bytes of answers than this are waiting, no further query is read from the client.

@@ -18,7 +18,7 @@ use super::{
     forwarder::{Recovery, StreamForwarder},
     framed::{Framed, Input},
 };
-use crate::{observe::warn_throttled, runtime::Timer};
+use crate::runtime::Timer;
 
 pub async fn run(
     forwarder: Rc<StreamForwarder>,
@@ -52,8 +52,8 @@ async fn serve_socket(
         Err(error) => {
             let pool = connection.pool.borrow();
             pool.report_dial_error(&connection.upstream, &error);
-            let listener = &forwarder.live.get().name;
-            warn_throttled!(%listener, pool = %pool.name(), upstream = %connection.upstream.address, "cannot connect to a DNS upstream: {error}");
+            let entry = error.log_entry(pool.name(), &connection.upstream.address);
+            forwarder.live.get().context.log_error(None, entry);
             return Recovery::FailOver;
         }
     };

@@ -15,11 +15,12 @@ use super::{
     framed::{Framed, Input},
 };
 use crate::{
-    observe::warn_throttled,
+    observe::FailureReason,
     proxy::{
         WorkerListener,
         dns::finish::{AnswerSummary, ForwardedQuery},
     },
+    session::{ErrorEntry, ErrorKind},
     upstream::{ActiveGuard, Failover, Pool, PoolId, Unreachable},
     wire::dns::{Message, Transfer, frame},
 };
@@ -67,7 +68,7 @@ impl DedicatedRequest {
         let mut connection = match connected {
             Ok(connection) => connection,
             Err(why) => {
-                self.listener.drop_unreachable(pool, &why);
+                self.listener.drop_unreachable(Some(client.addresses.client.ip()), pool, &why);
                 self.fail(&client, unsent);
                 return None;
             }
@@ -82,7 +83,13 @@ impl DedicatedRequest {
                 Some(connection)
             }
             Err(error) => {
-                warn_throttled!(listener = %self.listener.name, upstream = %upstream.address, "answered SERVFAIL: the upstream did not finish its response on a dedicated connection, as for a zone transfer or an UPDATE: {error}");
+                let message = format_args!(
+                    "the upstream did not finish its response on a dedicated connection, as for a zone transfer or an UPDATE: {error}"
+                );
+                let kind = ErrorKind::FailedAttempt(FailureReason::IncompleteResponse);
+                let entry =
+                    ErrorEntry::new(kind, &message).pool(pool.name()).upstream(&upstream.address);
+                client.context(&self.listener, began).log_error(&self.message, entry);
                 self.fail(&client, forwarded);
                 None
             }
@@ -95,11 +102,14 @@ impl DedicatedRequest {
         pool: &Pool,
     ) -> Result<DedicatedConnection, Unreachable> {
         let config = &self.listener.config;
-        let hash_key = client.context(&self.listener, self.began).hash_key(pool, &self.message);
+        let context = client.context(&self.listener, self.began);
+        let hash_key = context.hash_key(pool, &self.message);
+        let message = Message::parse(&self.message).ok_or(Unreachable::NoneAvailable)?;
+        let session = context.session(message, self.began, None);
         let mut failover =
             Failover::new(pool, &client.addresses, client.local_port, hash_key, &pool.config.retry);
         let (channel, active_guard) =
-            failover.connect(config.connect_timeout(&config.rules), |_| {}).await?;
+            failover.connect(config.connect_timeout(&config.rules), &session).await?;
         Ok(DedicatedConnection { framed: Framed::new(channel), pool: pool.id(), active_guard })
     }
 

@@ -3,7 +3,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     rc::{Rc, Weak},
     sync::Arc,
     time::Instant,
@@ -18,7 +18,7 @@ use super::{
     connection_task,
 };
 use crate::{
-    observe::DropReason,
+    observe::{DropReason, FailureReason},
     proxy::{
         LiveListener, WorkerListener,
         datagram::{self, PollContext},
@@ -30,8 +30,9 @@ use crate::{
         },
     },
     runtime::spawn,
+    session::ErrorEntry,
     sys::Outgoing,
-    upstream::{ActiveGuard, FailureKind, Fallback, Member, Pool, Unreachable},
+    upstream::{ActiveGuard, Fallback, Member, Pool, Unreachable},
     wire::dns::{Message, edns::Removal},
 };
 
@@ -65,6 +66,15 @@ pub(super) enum Recovery {
     FailOver,
 }
 
+impl Recipient {
+    fn client_ip(&self) -> IpAddr {
+        match self {
+            Self::Stream(client) => client.addresses.client.ip(),
+            Self::Datagram(client, ..) => client.address().ip(),
+        }
+    }
+}
+
 impl StreamForwarder {
     pub fn new(live: Rc<LiveListener>) -> Rc<Self> {
         Rc::new(Self {
@@ -95,7 +105,7 @@ impl StreamForwarder {
                 self.queries.borrow_mut().handle_query(&mut io, requester, query, connection)
             }
             Err(why) => {
-                listener.drop_unreachable(pool, &why);
+                listener.drop_unreachable(Some(requester.recipient.client_ip()), pool, &why);
                 io.fail(
                     &requester,
                     ForwardedQuery { query, removal, began: now, pool: Some(pool), address: None },
@@ -355,11 +365,12 @@ impl QueryIo<Requester, Rc<UpstreamConnection>> for StreamIo<'_> {
             Event::Expired(expiry) => self.listener.count_drops(expiry.into(), 1),
             Event::Lost => self.listener.count_drops(DropReason::NoUpstream, 1),
             Event::Resent => self.listener.counters.local().resends.add(1),
-            Event::Silent(connection) => connection.pool.borrow().report_failure(
-                &connection.upstream,
-                FailureKind::NoContact,
-                &queries::SILENCE,
-            ),
+            Event::Silent(connection) => {
+                let (pool, upstream) = (connection.pool.borrow(), &connection.upstream);
+                let entry = ErrorEntry::no_reply(&queries::SILENCE).pool(pool.name());
+                self.listener.context.log_error(None, entry.upstream(&upstream.address));
+                pool.report_failure(upstream, FailureReason::NoReply, &queries::SILENCE);
+            }
         }
     }
 }

@@ -94,7 +94,7 @@ impl Dns {
                 queries.handle_query(&mut io, Requester { client, removal }, query, target)
             }
             Err(why) => {
-                context.listener.drop_unreachable(pool, &why);
+                context.listener.drop_unreachable(Some(client.address().ip()), pool, &why);
                 let began = context.now;
                 io.fail(
                     &client,
@@ -347,10 +347,11 @@ impl QueryIo<Requester, Target> for SocketIo<'_> {
             Event::Expired(expiry) => listener.count_drops(expiry.into(), 1),
             Event::Lost => listener.count_drops(DropReason::NoUpstream, 1),
             Event::Resent => listener.counters.local().resends.add(1),
-            Event::Silent(target) => self
-                .context
-                .for_pool(target.pool)
-                .report_failure(target.upstream, &queries::SILENCE),
+            Event::Silent(target) => self.context.for_pool(target.pool).report_no_reply(
+                None,
+                target.upstream,
+                &queries::SILENCE,
+            ),
         }
     }
 }

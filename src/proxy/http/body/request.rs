@@ -119,7 +119,7 @@ impl RequestBody {
     /// Applies `max_body_size`. Fails at once if the body is known to be longer.
     pub fn limit_to(&self, max_length: u64) -> Result<(), Failure> {
         self.with(|shared| shared.max_length = max_length);
-        if self.length() > Some(max_length) { Err(Failure::TOO_LARGE) } else { Ok(()) }
+        if self.length() > Some(max_length) { Err(Failure::TooLarge) } else { Ok(()) }
     }
 
     /// Receives all of the body. `base` is the directory in which relative paths start.

@@ -36,7 +36,7 @@ impl Spool {
                 Ok(None | Some(Ok(Frame::Trailers(_)))) => break,
                 Ok(Some(Ok(Frame::Data(data)))) if held.is_empty() => held = data.into(),
                 Ok(Some(Ok(Frame::Data(data)))) => held.extend_from_slice(&data),
-                Ok(Some(Err(TransferError::TooLarge))) => return Err(Failure::TOO_LARGE),
+                Ok(Some(Err(TransferError::TooLarge))) => return Err(Failure::TooLarge),
                 Ok(Some(Err(_))) => return Err(Failure::BAD_REQUEST),
                 Err(_) => return Err(Failure::Status(StatusCode::REQUEST_TIMEOUT)),
             }

@@ -25,8 +25,6 @@ use super::{
 };
 use crate::{
     config::FileKind,
-    net::descriptors,
-    observe::warn_throttled,
     runtime::{self, BlockingPool, drop_in_background},
 };
 
@@ -61,21 +59,18 @@ impl OpenFiles {
         Ok(self.examine(path).await?.is_some_and(|info| info.is(kind)))
     }
 
-    pub async fn open(self: &Rc<Self>, path: &RootedPath) -> Result<Rc<OpenFile>, StatusCode> {
+    pub async fn open(self: &Rc<Self>, path: &RootedPath) -> io::Result<Rc<OpenFile>> {
         match self.lookups.examine_cached(path).await {
             Ok(info) if let Some(file) = self.open_at_once(path, &info) => return Ok(file),
-            Err(Errno::NOENT | Errno::NOTDIR) => return Err(StatusCode::NOT_FOUND),
+            Err(error @ (Errno::NOENT | Errno::NOTDIR)) => return Err(error.into()),
             _ => {}
         }
         let path = path.clone();
-        let open = move || {
-            let opened =
-                path.open(READ).and_then(|file| Ok((is_local(&file), OpenFile::read(file)?)));
-            (path, opened)
-        };
+        let open =
+            move || path.open(READ).and_then(|file| Ok((is_local(&file), OpenFile::read(file)?)));
         let opened = Box::pin(BlockingPool::Disk.run(open)).await;
-        let (path, opened) = opened.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-        let (is_local, file) = opened.map_err(|error| status_for(&path, &error))?;
+        let (is_local, file) =
+            opened.map_err(|full| io::Error::new(io::ErrorKind::ResourceBusy, full))??;
         if !is_local {
             return Ok(Rc::new(file));
         }
@@ -149,18 +144,6 @@ fn is_local(file: &impl AsFd) -> bool {
     const OVERLAY: u32 = 0x794c_7630;
     let kind = fstatfs(file).ok().and_then(|status| u32::try_from(status.f_type).ok());
     matches!(kind, Some(EXT4 | XFS | BTRFS | ZFS | TMPFS | OVERLAY | SQUASHFS | EROFS))
-}
-
-fn status_for(path: &RootedPath, error: &io::Error) -> StatusCode {
-    use io::ErrorKind::{InvalidFilename, NotADirectory, NotFound, PermissionDenied};
-    if matches!(error.kind(), NotFound | NotADirectory | InvalidFilename) {
-        return StatusCode::NOT_FOUND;
-    }
-    descriptors::report_if_exhausted(error);
-    warn_throttled!(path = ?path.as_path(), "cannot open a file: {error}");
-    let is_forbidden =
-        error.kind() == PermissionDenied || error.raw_os_error() == Some(libc::ELOOP);
-    if is_forbidden { StatusCode::FORBIDDEN } else { StatusCode::INTERNAL_SERVER_ERROR }
 }
 
 /// Returns how much of [`MAX_COST`] a file takes. A descriptor counts as so much memory that at

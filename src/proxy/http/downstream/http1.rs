@@ -163,7 +163,7 @@ impl Connection {
             }
             End::Http2Preface => Box::pin(http2::serve(channel, client)).await,
             End::InvalidHead(failure) => {
-                record_invalid_request(&client, failure.status());
+                record_invalid_request(&client, &failure);
                 let response = http1_request::encode_refusal(&failure);
                 let _ = tokio::time::timeout(CLOSING_GRACE, channel.write_all(&response)).await;
                 linger(&mut channel, &client).await;

@@ -18,7 +18,7 @@ use crate::{
     proxy::http::{
         body::{Body, BodyStream, PolledFrame, RequestBody, UploadState},
         client::Client,
-        error::{Failure, TransferError},
+        error::Failure,
         feedback::Feedback,
         pipeline,
         response::{Response, Tunnel},
@@ -93,7 +93,9 @@ pub async fn serve(
             writer.poll_write(cx, &mut reader.borrow_mut().channel)
         });
         if let Poll::Ready(result) = sent {
-            return Poll::Ready(result.inspect_err(TransferError::log_if_local).is_ok());
+            return Poll::Ready(
+                result.inspect_err(|error| error.log_if_local(&transaction.session)).is_ok(),
+            );
         }
         transaction.poll_alongside_response(cx);
         if transaction.body.has_failed() && !writer.is_body_consumed() {

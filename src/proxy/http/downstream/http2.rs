@@ -259,7 +259,7 @@ fn response_head(head: &ResponseHead, transaction: &mut Transaction) -> http::Re
     {
         let _ = response.headers_mut().try_insert(header::DATE, date);
     }
-    if transaction.session.logs.is_some() {
+    if transaction.session.is_reported() {
         transaction.session.request_mut().response_head_size = head.encoded_size();
     }
     response

@@ -153,7 +153,9 @@ impl Stream {
             let sent = sender.poll_send(cx);
             transaction.session.sent = sender.body_bytes_read();
             if let Poll::Ready(result) = sent {
-                return Poll::Ready(result.inspect_err(TransferError::log_if_local).is_ok());
+                return Poll::Ready(
+                    result.inspect_err(|error| error.log_if_local(&transaction.session)).is_ok(),
+                );
             }
             transaction.poll_alongside_response(cx);
             if sender.take_progress() {

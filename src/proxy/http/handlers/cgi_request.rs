@@ -67,7 +67,8 @@ pub fn build(
     params.add_headers(request);
     let too_large = Failure::Status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE);
     let head = params.writer.finish().map_err(|_| too_large)?;
-    Ok(Some(Box::new(CgiRequest { gateway, head, settings })))
+    let error_context = session.error_context().into();
+    Ok(Some(Box::new(CgiRequest { gateway, head, settings, error_context })))
 }
 
 struct Params<'a> {

@@ -18,6 +18,7 @@ pub fn run(
     context: &mut RequestContext<'_>,
     LocalError { failure, mut headers }: LocalError,
 ) -> Outcome {
+    failure.log_if_refusal(context.session());
     let Some(page) = find(context, failure.status_for_error_page()) else {
         context.error_page = Some(ErrorPageState::default());
         let mut response = default_page(&failure, context.route.error_format);

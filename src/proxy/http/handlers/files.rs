@@ -4,9 +4,14 @@ use std::rc::Rc;
 
 use http::{Method, StatusCode};
 
-use super::{conditional, listing, respond::redirect_to};
+use super::{
+    conditional,
+    file_error::{self, Operation},
+    listing,
+    respond::redirect_to,
+};
 use crate::{
-    config::{Coding, FileKind, Files, PathMatch, Template, TemplatePart, enabled},
+    config::{Coding, FileKind, Files, InternalTarget, PathMatch, Template, TemplatePart, enabled},
     proxy::http::{
         codings,
         context::{OldQuery, Outcome, RequestContext, Start, Stop},
@@ -53,13 +58,13 @@ pub(super) async fn serve(
     }
     let file = match precompressed {
         Some(file) => file,
-        None => context.client.worker.open_files.open(location).await?,
+        None => open(context, location).await?,
     };
     if file.info.is(FileKind::Directory) {
         return Err(add_slash(context));
     }
     if !file.info.is(FileKind::File) {
-        return Err(StatusCode::NOT_FOUND.into());
+        return Err(file_error::report_missing(context, location).into());
     }
     require_get_or_head(context)?;
     headers.append(Header::ContentType, context.route.media_types.of(context.request().path()));
@@ -74,6 +79,11 @@ pub(super) async fn serve(
     let head = ResponseHead::new(StatusCode::OK, headers);
     let body = file.body(context.session().began);
     conditional::select(context, Response { head, body, upstream: None })
+}
+
+async fn open(context: &RequestContext<'_>, path: &RootedPath) -> Result<Rc<OpenFile>, StatusCode> {
+    let opened = context.client.worker.open_files.open(path).await;
+    opened.map_err(|error| file_error::report(context, path, Operation::Open, &error))
 }
 
 /// Returns the redirect from a directory's path to the same with a slash.
@@ -124,7 +134,7 @@ async fn open_precompressed(
     }
     let Some((_, coding, path)) = best else { return Ok(None) };
     headers.append(Header::ContentEncoding, coding.token());
-    Ok(Some(open_files.open(&path).await?))
+    Ok(Some(open(context, &path).await?))
 }
 
 fn root(context: &mut RequestContext<'_>, files: &Files) -> Result<RootedPath, Stop> {
@@ -175,6 +185,7 @@ async fn try_files(
             vec![(path.clone(), FileKind::File), ([&path[..], b"/"].concat(), FileKind::Directory)]
         }
     };
+    let mut first_missing = None;
     for (mut candidate, kind) in candidates {
         let Some(location) = locate(context, files, root, &candidate) else { continue };
         let may_exist = kind == FileKind::Directory || !candidate.ends_with(b"/");
@@ -185,6 +196,12 @@ async fn try_files(
             }
             return Ok(location);
         }
+        first_missing.get_or_insert(location);
+    }
+    // A fallback that serves the request is the usual way of many sites, and no error.
+    if let (Some(first), None | Some(InternalTarget::Status(_))) = (first_missing, &files.fallback)
+    {
+        file_error::report_no_candidate(context, &first);
     }
     Err(files.fallback.as_ref().map_or(StatusCode::NOT_FOUND.into(), |to| context.redirect_to(to)))
 }
@@ -212,9 +229,10 @@ async fn serve_directory(
         return Err(Stop::Redirect(Start::Top));
     }
     if !open_files.exists_as(&directory, FileKind::Directory).await? {
-        return Err(StatusCode::NOT_FOUND.into());
+        return Err(file_error::report_missing(context, &directory).into());
     }
-    let settings = enabled(files.listing.as_ref()).ok_or(StatusCode::FORBIDDEN)?;
+    let settings = enabled(files.listing.as_ref())
+        .ok_or_else(|| file_error::report_no_index(context, &directory))?;
     require_get_or_head(context)?;
     listing::run(context, settings, directory).await
 }

@@ -11,9 +11,10 @@ use http::StatusCode;
 use jiff::{Timestamp, tz::TimeZone};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
+use super::file_error::{self, Operation};
 use crate::{
     config::{Listing, ListingFormat},
-    observe::warn_throttled,
+    observe::local_time,
     proxy::http::{
         context::{Outcome, RequestContext},
         disk::RootedPath,
@@ -21,7 +22,7 @@ use crate::{
     },
     runtime::BlockingPool,
     session::{
-        Escape, local_time,
+        Escape,
         pairs::{Matching, query_value},
     },
     wire::http::MAX_DATE,
@@ -57,6 +58,7 @@ pub async fn run(
         ListingFormat::Json | ListingFormat::Jsonp => "application/json",
     };
     let (listing, path) = (listing.clone(), context.request().path().to_vec());
+    let listed = directory.clone();
     let render = move || {
         let entries = read(&directory)?;
         let mut page = Vec::new();
@@ -68,11 +70,8 @@ pub async fn run(
         io::Result::Ok(page)
     };
     let page = BlockingPool::Disk.run(render).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-    let page = page.map_err(|error| {
-        warn_throttled!("cannot list the directory for {}: {error}", context.session().describe());
-        let is_forbidden = error.kind() == io::ErrorKind::PermissionDenied;
-        if is_forbidden { StatusCode::FORBIDDEN } else { StatusCode::INTERNAL_SERVER_ERROR }
-    })?;
+    let page =
+        page.map_err(|error| file_error::report(context, &listed, Operation::List, &error))?;
     Ok(Response::local(StatusCode::OK, Some(content_type.as_bytes()), page))
 }
 

@@ -6,6 +6,7 @@ mod conditional;
 pub mod dns;
 pub mod error_page;
 mod fetch;
+mod file_error;
 pub mod files;
 mod listing;
 pub mod php;

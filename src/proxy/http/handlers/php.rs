@@ -7,7 +7,7 @@ use std::{rc::Rc, sync::Arc};
 
 use http::StatusCode;
 
-use super::{cgi_request::Script, files, proxy, proxy_request::Changes};
+use super::{cgi_request::Script, file_error, files, proxy, proxy_request::Changes};
 use crate::{
     config::{FileKind, Files, InternalTarget, OrFalse, Php},
     proxy::http::{
@@ -32,7 +32,9 @@ pub async fn run(context: &mut RequestContext<'_>, php: &Php, settings: &Arc<Pro
 
     if script_length(&path).is_some() {
         let script = script(context, php, root, file_path, path_info);
-        let script = script.filter(|_| is(FileKind::File)).ok_or(StatusCode::NOT_FOUND)?;
+        let script = script
+            .filter(|_| is(FileKind::File))
+            .ok_or_else(|| file_error::report_missing(context, &location))?;
         let changes = Changes { script: Some(Rc::new(script)), ..Changes::default() };
         return proxy::run(context, settings, Some(&changes)).await;
     }
@@ -55,7 +57,7 @@ pub async fn run(context: &mut RequestContext<'_>, php: &Php, settings: &Arc<Pro
             continue_at(context, &context.session().url(target))
         }
         Some(OrFalse(Some(target))) => context.redirect_to(target),
-        Some(OrFalse(None)) => StatusCode::NOT_FOUND.into(),
+        Some(OrFalse(None)) => file_error::report_missing(context, &location).into(),
     })
 }
 

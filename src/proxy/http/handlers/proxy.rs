@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::{BufferBody, DotSegments, UpstreamProtocol},
     net::pace::Pacer,
-    observe::warn_throttled,
+    observe::Severity,
     proxy::http::{
         body::{Body, RequestBody},
         context::{OldQuery, Outcome, RequestContext, Start, Stop},
@@ -21,6 +21,7 @@ use crate::{
     },
     router::{Proxy, ResponsePlan, path},
     runtime::pin_in_box,
+    session::{ErrorEntry, ErrorKind},
     upstream::Pool,
     wire::http::{Header, Kinds, ListedNames},
 };
@@ -30,7 +31,11 @@ pub async fn run(
     settings: &Arc<Proxy>,
     changes: Option<&Changes>,
 ) -> Outcome {
-    let pool = settings.pool_selector.pick(context.session()).ok_or(StatusCode::NOT_FOUND)?;
+    let Some(pool) = settings.pool_selector.pick(context.session()) else {
+        let message = "answered 404: no route with a pool or another action matches the request";
+        context.log_error(ErrorEntry::new(ErrorKind::NoRoute, &message));
+        return Err(StatusCode::NOT_FOUND.into());
+    };
     let mut body =
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {
@@ -51,9 +56,7 @@ pub async fn run(
         Ok(response) => response,
         Err(failure) => {
             context.check_evaluation()?;
-            if !failure.is_clients_fault() {
-                warn_throttled!(listener = %context.listener.name, pool = %pool.name(), "answered {}: {failure}", failure.status().as_u16());
-            }
+            log_failure(context, pool, &failure);
             return Err(failure.into());
         }
     };
@@ -81,6 +84,21 @@ pub async fn run(
     } else {
         Ok(response)
     }
+}
+
+/// Logs that the pool has given no response, unless the client is to blame.
+#[cold]
+fn log_failure(context: &RequestContext<'_>, pool: &Pool, failure: &Failure) {
+    let message = format_args!("answered {}: {failure}", failure.status().as_u16());
+    let entry = match failure {
+        _ if failure.is_clients_fault() => return,
+        Failure::Unreachable(why) => why.log_entry(pool, &message),
+        // nginx logs only the attempts.
+        _ => ErrorEntry::new(ErrorKind::NoUpstream, &message)
+            .pool(pool.name())
+            .severity(Severity::MINOR_FAILURE),
+    };
+    context.session().log_unreachable(entry);
 }
 
 /// Returns whether the length of a body has to be stated before it. FastCGI can do without, if the

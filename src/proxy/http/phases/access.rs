@@ -26,6 +26,7 @@ pub async fn run(context: &mut RequestContext<'_>) -> Result<(), Stop> {
         (true, _) => Ok(()),
         (false, _) => {
             context.listener.count_drops(DropReason::Denied, 1);
+            access.log_refusal(context.session());
             Err(StatusCode::FORBIDDEN.into())
         }
     }

@@ -7,7 +7,6 @@ use http::StatusCode;
 
 use super::{real_ip, validate};
 use crate::{
-    observe::warn_throttled,
     proxy::{
         accept::Rejection,
         http::{
@@ -36,8 +35,7 @@ pub fn run(context: &mut RequestContext<'_>) -> Result<(), Stop> {
     }
 
     real_ip::run(context);
-    let is_admitted =
-        rejection.is_some() || listener.admits(context.session().connection.client.ip());
+    let is_admitted = rejection.is_some() || listener.admits_request(context.session());
     if let Some(site) = site {
         context.set_route(&site.route);
         real_ip::run(context);
@@ -64,9 +62,7 @@ fn check_client_certificate(context: &RequestContext<'_>) -> Result<(), Stop> {
         session.connection.tls.as_deref(),
         session.connection.local.ip(),
     );
-    let Err(refusal) = checked else { return Ok(()) };
-    warn_throttled!(listener = %listener.name, "refused {}: {refusal}", session.describe());
-    Err(Failure::ClientCertificate(refusal).into())
+    Ok(checked.map_err(Failure::ClientCertificate)?)
 }
 
 /// Validates the head, and decodes the path.

@@ -1,15 +1,14 @@
 //! `basic_auth`: checks the client's password against an htpasswd file.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
 use http::StatusCode;
 
 use crate::{
     config::BasicAuth,
     loader::Passwords,
-    observe::warn_throttled,
     proxy::http::context::{RequestContext, Stop},
-    session::{Escape, basic_credentials},
+    session::{ErrorEntry, ErrorKind, Escape, Escaped, NginxMessage, basic_credentials},
     wire::http::Header,
 };
 
@@ -27,19 +26,49 @@ pub async fn check(
     passwords: &Arc<Passwords>,
 ) -> Result<(), Stop> {
     if let Some((user, password)) = basic_credentials(&context.request().head.headers) {
-        let shown = user[..user.len().min(MAX_LOGGED_USER)].escape_ascii().to_string();
-        if passwords.check(user, password).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)? {
+        let verified = passwords.check(user.clone(), password).await;
+        if verified.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)? {
             context.request_mut().is_authenticated = true;
             return Ok(());
         }
-        let client = context.session().connection.client.ip().to_canonical();
-        warn_throttled!(user = shown, %client, "a wrong user or password");
+        log_wrong_password(context, auth, passwords, &user);
+    } else {
+        let entry = ErrorEntry::new(
+            ErrorKind::Unauthenticated,
+            &"asked the client for a user and a password",
+        );
+        context.log_error(entry.nginx(&"no user/password was provided for basic authentication"));
     }
+
     let realm = auth.realm.as_ref().map(|realm| context.session().evaluate(realm).bytes);
     let mut challenge = b"Basic realm=\"".to_vec();
     Escape::Json.write(realm.as_deref().unwrap_or(b"Restricted"), &mut challenge);
     challenge.push(b'"');
     Err(Stop::with_header(StatusCode::UNAUTHORIZED, Header::WwwAuthenticate, challenge))
+}
+
+fn log_wrong_password(
+    context: &RequestContext<'_>,
+    auth: &BasicAuth,
+    passwords: &Passwords,
+    user: &[u8],
+) {
+    let name = Escaped(&user[..user.len().min(MAX_LOGGED_USER)]);
+    let log = |message: &dyn Display, nginx: &dyn NginxMessage| {
+        context.log_error(ErrorEntry::new(ErrorKind::WrongPassword, message).nginx(nginx));
+    };
+    if passwords.has_user(user) {
+        log(
+            &format_args!("refused the user \"{name}\": the password is wrong"),
+            &format_args!("user \"{name}\": password mismatch"),
+        );
+    } else {
+        let file = Escaped::path(auth.file.as_path());
+        log(
+            &format_args!("refused the user \"{name}\", who is not in {file}"),
+            &format_args!("user \"{name}\" was not found in \"{file}\""),
+        );
+    }
 }
 
 /// The client chooses the user name, so the log truncates it.

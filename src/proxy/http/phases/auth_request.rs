@@ -4,8 +4,9 @@ use http::StatusCode;
 
 use crate::{
     config::AuthRequest,
-    observe::warn_throttled,
+    observe::Severity,
     proxy::http::context::{RequestContext, Stop},
+    session::{ErrorEntry, ErrorKind},
     wire::http::{Header, Kinds},
 };
 
@@ -26,12 +27,25 @@ pub async fn check(context: &mut RequestContext<'_>, auth: &AuthRequest) -> Resu
             Ok(())
         }
         status @ StatusCode::UNAUTHORIZED => {
+            context.log_error(ErrorEntry::new(
+                ErrorKind::Unauthenticated,
+                &"refused a client: `auth_request` got 401",
+            ));
             let challenges = response.head.headers.select(Kinds::of(&[Header::WwwAuthenticate]));
             Err(Stop::with_headers(status, challenges))
         }
-        status @ StatusCode::FORBIDDEN => Err(status.into()),
+        status @ StatusCode::FORBIDDEN => {
+            let entry =
+                ErrorEntry::new(ErrorKind::Denied, &"refused a client: `auth_request` got 403");
+            context.log_error(entry.severity(Severity::MINOR_FAILURE));
+            Err(status.into())
+        }
         status => {
-            warn_throttled!(listener = %context.listener.name, "answered 500: `auth_request` got {}, and not 2xx, 401 or 403", status.as_u16());
+            let status = status.as_u16();
+            let message =
+                format_args!("answered 500: `auth_request` got {status}, and not 2xx, 401 or 403");
+            let nginx = format_args!("auth request unexpected status: {status}");
+            context.log_error(ErrorEntry::new(ErrorKind::Internal, &message).nginx(&nginx));
             Err(StatusCode::INTERNAL_SERVER_ERROR.into())
         }
     }

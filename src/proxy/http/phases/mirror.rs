@@ -3,8 +3,8 @@
 
 use crate::{
     config::Mirror,
-    observe::warn_throttled,
     proxy::http::{body::RequestBody, context::RequestContext, subrequest::Subrequest},
+    session::{ErrorEntry, ErrorKind},
     wire::http::Header,
 };
 
@@ -25,7 +25,9 @@ pub fn run(context: &mut RequestContext<'_>) {
 fn start(context: &RequestContext<'_>, mirror: &Mirror) {
     let tasks = &context.client.worker.mirrored_requests;
     if tasks.is_full() {
-        warn_throttled!(listener = %context.listener.name, "a request was not mirrored, because too many earlier copies are still unanswered");
+        let message =
+            "a request was not mirrored, because too many earlier copies are still unanswered";
+        context.log_error(ErrorEntry::new(ErrorKind::Internal, &message));
         return;
     }
     let body =

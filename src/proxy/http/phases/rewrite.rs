@@ -5,12 +5,14 @@ use http::StatusCode;
 
 use crate::{
     config::{AfterStep, Condition, Step},
+    observe::Severity,
     proxy::http::{
         context::{OldQuery, RequestContext, Start, Stop},
         disk::RootedPath,
         handlers::respond,
     },
     router::{Route, RouteKey},
+    session::{ErrorEntry, ErrorKind},
 };
 
 /// Whether a route's steps have changed the path, so that the request has to be routed again.
@@ -52,6 +54,9 @@ pub async fn find_route(context: &mut RequestContext<'_>, start: Start) -> Resul
         };
         context.set_route(route);
         if route.is_internal && !context.is_internal {
+            let entry =
+                ErrorEntry::new(ErrorKind::NoRoute, &"answered 404: the route is `internal`");
+            context.log_error(entry.severity(Severity::MINOR_FAILURE));
             return Err(StatusCode::NOT_FOUND.into());
         }
         if route.steps.is_empty() {

@@ -1,12 +1,14 @@
 //! The body of a FastCGI request, and the records of its response.
 
 use std::{
+    rc::Rc,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 
+use super::message::CgiRequest;
 use crate::{
     config::Cgi,
     proxy::http::{
@@ -14,6 +16,7 @@ use crate::{
         error::TransferError,
         transport::http1_reader::Reader,
     },
+    session::{ErrorContext, ErrorEntry, ErrorKind},
     upstream::Upstream,
     wire::{
         fastcgi::{self, Decoder, Event},
@@ -70,8 +73,7 @@ pub struct ResponseReader {
     /// Its `fail_on_stderr` applies until the head has been read.
     settings: Option<Arc<Cgi>>,
     upstream: Arc<Upstream>,
-    /// The request's path, for the log.
-    path: Vec<u8>,
+    error_context: Rc<ErrorContext>,
     logged_bytes: usize,
 }
 
@@ -83,8 +85,10 @@ enum Progress {
 }
 
 impl ResponseReader {
-    pub fn new(settings: &Arc<Cgi>, upstream: &Arc<Upstream>, target: &[u8]) -> Self {
-        let path = target.split(|&byte| byte == b'?').next().unwrap_or_default();
+    pub fn new(
+        CgiRequest { settings, error_context, .. }: &CgiRequest,
+        upstream: &Arc<Upstream>,
+    ) -> Self {
         Self {
             decoder: Decoder::default(),
             stdout: Vec::new(),
@@ -94,7 +98,7 @@ impl ResponseReader {
             remaining: None,
             settings: (!settings.fail_on_stderr.is_empty()).then(|| settings.clone()),
             upstream: upstream.clone(),
-            path: path[..path.len().min(MAX_LOGGED_PATH)].to_vec(),
+            error_context: error_context.clone(),
             logged_bytes: 0,
         }
     }
@@ -222,8 +226,9 @@ impl ResponseReader {
         if self.logged_bytes < MAX_LOGGED_STDERR {
             let shown = &text[..text.floor_char_boundary(MAX_LOGGED_STDERR - self.logged_bytes)];
             self.logged_bytes += text.len().max(MIN_COUNTED_LINE);
-            let path = String::from_utf8_lossy(&self.path);
-            tracing::warn!(upstream = %self.upstream.address, ?path, "FastCGI sent in stderr: {shown:?}");
+            let message = format_args!("FastCGI sent in stderr: {shown:?}");
+            let entry = ErrorEntry::new(ErrorKind::ApplicationOutput, &message).nginx(&message);
+            self.error_context.log_error(entry.upstream(&self.upstream.address));
         }
         let mut patterns = self.settings.iter().flat_map(|settings| settings.fail_on_stderr.iter());
         if patterns.any(|pattern| text.contains(pattern)) {
@@ -238,5 +243,3 @@ const MAX_LOGGED_STDERR: usize = 16 << 10;
 
 /// A shorter record counts as this long, which limits the lines of one request too.
 const MIN_COUNTED_LINE: usize = 256;
-
-const MAX_LOGGED_PATH: usize = 256;

@@ -1,6 +1,6 @@
 //! What every upstream protocol is given to send, and what it gives back.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, rc::Rc, sync::Arc};
 
 use futures_util::future::LocalBoxFuture;
 use http::Method;
@@ -13,8 +13,11 @@ use crate::{
         error::TransferError,
         feedback::EarlyHints,
     },
-    wire::cgi::Gateway,
-    wire::http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead},
+    session::ErrorContext,
+    wire::{
+        cgi::Gateway,
+        http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead},
+    },
 };
 
 /// A request as the upstream is to get it. The client's head is not copied: its headers are
@@ -48,6 +51,8 @@ pub struct CgiRequest {
     /// The encoded parameters, which take the place of an HTTP head.
     pub head: Vec<u8>,
     pub settings: Arc<Cgi>,
+    /// For what the application writes to FastCGI's stderr.
+    pub error_context: Rc<ErrorContext>,
 }
 
 pub struct UpstreamResponse {

@@ -7,10 +7,13 @@ use std::{
 };
 
 use crate::{
-    observe::warn_throttled,
-    proxy::http::body::{Body, BodyStream, Frame, PolledFrame, RequestBody},
-    session::{Download, Session},
-    upstream::ActiveGuard,
+    observe::FailureReason,
+    proxy::http::{
+        body::{Body, BodyStream, Frame, PolledFrame, RequestBody},
+        error::TransferError,
+    },
+    session::{Download, ErrorContext, ErrorEntry, ErrorKind, Session},
+    upstream::{ActiveGuard, Upstream},
     wire::http::{Header, NameSet},
 };
 
@@ -21,6 +24,7 @@ struct ResponseBody {
     /// `None` unless a variable or a log reads it.
     download: Option<Rc<Download>>,
     request_body: RequestBody,
+    error_context: ErrorContext,
 }
 
 /// Wraps `source`, and links it to the session's current attempt.
@@ -39,7 +43,29 @@ pub fn with_accounting(
         return source;
     }
     let request_body = request_body.clone();
-    Body::stream(ResponseBody { source, active_guard: Some(active_guard), download, request_body })
+    let error_context = session.error_context();
+    Body::stream(ResponseBody {
+        source,
+        active_guard: Some(active_guard),
+        download,
+        request_body,
+        error_context,
+    })
+}
+
+impl ResponseBody {
+    #[cold]
+    fn report_failure(&self, upstream: &Upstream, error: &TransferError) {
+        let reason = FailureReason::IncompleteResponse;
+        let message = format_args!("a response broke off: {error}");
+        upstream.count_failure(reason, &message);
+        let mut entry = ErrorEntry::new(ErrorKind::FailedAttempt(reason), &message);
+        if matches!(error, TransferError::Closed) {
+            entry = entry.nginx(&"upstream prematurely closed connection while reading upstream");
+        }
+        let pool = upstream.pool_name();
+        self.error_context.log_error(entry.pool(&pool).upstream(&upstream.address));
+    }
 }
 
 impl BodyStream for ResponseBody {
@@ -56,9 +82,7 @@ impl BodyStream for ResponseBody {
                 if let Some(active_guard) = &self.active_guard
                     && !self.request_body.has_failed()
                 {
-                    let upstream = active_guard.upstream();
-                    upstream.count_failure(error);
-                    warn_throttled!(upstream = %upstream.address, "a response broke off: {error}");
+                    self.report_failure(active_guard.upstream(), error);
                 }
                 0
             }

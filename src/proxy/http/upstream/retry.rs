@@ -23,16 +23,17 @@ use super::{
     message::{Delivery, UpstreamRequest, UpstreamResponse},
 };
 use crate::{
-    config::{Retry, UpstreamProtocol},
+    config::{LogLevel, Retry, UpstreamProtocol},
     net::dial::DialError,
+    observe::{FailureReason, Severity},
     proxy::http::{
         body::UploadState,
         error::{Failure, TransferError},
     },
     router::Proxy,
     runtime::Timer,
-    session::Session,
-    upstream::{ActiveGuard, Failover, FailureKind, Fallback, Member, Pick, Pool},
+    session::{ErrorEntry, ErrorKind, Session},
+    upstream::{ActiveGuard, Failover, Fallback, Member, Pick, Pool},
     wire::http::{Header, ResponseHead, encode::Case},
 };
 
@@ -147,7 +148,12 @@ impl<'p> Forward<'_, 'p> {
                 // connection.
                 kept = Box::pin(self.connect(failover, destination, member)).await;
             }
-            let Some(connection) = kept.take() else { return Attempt::NotConnected };
+            let Some(connection) = kept.take() else {
+                if let Some(error) = failover.last_error() {
+                    self.log_failure(error.log_entry(self.pool.name(), &member.upstream.address));
+                }
+                return Attempt::NotConnected;
+            };
             let holds_login = connection.holds_login();
             let (failure, delivery) = match self.send(connection, member).await {
                 Ok(response) => {
@@ -166,17 +172,23 @@ impl<'p> Forward<'_, 'p> {
             let is_stale = is_unprocessed || (is_reused && delivery == Delivery::ConnectionLost);
             let may_repeat =
                 self.request.body.is_replayable() && (is_unprocessed || self.may_repeat());
-            if failure.is_clients_fault() || (is_stale && !may_repeat) {
+            if failure.is_clients_fault() {
                 return Attempt::Final(Err(failure));
             }
-            if is_stale && tries_left > 0 {
+            if is_stale && may_repeat && tries_left > 0 {
+                let message = format_args!("sending the request on a new connection: {failure}");
+                let entry =
+                    ErrorEntry::new(ErrorKind::StaleConnection, &message).pool(self.pool.name());
+                self.session.log_error(entry.upstream(&member.upstream.address));
                 continue;
             }
-            if self.is_downgraded() {
+            self.log_bad_response(member, &failure);
+            if (is_stale && !may_repeat) || self.is_downgraded() {
                 return Attempt::Final(Err(failure));
             }
+
             self.record_failure(failure.status());
-            self.pool.report_failure(&member.upstream, FailureKind::BadResponse, &failure);
+            self.pool.report_failure(&member.upstream, failure.reason(), &failure);
             return match failure {
                 _ if is_unprocessed => Attempt::Unprocessed(failure),
                 Failure::TimedOut if self.retry().timeouts => Attempt::Retriable(Err(failure)),
@@ -296,7 +308,7 @@ impl<'p> Forward<'_, 'p> {
         };
         let failure = match (body.state(), error) {
             (UploadState::Failed, _) => Failure::BAD_REQUEST,
-            (UploadState::TooLarge, _) => Failure::TOO_LARGE,
+            (UploadState::TooLarge, _) => Failure::TooLarge,
             (UploadState::WaitingForClient, error)
                 if error.is_none() || waited > STALLED_UPLOAD =>
             {
@@ -329,20 +341,26 @@ impl<'p> Forward<'_, 'p> {
         });
         if head.status.is_informational() && !self.is_requested_upgrade(head) {
             let failure = Failure::InvalidResponse(TransferError::UnrequestedUpgrade);
-            self.pool.report_failure(upstream, FailureKind::BadResponse, &failure);
+            self.log_bad_response(accepted.member, &failure);
+            self.pool.report_failure(upstream, failure.reason(), &failure);
             return Attempt::Retriable(Err(failure));
         }
         upstream.counters.local().responses.count(head.status);
-        if self.pool.config.passive.is_failure(head.status) {
+        let is_failure = self.pool.config.passive.is_failure(head.status);
+        // This response is kept as a fallback, so the client's upload must have ended.
+        let is_retriable = self.retry().retries_status(head.status)
+            && self.request.body.state() == UploadState::Received;
+        if is_failure || is_retriable {
+            self.log_error_status(accepted.member, head.status);
+        }
+        if is_failure {
             let cause = format_args!("status {}", head.status.as_u16());
-            self.pool.report_failure(upstream, FailureKind::ErrorStatus, &cause);
+            self.pool.report_failure(upstream, FailureReason::ErrorStatus, &cause);
         } else {
             upstream.report_success();
         }
-        // This response is kept as a fallback, so the client's upload must have ended.
-        if self.retry().retries_status(head.status)
-            && self.request.body.state() == UploadState::Received
-        {
+
+        if is_retriable {
             let mut accepted = accepted;
             accepted.response.upload = None;
             return Attempt::Retriable(Ok(accepted));
@@ -374,6 +392,35 @@ impl<'p> Forward<'_, 'p> {
 
     fn retry(&self) -> &Retry {
         self.settings.retry(self.pool)
+    }
+
+    #[cold]
+    fn log_bad_response(&self, member: &Member, failure: &Failure) {
+        let entry =
+            ErrorEntry::new(ErrorKind::FailedAttempt(failure.reason()), failure).nginx(failure);
+        self.log_failure(entry.upstream(&member.upstream.address));
+    }
+
+    #[cold]
+    fn log_error_status(&self, member: &Member, status: StatusCode) {
+        let message = format_args!("the upstream answered {}", status.as_u16());
+        let entry = ErrorEntry::new(ErrorKind::FailedAttempt(FailureReason::ErrorStatus), &message);
+        // nginx has no line for this at its default level.
+        let severity = Severity::from(LogLevel::Warn);
+        self.log_failure(entry.severity(severity).upstream(&member.upstream.address));
+    }
+
+    #[cold]
+    fn log_failure(&self, entry: ErrorEntry<'_>) {
+        let scheme = match (self.protocol(), &self.pool.dialler.tls) {
+            (UpstreamProtocol::Fastcgi, _) => "fastcgi",
+            (UpstreamProtocol::Uwsgi, _) => "uwsgi",
+            (UpstreamProtocol::Scgi, _) => "scgi",
+            (UpstreamProtocol::Http1 | UpstreamProtocol::Http2, Some(_)) => "https",
+            (UpstreamProtocol::Http1 | UpstreamProtocol::Http2, None) => "http",
+        };
+        let target = if self.request.cgi.is_some() { &[] } else { &self.request.target[..] };
+        self.session.fail_attempt(entry.pool(self.pool.name()).upstream_url(scheme, target));
     }
 
     fn record_failure(&self, status: StatusCode) {

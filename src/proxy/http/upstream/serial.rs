@@ -100,8 +100,7 @@ impl Connection {
         let mut upload = if let Some(cgi) = &request.cgi {
             self.keeps_alive = cgi.gateway == Gateway::Fastcgi { keeps_connection: true };
             if matches!(cgi.gateway, Gateway::Fastcgi { .. }) {
-                let reader =
-                    fastcgi::ResponseReader::new(&cgi.settings, &member.upstream, &request.target);
+                let reader = fastcgi::ResponseReader::new(cgi, &member.upstream);
                 records = Some(Box::new(reader));
             }
             Upload::cgi(cgi, &request.body)

@@ -24,7 +24,7 @@ use crate::{
         },
     },
     runtime::{self, Timer, pin_in_box},
-    session::TlsInfo,
+    session::{ErrorEntry, ErrorKind, TlsInfo},
     wire::{http3::ErrorCode, proxy_protocol::AddressPair},
 };
 
@@ -119,9 +119,8 @@ async fn handshake(
 
 pub fn count_failed_handshake(listener: &Listener, peer: SocketAddr, cause: &dyn Display) {
     listener.count_drops(DropReason::Handshake, 1);
-    // The cause may quote the client.
-    let cause = cause.to_string();
-    warn_throttled!(listener = %listener.name, client = %peer.ip(), "QUIC handshake failed: {}", cause.escape_debug());
+    let message = format_args!("QUIC handshake failed: {cause}");
+    listener.context.log_error(Some(peer.ip()), ErrorEntry::new(ErrorKind::Handshake, &message));
 }
 
 struct Connection<'a> {

@@ -56,7 +56,7 @@ pub async fn serve(stream: Stream, sending: SendStream, receiving: RecvStream) {
     transaction.session.request_mut().is_early_data = is_early_data;
 
     let Some(response) = stream.run_pipeline(&mut transaction, &mut sender).await else { return };
-    if transaction.session.logs.is_some() {
+    if transaction.session.is_reported() {
         transaction.session.request_mut().response_head_size = response.head.encoded_size();
     }
     let read_timeout = response.read_timeout();
@@ -113,7 +113,7 @@ fn is_unlikely_to_have_body(head: &RequestHead) -> bool {
 
 /// Answers a head that cannot become a request.
 async fn refuse(stream: &Stream, mut sender: Sender, status: StatusCode) {
-    record_invalid_request(&stream.client, status);
+    record_invalid_request(&stream.client, &Failure::Status(status));
     let text = Failure::Status(status).summary() + "\n";
     let response = Response::local(status, Some(b"text/plain; charset=utf-8"), text);
     respond(&mut sender, response, Instant::now());

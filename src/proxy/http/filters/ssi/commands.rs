@@ -13,7 +13,7 @@ use crate::{
         subrequest::{Detached, Inclusion, SubrequestFuture},
     },
     runtime::Timer,
-    session::{Escape, encode_path},
+    session::{Escape, Session, encode_path},
     wire::ssi::{Command, Token},
 };
 
@@ -207,8 +207,8 @@ impl Interpreter {
         self.error_text.clone().unwrap_or_default()
     }
 
-    pub fn describe(&self) -> String {
-        self.request.transaction.session.describe()
+    pub fn session(&self) -> &Session {
+        &self.request.transaction.session
     }
 
     fn is_shown(&self) -> bool {

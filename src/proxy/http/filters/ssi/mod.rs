@@ -11,7 +11,6 @@ use commands::{Action, Include, Interpreter};
 
 use crate::{
     config::Ssi,
-    observe::warn_throttled,
     proxy::http::{
         body::{Body, BodyStream, Frame, PolledFrame},
         context::RequestContext,
@@ -21,6 +20,7 @@ use crate::{
         transaction::Transaction,
     },
     runtime::{Budget, Timer},
+    session::{ErrorEntry, ErrorKind},
     wire::ssi::{Token, next_token},
 };
 
@@ -137,7 +137,8 @@ impl Page {
 
     /// Logs why a command has failed, and returns the text that takes its place.
     fn fail(&self, error: &str) -> Bytes {
-        warn_throttled!("a server-side include in {} failed: {error}", self.interpreter.describe());
+        let message = format_args!("a server-side include failed: {error}");
+        self.interpreter.session().log_error(ErrorEntry::new(ErrorKind::Internal, &message));
         self.interpreter.error_text()
     }
 }

@@ -7,7 +7,8 @@ use jiff::{Timestamp, fmt::strtime, tz::TimeZone};
 use crate::{
     config::{Pattern, Template, TemplatePart, Variable},
     nginx,
-    session::{MarkedBytes, Session, local_time},
+    observe::local_time,
+    session::{MarkedBytes, Session},
 };
 
 pub struct Values<'a> {

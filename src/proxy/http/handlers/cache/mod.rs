@@ -16,9 +16,8 @@ use super::{fetch::Fetch, ranges};
 use crate::{
     cache::{Cache, Locking, Lookup, UnixMillis, policy::Directives},
     config::{Bounded, Caching, StaleCase},
-    observe::warn_throttled,
     proxy::http::{context::RequestContext, error::Failure, response::Response},
-    session::CacheStatus,
+    session::{CacheStatus, ErrorEntry, ErrorKind},
     wire::http::Header,
 };
 
@@ -49,7 +48,8 @@ fn find_cache<'a>(
     let name = context.session().text(&caching.name);
     match context.listener.caches.get(&*name) {
         None if !matches!(&*name, b"" | b"off") => {
-            warn_throttled!(listener = %context.listener.name, "answered 500: the template in `cache` does not give the name of a cache");
+            let message = "answered 500: the template in `cache` does not give the name of a cache";
+            context.log_error(ErrorEntry::new(ErrorKind::Internal, &message));
             Err(Failure::INTERNAL)
         }
         cache => Ok(cache),

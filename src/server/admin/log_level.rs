@@ -1,0 +1,53 @@
+//! `/log-level`, which shows and changes the level of the error logs.
+
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::LogLevel,
+    observe::{overridden_level, override_level, process_log},
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct LogLevelStatus {
+    /// The lowest level that the log of the process writes now.
+    pub level: LogLevel,
+    /// The level from the command line or the config.
+    pub configured: LogLevel,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LogLevelError {
+    #[error("expected a query such as ?level=debug, or ?level=configured to undo a change")]
+    BadQuery,
+    #[error("the program that embeds evenkeel chooses the level, in its tracing subscriber")]
+    Embedded,
+}
+
+impl LogLevelError {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::BadQuery => StatusCode::BAD_REQUEST,
+            Self::Embedded => StatusCode::NOT_FOUND,
+        }
+    }
+}
+
+pub fn status() -> Result<LogLevelStatus, LogLevelError> {
+    let configured = process_log().iter().map(|logger| logger.config.level()).min();
+    let configured = configured.ok_or(LogLevelError::Embedded)?;
+    Ok(LogLevelStatus { level: overridden_level().unwrap_or(configured), configured })
+}
+
+/// Sets the level that `query` names, and returns the new status.
+pub fn change(query: &str) -> Result<LogLevelStatus, LogLevelError> {
+    status()?;
+    let level = match query.strip_prefix("level=").ok_or(LogLevelError::BadQuery)? {
+        "configured" => None,
+        name => Some(name.parse().map_err(|_| LogLevelError::BadQuery)?),
+    };
+    override_level(level);
+    let status = status()?;
+    tracing::warn!("an operator has set the log level to {}", status.level);
+    Ok(status)
+}

@@ -1,0 +1,69 @@
+//! What a session knows about its route: its name, and where its traffic is reported.
+
+use std::sync::Arc;
+
+use super::{AccessLogger, ListenerContext, Session};
+use crate::{config::KeyPath, observe::ErrorLogger};
+
+/// The settings of one route that still matter after its rules have run.
+#[derive(Default)]
+pub struct RouteContext {
+    /// Where the route is in the config.
+    pub path: KeyPath,
+    /// The name of the route's site.
+    pub site: Option<Arc<str>>,
+    /// The route's label, or else what it matches. It is `None` for the rules of a listener or a
+    /// site that has no label.
+    pub name: Option<Arc<str>>,
+    pub access_logs: Arc<[AccessLogger]>,
+    /// If this is empty, errors go to the log of the process.
+    pub error_logs: Arc<[ErrorLogger]>,
+    pub logs_missing_files: bool,
+}
+
+/// A route, as an index into [`ListenerContext::routes`]. The listener's own rules have index 0.
+#[derive(Clone, Copy)]
+pub struct RouteId {
+    index: u32,
+    /// Whether anything is to be written or counted when a session ends in this route.
+    pub is_reported: bool,
+}
+
+impl RouteId {
+    pub fn new(index: usize, is_reported: bool) -> Self {
+        // A config is far too small to have more routes.
+        Self { index: index.try_into().unwrap_or(0), is_reported }
+    }
+
+    /// Returns the ID for a session that is not reported, such as a subrequest.
+    #[must_use]
+    pub fn unreported(self) -> Self {
+        Self { is_reported: false, ..self }
+    }
+}
+
+impl ListenerContext {
+    pub fn route(&self, id: RouteId) -> &Arc<RouteContext> {
+        self.routes.get(id.index as usize).unwrap_or(self.root_route())
+    }
+
+    pub(super) fn root_route(&self) -> &Arc<RouteContext> {
+        &self.routes[0]
+    }
+}
+
+impl Session {
+    pub fn route_context(&self) -> &Arc<RouteContext> {
+        self.listener_context.route(self.route)
+    }
+
+    /// Returns whether the session has to be kept until its traffic ends, to be reported then.
+    pub fn is_reported(&self) -> bool {
+        self.route.is_reported
+    }
+
+    /// Keeps the session out of the access logs. This is for one that only evaluates a template.
+    pub fn mute(&mut self) {
+        self.route.is_reported = false;
+    }
+}

@@ -101,8 +101,8 @@ pub use api::{
 #[doc(hidden)]
 pub use cli::main as __main;
 pub use server::status::{
-    CertificateState, CertificateStatus, ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus,
-    Status, UpstreamState, UpstreamStatus,
+    CertificateState, CertificateStatus, ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus, Reload, StateChange,
+    Status, UpstreamError, UpstreamState, UpstreamStatus,
 };
 
 /// Internals for benchmarks and fuzzers. They are not part of the API, and may change in any

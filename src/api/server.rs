@@ -314,7 +314,7 @@ async fn control_loop(mut server: server::Server, mut commands: mpsc::Receiver<C
                 None => break None,
             },
             event = server.next_event() => match event {
-                ServerEvent::AddressesChanged => server.refresh().await,
+                ServerEvent::Outdated => server.refresh().await,
                 ServerEvent::WorkerDied => {
                     tracing::error!("a worker thread has panicked, so the server stops");
                     break None;

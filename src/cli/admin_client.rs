@@ -6,7 +6,9 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use http::{Request, header, request};
 use rustix::fs::{Access, access};
 use serde::de::DeserializeOwned;
@@ -19,7 +21,7 @@ use super::{
 use crate::{
     config::{Endpoint, ListenAddress, UpstreamAddress},
     loader::{ConfigInput, Token},
-    net::{dial, fetch::fetch, stream::Stream},
+    net::{dial, fetch, stream::Stream},
 };
 
 pub struct AdminClient {
@@ -58,19 +60,27 @@ impl AdminClient {
         self.send(Request::get(path)).await
     }
 
-    /// Sends a POST request, and returns the body of a successful response. The token comes from
-    /// `token_file`, or else, over TCP, from the config's token file.
+    /// Sends a POST request with the token, and returns the body of a successful response.
     pub async fn post(&self, target: &str, token_file: Option<&Path>) -> Result<Bytes, AdminError> {
+        self.send(self.with_token(Request::post(target), token_file)?).await
+    }
+
+    /// Sends a GET request with the token, and returns the lines of a response that does not end.
+    pub async fn stream(&self, target: &str, token_file: Option<&Path>) -> Result<Lines, AdminError> {
+        let request = self.with_token(Request::get(target), token_file)?;
+        let body = self.in_time(self.start(request)).await?;
+        Ok(Lines { body, buffer: BytesMut::new() })
+    }
+
+    /// Adds the token from `token_file`, or else, over TCP, from the config's token file.
+    fn with_token(&self, request: request::Builder, token_file: Option<&Path>) -> Result<request::Builder, AdminError> {
         let default_token_file = match self.address {
             UpstreamAddress::Unix(_) => None,
             _ => self.token_file.as_deref(),
         };
-        let mut request = Request::post(target);
-        if let Some(file) = token_file.or(default_token_file) {
-            let token = Token::read(file).map_err(AdminError::Token)?;
-            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.expose()));
-        }
-        self.send(request).await
+        let Some(file) = token_file.or(default_token_file) else { return Ok(request) };
+        let token = Token::read(file).map_err(AdminError::Token)?;
+        Ok(request.header(header::AUTHORIZATION, format!("Bearer {}", token.expose())))
     }
 
     /// Parses the JSON body of a response.
@@ -79,25 +89,34 @@ impl AdminClient {
     }
 
     async fn send(&self, request: request::Builder) -> Result<Bytes, AdminError> {
-        let exchange = async {
-            let stream = self
-                .connect()
-                .await
-                .map_err(|cause| AdminError::Unreachable(self.address.clone(), cause))?;
-            let (status, body) = fetch(stream, request, MAX_RESPONSE_BYTES)
-                .await
-                .map_err(|error| self.bad_response(error))?;
-            if status.is_success() {
-                return Ok(body);
-            }
-            let first_line: String = String::from_utf8_lossy(&body)
-                .chars()
-                .take_while(|character| !character.is_control())
-                .take(MAX_ERROR_CHARS)
-                .collect();
-            Err(AdminError::Refused(format!("{status}: {first_line}")))
-        };
-        tokio::time::timeout(TIMEOUT, exchange)
+        self.in_time(async { self.read_to_end(self.start(request).await?).await }).await
+    }
+
+    /// Sends `request`, and returns the unread body of a successful response.
+    async fn start(&self, request: request::Builder) -> Result<Incoming, AdminError> {
+        let connected = self.connect().await;
+        let stream = connected.map_err(|cause| AdminError::Unreachable(self.address.clone(), cause))?;
+        let response = fetch::start(stream, request).await.map_err(|error| self.bad_response(error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let body = self.read_to_end(response.into_body()).await?;
+        let first_line: String = String::from_utf8_lossy(&body)
+            .chars()
+            .take_while(|character| !character.is_control())
+            .take(MAX_ERROR_CHARS)
+            .collect();
+        Err(AdminError::Refused(format!("{status}: {first_line}")))
+    }
+
+    async fn read_to_end(&self, body: Incoming) -> Result<Bytes, AdminError> {
+        let collected = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+        Ok(collected.map_err(|error| self.bad_response(error))?.to_bytes())
+    }
+
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T, AdminError>>) -> Result<T, AdminError> {
+        tokio::time::timeout(TIMEOUT, work)
             .await
             .unwrap_or_else(|_| Err(self.bad_response(format!("timed out after {TIMEOUT:?}"))))
     }
@@ -126,6 +145,29 @@ impl AdminClient {
 
     fn bad_response(&self, cause: impl std::fmt::Display) -> AdminError {
         AdminError::BadResponse(self.address.clone(), cause.to_string())
+    }
+}
+
+/// The body of a streamed response.
+pub struct Lines {
+    body: Incoming,
+    buffer: BytesMut,
+}
+
+impl Lines {
+    /// Returns the next line without its newline. The balancer sends one at least every second.
+    pub async fn next(&mut self) -> Result<Bytes, AdminError> {
+        loop {
+            if let Some(end) = memchr::memchr(b'\n', &self.buffer) {
+                return Ok(self.buffer.split_to(end + 1).freeze().slice(..end));
+            }
+            match tokio::time::timeout(TIMEOUT, self.body.frame()).await {
+                Ok(Some(Ok(frame))) if self.buffer.len() < MAX_RESPONSE_BYTES => {
+                    self.buffer.extend(frame.into_data().unwrap_or_default());
+                }
+                _ => return Err(AdminError::StreamEnded),
+            }
+        }
     }
 }
 

@@ -75,6 +75,9 @@ pub enum Command {
     /// Send traffic to a drained upstream again
     #[command(after_help = examples(&["evenkeel restore app-1 -c evenkeel.toml"]))]
     Restore(Upstream),
+    /// Print the requests and queries of a running balancer as they end
+    #[command(after_help = examples(&["evenkeel tail --status 5xx", "evenkeel tail --listener web --slower-than 500ms --json"]))]
+    Tail(Tail),
     /// Show or change the level of a running balancer's error log
     #[command(after_help = examples(&["evenkeel log-level debug", "evenkeel log-level --reset"]))]
     LogLevel(LogLevel),
@@ -113,6 +116,35 @@ pub struct AdminToken {
     /// the one in the config]
     #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Tail {
+    /// Show only the traffic of this listener
+    #[arg(long, value_name = "NAME")]
+    pub listener: Option<String>,
+    /// Show only the traffic of the route with this label, or with this name in the logs
+    #[arg(long, value_name = "NAME")]
+    pub route: Option<String>,
+    /// Show only this status, such as 404, 5xx, 502-504 or NXDOMAIN; may be repeated
+    #[arg(long)]
+    pub status: Vec<String>,
+    /// Show only the clients with this address or in this network; may be repeated
+    #[arg(long, value_name = "ADDRESS")]
+    pub client: Vec<String>,
+    /// Show only what has taken longer than this
+    #[arg(long, value_name = "DURATION", value_parser = parse::<ConfigDuration>)]
+    pub slower_than: Option<ConfigDuration>,
+    /// Exit after this many lines
+    #[arg(short = 'n', long, value_name = "NUMBER")]
+    pub count: Option<u64>,
+    /// Print each line as JSON, with the fields of the JSON access log
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub token: AdminToken,
+    #[command(flatten)]
+    pub target: AdminTarget,
 }
 
 #[derive(clap::Args)]

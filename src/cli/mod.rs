@@ -27,6 +27,7 @@ mod signals;
 mod status;
 mod systemd;
 mod table;
+mod tail;
 mod upgrade;
 mod user;
 
@@ -66,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Demo => on_control_thread(demo::run()),
         Command::Status(args) => on_control_thread(status::show(args)),
         Command::LogLevel(args) => on_control_thread(log_level::run(args)),
+        Command::Tail(args) => on_control_thread(tail::run(args)),
         Command::Probe(args) => on_control_thread(probe::run(args)),
         Command::Drain(args) => on_control_thread(drain::drain(args)),
         Command::Restore(args) => on_control_thread(drain::restore(args)),

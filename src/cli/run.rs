@@ -140,7 +140,7 @@ impl Process {
                                }
                            }
                            event = server.next_event() => match event {
-                               ServerEvent::AddressesChanged => server.refresh().await,
+                               ServerEvent::Outdated => server.refresh().await,
                                ServerEvent::WorkerDied => {
                                    upgrades.handle_stop(StopMode::Fast, &mut server).await;
                                    server.stop(StopMode::Fast);

@@ -13,9 +13,7 @@ use super::{
     error::Error,
     table::{Cell, Table, printable},
 };
-use crate::server::status::{
-    CertificateState, CertificateStatus, Status, UpstreamState, UpstreamStatus,
-};
+use crate::server::status::{CertificateState, CertificateStatus, Status, UpstreamState, UpstreamStatus, UpstreamError};
 
 pub async fn show(args: args::Status) -> Result<(), Error> {
     let client = AdminClient::find(&args.target)?;
@@ -108,6 +106,7 @@ fn write_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
     Table::new(["LISTENER", "PROTOCOL", "ADDRESS", "POOL", "ACTIVE", "TOTAL", "ERRORS"], rows)
         .write(out)?;
     write_certificates(out, &status.certificates)?;
+    write_events(out, status)?;
     write_fast_path(out, status)
 }
 
@@ -133,6 +132,19 @@ fn write_certificates(out: &mut impl Write, certificates: &[CertificateStatus]) 
     writeln!(out)?;
     Table::new(["CERTIFICATE", "ISSUER", "STATE", "EXPIRES", "NEXT ORDER", "ERROR"], rows)
         .write(out)
+}
+
+fn write_events(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let events = status.recent_events();
+    if events.is_empty() {
+        return Ok(());
+    }
+    let rows = events.iter().map(|event| {
+        let style = if event.is_failure { BAD } else { Style::new() };
+        [Cell::text(event.time), Cell::text(&event.subject), Cell::styled(&event.text, style)]
+    });
+    writeln!(out)?;
+    Table::new(["TIME", "SUBJECT", "EVENT"], rows).write(out)
 }
 
 /// Writes a line for each listener that the fast path concerns.
@@ -176,6 +188,8 @@ pub fn write_upstreams<'a>(
             (None, true) => format!("{address} (backup)"),
             (None, false) => address.clone(),
         };
+        let last_error = upstream.distinct_error().map(UpstreamError::summary);
+ let reasons: Vec<_> = upstream.reason.iter().cloned().chain(last_error).collect();
         [
             Cell::text(pool),
             Cell::text(address),
@@ -185,7 +199,7 @@ pub fn write_upstreams<'a>(
             Cell::number(upstream.active),
             Cell::number(upstream.total),
             Cell::number(upstream.failures),
-            Cell::styled(upstream.reason.as_deref().unwrap_or_default(), style),
+            Cell::styled(reasons.join("; "), if upstream.reason.is_some() { style } else { Style::new() }),
         ]
     });
     Table::new(

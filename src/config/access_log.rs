@@ -3,11 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::IntoDeserializer};
 
-use super::{
-    Condition, FilePath, Shorthand, Syslog, Template, Variable, VariableName,
-    forms::FromShorthand,
-    rules::{HasReferences, Reference},
-};
+use super::{Condition, FilePath, Shorthand, Syslog, Template, Variable, VariableName, forms::{FromShorthand, is_default}, rules::{HasReferences, Reference}, OrderedMap};
 
 /// The settings of one access log.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
@@ -25,6 +21,12 @@ pub struct AccessLog {
     ///
     /// Default: `"hex"`.
     pub escape: Option<LogEscape>,
+    /// More fields for the format `"json"`, each with a template for its value:
+    /// `{ tenant = "$header_x_tenant" }`.
+    ///
+    /// Default: none.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fields: OrderedMap<String, Template>,
     /// The file to append to, or `"/dev/stderr"`.
     ///
     /// Default: stdout.
@@ -67,6 +69,14 @@ impl FromShorthand for AccessLog {
         Ok(Self { format: Some(format), ..Self::default() })
     }
 }
+
+/// The fields that the JSON format may write by itself.
+#[rustfmt::skip]
+pub(super) const JSON_FIELDS: &[&str] = &[
+    "time", "listener", "protocol", "client", "client_port", "method", "host", "target", "version",
+    "referer", "user_agent", "status", "name", "type", "outcome", "bytes_received", "bytes_sent",
+    "seconds", "pool", "upstream", "request_id", "route", "attempts", "trace_id",
+];
 
 /// A predefined log format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]

@@ -46,6 +46,11 @@ pub struct Health {
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
     pub mandatory: bool,
+    /// How many upstreams are up when all is well, in a pool whose [standby
+    /// replicas](monitoring.md#alerts) fail their checks on purpose. Only the alerts use it.
+    ///
+    /// Default: all.
+    pub expected_up: Option<Bounded<1, 10_000>>,
 
     /// A separate port for checks. On that port, checks use HTTP/1.1, no TLS and no PROXY header,
     /// unless `tls` or `proxy_protocol` says otherwise.

@@ -126,6 +126,12 @@ impl Statuses {
 #[serde(try_from = "String")]
 pub struct StatusRange(pub(super) RangeInclusive<u16>);
 
+impl StatusRange {
+    pub fn contains(&self, status: u16) -> bool {
+        self.0.contains(&status)
+    }
+}
+
 impl TryFrom<String> for StatusRange {
     type Error = &'static str;
 

@@ -8,15 +8,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders,
-    ForwardingHeaders, Freebind, Http3, KeyPath, Listen, ListenList, ListenerTls, Name, Networks,
-    OrFalse, Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size,
-    SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
-    forms::is_default,
-    rules::Reference,
-    units::{Bounded, NonZeroDuration},
-};
+use super::{AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders, ForwardingHeaders, Freebind, Http3, KeyPath, Listen, ListenList, ListenerTls, Name, Networks, OrFalse, Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream, forms::is_default, rules::Reference, units::{Bounded, NonZeroDuration}, RequestId};
 
 /// One `[[listener]]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -274,6 +266,11 @@ pub struct Listener {
     ///
     /// Default: `false`. Protocols: dns.
     pub track_busiest: Option<bool>,
+    /// Gives each request an [ID](logs.md#request-ids), and sends it to the upstream and to the
+    /// client. It takes `true`, the name of a header, or a [table](#request_id).
+    ///
+    /// Default: `false`. Protocols: http.
+    pub request_id: Option<OrFalse<Shorthand<RequestId>>>,
 }
 
 impl Listener {
@@ -403,6 +400,10 @@ impl Listener {
 
     pub fn http3(&self) -> Option<&Http3> {
         super::enabled(self.http3.as_ref()).map(|settings| &settings.0)
+    }
+
+    pub fn request_id(&self) -> Option<&RequestId> {
+        super::enabled(self.request_id.as_ref()).map(|settings| &settings.0)
     }
 
     pub fn preserves_header_case(&self) -> bool {

@@ -33,6 +33,7 @@ pub struct ListenerInputs<'a> {
     pub config: &'a config::Listener,
     /// Whether anything but the listener's own pool has to see the traffic.
     pub has_rules: bool,
+    pub is_tailed: bool,
     pub pool: &'a Arc<Pool>,
     pub rates: Option<&'a RateTable>,
     pub counters: &'a Arc<PerWorker<ListenerCounters>>,

@@ -19,6 +19,8 @@ pub enum Obstacle {
     NotStarted(Arc<str>),
     #[error("it has routes, rules or an access log, which run in user space")]
     Rules,
+    #[error("`evenkeel tail` is watching its traffic")]
+    Tailed,
     #[error("it has {0}, which works only in user space")]
     ListenerSetting(&'static str),
     #[error("its pool has {0}, which works only in user space")]
@@ -39,6 +41,9 @@ pub enum Obstacle {
 
 /// Fails with the first obstacle that the listener has.
 pub fn check(protocol: Protocol, inputs: &ListenerInputs<'_>) -> Result<(), Obstacle> {
+    if inputs.is_tailed {
+ return Err(Obstacle::Tailed);
+ }
     if inputs.has_rules {
         return Err(Obstacle::Rules);
     }

@@ -3,13 +3,15 @@
 use std::error::Error;
 
 use bytes::Bytes;
-use http::{Request, StatusCode, header::HOST, request, response};
+use http::{Request, StatusCode, header::HOST, request, response, Response};
 use http_body_util::{BodyExt, Empty, Limited};
-use hyper::body::Body;
+use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
+use futures_util::FutureExt;
 
 use super::stream::Stream;
+use crate::runtime;
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
@@ -22,6 +24,15 @@ pub async fn fetch(
     let request = request.header(HOST, "evenkeel").body(Empty::<Bytes>::new())?;
     let (head, body) = exchange(stream, request, limit).await?;
     Ok((head.status, body))
+}
+
+/// Like [`fetch`], but returns as soon as the head of the response has arrived.
+pub async fn start(stream: Stream, request: request::Builder) -> Result<Response<Incoming>, BoxError> {
+    let request = request.header(HOST, "evenkeel").body(Empty::<Bytes>::new())?;
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    // The body reports any error of the connection.
+    runtime::spawn(connection.map(drop));
+    Ok(sender.send_request(request).await?)
 }
 
 /// Sends `request` and returns the response. Fails if its body is longer than `limit` bytes. The

@@ -1,9 +1,6 @@
 //! Compiles a block of rules into a [`Route`].
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::{BTreeMap, HashMap}, sync::Arc, num::NonZeroUsize};
 
 use super::{
     contexts::{Position, RouteContexts},
@@ -25,6 +22,7 @@ use crate::{
 /// Everything that rules can refer to by name.
 pub struct RouterInputs<'a> {
     pub config: &'a Config,
+    pub workers: NonZeroUsize,
     pub pools: &'a BTreeMap<Name, Arc<Pool>>,
     pub limit_zones: &'a HashMap<Name, Arc<LimitZone>>,
     pub passwords: &'a HashMap<FilePath, Arc<Passwords>>,
@@ -39,7 +37,7 @@ pub struct RouterInputs<'a> {
 pub(super) struct Compiler<'a> {
     pub listener: &'a config::Listener,
     pub inputs: &'a RouterInputs<'a>,
-    pub contexts: &'a RouteContexts,
+    pub contexts: &'a RouteContexts<'a>,
     /// Whether the block is an `internal` route, or is nested in one.
     pub is_internal: bool,
     /// The setting of the innermost enclosing route that has one.

@@ -1,15 +1,9 @@
 //! Collects the [`RouteContext`] of each route of a listener while the routes are compiled.
 
-use std::{
-    cell::{Cell, RefCell},
-    sync::Arc,
-};
+use std::{cell::{Cell, RefCell}, sync::Arc, collections::BTreeMap, num::NonZeroUsize};
 
 use super::RouterInputs;
-use crate::{
-    config::{self, KeyPath, Rules},
-    session::{RouteContext, RouteId},
-};
+use crate::{config::{self, KeyPath, Rules, Label, Name}, session::{RouteContext, RouteId, RouteCounters}, observe::PerWorker};
 
 /// Where a block of rules is in the config, and what logs call it.
 #[derive(Clone)]
@@ -19,10 +13,24 @@ pub(super) struct Position {
     pub name: Option<Arc<str>>,
 }
 
-#[derive(Default)]
-pub(super) struct RouteContexts {
+pub(super) struct RouteContexts<'a> {
+    listener: &'a ListenerState<'a>,
     all: RefCell<Vec<Arc<RouteContext>>>,
+    pub counters: RefCell<CountersByLabel>,
     pub has_reported_routes: Cell<bool>,
+}
+
+pub type CountersByLabel = BTreeMap<Label, Arc<PerWorker<RouteCounters>>>;
+
+/// What the router has to know about a listener, besides its config.
+pub struct ListenerState<'a> {
+    /// The listener's position in the config.
+    pub index: usize,
+    /// The listener's name, which is also that of its inline pool.
+    pub name: &'a Name,
+    /// The route counters of its previous generation.
+    pub previous_counters: Option<&'a CountersByLabel>,
+    pub is_tailed: bool,
 }
 
 impl Position {
@@ -46,7 +54,11 @@ impl Position {
     }
 }
 
-impl RouteContexts {
+impl<'a> RouteContexts<'a> {
+    pub fn new(listener: &'a ListenerState<'a>) -> Self {
+        Self { listener, all: RefCell::default(), counters: RefCell::default(), has_reported_routes: Cell::new(false) }
+    }
+
     /// Registers a block. `rules` must already include what the block inherits.
     pub fn add(&self, position: &Position, rules: &Rules, inputs: &RouterInputs<'_>) -> RouteId {
         let mut all = self.all.borrow_mut();
@@ -60,13 +72,15 @@ impl RouteContexts {
             .map(|previous| &previous.error_logs)
             .filter(|logs| logs.iter().map(|log| &log.config).eq(rules.error_logs()))
             .map_or_else(|| (inputs.error_logs)(rules), Arc::clone);
-        let label = rules.label.as_ref().map(|label| label.0.as_str().into());
-        let id = RouteId::new(all.len(), !access_logs.is_empty());
+        let label = rules.label.as_ref();
+        let is_reported = !access_logs.is_empty() || label.is_some() || self.listener.is_tailed;
+        let id = RouteId::new(all.len(), is_reported);
         self.has_reported_routes.update(|any| any || id.is_reported);
         all.push(Arc::new(RouteContext {
             path: position.path.clone(),
             site: position.site.clone(),
-            name: position.name.clone().or(label),
+            name: position.name.clone().or(label.map(|label| label.0.as_str().into())),
+ label: label.map(|label| (label.clone(), self.counters_for(label, inputs.workers))),
             access_logs,
             error_logs,
             logs_missing_files: rules.log_not_found != Some(false),
@@ -76,5 +90,12 @@ impl RouteContexts {
 
     pub fn finish(self) -> Arc<[Arc<RouteContext>]> {
         self.all.into_inner().into()
+    }
+
+    fn counters_for(&self, label: &Label, workers: NonZeroUsize) -> Arc<PerWorker<RouteCounters>> {
+        let previous = self.listener.previous_counters.and_then(|counters| counters.get(label));
+        let mut counters = self.counters.borrow_mut();
+        let entry = counters.entry(label.clone());
+        entry.or_insert_with(|| previous.map_or_else(|| Arc::new(PerWorker::new(workers)), Arc::clone)).clone()
     }
 }

@@ -20,7 +20,8 @@ use std::{collections::HashMap, sync::Arc};
 
 use compile::Compiler;
 pub use compile::RouterInputs;
-use contexts::{Position, RouteContexts};
+pub use contexts::ListenerState;
+use contexts::{CountersByLabel, Position, RouteContexts};
 pub use decision::Decision;
 pub use dns::{DnsAction, DnsRoute, DnsRouter};
 pub use header_plan::{HeaderPlan, HeaderValue};
@@ -57,6 +58,7 @@ pub struct Router {
     pub contexts: Arc<[Arc<RouteContext>]>,
     /// Whether the traffic of any route is reported, for example in an access log.
     pub has_reported_routes: bool,
+    pub route_counters: CountersByLabel,
     /// The facts that the listener's templates and logs read.
     pub needs: Needs,
     /// Whether a TCP listener waits for the TLS `ClientHello` before it routes a connection.
@@ -74,15 +76,10 @@ pub struct Site {
 }
 
 impl Router {
-    /// Compiles `listener`, which must have been validated. `name` is the listener's name, which is
-    /// also that of its inline pool, and `index` is its position in the config.
-    pub fn new(
-        index: usize,
-        name: &Name,
-        listener: &config::Listener,
-        inputs: &RouterInputs<'_>,
-    ) -> Self {
-        let contexts = RouteContexts::default();
+    /// Compiles `listener`, which must have been validated.
+    pub fn new(listener: &config::Listener, state: &ListenerState<'_>, inputs: &RouterInputs<'_>) -> Self {
+        let ListenerState { index, name, .. } = *state;
+        let contexts = RouteContexts::new(state);
         let compiler = Compiler {
             listener,
             inputs,
@@ -120,6 +117,7 @@ impl Router {
         let pools: HashMap<_, _> = pools.collect();
         let blocks = listener.rule_blocks(&KeyPath::default());
         let variables = inputs.config.variables_for(listener);
+        let needs = Needs::of(listener, &variables);
         let needs_client_hello = || {
             let routes_by_tls = blocks.iter().any(|block| {
                 matches!(block.kind, BlockKind::Route(route) if route.host.is_some() || route.alpn.is_some())
@@ -137,8 +135,9 @@ impl Router {
             site_table: SiteTable::new(&listener.sites),
             default_pool: rules.pool.as_ref().and_then(|name| pools.get(name)).cloned(),
             has_reported_routes: contexts.has_reported_routes.get(),
+route_counters: contexts.counters.take(),
             contexts: contexts.finish(),
-            needs: Needs::of(listener, &variables),
+            needs: Needs { attempts: needs.attempts || state.is_tailed, ..needs },
             reads_client_hello: listener.protocol == Protocol::Tcp
                 && listener.read_tls_hello.unwrap_or_else(needs_client_hello),
             has_limits: blocks

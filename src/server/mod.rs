@@ -9,7 +9,9 @@ mod admin;
 mod capabilities;
 mod certificates;
 mod dispatch;
+mod distribution;
 mod ephemeral_ports;
+mod events;
 mod fd_reserve;
 mod handover;
 mod logs;
@@ -18,6 +20,7 @@ mod snapshot;
 mod sockets;
 mod state;
 pub mod status;
+mod tails;
 mod watchdog;
 mod worker;
 
@@ -95,8 +98,9 @@ pub enum StartError {
 
 /// An event that the server's owner has to act on.
 pub enum ServerEvent {
-    /// An upstream's host name may have new addresses. Call [`Server::refresh`].
-    AddressesChanged,
+    /// An upstream's host name may have new addresses, or a tail has started or ended. Call
+    /// [`Server::refresh`].
+    Outdated,
     /// A worker thread has died. End the process, so that its supervisor restarts it.
     WorkerDied,
 }
@@ -209,12 +213,13 @@ impl Server {
     /// Waits for the next event. It is cancel-safe: no event is lost if the future is dropped.
     pub async fn next_event(&self) -> ServerEvent {
         tokio::select! {
-            () = self.resolver.changed() => ServerEvent::AddressesChanged,
+            () = self.resolver.changed() => ServerEvent::Outdated,
+            () = self.state.tails.changed.notified() => ServerEvent::Outdated,
             () = self.workers.until_one_dies() => ServerEvent::WorkerDied,
         }
     }
 
-    /// Compiles and commits the running config again, with the latest addresses from DNS.
+    /// Compiles and commits the running config again, with the latest addresses and tails.
     pub async fn refresh(&mut self) {
         self.commit(sockets::SocketChanges::default()).await;
     }
@@ -271,6 +276,7 @@ impl Server {
             credentials: &self.loaded.credentials,
             workers: self.limits.workers,
         };
+        let (tails, new_tails) = self.state.tails.for_commit();
         let snapshot = Arc::new(Snapshot::new(
             &self.loaded,
             &previous,
@@ -278,7 +284,7 @@ impl Server {
             pool_context,
             &self.logs,
             self.limits,
-            Services { fast_path: &self.fast_path, acme: self.acme.view() },
+            Services { fast_path: &self.fast_path, acme: self.acme.view(), tails },
         ));
         self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
@@ -286,6 +292,9 @@ impl Server {
         let listeners = snapshot.listeners.iter();
         self.fast_path
             .set_listeners(listeners.filter_map(|listener| listener.fast_listener().cloned()));
+        for started in new_tails {
+ let _ = started.send(());
+ }
         snapshot.log_changes_since(&previous);
 
         if changes.hands_over {

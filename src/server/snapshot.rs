@@ -13,19 +13,7 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 
 use super::logs::Logs;
-use crate::{
-    acme,
-    cache::{Cache, Caches},
-    config::{self, Config, Name, Protocol, SocketKey, Transport},
-    fast_path::{ListenerInputs, Obstacle, Runner},
-    limits::{BufferQuotas, LimitZone, RateTable},
-    loader::LoadedConfig,
-    observe::{Busiest, PerWorker, warn_throttled},
-    proxy::{Listener, dns::cache::AnswerCache},
-    router::{Router, RouterInputs},
-    session::{ListenerContext, Maps},
-    upstream::{Pool, PoolContext},
-};
+use crate::{acme, cache::{Cache, Caches}, config::{self, Config, Name, Protocol, SocketKey, Transport}, fast_path::{ListenerInputs, Obstacle, Runner}, limits::{BufferQuotas, LimitZone, RateTable}, loader::LoadedConfig, observe::{Busiest, PerWorker, warn_throttled}, proxy::{Listener, dns::cache::AnswerCache}, router::{Router, RouterInputs, ListenerState}, session::{ListenerContext, Maps, Tail}, upstream::{Pool, PoolContext}};
 
 /// One generation of the config, compiled.
 #[derive(Default)]
@@ -54,6 +42,7 @@ pub struct ProcessLimits {
 pub struct Services<'a> {
     pub fast_path: &'a Runner,
     pub acme: acme::View,
+    pub tails: Vec<Arc<Tail>>,
 }
 
 impl ProcessLimits {
@@ -73,7 +62,7 @@ impl Snapshot {
         pool_context: PoolContext<'_>,
         logs: &Logs,
         limits: ProcessLimits,
-        Services { fast_path, acme }: Services<'_>,
+        Services { fast_path, acme, tails }: Services<'_>,
     ) -> Self {
         let mut snapshot = Self {
             expiries: pool_context.credentials.expiries.clone(),
@@ -91,6 +80,7 @@ impl Snapshot {
 
         let inputs = RouterInputs {
             config,
+ workers: limits.workers,
             pools: &snapshot.pools,
             limit_zones: &snapshot.limit_zones,
             passwords,
@@ -120,8 +110,10 @@ impl Snapshot {
         for (index, ((name, config), counters)) in
             config.named_listeners().zip(counters).enumerate()
         {
-            let router = Router::new(index, &name, config, &inputs);
             let old = old(&name);
+            let tails: Arc<[_]> = tails.iter().filter(|tail| tail.filter.includes(&name)).cloned().collect();
+            let state = ListenerState { index, name: &name, previous_counters: old.map(|old| &old.router.route_counters), is_tailed: !tails.is_empty() };
+            let router = Router::new(config, &state, &inputs);
             let uses_local_address = |pool: &Arc<Pool>| {
                 let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
                 proxy_protocol.is_some() || *same_port || address.is_some()
@@ -151,6 +143,7 @@ impl Snapshot {
                     query_values: config.query_values.unwrap_or_default(),
                     needs: router.needs,
                     sites: router.sites.iter().map(|site| site.name.clone()).collect(),
+tails,
                     routes: router.contexts.clone(),
                     counters: counters.clone(),
                     http_counters: http_counters.clone(),
@@ -301,6 +294,7 @@ fn next_rates(
 fn set_fast_path(listener: &mut Listener, old: Option<&Arc<Listener>>, fast_path: &Runner) {
     listener.fast_path = fast_path.compile(&ListenerInputs {
         config: &listener.config,
+is_tailed: !listener.context.tails.is_empty(),
         has_rules: !listener.router.has_only_default_pool() || !listener.config.routes.is_empty(),
         pool: &listener.pool,
         rates: listener.rates.as_deref(),

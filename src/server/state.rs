@@ -13,12 +13,7 @@ use std::{
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::runtime::RuntimeMetrics;
 
-use super::{
-    metrics,
-    snapshot::Snapshot,
-    status::{ConfigStatus, Status},
-    watchdog::Watchdog,
-};
+use super::{metrics, snapshot::Snapshot, status::{ConfigStatus, Status}, watchdog::Watchdog, events::Reloads, tails::Tails};
 use crate::{
     config::{ListenAddress, Name},
     loader::{LoadedConfig, Token},
@@ -38,6 +33,8 @@ pub struct State {
     /// The tokio metrics of the workers and the control thread.
     pub(super) event_loops: OnceLock<Vec<RuntimeMetrics>>,
     pub(super) watchdog: Arc<Watchdog>,
+    pub(super) tails: Arc<Tails>,
+    reloads: Mutex<Reloads>,
     config: Mutex<ConfigStatus>,
     draining: AtomicBool,
 }
@@ -52,6 +49,8 @@ impl State {
             started: SystemTime::now(),
             event_loops: OnceLock::new(),
             watchdog: Arc::new(Watchdog::new(workers.get())),
+tails: Arc::default(),
+reloads: Mutex::default(),
             config: Mutex::default(),
             draining: AtomicBool::new(false),
         }
@@ -82,6 +81,7 @@ impl State {
     pub fn record_rejected_config(&self, error: String) {
         let mut config = self.config();
         self.rejections.fetch_add(1, Relaxed);
+        self.reloads().record(config.generation, Some(&error));
         config.error = Some(error);
     }
 
@@ -97,11 +97,18 @@ impl State {
         let generation = self.config().generation + 1;
         *self.config() =
             ConfigStatus { generation, sha256: loaded.sha256.clone(), error: None, needs_restart };
+        if generation > 1 {
+ self.reloads().record(generation, None);
+ }
         tracing::info!(generation, "config applied");
     }
 
     pub(super) fn config(&self) -> MutexGuard<'_, ConfigStatus> {
         self.config.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn reloads(&self) -> MutexGuard<'_, Reloads> {
+        self.reloads.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes the readiness check fail from now on.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::State;
-pub use super::certificates::{CertificateState, CertificateStatus};
+use super::{State, distribution::Distribution, events::in_largest_unit};
+pub use super::{certificates::{CertificateState, CertificateStatus}, events::{Reload, StateChange, UpstreamError}};
 use crate::{
     config::{self, HostName, Protocol, UpstreamAddress},
     observe::DropReason,
@@ -30,6 +30,9 @@ pub struct Status {
     /// The certificates that are obtained by ACME.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub certificates: Vec<CertificateStatus>,
+    /// The last ten reloads, oldest first.
+    #[serde(default)]
+    pub reloads: Vec<Reload>,
 }
 
 /// Which config is in use, and the error if a newer one was rejected.
@@ -70,6 +73,8 @@ pub struct ListenerStatus {
     /// has no UDP socket.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fast_path: Option<FastPathStatus>,
+    #[serde(skip)]
+    pub(crate) distribution: Distribution,
 }
 
 /// Whether a listener uses the fast path.
@@ -92,6 +97,8 @@ pub struct PoolStatus {
     pub name: String,
     /// One entry for each address, and one for each host name that does not resolve.
     pub upstreams: Vec<UpstreamStatus>,
+    #[serde(skip)]
+    pub(crate) distribution: Distribution,
 }
 
 /// The status of one upstream (backend server) in one pool.
@@ -129,6 +136,12 @@ pub struct UpstreamStatus {
     /// How far its clock was ahead of this host's at that check.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset_seconds: Option<f64>,
+    /// Its last failure, which is kept after it has recovered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_error: Option<UpstreamError>,
+    /// Its last ten changes of state, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<StateChange>,
 }
 
 /// Whether an upstream receives new traffic.
@@ -150,11 +163,13 @@ impl Status {
         // Read the generation first, so that the snapshot is at least as new as the generation
         // says.
         let config = state.config().clone();
+        let reloads = state.reloads().0.iter().cloned().collect();
         let snapshot = state.snapshot.load();
         snapshot.count_fast_path_traffic();
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             draining: state.is_draining(),
+reloads,
             config,
             listeners: snapshot
                 .listeners
@@ -216,6 +231,7 @@ impl ListenerStatus {
                     + counters.responses.errors()
                     + counters.answers.errors()
             }),
+distribution: Distribution::of_listener(listener),
             fast_path: listener.fast_path.as_ref().map(|outcome| FastPathStatus {
                 active: outcome.is_ok(),
                 reason: outcome.as_ref().err().map(ToString::to_string),
@@ -232,7 +248,7 @@ impl PoolStatus {
             .iter()
             .map(|(config, reason)| UpstreamStatus::unresolved(config, reason));
         let upstreams = pool.distinct_members().map(UpstreamStatus::of).chain(unresolved);
-        Self { name: pool.name().to_string(), upstreams: upstreams.collect() }
+        Self { name: pool.name().to_string(), upstreams: upstreams.collect(), distribution: Distribution::of_pool(pool) }
     }
 }
 
@@ -247,6 +263,7 @@ impl UpstreamStatus {
             (None, None) => (UpstreamState::Up, None),
         };
         let sample = upstream.clock().sample;
+let recent = upstream.history.recent();
         Self {
             address: upstream.address.to_string(),
             host: host.as_ref().map(HostName::as_str).map(str::to_owned),
@@ -261,6 +278,8 @@ impl UpstreamStatus {
             failures: upstream.counters.sum(|counters| counters.failures.get()),
             stratum: sample.map(|sample| sample.stratum),
             offset_seconds: sample.map(|sample| (sample.offset * 1e6).round() / 1e6),
+ last_error: recent.last_error.map(UpstreamError::new),
+ changes: recent.changes.into_iter().map(StateChange::new).collect(),
         }
     }
 
@@ -285,17 +304,22 @@ impl UpstreamStatus {
             failures: 0,
             stratum: None,
             offset_seconds: None,
+last_error: None,
+changes: Vec::new(),
         }
+    }
+
+    /// Returns the last error, unless `reason` says the same.
+    pub(crate) fn distinct_error(&self) -> Option<&UpstreamError> {
+        let error = self.last_error.as_ref()?;
+        let is_repeated = self.reason.as_ref().is_some_and(|reason| reason.ends_with(&error.message));
+        if is_repeated { None } else { Some(error) }
     }
 
     /// Returns `seconds_in_state` in the largest unit that fits, such as `3h`, or an empty string
     /// if it is `None`.
     pub(crate) fn age(&self) -> String {
-        let Some(seconds) = self.seconds_in_state else { return String::new() };
-        let units = [(86_400, "d"), (3600, "h"), (60, "m")];
-        let (length, unit) =
-            units.into_iter().find(|&(length, _)| seconds >= length).unwrap_or((1, "s"));
-        format!("{}{unit}", seconds / length)
+        self.seconds_in_state.map(in_largest_unit).unwrap_or_default()
     }
 }
 

@@ -3,30 +3,12 @@
 //! Every format but JSON is a template. That includes `format = "combined"`, so the same renderer
 //! writes it and the combined log of an nginx.conf.
 
-use std::{
-    borrow::Cow,
-    fmt::Display,
-    io::Write,
-    net::IpAddr,
-    sync::{Arc, LazyLock},
-};
+use std::{io::Write, sync::{Arc, LazyLock}};
 
 use jiff::Timestamp;
-use serde::{Serialize, Serializer};
 
-use super::{
-    Escape, Request, Session, SessionOutcome,
-    render::render_with,
-    time::{self, Rfc3339Millis, Zone},
-};
-use crate::{
-    config::{
-        AccessLog, Builtin, Endpoint, FieldName, LogFormat, LogLevel, Name, Protocol, RecordType,
-        Template, UnixClient, Variable,
-    },
-    observe::{LogSink, syslog},
-    wire::http::Header,
-};
+use super::{Escape, Session, SessionOutcome, render::render_with, time::{self, Zone}, json_log::Audience};
+use crate::{config::{AccessLog, Builtin, Endpoint, FieldName, LogFormat, LogLevel, Template, UnixClient, Variable}, observe::{LogSink, syslog}};
 
 /// One `access_log` setting, with the open file that it writes to.
 pub struct AccessLogger {
@@ -56,12 +38,12 @@ impl AccessLogger {
     }
 
     fn format(&self, session: &Session, line: &mut Vec<u8>) {
-        let AccessLog { format, template, escape, .. } = &self.config;
+        let AccessLog { format, template, escape, fields, .. } = &self.config;
         match (template, format) {
             (Some(template), _) => {
                 session.render(template, escape.unwrap_or_default().into(), line)
             }
-            (None, Some(LogFormat::Json)) => session.write_json(line),
+            (None, Some(LogFormat::Json)) => session.write_json(Audience::AccessLog(fields), line),
             (None, _) => session.write_combined(line),
         }
     }
@@ -119,34 +101,9 @@ impl Session {
         Some(())
     }
 
-    /// Appends the line of `format = "json"`.
-    fn write_json(&self, line: &mut Vec<u8>) {
-        let question = self.dns_question();
-        let pool = self.pool();
-        let record = Record {
-            time: AsString(Rfc3339Millis(Timestamp::now())),
-            listener: self.listener_context.listener.as_str(),
-            protocol: AsString(self.listener_context.protocol),
-            client: self.connection.client.ip().to_canonical(),
-            client_port: self.connection.client.port(),
-            request: self.request.as_deref().map(RequestFields::of),
-            status: matches!(self.outcome, SessionOutcome::Http(_)).then(|| self.status()),
-            name: question.map(|(name, _)| name.as_str()),
-            r#type: question.map(|&(_, kind)| AsString(kind)),
-            outcome: self.outcome_label(),
-            bytes_received: self.received,
-            bytes_sent: self.sent,
-            seconds: (self.began.elapsed().as_secs_f64() * 1e6).round() / 1e6,
-            pool: pool.as_ref().map(Name::as_str),
-            upstream: self.last_upstream().map(AsString),
-        };
-        // Writing to memory does not fail.
-        let _ = serde_json::to_writer(line, &record);
-    }
-
     /// Returns the last upstream that was tried. For traffic other than HTTP, returns `None` if the
     /// connection to it failed.
-    fn last_upstream(&self) -> Option<Endpoint> {
+    pub(super) fn last_upstream(&self) -> Option<Endpoint> {
         let attempts = self.attempts.borrow();
         let attempt = attempts.iter().rfind(|attempt| attempt.upstream.is_some())?;
         if self.request.is_none() && attempt.connect_time.is_none() {
@@ -183,66 +140,6 @@ fn combined(fields: &str) -> Template {
     Template::parse(&format!("$client_ip - {fields}")).unwrap_or_default()
 }
 
-/// One line of the JSON format. The fields are written in this order.
-#[derive(Serialize)]
-struct Record<'a> {
-    time: AsString<Rfc3339Millis>,
-    listener: &'a str,
-    protocol: AsString<Protocol>,
-    client: IpAddr,
-    client_port: u16,
-    #[serde(flatten)]
-    request: Option<RequestFields<'a>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    status: Option<u16>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    name: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    r#type: Option<AsString<RecordType>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    outcome: Option<Cow<'a, str>>,
-    bytes_received: u64,
-    bytes_sent: u64,
-    seconds: f64,
-    pool: Option<&'a str>,
-    upstream: Option<AsString<Endpoint>>,
-}
-
-/// The fields of a JSON line that only an HTTP request has.
-#[derive(Serialize)]
-struct RequestFields<'a> {
-    method: &'a str,
-    host: Option<Cow<'a, str>>,
-    target: Cow<'a, str>,
-    version: &'static str,
-    referer: Option<Cow<'a, str>>,
-    user_agent: Option<Cow<'a, str>>,
-}
-
-impl<'a> RequestFields<'a> {
-    fn of(request @ Request { head, .. }: &'a Request) -> Self {
-        let [host, referer, user_agent] = [Header::Host, Header::Referer, Header::UserAgent]
-            .map(|name| head.headers.get(name).map(String::from_utf8_lossy));
-        Self {
-            method: head.method.as_str(),
-            host,
-            target: String::from_utf8_lossy(head.target()),
-            version: request.version(),
-            referer,
-            user_agent,
-        }
-    }
-}
-
-/// Serializes a value as the string that `Display` gives.
-struct AsString<T>(T);
-
-impl<T: Display> Serialize for AsString<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(&self.0)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::{
@@ -253,10 +150,9 @@ mod tests {
     use http::StatusCode;
 
     use super::*;
-    use crate::session::{ListenerContext, RouteId};
     use crate::{
-        config::{QueryValues, ResponseCode},
-        session::{Connection, Needs},
+        config::{Protocol, QueryValues, RecordType, ResponseCode},
+        session::{Connection, ListenerContext, Needs, Request, RouteId},
         wire::{http::parse, proxy_protocol::AddressPair},
     };
 
@@ -271,6 +167,7 @@ mod tests {
             routes: [Arc::default()].into(),
             counters: Arc::new(crate::observe::PerWorker::new(std::num::NonZeroUsize::MIN)),
             http_counters: Arc::default(),
+ tails: Arc::default(),
         });
         let addresses = AddressPair {
             client: client.parse().unwrap(),

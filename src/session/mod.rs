@@ -9,6 +9,7 @@ mod error;
 mod error_log;
 mod escape;
 mod fields;
+mod json_log;
 mod links;
 mod maps;
 mod marked_bytes;
@@ -18,6 +19,7 @@ mod release;
 mod render;
 mod request;
 mod route;
+mod tail;
 mod time;
 mod tls;
 mod x509;
@@ -48,7 +50,8 @@ pub use maps::Maps;
 pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
 pub use request::{CacheStatus, Request};
-pub use route::{RouteContext, RouteId};
+pub use route::{RouteContext, RouteCounters, RouteId};
+pub use tail::{StatusFilter, Tail, TailFilter};
 pub use time::local_time_of_day;
 pub use tls::{ClientRules, ClientVerify, HandshakeDetails, TlsInfo};
 
@@ -95,6 +98,8 @@ struct Details {
     evaluation_error: OnceCell<EvaluationError>,
     /// The upstream of the last attempt that has failed.
     failed_upstream: RefCell<Option<Endpoint>>,
+    /// The ID that the client has sent, which takes the place of a generated one.
+    request_id: OnceCell<Box<str>>,
 }
 
 /// What all sessions of a listener share. A reload creates a new one.
@@ -109,6 +114,7 @@ pub struct ListenerContext {
     pub sites: Arc<[Box<str>]>,
     /// The context of each route, by [`RouteId`]. There is at least one.
     pub routes: Arc<[Arc<RouteContext>]>,
+    pub tails: Arc<[Arc<Tail>]>,
     pub counters: Arc<PerWorker<ListenerCounters>>,
     /// The counters of every HTTP listener, for variables such as `$open_connections`.
     pub http_counters: Arc<[Arc<PerWorker<ListenerCounters>>]>,
@@ -219,6 +225,9 @@ impl Session {
         }));
         session.site = self.site;
         session.id = self.id().into();
+        if let Some(details) = self.details.get() {
+            session.details = Box::new(details.for_subrequest()).into();
+        }
         session.variables.clone_from(&self.variables);
         session.captures.clone_from(&self.captures);
         session
@@ -272,9 +281,9 @@ impl Session {
         self.details().evaluation_error.get_or_init(error);
     }
 
-    /// Ends the session's last attempt, and writes its access log lines. A second call does
+    /// Ends the session's last attempt, and reports the session to its logs, its route's counters and any tails. A second call does
     /// nothing.
-    pub fn write_logs(&mut self) {
+    pub fn report(&mut self) {
         if !std::mem::take(&mut self.route.is_reported) {
             return;
         }
@@ -286,8 +295,15 @@ impl Session {
             }
         });
         self.end_attempt();
-        for log in self.route_context().access_logs.iter() {
+        let route = self.route_context();
+        for log in route.access_logs.iter() {
             log.write(self);
+        }
+        if let Some((_, counters)) = &route.label {
+            counters.local().count(self);
+        }
+        for tail in self.listener_context.tails.iter() {
+            tail.write(self);
         }
     }
 
@@ -301,7 +317,14 @@ impl Session {
 
     /// Returns `$request_id`.
     pub fn request_id(&self) -> Cow<'_, str> {
-        format!("{:032x}", self.id()).into()
+        match self.details.get().and_then(|details| details.request_id.get()) {
+            Some(kept) => kept.as_ref().into(),
+            None => format!("{:032x}", self.id()).into(),
+        }
+    }
+
+    pub fn keep_request_id(&self, id: &str) {
+        self.details().request_id.get_or_init(|| id.into());
     }
 
     fn id(&self) -> u128 {
@@ -309,8 +332,14 @@ impl Session {
     }
 }
 
+impl Details {
+    fn for_subrequest(&self) -> Self {
+        Self { request_id: self.request_id.clone(), ..Self::default() }
+    }
+}
+
 impl Drop for Session {
     fn drop(&mut self) {
-        self.write_logs();
+        self.report();
     }
 }

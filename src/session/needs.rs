@@ -28,11 +28,10 @@ impl Needs {
         };
         let reads = |builtins: &[Builtin]| builtins.iter().any(|one| used.builtins.contains(one));
         let blocks = listener.rule_blocks(&KeyPath::default());
+        let logs = || blocks.iter().flat_map(|block| block.rules.logs());
+ let logs_json = logs().any(|log| log.format == Some(LogFormat::Json));
         // Of the predefined formats, only the combined format of HTTP does not name the upstream.
-        let logs_upstream = blocks.iter().flat_map(|block| block.rules.logs()).any(|log| {
-            log.template.is_none()
-                && (log.format == Some(LogFormat::Json) || listener.protocol != Protocol::Http)
-        });
+        let logs_upstream = logs_json || (listener.protocol != Protocol::Http && logs().any(|log| log.template.is_none()));
         Self {
             attempts: logs_upstream
                 || reads(&[Pool, Upstream, UpstreamStatus])
@@ -41,7 +40,7 @@ impl Needs {
             upstream_headers: used.field_sources.contains(&FieldSource::UpstreamHeader)
                 || used.field_sources.contains(&FieldSource::UpstreamCookie),
             response_headers: used.field_sources.contains(&FieldSource::ResponseHeader),
-            request_id: reads(&[Builtin::RequestId]),
+            request_id: logs_json || listener.request_id().is_some() || reads(&[Builtin::RequestId]),
             request_body: reads(&[RequestBody]),
             local_address: reads(&[ListenerIp, ListenerPort]),
         }

@@ -1,9 +1,10 @@
 //! What a session knows about its route: its name, and where its traffic is reported.
 
 use std::sync::Arc;
+use http::StatusCode;
 
 use super::{AccessLogger, ListenerContext, Session};
-use crate::{config::KeyPath, observe::ErrorLogger};
+use crate::{config::{KeyPath, Label}, observe::{ErrorLogger, Histogram, PerWorker, StatusCounters}};
 
 /// The settings of one route that still matter after its rules have run.
 #[derive(Default)]
@@ -15,10 +16,19 @@ pub struct RouteContext {
     /// The route's label, or else what it matches. It is `None` for the rules of a listener or a
     /// site that has no label.
     pub name: Option<Arc<str>>,
+    /// The route's own or inherited label, with the counters that all routes with that label share.
+    pub label: Option<(Label, Arc<PerWorker<RouteCounters>>)>,
     pub access_logs: Arc<[AccessLogger]>,
     /// If this is empty, errors go to the log of the process.
     pub error_logs: Arc<[ErrorLogger]>,
     pub logs_missing_files: bool,
+}
+
+/// One worker's counters for the routes with one label. They survive reloads.
+#[derive(Default)]
+pub struct RouteCounters {
+    pub responses: StatusCounters,
+    pub durations: Histogram,
 }
 
 /// A route, as an index into [`ListenerContext::routes`]. The listener's own rules have index 0.
@@ -27,6 +37,23 @@ pub struct RouteId {
     index: u32,
     /// Whether anything is to be written or counted when a session ends in this route.
     pub is_reported: bool,
+}
+
+impl RouteContext {
+    /// Returns whether `name` is the route's name or its label.
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name.as_deref() == Some(name)
+            || self.label.as_ref().is_some_and(|(label, _)| label.0.as_str() == name)
+    }
+}
+
+impl RouteCounters {
+    pub(super) fn count(&self, session: &Session) {
+        if let Ok(status) = StatusCode::from_u16(session.status()) {
+            self.responses.count(status);
+        }
+        self.durations.observe(session.began.elapsed());
+    }
 }
 
 impl RouteId {

@@ -12,14 +12,7 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{
-    ClockState, UpstreamCounters,
-    balance::latency::PeakEwma,
-    down_signal::DownSignal,
-    health::{CheckResult, FailureKind, Health, Thresholds},
-    pool_state::PoolState,
-    saved::SavedHealth,
-};
+use super::{ClockState, UpstreamCounters, balance::latency::PeakEwma, down_signal::DownSignal, health::{CheckResult, FailureKind, Health, Thresholds}, pool_state::PoolState, saved::SavedHealth, history::{History, NewState}};
 use crate::{
     config::{Endpoint, Name, Passive},
     observe::{FailureReason, PerWorker, Traffic},
@@ -33,6 +26,7 @@ pub struct Upstream {
     pub address: Endpoint,
     pub counters: PerWorker<UpstreamCounters>,
     pub traffic: Arc<PerWorker<Traffic>>,
+    pub history: History,
     pool: Arc<PoolState>,
     /// The number of live [`ActiveGuard`](super::ActiveGuard)s.
     pub(super) active: AtomicU32,
@@ -86,6 +80,7 @@ impl Upstream {
             address,
             counters: PerWorker::new(workers),
             traffic: Arc::new(PerWorker::new(workers)),
+history: History::default(),
             pool,
             active: AtomicU32::new(0),
             latency: PeakEwma::default(),
@@ -157,9 +152,11 @@ impl Upstream {
         let pool = self.pool.name.load();
         let upstream = &self.address;
         if draining {
+ self.history.record_change(NewState::Draining, source.reason());
             tracing::info!(%pool, %upstream, reason = source.reason(), "upstream is draining");
         } else {
             let reason = source.restore_reason();
+ self.history.record_change(if self.is_up() { NewState::Up } else { NewState::Down }, reason);
             tracing::info!(%pool, %upstream, reason, "upstream has stopped draining");
         }
     }
@@ -244,8 +241,10 @@ impl Upstream {
 
     /// Counts a failure in the metrics and the latency estimate, but not towards ejection. For
     /// that, call [`Pool::report_failure`](super::Pool::report_failure) instead.
-    pub fn count_failure(&self, _reason: FailureReason, _cause: &dyn fmt::Display) {
+    pub fn count_failure(&self, reason: FailureReason, cause: &dyn fmt::Display) {
         self.counters.local().failures.add(1);
+self.history.failures(reason).add(1);
+self.history.record_error(cause);
         self.report_delay(FAILURE_LATENCY);
     }
 
@@ -266,6 +265,9 @@ impl Upstream {
     }
 
     pub fn report_check(&self, result: CheckResult, thresholds: Thresholds) {
+        if let CheckResult::Failed(cause) | CheckResult::KissOfDeath(cause) | CheckResult::WrongTime(cause) = &result {
+ self.history.record_error(cause);
+ }
         self.update("its checks pass", |health| health.handle_check(result, thresholds));
     }
 
@@ -327,6 +329,12 @@ impl Upstream {
         }
         self.record_state_change();
         let down_reason = health.reason().map(str::to_owned);
+        // These are recorded under the lock, which keeps the changes in their order.
+        match &down_reason {
+            Some(reason) => self.history.record_change(NewState::Down, reason),
+            None => self.history.record_change(NewState::Up, up_reason),
+        }
+        self.history.downs.add(u64::from(was_up && !up));
         drop(health);
 
         let pool = self.pool.name.load();

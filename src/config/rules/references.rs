@@ -82,7 +82,7 @@ references! {
     impl[K: HasReferences, V: HasReferences] for OrderedMap<K, V> => 0;
     impl[K: HasReferences, V: HasReferences] for (K, V) => 0, 1;
 
-    impl for AccessLog => template, r#if;
+    impl for AccessLog => template, fields, r#if;
     impl for AuthRequest => to, set;
     impl for BasicAuth => realm, unless;
     impl for CookieFlags => regex;

@@ -4,17 +4,7 @@
 use serde::{Serialize, Serializer};
 use toml::Value;
 
-use crate::config::{
-    AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth,
-    BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet,
-    Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, ErrorLog, Expires, Files,
-    FixedAnswer, HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate,
-    LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network,
-    NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate,
-    RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size,
-    Ssi, Status, StatusRange, Syslog, Template, Ttl, UpstreamAddress, forms::FromShorthand,
-    health::RequestPath, http::HostHeader, root::Version, variable::VariableDefinition,
-};
+use crate::config::{AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth, BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet, Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, ErrorLog, Expires, Files, FixedAnswer, HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Syslog, Template, Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath, http::HostHeader, root::Version, variable::VariableDefinition, RequestId};
 
 /// Implements `Serialize` for each type, as the value that its closure returns.
 macro_rules! written_as {
@@ -186,6 +176,7 @@ shorthands! {
     Mirror: |mirror| &mirror.to;
     Php: |php| &php.root;
     Redirect: |redirect| &redirect.to;
+    RequestId: |id| id.header.as_ref().map_or(true.into(), |name| Value::from(&*name.written));
     Respond: |respond| if respond.closes { "close".into() } else { status_number(respond.status?) };
     Ssi: |_| true;
     Syslog: |syslog| &syslog.server;

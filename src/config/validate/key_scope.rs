@@ -72,6 +72,7 @@ pub const LISTENER_KEYS: &[ScopedKey<Listener, Protocol>] = &[
     key("preserve_header_case", &[Http], |listener| listener.preserve_header_case.is_some()),
     key("dot_segments", &[Http], |listener| listener.dot_segments.is_some()),
     key("forwarding_headers", &[Http], |listener| listener.forwarding_headers.is_some()),
+    key("request_id", &[Http], |listener| listener.request_id.is_some()),
     key("route", &[Tcp, Udp, Http, Dns], |listener| !listener.routes.is_empty()),
     key("rate_limit", &[Udp, Dns, Ntp], |listener| listener.rate_limit.is_some()),
     key("receive_buffer", &[Udp, Dns, Ntp], |listener| listener.receive_buffer.is_some()),

@@ -8,11 +8,7 @@ use std::collections::HashSet;
 use http::header::{HOST, TE};
 
 use super::{Validator, pools::has_http_only_keys};
-use crate::config::{
-    BlockKind, Files, HeaderRules, KeyPath, Listener, Name, Protocol, Redirect, Respond, Route,
-    RuleBlock, Rules, enabled,
-    rules::{Group, HeaderMatch},
-};
+use crate::config::{BlockKind, Files, HeaderRules, KeyPath, Listener, Name, Protocol, Redirect, Respond, Route, RuleBlock, Rules, enabled, rules::{Group, HeaderMatch}, LogFormat, access_log::JSON_FIELDS};
 
 impl Validator<'_> {
     /// Checks every block of a listener.
@@ -53,6 +49,9 @@ impl Validator<'_> {
             );
         }
         self.logs(path, rules);
+        if matches!(kind, BlockKind::Listener) {
+            self.request_id(path, listener);
+        }
         self.internal_targets(path, rules);
         self.fixed_responses(path, rules.respond.as_deref(), rules.redirect.as_deref(), protocol);
         self.header_rules(path, rules);
@@ -169,6 +168,14 @@ impl Validator<'_> {
         }
     }
 
+    fn request_id(&mut self, path: &KeyPath, listener: &Listener) {
+        let header = listener.request_id().and_then(|settings| settings.header.as_ref());
+        if header.is_some_and(|header| header.is_framing() || header.name == http::header::HOST) {
+            let message = "HTTP itself needs this header; choose one such as `X-Request-Id`";
+            self.reject(path.key("request_id"), message);
+        }
+    }
+
     fn logs(&mut self, path: &KeyPath, rules: &Rules) {
         if rules.logs().any(|log| log.format.is_some() && log.template.is_some()) {
             self.reject(
@@ -178,6 +185,15 @@ impl Validator<'_> {
         }
         if rules.logs().any(|log| log.escape.is_some() && log.template.is_none()) {
             self.reject(path.key("access_log"), "an access log's `escape` needs `template`");
+        }
+        if rules.logs().any(|log| !log.fields.is_empty() && log.format != Some(LogFormat::Json)) {
+            self.reject(path.key("access_log"), "an access log's `fields` needs `format = \"json\"`");
+        }
+        for (name, _) in rules.logs().flat_map(|log| log.fields.iter()) {
+            if JSON_FIELDS.contains(&name.as_str()) {
+                let message = format!("the JSON format has a field `{name}` already; choose another name");
+                self.reject(path.key("access_log").key("fields").key(name), message);
+            }
         }
         if rules.logs().any(|log| log.path.is_some() && log.syslog.is_some()) {
             self.reject(path.key("access_log"), "a log takes `path` or `syslog`, not both");

@@ -4,19 +4,7 @@ use std::rc::Rc;
 
 use http::StatusCode;
 
-use super::{
-    client::Client,
-    context::{Outcome, RequestContext, Start, Stop},
-    error::Failure,
-    feedback::Feedback,
-    filters::{self, cors},
-    handlers::{dns, error_page, files, php, proxy, respond},
-    phases::{access, acme, admit, limit, mirror, real_ip, rewrite},
-    response::Response,
-    subrequest::{Subrequest, SubrequestFuture},
-    transaction::Transaction,
-    websocket,
-};
+use super::{client::Client, context::{Outcome, RequestContext, Start, Stop}, error::Failure, feedback::Feedback, filters::{self, cors}, handlers::{dns, error_page, files, php, proxy, respond}, phases::{access, acme, admit, limit, mirror, real_ip, rewrite, request_id}, response::Response, subrequest::{Subrequest, SubrequestFuture}, transaction::Transaction, websocket};
 use crate::{
     router::Handler,
     runtime::{Timer, pin_in_box},
@@ -33,6 +21,9 @@ pub async fn run(
     let listener = client.listener.get();
     let context = &mut RequestContext::new(client, &listener, transaction, timer, run_subrequest);
     context.feedback = Some(feedback);
+    if let Some(settings) = listener.config.request_id() {
+ request_id::assign(context, settings);
+ }
     let first = match (admit::run(context), &listener.acme_challenges) {
         (Err(stop), _) => stop,
         (Ok(()), Some(challenges))
@@ -54,6 +45,7 @@ pub async fn run(
             );
         }
         filters::apply(context, response);
+ if let Some(settings) = listener.config.request_id() { request_id::add_to_response(context, settings, response); }
     }
     context.transaction.record_response(response.as_ref());
     response

@@ -145,7 +145,7 @@ impl Transaction {
         counters.open_requests.decrement();
         self.grants.permits.clear();
         self.session.received = self.body.received();
-        self.session.write_logs();
+        self.session.report();
     }
 }
 

@@ -1,18 +1,14 @@
 //! Routes and answers the requests to the admin listener.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Instant};
+use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Instant, cell::Cell};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 use serde::Serialize;
 use tokio::sync::Mutex;
+use http_body_util::Either;
 
-use super::{
-    drain::{self, DrainAction},
-    history::{self, History},
-    log_level::{self, LogLevelError, LogLevelStatus},
-    page, purge,
-};
+use super::{drain::{self, DrainAction}, history::{self, History}, log_level::{self, LogLevelError, LogLevelStatus}, page, purge, tail::{self, TailBody}};
 use crate::{runtime, server::State};
 
 pub struct Handler {
@@ -24,7 +20,7 @@ pub struct Handler {
     purges: Arc<Mutex<()>>,
 }
 
-/// How a client is authorised to make changes.
+/// How a client is authorised to make changes, and to see traffic.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Authorization {
     /// It came through a private Unix socket, so the file's permissions have already admitted it.
@@ -47,11 +43,39 @@ impl Handler {
         }
     }
 
-    pub async fn respond(
-        &self,
-        request: Request<Incoming>,
-        authorization: Authorization,
-    ) -> Response<String> {
+    /// A tail sets `last_progress` whenever its client has room for more.
+    pub async fn respond(&self, request: Request<Incoming>, authorization: Authorization, last_progress: &Rc<Cell<tokio::time::Instant>>) -> Response<Either<String, TailBody>> {
+        if request.uri().path() != "/tail" {
+            return self.respond_whole(request, authorization).await.map(Either::Left);
+        }
+        match self.tail(&request, authorization, last_progress.clone()).await {
+            Ok(body) => reply(StatusCode::OK, "application/x-ndjson", Either::Right(body)),
+            Err(refusal) => refusal.map(Either::Left),
+        }
+    }
+
+    /// Starts the body of `GET /tail`, or returns the response that refuses the request.
+    async fn tail(&self, request: &Request<Incoming>, authorization: Authorization, last_progress: Rc<Cell<tokio::time::Instant>>) -> Result<TailBody, Response<String>> {
+        if request.method() != Method::GET {
+            return Err(wrong_method("GET"));
+        }
+        if let Some(rejection) = self.check_token(request, authorization) {
+            return Err(rejection);
+        }
+        let state = self.state.clone();
+        let sent = bearer_token(request).unwrap_or_default().to_vec();
+        // A reload that changes the token ends the tails that have the old one.
+        let is_authorised = Box::new(move || {
+            authorization == Authorization::FileMode
+                || state.token.load().as_ref().is_some_and(|token| token.matches(&sent))
+        });
+        let query = request.uri().query().unwrap_or_default();
+        let started = tail::start(&self.state, query, is_authorised, last_progress).await;
+        started.map_err(|error| text(error.status(), &error.to_string()))
+    }
+
+    /// Answers a request whose response is not streamed.
+    async fn respond_whole(&self, request: Request<Incoming>, authorization: Authorization) -> Response<String> {
         let is_read = [Method::GET, Method::HEAD].contains(request.method());
         // Cheap endpoints return at once. The others give a function to run on a blocking thread.
         let render: fn(&Arc<State>, &mut History) -> Response<String> = match request.uri().path() {
@@ -178,14 +202,14 @@ impl Handler {
         let Some(token) = self.state.token.load_full() else {
             return Some(text(
                 StatusCode::FORBIDDEN,
-                "this port is read-only; changes need `admin.token_file`, or a Unix socket in `admin.listen`",
+                "this port is read-only; changes and tails need `admin.token_file`, or a Unix socket in `admin.listen`",
             ));
         };
         if bearer_token(request).is_some_and(|sent| token.matches(sent)) {
             return None;
         }
         let mut response =
-            text(StatusCode::UNAUTHORIZED, "a change needs the token in `admin.token_file`");
+            text(StatusCode::UNAUTHORIZED, "a change or a tail needs the token in `admin.token_file`");
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         Some(response)
     }
@@ -267,7 +291,7 @@ fn text(status: StatusCode, line: &str) -> Response<String> {
     reply(status, "text/plain; charset=utf-8", format!("{line}\n"))
 }
 
-fn reply(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+fn reply<B>(status: StatusCode, content_type: &'static str, body: B) -> Response<B> {
     let mut response = Response::new(body);
     *response.status_mut() = status;
     let fields = [

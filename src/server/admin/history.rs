@@ -6,19 +6,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::server::status::Status;
+use crate::server::{status::Status, distribution::Distribution};
 
 #[derive(Default)]
 pub struct History {
     series: HashMap<SeriesKey, Series>,
     /// When the previous sample was taken.
     last: Option<Instant>,
+    /// For each listener and pool, its counts at the last two turns of the minute, the older first.
+    baselines: HashMap<SeriesKey, [Distribution; 2]>,
+    samples: usize,
 }
 
-/// What a graph shows.
+/// What a graph or a distribution is about.
 #[derive(PartialEq, Eq, Hash)]
 pub enum SeriesKey {
     Listener(String),
+    Pool(String),
     /// The pool's name and the upstream's address.
     Upstream(String, String),
 }
@@ -41,6 +45,11 @@ impl History {
     /// Adds a sample for each listener and upstream in `status`, and drops the series of all
     /// others.
     pub fn record(&mut self, status: &Status, now: Instant) {
+        if self.samples.is_multiple_of(POINTS / 2) {
+ self.advance_baselines(status);
+ }
+ self.samples += 1;
+
         // All counts of the first sample are differences of zero, so any divisor will do for it.
         let elapsed = self.last.replace(now).map_or(INTERVAL, |last| now - last);
         let seconds = elapsed.max(Duration::from_millis(1)).as_secs_f32();
@@ -67,6 +76,21 @@ impl History {
             }
             series.rates.push_back(Rates { work, errors });
             self.series.insert(key, Series { counts, ..series });
+        }
+    }
+
+    /// Returns the part of `counts` that was added in the last one to two minutes.
+    pub fn recent(&self, key: &SeriesKey, counts: &Distribution) -> Distribution {
+        self.baselines.get(key).map_or_else(|| counts.clone(), |[older, _]| counts.since(older))
+    }
+
+    fn advance_baselines(&mut self, status: &Status) {
+        let listeners = status.listeners.iter().map(|listener| (SeriesKey::Listener(listener.name.clone()), &listener.distribution));
+        let pools = status.pools.iter().map(|pool| (SeriesKey::Pool(pool.name.clone()), &pool.distribution));
+        let mut previous = std::mem::take(&mut self.baselines);
+        for (key, counts) in listeners.chain(pools) {
+            let [_, newer] = previous.remove(&key).unwrap_or_default();
+            self.baselines.insert(key, [newer, counts.clone()]);
         }
     }
 

@@ -9,16 +9,14 @@ mod history;
 pub mod log_level;
 mod page;
 mod purge;
+mod tail;
 
-use std::{
-    collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc, time::Duration, cell::Cell};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use socket2::Socket;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::Instant};
 
 use self::handler::{Authorization, Handler};
 use super::{State, accept};
@@ -154,11 +152,12 @@ async fn accept_all(
         let handler = handler.clone();
         let member = connections.join();
         runtime::spawn(async move {
+            let last_progress = Rc::new(Cell::new(Instant::now()));
             let service = service_fn(|request| async {
-                Ok::<_, Infallible>(handler.respond(request, authorization).await)
+                Ok::<_, Infallible>(handler.respond(request, authorization, &last_progress).await)
             });
             // Without keep-alive, one timeout can bound the whole connection, however the client
-            // behaves.
+            // behaves. Only a tail renews it, for as long as its client reads.
             let mut builder = http1::Builder::new();
             builder
                 .timer(TokioTimer::new())
@@ -166,7 +165,15 @@ async fn accept_all(
                 .keep_alive(false)
                 .half_close(true);
             let connection = builder.serve_connection(TokioIo::new(stream), service);
-            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+            let timeout = async {
+                while last_progress.get().elapsed() < CONNECTION_TIMEOUT {
+                    tokio::time::sleep_until(last_progress.get() + CONNECTION_TIMEOUT).await;
+                }
+            };
+            tokio::select! {
+                _ = connection => {}
+                () = timeout => {}
+            }
             drop(slot);
             drop(member);
         });

@@ -1,13 +1,10 @@
 //! Renders the status page at `/`, which shows the data of `/status` as HTML. The page is complete
 //! without JavaScript; its script only refreshes it.
 
-use std::fmt::{self, Display, Write};
+use std::{fmt::{self, Display, Write}, time::Duration};
 
 use super::history::{History, POINTS, Rates, SeriesKey};
-use crate::server::status::{
-    CertificateState, CertificateStatus, ListenerStatus, PoolStatus, Status, UpstreamState,
-    UpstreamStatus,
-};
+use crate::server::{status::{CertificateState, CertificateStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus}, distribution::{Distribution, Percentile}, events::Event};
 
 /// Returns the page. `nonce` must be the one in the response's Content-Security-Policy.
 pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String, fmt::Error> {
@@ -34,10 +31,11 @@ pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String,
     page.certificate_notices(&status.certificates)?;
     page.pools(&status.pools)?;
     page.listeners(&status.listeners)?;
+    page.events(status)?;
     write!(
         page.html,
         r#"</main>
-<footer>Graphs span two minutes, with errors in red. <a href="status">/status</a> <a href="metrics">/metrics</a></footer>
+<footer>Graphs span two minutes, with errors in red. Status classes and latencies span the last one to two minutes. <a href="status">/status</a> <a href="metrics">/metrics</a></footer>
 <script nonce="{nonce}">{script}</script>
 "#
     )?;
@@ -104,6 +102,7 @@ impl Page<'_> {
                 r#"<h2>{} <span class="faint">pool</span></h2>"#,
                 Escaped(&pool.name)
             )?;
+            self.distribution(&SeriesKey::Pool(pool.name.clone()), &pool.distribution)?;
             self.table_head(["Upstream", "State", "Active", "Total", "Failures"])?;
             let mut upstreams: Vec<_> = pool.upstreams.iter().collect();
             upstreams.sort_by_key(|upstream| urgency(upstream));
@@ -134,6 +133,9 @@ impl Page<'_> {
         if let Some(reason) = &upstream.reason {
             write!(self.html, r#"<div class="reason {state}">{}</div>"#, Escaped(reason))?;
         }
+        if let Some(error) = upstream.distinct_error() {
+            write!(self.html, r#"<div class="faint">{}</div>"#, Escaped(&error.summary()))?;
+        }
         write!(
             self.html,
             r#"<td><b class="state {state}">{state}</b> <span class="faint">{}</span>"#,
@@ -151,7 +153,7 @@ impl Page<'_> {
         self.table_head(["Listener", "Pool", "Active", "Total", "Errors"])?;
         let mut sorted: Vec<_> = listeners.iter().collect();
         sorted.sort_by_key(|listener| listener.errors == 0);
-        for ListenerStatus { name, protocol, listen, pool, active, total, errors, .. } in
+        for ListenerStatus { name, protocol, listen, pool, active, total, errors, distribution, .. } in
             sorted.into_iter().take(MAX_ROWS)
         {
             let escaped_name = Escaped(name);
@@ -159,12 +161,56 @@ impl Page<'_> {
             let pool = Escaped(pool.as_deref().unwrap_or("by route"));
             write!(
                 self.html,
-                r#"<tr><td>{escaped_name} <span class="faint">{protocol} {listen}</span><td>{pool}"#
+                r#"<tr><td>{escaped_name} <span class="faint">{protocol} {listen}</span>"#
             )?;
-            self.numbers([*active, *total, *errors], &SeriesKey::Listener(name.clone()))?;
+            let key = SeriesKey::Listener(name.clone());
+            self.distribution(&key, distribution)?;
+            write!(self.html, "<td>{pool}")?;
+            self.numbers([*active, *total, *errors], &key)?;
         }
         self.html.push_str("</table>\n");
         self.omitted_rows(listeners.len())
+    }
+
+    /// Writes the recent status classes and latencies of a listener or a pool.
+    fn distribution(&mut self, key: &SeriesKey, counts: &Distribution) -> fmt::Result {
+        let recent = self.history.recent(key, counts);
+        self.html.push_str(r#"<div class="distribution">"#);
+        for (class, count) in recent.classes() {
+            let style = if ["5xx", "SERVFAIL"].contains(&class) { "down" } else { "" };
+            write!(self.html, r#"<span class="{style}">{class} <b>{count}</b></span> "#)?;
+        }
+        for percent in [50, 99] {
+            let (relation, microseconds) = match recent.percentile(percent) {
+                Some(Percentile::AtMost(bound)) => ("&le;", bound),
+                Some(Percentile::Above(bound)) => ("&gt;", bound),
+                None => break,
+            };
+            let time = Duration::from_micros(microseconds);
+            write!(self.html, "<span>p{percent} <b>{relation} {time:?}</b></span> ")?;
+        }
+        self.html.push_str("</div>");
+        Ok(())
+    }
+
+    /// Writes the latest changes of state and reloads.
+    fn events(&mut self, status: &Status) -> fmt::Result {
+        let events = status.recent_events();
+        if events.is_empty() {
+            return Ok(());
+        }
+        self.html.push_str("<h2>Recent events</h2>\n<ul class=\"events\">\n");
+        for Event { time, subject, text, is_failure } in &events {
+            writeln!(
+                self.html,
+                r#"<li><time class="faint">{time}</time> <span>{}</span> <span class="{}">{}</span>"#,
+                Escaped(subject),
+                if *is_failure { "down" } else { "" },
+                Escaped(text)
+            )?;
+        }
+        self.html.push_str("</ul>\n");
+        Ok(())
     }
 
     fn table_head(&mut self, titles: [&str; 5]) -> fmt::Result {

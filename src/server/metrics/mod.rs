@@ -24,17 +24,7 @@ use self::{
     families::{Dimension, Families, Labels},
 };
 use super::State;
-use crate::{
-    acme,
-    cache::{Cache, Usage},
-    config::{Check, Protocol, Transport},
-    observe::{
-        DROPPED_DIAGNOSTIC_LINES, DropReason, ListenerCounters, RcodeCounters, StatusCounters,
-    },
-    proxy::{Listener, dns::cache::AnswerCache},
-    session::CacheStatus,
-    upstream::{Pool, Upstream, UpstreamCounters},
-};
+use crate::{acme, cache::{Cache, Usage}, config::{Check, Protocol, Transport}, observe::{DROPPED_DIAGNOSTIC_LINES, DropReason, ListenerCounters, RcodeCounters, StatusCounters, FailureReason}, proxy::{Listener, dns::cache::AnswerCache}, session::CacheStatus, upstream::{Pool, Upstream, UpstreamCounters}};
 
 /// Returns the text of one scrape. Each scrape has its own registry, so two servers in one process
 /// do not share any metrics.
@@ -72,6 +62,7 @@ impl Collector for Scrape {
         }
         for listener in &snapshot.listeners {
             add_listener(&mut families, listener);
+ add_routes(&mut families, listener);
         }
         for pool in snapshot.pools.values() {
             add_pool(&mut families, pool);
@@ -102,7 +93,6 @@ fn add_server(families: &mut Families, state: &State) {
     families.add(metric::RELOAD_OK, &[], config.error.is_none().into());
 }
 
-/// Adds the series that apply to the listener's protocol.
 fn add_acme_certificate(families: &mut Families, certificate: &acme::Certificate) {
     let request = &certificate.request;
     let hosts = request.hosts.join(",");
@@ -113,6 +103,7 @@ fn add_acme_certificate(families: &mut Families, certificate: &acme::Certificate
     families.add(metric::ACME_FAILURES, &labels, certificate.progress().failures.into());
 }
 
+/// Adds the series that apply to the listener's protocol.
 fn add_listener(families: &mut Families, listener: &Listener) {
     use Protocol::{Dns, Http, Ntp, Udp};
     type Read = fn(&ListenerCounters) -> u64;
@@ -178,6 +169,17 @@ fn add_listener(families: &mut Families, listener: &Listener) {
     }
 }
 
+fn add_routes(families: &mut Families, listener: &Listener) {
+    for (label, counters) in &listener.router.route_counters {
+        let labels = &[("listener", listener.name.as_str()), ("route", label.0.as_str())];
+        families.add_each(metric::ROUTE_REQUESTS, labels, CLASSES, |class| {
+            counters.sum(|counters| counters.responses.0[class].get())
+        });
+        let durations = counters.shards().map(|counters| &counters.durations);
+        families.add_histogram(metric::ROUTE_DURATION, labels, durations);
+    }
+}
+
 fn add_answer_cache(families: &mut Families, labels: Labels<'_>, cache: &AnswerCache) {
     let lookups = |result: usize| cache.lookups.sum(|counters| counters[result].get());
     families.add_each(metric::DNS_CACHE_LOOKUPS, labels, LOOKUP_RESULTS, lookups);
@@ -217,6 +219,9 @@ fn add_pool(families: &mut Families, pool: &Pool) {
         families.add(metric::UP, &[name, ("upstream", &entry.address.to_string())], 0);
     }
     families.add_each(metric::MEMBERS, &[name], STATES, |state| [up, down, draining][state]);
+    if let Some(expected) = pool.config.health.expected_up {
+ families.add(metric::EXPECTED_UP, &[name], expected.get().into());
+ }
     families.add_histogram(metric::POOL_LATENCY, &[name], pool.latencies().shards());
 }
 
@@ -228,6 +233,14 @@ fn add_upstream(families: &mut Families, labels: Labels<'_>, pool: &Pool, upstre
     families.add(metric::PICKS, labels, sum(&|counters| counters.picks.get()));
     families.add(metric::DIALS, labels, sum(&|counters| counters.connections.get()));
     families.add(metric::FAILURES, labels, sum(&|counters| counters.failures.get()));
+    families.add(metric::DOWNS, labels, upstream.history.downs.get());
+    // Ten more series for every upstream would be too many, so each appears with its first failure.
+    for (reason, label) in FailureReason::ALL {
+        let count = upstream.history.failures(reason).get();
+        if count > 0 {
+            families.add(metric::ERRORS, &[labels, &[("reason", label)]].concat(), count);
+        }
+    }
     families.add_summary(
         metric::LATENCY,
         labels,

@@ -8,5 +8,6 @@ mod auth_request;
 pub mod limit;
 pub mod mirror;
 pub mod real_ip;
+pub mod request_id;
 pub mod rewrite;
 mod validate;

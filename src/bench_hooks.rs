@@ -15,7 +15,7 @@ use std::{
 };
 
 use crate::{
-    config::{self, Config, ListenSet, PortPolicy},
+    config::{self, Config, ListenSet, UsedBy},
     net::datagram::SocketToken,
     proxy::datagram::{
         flow_table::FlowTable,
@@ -125,7 +125,7 @@ fn flows(size: u32) -> (FlowTable<SocketAddr, ()>, Instant) {
 /// Parses a config with one HTTP listener, followed by `keys`.
 fn http(keys: &str) -> Config {
     let text = format!("[[listener]]\nprotocol = 'http'\nlisten = '127.0.0.1:1'\n{keys}");
-    config::toml::parse("measure", &text, PortPolicy::Fixed, &|_| None).unwrap()
+    config::toml::parse("measure", &text, UsedBy::Binary, &|_| None).unwrap()
 }
 
 /// Returns a distinct loopback address for each number. No traffic is sent to it.

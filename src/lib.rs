@@ -40,7 +40,10 @@
 //! | Read a config | [`Config::from_toml`] or [`Config::from_file`] |
 //! | Start a server | [`Server::start`], or [`Server::builder`] to give it bound sockets |
 //! | Reload without dropping traffic | [`Server::apply`] |
-//! | Monitor it | [`Server::status`] and [`Server::metrics`] |
+//! | Change a pool without a new config | [`Server::set_upstreams`], [`Server::drain`] and [`Server::restore`] |
+//! | Run your own code for each request | [`ServerBuilder::hook`] |
+//! | Supply certificates from memory | [`ServerBuilder::certificates`] |
+//! | Monitor it | [`Server::status`], [`Server::metrics`] and [`Server::failed`] |
 //! | Shut down gracefully | [`Server::shutdown`] |
 //!
 //! The library leaves the process to your program: it installs no signal handler, allocator or
@@ -94,16 +97,26 @@ mod upstream;
 mod wire;
 
 pub use api::{
-    Config, ConfigBuilder, Error, ErrorKind, Listener, Pool, Route, Server, ServerBuilder, Value,
+    Certificate, Config, ConfigBuilder, Error, ErrorKind, Listener, Pool, Route, Server,
+    ServerBuilder, Value,
 };
 /// The binary's entry point. It is not part of the API, and may change in any release.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main as __main;
 pub use server::status::{
-    CertificateState, CertificateStatus, ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus, Reload, StateChange,
-    Status, UpstreamError, UpstreamState, UpstreamStatus,
+    CertificateState, CertificateStatus, ConfigStatus, FastPathStatus, ListenerStatus, PoolStatus,
+    Reload, StateChange, Status, UpstreamError, UpstreamState, UpstreamStatus,
 };
+
+/// Lets your program read, change or answer each HTTP request, and change each response. Start at
+/// [`Hook`](hook::Hook).
+pub mod hook {
+    /// The crates whose types a hook uses.
+    pub use {bytes, http};
+
+    pub use crate::proxy::http::hook::{Action, Error, Hook, Request, Response};
+}
 
 /// Internals for benchmarks and fuzzers. They are not part of the API, and may change in any
 /// release.

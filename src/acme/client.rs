@@ -2,14 +2,13 @@
 
 use std::{
     error::Error,
-    net::IpAddr,
     pin::Pin,
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
 use http::{
-    HeaderValue, Request, StatusCode, Uri,
+    HeaderValue, Request, StatusCode,
     header::{HOST, RETRY_AFTER, USER_AGENT},
     response,
 };
@@ -18,17 +17,15 @@ use tokio::sync::oneshot;
 
 use super::schedule::DAY;
 use crate::{
-    config::{Endpoint, HostName},
-    net::{channel::Channel, dial::FirstBytes, fetch},
+    net::fetch,
     runtime,
     tls::Connector,
-    upstream::{Dialler, OnDemandResolver},
+    upstream::{OnDemandResolver, UrlDialler},
 };
 
 #[derive(Clone)]
 pub struct Client {
-    dialler: Dialler,
-    resolver: OnDemandResolver,
+    dialler: UrlDialler,
 }
 
 /// A rate limit or a server error. instant-acme would drop its status and its `Retry-After`.
@@ -45,8 +42,7 @@ type BoxError = Box<dyn Error + Send + Sync>;
 
 impl Client {
     pub fn new(connector: Connector, resolver: OnDemandResolver) -> Self {
-        let dialler = Dialler { tls: Some(connector), ..Dialler::default() };
-        Self { dialler, resolver }
+        Self { dialler: UrlDialler::new(Some(connector), resolver) }
     }
 
     async fn send(
@@ -54,7 +50,10 @@ impl Client {
         mut request: Request<BodyWrapper<Bytes>>,
     ) -> Result<BytesResponse, BoxError> {
         let url = request.uri().clone();
-        let channel = self.connect(&url).await?;
+        if url.scheme_str() != Some("https") {
+            return Err("the URL does not begin with https://".into());
+        }
+        let channel = self.dialler.connect(&url, None).await?;
         let authority = url.authority().map_or("", |authority| authority.as_str());
         request.headers_mut().insert(HOST, authority.try_into()?);
         request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(PRODUCT));
@@ -72,36 +71,6 @@ impl Client {
             return Err(format!("the response was {status}").into());
         }
         Ok(BytesResponse { parts, body: Box::new(body) })
-    }
-
-    /// Connects to the first of the host's addresses that answers.
-    async fn connect(&self, url: &Uri) -> Result<Channel, BoxError> {
-        if url.scheme_str() != Some("https") {
-            return Err("the URL does not begin with https://".into());
-        }
-        let host = url.host().unwrap_or_default();
-        let port = url.port_u16().unwrap_or(443);
-        let name = HostName::parse(host);
-        let endpoints = match &name {
-            Some(name) => {
-                let (resolved, _) = self.resolver.resolve(name, port, None).await?;
-                resolved.into_iter().map(|resolved| resolved.address).collect()
-            }
-            None => {
-                vec![Endpoint::Ip((host.trim_matches(['[', ']']).parse::<IpAddr>()?, port).into())]
-            }
-        };
-        let mut failure = BoxError::from("the host has no address");
-        for endpoint in &endpoints {
-            let connecting =
-                self.dialler.connect(endpoint, name.as_ref(), None, None, FirstBytes::Unknown);
-            match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
-                Ok(Ok(channel)) => return Ok(channel),
-                Ok(Err(error)) => failure = error.into(),
-                Err(_) => failure = "the connection timed out".into(),
-            }
-        }
-        Err(failure)
     }
 }
 
@@ -152,9 +121,6 @@ const PRODUCT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
 
 /// The largest response is a certificate chain of a few KiB.
 const MAX_RESPONSE_SIZE: usize = 1 << 20;
-
-/// This is short enough that an IPv6 address which drops packets leaves time for an IPv4 one.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
 

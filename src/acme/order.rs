@@ -71,7 +71,7 @@ pub async fn place(
     params.distinguished_name = DistinguishedName::new();
     order.finalize_csr(params.serialize_request(&key)?.der()).await?;
     let pem = key.serialize_pem() + &order.poll_certificate(&POLLING).await?;
-    let identity = Identity::from_pem(pem.as_bytes())
+    let identity = Identity::from_pem(pem.as_bytes(), pem.as_bytes())
         .map_err(|error| OrderError::Unexpected(format!("sent a chain that {error}")))?;
     Ok(Issued { identity, pem })
 }
@@ -186,7 +186,7 @@ impl PendingChallenges<'_> {
         params.custom_extensions.push(CustomExtension::new_acme_identifier(digest.as_ref()));
         let key = KeyPair::generate()?;
         let pem = key.serialize_pem() + &params.self_signed(&key)?.pem();
-        let identity = Identity::from_pem(pem.as_bytes())
+        let identity = Identity::from_pem(pem.as_bytes(), pem.as_bytes())
             .map_err(|_| rcgen::Error::CouldNotParseCertificate)?;
         let server_name = host.parse().map_or(host, reverse_name);
         let mut challenges =

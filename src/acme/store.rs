@@ -100,7 +100,7 @@ impl Store {
 /// A file that cannot be used is logged, and the next order replaces it.
 fn load_certificate(file: &Path) -> Option<Identity> {
     let content = read(file).inspect_err(|error| tracing::warn!("{error}")).ok()??;
-    Identity::from_pem(&content)
+    Identity::from_pem(&content, &content)
         .inspect_err(|error| tracing::warn!("{} {error}", file.display()))
         .ok()
 }

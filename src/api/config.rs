@@ -4,7 +4,7 @@ use std::{fmt, path::Path, sync::Arc};
 
 use super::{ConfigBuilder, Error, ErrorKind};
 use crate::{
-    config::{self, PortPolicy, Report, Style},
+    config::{self, Report, Style, UsedBy},
     loader::{ConfigInput, ConfigSource, Format, LoadedConfig},
 };
 
@@ -70,14 +70,14 @@ impl Config {
 
     /// Decodes the values that a [`ConfigBuilder`] has collected.
     pub(super) fn from_table(table: toml::Table) -> Result<Self, Error> {
-        let source = config::toml::from_table(NAME, table, PortPolicy::MayBeZero)
+        let source = config::toml::from_table(NAME, table, UsedBy::Library)
             .and_then(|config| ConfigInput::from_path(Path::new(NAME)).with_config(config));
         Self::load(source.map_err(|report| config_error(&report))?)
     }
 
     fn load(source: ConfigSource) -> Result<Self, Error> {
         let loaded =
-            source.load(PortPolicy::MayBeZero).outcome.map_err(|report| config_error(&report))?;
+            source.load(UsedBy::Library).outcome.map_err(|report| config_error(&report))?;
         Ok(Self { source: Arc::new(source), loaded })
     }
 }

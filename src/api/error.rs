@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// The reason why a config was rejected, or why a server could not start or reload.
+/// The reason why a config was rejected, or why a server could not start or be changed.
 ///
 /// Use [`kind`](Self::kind) to tell errors apart in code. The `Display` text is for people, and
 /// lists every problem. For a config it quotes the lines at fault, which may contain secrets.
@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Resource,
     /// The server has stopped, because one of its threads has died.
     Stopped,
+    /// The server has no pool or upstream with the given name.
+    NotFound,
 }
 
 impl Error {

@@ -11,12 +11,16 @@ use std::{
 use socket2::Socket;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Config, Error, ErrorKind};
+use super::{
+    Certificate, Config, Error, ErrorKind, Value,
+    control::{self, Command, Reply},
+};
 use crate::{
     config::{ListenAddress, Report, Style},
     net::inherited::Inherited,
+    proxy::http::hook::Hook,
     runtime::Thread,
-    server::{self, ServerEvent, StartError, State, status::Status},
+    server::{self, DrainAction, Embedding, StartError, State, status::Status},
 };
 
 /// A running load balancer.
@@ -54,8 +58,8 @@ pub struct Server {
     control: Option<(mpsc::Sender<Command>, Thread)>,
 }
 
-/// Starts a [`Server`] on sockets that your program has already bound. Create one with
-/// [`Server::builder`].
+/// Starts a [`Server`] with a hook, with certificates from memory, or on sockets that your program
+/// has already bound. Create one with [`Server::builder`].
 ///
 /// Sockets are matched to listeners by address:
 ///
@@ -78,19 +82,11 @@ pub struct Server {
 /// assert_eq!(server.addresses(), [address]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Debug)]
 #[must_use]
 pub struct ServerBuilder {
     config: Config,
     sockets: Vec<Socket>,
-}
-
-/// A request from the [`Server`] handle to the control thread.
-enum Command {
-    Apply(Box<Config>, oneshot::Sender<Result<(), Error>>),
-    ReopenLogs,
-    /// The control thread drops the sender once the shutdown is complete.
-    ShutDown(oneshot::Sender<()>),
+    embedding: Embedding,
 }
 
 impl Server {
@@ -106,9 +102,9 @@ impl Server {
         Self::builder(config).start()
     }
 
-    /// Returns a builder for a server that uses sockets which are already bound.
+    /// Returns a builder for a server that needs more than a config.
     pub fn builder(config: Config) -> ServerBuilder {
-        ServerBuilder { config, sockets: Vec::new() }
+        ServerBuilder { config, sockets: Vec::new(), embedding: Embedding::default() }
     }
 
     /// Returns the address of the listener with this name. Use it to learn the port of a listener
@@ -173,9 +169,100 @@ impl Server {
     ///
     /// Fails in the same cases as [`apply`](Self::apply).
     pub async fn apply_async(&self, config: Config) -> Result<(), Error> {
-        let (reply, replied) = oneshot::channel();
-        self.send(Command::Apply(Box::new(config), reply)).await;
-        replied.await.unwrap_or_else(|_| Err(stopped_error()))
+        self.ask(|reply| Command::Apply(Box::new(config), reply)).await
+    }
+
+    /// Replaces the upstreams of a pool, without a new config and without dropping traffic. Each is
+    /// written as for [`Pool::upstream`](super::Pool::upstream), and the list may be empty.
+    ///
+    /// An upstream that stays keeps its health and its connections. From now on, the list also
+    /// takes the place of the one in each config that you [`apply`](Self::apply), for as long as the
+    /// pool exists. This takes up to 2 seconds if the name of an upstream is slow to resolve.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use evenkeel::{Config, Listener, Pool, Server};
+    ///
+    /// # let app = std::net::TcpListener::bind("127.0.0.1:0")?;
+    /// # let discovered = [app.local_addr()?];
+    /// let config = Config::builder()
+    ///     .listener(Listener::http("127.0.0.1:0").pool("app"))
+    ///     .pool("app", Pool::new().set("may_be_empty", true))
+    ///     .build()?;
+    /// let server = Server::start(config)?;
+    ///
+    /// server.set_upstreams("app", discovered)?;
+    /// assert_eq!(server.status().pools[0].upstreams.len(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns an [`ErrorKind::NotFound`] error if the config has no such pool, and an
+    /// [`ErrorKind::Config`] error if an upstream is invalid. The pool then stays as it was.
+    pub fn set_upstreams(
+        &self,
+        pool: &str,
+        upstreams: impl IntoIterator<Item = impl Into<Value>>,
+    ) -> Result<(), Error> {
+        block_on(self.set_upstreams_async(pool, upstreams))
+    }
+
+    /// The `async` version of [`set_upstreams`](Self::set_upstreams).
+    ///
+    /// # Errors
+    ///
+    /// Fails in the same cases as [`set_upstreams`](Self::set_upstreams).
+    pub async fn set_upstreams_async(
+        &self,
+        pool: &str,
+        upstreams: impl IntoIterator<Item = impl Into<Value>>,
+    ) -> Result<(), Error> {
+        let upstreams =
+            toml::Value::Array(upstreams.into_iter().map(|upstream| upstream.into().0).collect());
+        self.ask(|reply| Command::SetUpstreams { pool: pool.to_owned(), upstreams, reply }).await
+    }
+
+    /// Stops sending new traffic to an upstream of `pool`, until it is [restored](Self::restore).
+    /// What is in progress goes on, and the upstream's `active` in the [status](Self::status) counts
+    /// it.
+    ///
+    /// `upstream` is an address or a host name. Without a port, it selects every port.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// use evenkeel::{Config, Listener, Pool, Server, UpstreamState};
+    ///
+    /// # let app = std::net::TcpListener::bind("127.0.0.1:0")?;
+    /// # let address = app.local_addr()?;
+    /// let config = Config::builder()
+    ///     .listener(Listener::tcp("127.0.0.1:0").pool("app"))
+    ///     .pool("app", Pool::new().upstream(address))
+    ///     .build()?;
+    /// let server = Server::start(config)?;
+    ///
+    /// server.drain("app", address)?;
+    /// assert_eq!(server.status().pools[0].upstreams[0].state, UpstreamState::Draining);
+    /// server.restore("app", address)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Returns an [`ErrorKind::NotFound`] error if there is no such pool or upstream.
+    pub fn drain(&self, pool: &str, upstream: impl fmt::Display) -> Result<(), Error> {
+        self.change_drain(DrainAction::Drain, pool, upstream)
+    }
+
+    /// Undoes [`drain`](Self::drain). An upstream that has `drain` in the config stays drained.
+    ///
+    /// # Errors
+    ///
+    /// Fails in the same cases as [`drain`](Self::drain).
+    pub fn restore(&self, pool: &str, upstream: impl fmt::Display) -> Result<(), Error> {
+        self.change_drain(DrainAction::Restore, pool, upstream)
     }
 
     /// Tells the server to reopen its access log files. Call this after you have rotated them.
@@ -188,6 +275,28 @@ impl Server {
     #[must_use]
     pub fn is_running(&self) -> bool {
         self.control.as_ref().is_some_and(|(commands, _)| !commands.is_closed())
+    }
+
+    /// Waits until the server has stopped by itself, and returns an [`ErrorKind::Stopped`] error. For
+    /// a server that keeps running, this never completes. It works in any async runtime.
+    ///
+    /// # Example
+    ///
+    /// ```
+    /// # async fn serve(server: evenkeel::Server, stop_signal: impl Future<Output = ()>) -> Result<(), evenkeel::Error> {
+    /// tokio::select! {
+    ///     error = server.failed() => return Err(error),
+    ///     () = stop_signal => {}
+    /// }
+    /// server.shutdown_async().await;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn failed(&self) -> Error {
+        if let Some((commands, _)) = &self.control {
+            commands.closed().await;
+        }
+        stopped_error()
     }
 
     /// Shuts down gracefully: stops accepting clients, and waits for the connections and requests
@@ -203,6 +312,23 @@ impl Server {
         let (reply, replied) = oneshot::channel();
         self.send(Command::ShutDown(reply)).await;
         let _ = replied.await;
+    }
+
+    fn change_drain(
+        &self,
+        action: DrainAction,
+        pool: &str,
+        upstream: impl fmt::Display,
+    ) -> Result<(), Error> {
+        let (pool, upstream) = (pool.to_owned(), upstream.to_string());
+        block_on(self.ask(|reply| Command::Drain { action, pool, upstream, reply }))
+    }
+
+    /// Sends a command to the control thread, and waits for its result.
+    async fn ask(&self, command: impl FnOnce(Reply) -> Command) -> Result<(), Error> {
+        let (reply, replied) = oneshot::channel();
+        self.send(command(reply)).await;
+        replied.await.unwrap_or_else(|_| Err(stopped_error()))
     }
 
     /// Sends a command to the control thread. If that has ended, the command is dropped, which
@@ -229,7 +355,56 @@ impl fmt::Debug for Server {
     }
 }
 
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("ServerBuilder");
+        fields.field("config", &self.config).field("sockets", &self.sockets).finish_non_exhaustive()
+    }
+}
+
 impl ServerBuilder {
+    /// Has `hook` see the requests and responses of every HTTP listener, also after a reload. It
+    /// replaces any earlier hook. [`Hook`] has an example.
+    pub fn hook(mut self, hook: impl Hook) -> Self {
+        self.embedding.hook = Some(Arc::new(hook));
+        self
+    }
+
+    /// Has `choose` supply the certificate for each handshake of the listeners and sites with
+    /// `tls.supplied`, over TCP and over QUIC. It gets the server name (SNI) in lower case, if the
+    /// client has sent one.
+    ///
+    /// If it returns `None` or panics, the config's own certificates are used, and without any the
+    /// handshake fails. It runs on a worker thread, so it must not block.
+    ///
+    /// # Example
+    ///
+    /// Serve a certificate that can be replaced at any time:
+    ///
+    /// ```
+    /// use std::sync::{Arc, RwLock};
+    ///
+    /// use evenkeel::{Certificate, Config, Listener, Server};
+    ///
+    /// # let app = std::net::TcpListener::bind("127.0.0.1:0")?;
+    /// # let made = rcgen::generate_simple_self_signed(["example.com".to_owned()])?;
+    /// # let (chain, key) = (made.cert.pem(), made.signing_key.serialize_pem());
+    /// let listener = Listener::http("127.0.0.1:0").upstream(app.local_addr()?).set("tls.supplied", true);
+    /// let current = Arc::new(RwLock::new(Certificate::from_pem(chain, key)?));
+    /// let shared = current.clone();
+    /// let server = Server::builder(Config::builder().listener(listener).build()?)
+    ///     .certificates(move |_server_name| Some(shared.read().ok()?.clone()))
+    ///     .start()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn certificates(
+        mut self,
+        choose: impl Fn(Option<&str>) -> Option<Certificate> + Send + Sync + 'static,
+    ) -> Self {
+        self.embedding.certificates = Some(Arc::new(move |name| Some(choose(name)?.0)));
+        self
+    }
+
     /// Adds a TCP socket, for a `tcp`, `http` or `dns` listener or for the admin listener.
     pub fn tcp_listener(self, socket: TcpListener) -> Self {
         self.with_socket(socket.into())
@@ -262,19 +437,20 @@ impl ServerBuilder {
         let Config { source, loaded } = self.config;
         let (commands, command_receiver) = mpsc::channel(1);
         let (reply, replied) = oneshot::channel();
-        let main = async move || match server::Server::start(loaded, inherited).await {
-            Ok(server) => {
-                let admin = server.admin_addresses().iter().find_map(ip_address);
-                let _ = reply.send(Ok((server.state().clone(), admin)));
-                control_loop(server, command_receiver).await;
-            }
-            Err(StartError::Config(problem)) => {
-                let _ = reply.send(Err(resource_error(&source.report(vec![problem]))));
-            }
-            Err(error) => {
-                let _ = reply.send(Err(Error::new(ErrorKind::Resource, error)));
-            }
-        };
+        let main =
+            async move || match server::Server::start(loaded, inherited, self.embedding).await {
+                Ok(server) => {
+                    let admin = server.admin_addresses().iter().find_map(ip_address);
+                    let _ = reply.send(Ok((server.state().clone(), admin)));
+                    control::run(server, command_receiver).await;
+                }
+                Err(StartError::Config(problem)) => {
+                    let _ = reply.send(Err(resource_error(&source.report(vec![problem]))));
+                }
+                Err(error) => {
+                    let _ = reply.send(Err(Error::new(ErrorKind::Resource, error)));
+                }
+            };
         let thread = Thread::spawn("control".to_owned(), main).map_err(|error| {
             Error::new(ErrorKind::Resource, format!("cannot start a thread: {error}"))
         })?;
@@ -291,50 +467,6 @@ impl ServerBuilder {
         self.sockets.push(socket);
         self
     }
-}
-
-/// Runs on the control thread until the server is shut down, its handle is dropped or a worker
-/// dies.
-async fn control_loop(mut server: server::Server, mut commands: mpsc::Receiver<Command>) {
-    let shutdown_reply = loop {
-        tokio::select! {
-            command = commands.recv() => match command {
-                Some(Command::Apply(config, reply)) => {
-                    let _ = reply.send(apply(&mut server, *config).await);
-                }
-                Some(Command::ShutDown(reply)) => {
-                    tokio::select! {
-                        () = server.drain() => {}
-                        // The handle was dropped, because the shutdown was cancelled.
-                        _ = commands.recv() => {}
-                    }
-                    break Some(reply);
-                }
-                Some(Command::ReopenLogs) => server.reopen_logs(),
-                None => break None,
-            },
-            event = server.next_event() => match event {
-                ServerEvent::Outdated => server.refresh().await,
-                ServerEvent::WorkerDied => {
-                    tracing::error!("a worker thread has panicked, so the server stops");
-                    break None;
-                }
-            },
-        }
-    };
-    let mode =
-        if shutdown_reply.is_some() { server::StopMode::Graceful } else { server::StopMode::Fast };
-    server.stop(mode);
-    // Only now may `shutdown` return.
-    drop(shutdown_reply);
-}
-
-/// Applies `config`. If that fails, the reason is also recorded for the status.
-async fn apply(server: &mut server::Server, config: Config) -> Result<(), Error> {
-    let Err(problem) = server.apply(config.loaded).await else { return Ok(()) };
-    let report = config.source.report(vec![problem]);
-    server.state().record_rejected_config(report.to_string());
-    Err(resource_error(&report))
 }
 
 fn resource_error(report: &Report) -> Error {

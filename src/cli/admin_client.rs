@@ -7,9 +7,9 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use http::{Request, header, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use http::{Request, header, request};
 use rustix::fs::{Access, access};
 use serde::de::DeserializeOwned;
 
@@ -66,14 +66,22 @@ impl AdminClient {
     }
 
     /// Sends a GET request with the token, and returns the lines of a response that does not end.
-    pub async fn stream(&self, target: &str, token_file: Option<&Path>) -> Result<Lines, AdminError> {
+    pub async fn stream(
+        &self,
+        target: &str,
+        token_file: Option<&Path>,
+    ) -> Result<Lines, AdminError> {
         let request = self.with_token(Request::get(target), token_file)?;
         let body = self.in_time(self.start(request)).await?;
         Ok(Lines { body, buffer: BytesMut::new() })
     }
 
     /// Adds the token from `token_file`, or else, over TCP, from the config's token file.
-    fn with_token(&self, request: request::Builder, token_file: Option<&Path>) -> Result<request::Builder, AdminError> {
+    fn with_token(
+        &self,
+        request: request::Builder,
+        token_file: Option<&Path>,
+    ) -> Result<request::Builder, AdminError> {
         let default_token_file = match self.address {
             UpstreamAddress::Unix(_) => None,
             _ => self.token_file.as_deref(),
@@ -95,8 +103,10 @@ impl AdminClient {
     /// Sends `request`, and returns the unread body of a successful response.
     async fn start(&self, request: request::Builder) -> Result<Incoming, AdminError> {
         let connected = self.connect().await;
-        let stream = connected.map_err(|cause| AdminError::Unreachable(self.address.clone(), cause))?;
-        let response = fetch::start(stream, request).await.map_err(|error| self.bad_response(error))?;
+        let stream =
+            connected.map_err(|cause| AdminError::Unreachable(self.address.clone(), cause))?;
+        let response =
+            fetch::start(stream, request).await.map_err(|error| self.bad_response(error))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response.into_body());
@@ -115,7 +125,10 @@ impl AdminClient {
         Ok(collected.map_err(|error| self.bad_response(error))?.to_bytes())
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T, AdminError>>) -> Result<T, AdminError> {
+    async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, AdminError>>,
+    ) -> Result<T, AdminError> {
         tokio::time::timeout(TIMEOUT, work)
             .await
             .unwrap_or_else(|_| Err(self.bad_response(format!("timed out after {TIMEOUT:?}"))))

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use clap::{Parser, Subcommand};
 
-use super::flag_parsers::{admin_address, examples, listener, log_format, log_level, parse};
+use super::{
+    flag_parsers::{admin_address, examples, listener, log_format, log_level, parse},
+    traffic_args::Traffic,
+};
 use crate::{
     config::{
         self, Admin, Config, ConfigDuration, ErrorLog, ErrorLogFormat, Listen, ListenAddress,
@@ -54,6 +57,14 @@ pub enum Command {
     /// Validate a config without binding ports, sending traffic or resolving names
     #[command(after_help = examples(&["evenkeel check -c evenkeel.toml", "evenkeel check -c /etc/nginx/nginx.conf"]))]
     Check(Check),
+    /// Show the way that a request, a connection or a query takes through a config, without sending it
+    #[command(after_help = examples(&[
+        "evenkeel explain -c nginx.conf https://example.com/api/users",
+        "evenkeel explain -X POST -H 'X-Canary: 1' --client 10.0.0.7 http://localhost:8080/ --json",
+        "evenkeel explain tls://db.example.com:5432",
+        "evenkeel explain dns:www.example.com --type AAAA",
+    ]))]
+    Explain(Box<Explain>),
     /// Convert an nginx.conf, or one file of its conf.d, to equivalent TOML
     #[command(after_help = examples(&["evenkeel import /etc/nginx/nginx.conf > evenkeel.toml"]))]
     Import {
@@ -116,6 +127,17 @@ pub struct AdminToken {
     /// the one in the config]
     #[arg(long, env = "EVENKEEL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub file: Check,
+    #[command(flatten)]
+    pub traffic: Traffic,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(clap::Args)]
@@ -222,7 +244,7 @@ pub struct ConfigFile {
         short,
         long,
         value_name = "FILE",
-        help = "The config file [default: $EVENKEEL_CONFIG, or /etc/evenkeel/evenkeel.toml; run and check fall back to /etc/nginx/nginx.conf]"
+        help = "The config file [default: $EVENKEEL_CONFIG, or /etc/evenkeel/evenkeel.toml; run, check and explain fall back to /etc/nginx/nginx.conf]"
     )]
     config: Option<PathBuf>,
 }

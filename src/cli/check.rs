@@ -7,7 +7,7 @@ use std::{
 
 use super::error::Error;
 use crate::{
-    config::PortPolicy,
+    config::UsedBy,
     loader::{ConfigInput, ConfigSource, Format, LoadedConfig},
     nginx::Severity,
 };
@@ -15,7 +15,7 @@ use crate::{
 /// Validates a config and the files that it names, and prints a summary.
 pub fn check(input: &ConfigInput) -> Result<(), Error> {
     let source = input.read()?;
-    let LoadedConfig { config, credentials, .. } = source.load(PortPolicy::Fixed).outcome?;
+    let LoadedConfig { config, credentials, .. } = source.load(UsedBy::Binary).outcome?;
     write_notes(&source, &mut io::stdout())?;
     for warning in &credentials.warnings {
         writeln!(io::stdout(), "warning: {warning}")?;
@@ -30,7 +30,7 @@ pub fn check(input: &ConfigInput) -> Result<(), Error> {
 pub fn import(path: &Path) -> Result<(), Error> {
     let input = ConfigInput { format: Some(Format::Nginx), ..ConfigInput::from_path(path) };
     let source = input.read()?;
-    let config = source.parse(PortPolicy::Fixed)?;
+    let config = source.parse(UsedBy::Binary)?;
     write_notes(&source, &mut io::stderr())?;
     Ok(io::stdout().write_all(input.print(&config.abbreviated())?.as_bytes())?)
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::upgrade::TakeOverError;
 use crate::{
-    config::{Report, UpstreamAddress},
+    config::{Name, Report, UpstreamAddress},
     server::StartError,
 };
 
@@ -20,6 +20,8 @@ pub enum Error {
     Admin(#[from] AdminError),
     #[error(transparent)]
     Pool(#[from] PoolError),
+    #[error(transparent)]
+    Explain(#[from] ExplainError),
     #[error("--wait timed out while the upstream was still active; it stays drained")]
     DrainTimedOut,
     #[error("the upstream is still draining because the config sets `drain`; remove that setting")]
@@ -71,4 +73,19 @@ pub enum PoolError {
     Unknown(String),
     #[error("the pool {0:?} has no upstream that is up; `evenkeel status` says why")]
     Down(String),
+}
+
+/// Why `evenkeel explain` cannot tell where traffic goes. A string lists the config's listeners.
+#[derive(Debug, thiserror::Error)]
+pub enum ExplainError {
+    #[error(
+        "no listener takes this URL; change its scheme or its port, or name one of these with --listener:{0}"
+    )]
+    NoListener(String),
+    #[error("several listeners could take this URL; name one of these with --listener:{0}")]
+    SeveralListeners(String),
+    #[error("the listener {0} has no `tls`; use an http:// URL")]
+    NoTls(Name),
+    #[error("the listener {0} terminates TLS; use a tls:// URL")]
+    NeedsTls(Name),
 }

@@ -12,6 +12,7 @@ mod control_thread;
 mod demo;
 mod drain;
 mod error;
+mod explain;
 mod flag_parsers;
 #[cfg(feature = "controller")]
 mod kubernetes;
@@ -28,6 +29,7 @@ mod status;
 mod systemd;
 mod table;
 mod tail;
+mod traffic_args;
 mod upgrade;
 mod user;
 
@@ -61,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => on_control_thread(run::from_args(args, sockets))
             .inspect_err(|error| upgrade::report_failure(error)),
         Command::Check(args) => check::check(&args.input()),
+        Command::Explain(args) => on_control_thread(explain::run(*args)),
         Command::Import { file } => check::import(&file),
         #[cfg(feature = "controller")]
         Command::Kubernetes(command) => command.run(),

@@ -4,7 +4,7 @@ use tokio::{signal::unix::Signal, sync::mpsc};
 
 use super::{error::Error, log, signals};
 use crate::{
-    config::{PortPolicy, Report},
+    config::{Report, UsedBy},
     loader::{ConfigInput, ConfigSource, LoadResult, LoadedConfig, Watcher},
     runtime::{self, LONG_RESTART_DELAY, Task, restart_on_panic},
     server::Server,
@@ -62,7 +62,7 @@ impl Reloader {
         let mut watcher = (reload_on == ReloadOn::FileChange && input.path.is_file())
             .then(|| Watcher::new(&input.path));
         let source = input.read()?;
-        let loaded = source.load(PortPolicy::Fixed);
+        let loaded = source.load(UsedBy::Binary);
         if let Some(watcher) = &mut watcher {
             watcher.set_referenced_files(&loaded.files);
         }
@@ -146,7 +146,7 @@ async fn read_on_trigger(
         let input = input.clone();
         let content = runtime::run_blocking(move || {
             let source = input.read()?;
-            let loaded = source.load(PortPolicy::Fixed);
+            let loaded = source.load(UsedBy::Binary);
             Ok((source, loaded))
         });
         let panicked = || {

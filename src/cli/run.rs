@@ -15,10 +15,10 @@ use super::{
     user,
 };
 use crate::{
-    config::{Config, PortPolicy},
+    config::{Config, UsedBy},
     loader::LoadedConfig,
     net::inherited::Inherited,
-    server::{Server, ServerEvent, StartError, StopMode},
+    server::{Embedding, Server, ServerEvent, StartError, StopMode},
 };
 
 pub async fn from_args(args: args::Run, sockets: io::Result<Inherited>) -> Result<(), Error> {
@@ -86,7 +86,7 @@ impl Process {
 
     /// Validates a config that came from flags, and starts a server on it.
     async fn without_file(config: Config, origin: Origin) -> Result<Self, Error> {
-        if let Some(problem) = config.problems(PortPolicy::Fixed).into_iter().next() {
+        if let Some(problem) = config.problems(UsedBy::Binary).into_iter().next() {
             return Err(StartError::Config(problem).into());
         }
         let loaded = LoadedConfig { config, ..LoadedConfig::default() };
@@ -105,7 +105,9 @@ impl Process {
         let reopen = ReopenSignals::install()?;
         let mut upgrades = Upgrades::new(procedure)?;
         let (server, predecessor) = match origin {
-            Origin::Fresh(sockets) => (Server::start(loaded, sockets).await?, None),
+            Origin::Fresh(sockets) => {
+                (Server::start(loaded, sockets, Embedding::default()).await?, None)
+            }
             Origin::Upgrade(socket) => {
                 let (server, predecessor) = socket.take_over(loaded, &mut stop).await?;
                 (server, Some(predecessor))

@@ -13,7 +13,9 @@ use super::{
     error::Error,
     table::{Cell, Table, printable},
 };
-use crate::server::status::{CertificateState, CertificateStatus, Status, UpstreamState, UpstreamStatus, UpstreamError};
+use crate::server::status::{
+    CertificateState, CertificateStatus, Status, UpstreamError, UpstreamState, UpstreamStatus,
+};
 
 pub async fn show(args: args::Status) -> Result<(), Error> {
     let client = AdminClient::find(&args.target)?;
@@ -189,7 +191,7 @@ pub fn write_upstreams<'a>(
             (None, false) => address.clone(),
         };
         let last_error = upstream.distinct_error().map(UpstreamError::summary);
- let reasons: Vec<_> = upstream.reason.iter().cloned().chain(last_error).collect();
+        let reasons: Vec<_> = upstream.reason.iter().cloned().chain(last_error).collect();
         [
             Cell::text(pool),
             Cell::text(address),
@@ -199,7 +201,10 @@ pub fn write_upstreams<'a>(
             Cell::number(upstream.active),
             Cell::number(upstream.total),
             Cell::number(upstream.failures),
-            Cell::styled(reasons.join("; "), if upstream.reason.is_some() { style } else { Style::new() }),
+            Cell::styled(
+                reasons.join("; "),
+                if upstream.reason.is_some() { style } else { Style::new() },
+            ),
         ]
     });
     Table::new(

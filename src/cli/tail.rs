@@ -56,11 +56,18 @@ pub async fn run(args: args::Tail) -> Result<(), Error> {
             continue;
         }
         if let Ok(Dropped { dropped }) = serde_json::from_slice(&line) {
-            writeln!(io::stderr(), "{dropped} lines were dropped, because they came faster than they were read")?;
+            writeln!(
+                io::stderr(),
+                "{dropped} lines were dropped, because they came faster than they were read"
+            )?;
             continue;
         }
         let entry: Entry = client.parse(&line)?;
-        let text = if args.json { String::from_utf8_lossy(&line).into_owned() } else { printable(&entry.to_string()) };
+        let text = if args.json {
+            String::from_utf8_lossy(&line).into_owned()
+        } else {
+            printable(&entry.to_string())
+        };
         writeln!(io::stdout(), "{text}")?;
         remaining -= 1;
     }
@@ -91,7 +98,9 @@ impl Display for Entry {
             Self { method: Some(method), target: Some(target), host, .. } => {
                 write!(f, "{method} {}{target}", host.as_deref().unwrap_or_default())?;
             }
-            Self { name: Some(name), r#type: Some(record_type), .. } => write!(f, "{record_type} {name}")?,
+            Self { name: Some(name), r#type: Some(record_type), .. } => {
+                write!(f, "{record_type} {name}")?
+            }
             _ => f.write_str(&self.protocol)?,
         }
         let result = self.status.map(|status| status.to_string()).or(self.outcome.clone());

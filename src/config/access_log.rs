@@ -3,7 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::IntoDeserializer};
 
-use super::{Condition, FilePath, Shorthand, Syslog, Template, Variable, VariableName, forms::{FromShorthand, is_default}, rules::{HasReferences, Reference}, OrderedMap};
+use super::{
+    Condition, FilePath, OrderedMap, Shorthand, Syslog, Template,
+    forms::{FromShorthand, is_default},
+};
 
 /// The settings of one access log.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
@@ -45,20 +48,6 @@ pub struct AccessLog {
 impl AccessLog {
     pub fn is_on(&self) -> bool {
         self.format != Some(LogFormat::Off)
-    }
-
-    /// Returns the custom variables that the log's template and condition use.
-    pub fn variables(&self) -> Vec<&VariableName> {
-        let mut names = Vec::new();
-        for reference in self.references() {
-            let Reference::Template(template) = reference else { continue };
-            for variable in template.variables() {
-                if let Variable::Custom(name) = variable {
-                    names.push(name);
-                }
-            }
-        }
-        names
     }
 }
 

@@ -8,7 +8,15 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders, ForwardingHeaders, Freebind, Http3, KeyPath, Listen, ListenList, ListenerTls, Name, Networks, OrFalse, Protocol, QueryValues, RateLimit, Route, RuleBlock, Rules, Shorthand, Site, Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream, forms::is_default, rules::Reference, units::{Bounded, NonZeroDuration}, RequestId};
+use super::{
+    AnswerCache, BlockKind, ConfigDuration, Defaults, DotSegments, DropOddHeaders,
+    ForwardingHeaders, Freebind, Http3, KeyPath, Listen, ListenList, ListenerTls, Name, Networks,
+    OrFalse, Protocol, QueryValues, RateLimit, RequestId, Route, RuleBlock, Rules, Shorthand, Site,
+    Size, SocketKey, TcpKeepalive, Transport, UnixClient, Upstream,
+    forms::is_default,
+    rules::Reference,
+    units::{Bounded, NonZeroDuration},
+};
 
 /// One `[[listener]]` table.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]

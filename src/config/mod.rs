@@ -47,12 +47,14 @@ mod route;
 mod rule_block;
 mod rules;
 pub mod schema;
+mod setting;
 mod site_table;
 mod syslog;
 mod tcp_keepalive;
 mod template;
 mod tls;
 pub mod toml;
+mod tracing;
 mod units;
 mod validate;
 mod variable;
@@ -100,22 +102,27 @@ pub use rules::{
     AfterStep, AllowedOrigin, Attribute, AuthRequest, BasicAuth, BodyEscape, BodyType, BufferBody,
     BufferResponse, CachePolicy, Caching, CasedHeaderName, Cgi, Charset, Coding, Compression,
     Condition, CookieFlags, CookieRules, Cors, ErrorFormat, ErrorPage, Expires, Expiry, FileKind,
-    Files, HeaderMatch, HeaderRules, InternalTarget, LimitRate, Listing, ListingFormat, MediaType,
-    MethodName, Mirror, PageStatus, ParamName, Php, PoolBy, Predicate, RealIp, RealIpSource,
-    Redirect, Referer, Replacement, Require, Respond, ResponseBuffers, RuleKey, Rules, SecureLink,
-    Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl, UpstreamUpgrade, enabled,
+    Files, HasReferences, HeaderMatch, HeaderRules, InternalTarget, LimitRate, Listing,
+    ListingFormat, MediaType, MethodName, Mirror, PageStatus, ParamName, Php, PoolBy, Predicate,
+    RealIp, RealIpSource, Redirect, Referer, Replacement, Require, Respond, ResponseBuffers,
+    RuleKey, Rules, SecureLink, Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl,
+    UpstreamUpgrade, enabled,
 };
+pub use setting::{FileLine, Setting};
 pub use site_table::SiteTable;
 pub use syslog::{Syslog, SyslogServer};
 pub use tcp_keepalive::TcpKeepalive;
 pub use template::{
-    Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, UnreservedBuiltin,
-    Variable, VariableName,
+    Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, TraceVariable,
+    UnreservedBuiltin, Variable, VariableName,
 };
 pub use tls::{
     AlpnName, CertKeyPair, CipherSuite, ClientAuth, ClientErrors, DynamicCert, ListenerTls,
     NamedGroup, ServerName, TlsBlock, TlsSetting, TlsVersion, UpstreamTls,
 };
+pub use tracing::{
+    AttributeNames, CollectorHeader, CollectorUrl, OtlpProtocol, Propagation, Trace, Tracing,
+};
 pub use units::{Bounded, ConfigDuration, NonZeroDuration, Size};
-pub use validate::PortPolicy;
+pub use validate::UsedBy;
 pub use variable::{Case, Map, Percent, Share, UsedVariables};

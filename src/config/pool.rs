@@ -23,9 +23,15 @@ pub struct Pool {
     /// The pool's upstreams (backend servers). Each is an address, or a table with an `address` and
     /// settings of its own.
     ///
-    /// Required: unless there is an `address`.
+    /// Required: unless there is an `address` or `may_be_empty`.
     #[serde(skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
+    /// Whether the pool may have no upstreams, as one does whose [upstreams are set at run
+    /// time](embedding.md#upstreams). Its traffic then fails as if all of them were down.
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub may_be_empty: bool,
     /// A template that [gives the host and port](rules.md#choosing-a-pool) for each request or
     /// connection. Use it instead of `upstreams`.
     pub address: Option<Template>,

@@ -52,6 +52,16 @@ impl KeyPath {
         })
     }
 
+    /// Returns the path of the value that is at `relative` within the table at this path.
+    pub fn join(&self, relative: &Self) -> Self {
+        Self([&self.0[..], &relative.0].concat())
+    }
+
+    /// Returns whether this is the path of an item in a list called `key`.
+    pub fn is_item_of(&self, key: &str) -> bool {
+        matches!(&self.0[..], [.., PathSegment::Key(list), PathSegment::Index(_)] if list == key)
+    }
+
     pub fn problem(self, message: impl Into<String>) -> Problem {
         Problem { path: self, message: message.into() }
     }

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AcmeIssuer, CacheZone, FastPath, FilePath, KeyPath, Limit, ListenAddress, Listener, Name, Pool,
-    Protocol, Resolver, ResponseBuffers, RuleBlock, SocketKey, Template, Transport, VariableName,
+    Protocol, Resolver, ResponseBuffers, RuleBlock, SocketKey, Template, Tracing, Transport,
+    VariableName,
     forms::{OneOrMany, is_default, without_defaults},
     rules::Reference,
     units::{Bounded, ConfigDuration},
@@ -53,6 +54,10 @@ pub struct Config {
     /// The [DNS resolver](#resolver) that looks up the host names of upstreams.
     #[serde(skip_serializing_if = "is_default")]
     pub resolver: Resolver,
+    /// The collector that [traces](tracing.md) are sent to.
+    ///
+    /// Default: off.
+    pub tracing: Option<Tracing>,
     /// The [pools](#poolname) of upstreams (backend servers), by name.
     ///
     /// Default: none.

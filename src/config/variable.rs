@@ -155,7 +155,7 @@ pub struct Share {
 }
 
 /// A percentage, stored in hundredths of a percent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Percent(pub u32);
 

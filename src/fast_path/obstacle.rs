@@ -42,8 +42,8 @@ pub enum Obstacle {
 /// Fails with the first obstacle that the listener has.
 pub fn check(protocol: Protocol, inputs: &ListenerInputs<'_>) -> Result<(), Obstacle> {
     if inputs.is_tailed {
- return Err(Obstacle::Tailed);
- }
+        return Err(Obstacle::Tailed);
+    }
     if inputs.has_rules {
         return Err(Obstacle::Rules);
     }

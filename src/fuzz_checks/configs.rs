@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::{
-    config::{self, Config, PortPolicy, Report, Style},
+    config::{self, Config, Report, Style, UsedBy},
     nginx::{self, Options, SourceFile, Translation},
 };
 
@@ -13,7 +13,7 @@ pub fn toml(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
     // Short names are set and long ones are not. The value has a `$`, which templates must escape.
     let environment = |name: &str| (name.len() < 5).then(|| "$8".into());
-    let read = |text: &str| config::toml::parse("lb.toml", text, PortPolicy::Fixed, &environment);
+    let read = |text: &str| config::toml::parse("lb.toml", text, UsedBy::Binary, &environment);
     let config = match read(text) {
         Ok(config) => config,
         Err(report) => return assert_well_formed(&report, text),
@@ -36,7 +36,7 @@ pub fn nginx(bytes: &[u8]) {
         Err(report) => return assert_well_formed(&report, &text),
     };
     assert!(translation.notices().all(|note| !note.to_string().is_empty()));
-    let problems = translation.config.problems(PortPolicy::Fixed);
+    let problems = translation.config.problems(UsedBy::Binary);
     if problems.is_empty() {
         assert_survives_printing(&translation.config);
     } else {
@@ -52,7 +52,7 @@ pub fn nginx(bytes: &[u8]) {
 fn assert_survives_printing(config: &Config) {
     let text = config::toml::print(config).unwrap();
     let environment = |name: &str| panic!("{name} is looked up by:\n{text}");
-    match config::toml::parse("printed", &text, PortPolicy::Fixed, &environment) {
+    match config::toml::parse("printed", &text, UsedBy::Binary, &environment) {
         Ok(read) => assert!(read == *config, "this is read as another config:\n{text}"),
         Err(report) => panic!("{report}\n{text}"),
     }

@@ -189,7 +189,7 @@ mod tests {
                 &format!(
                     "[[listener]]\nprotocol = 'udp'\nlisten = 1\nupstreams = ['a:1']\nrate_limit = {limit}"
                 ),
-                crate::config::PortPolicy::Fixed,
+                crate::config::UsedBy::Binary,
                 &|_| None,
             );
             Self {

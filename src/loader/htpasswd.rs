@@ -54,6 +54,17 @@ pub enum HtpasswdError {
     Hash(usize),
 }
 
+/// A file without users.
+impl Default for Passwords {
+    fn default() -> Self {
+        Self {
+            users: HashMap::new(),
+            accepted: Mutex::new(LruCache::new(CACHE_CAPACITY)),
+            hashing: SingleFlight::new(),
+        }
+    }
+}
+
 impl Passwords {
     /// Parses the contents of a file. If a user is listed twice, the first line counts.
     pub fn parse(bytes: &[u8]) -> Result<Self, HtpasswdError> {
@@ -76,11 +87,7 @@ impl Passwords {
             let hash = Hash::parse(hash).ok_or(HtpasswdError::Hash(number))?;
             users.entry(user.to_vec()).or_insert(hash);
         }
-        Ok(Self {
-            users,
-            accepted: Mutex::new(LruCache::new(CACHE_CAPACITY)),
-            hashing: SingleFlight::new(),
-        })
+        Ok(Self { users, ..Self::default() })
     }
 
     /// Returns whether the credentials are valid, without blocking the worker. The hash is computed

@@ -5,6 +5,7 @@
 //! gives a [`LoadedConfig`], with the certificates, passwords and token that the config names. All
 //! reads block.
 
+use crate::config::{FileLine, Setting};
 mod crypt;
 mod format;
 mod htpasswd;
@@ -35,8 +36,7 @@ pub use watch::Watcher;
 use self::referenced_files::{FileContents, ReferencedFiles};
 use crate::{
     config::{
-        self, Admin, Config, FilePath, FileProblem, ListenAddress, PortPolicy, Problem, Report,
-        Zone,
+        self, Admin, Config, FilePath, FileProblem, ListenAddress, Problem, Report, UsedBy, Zone,
     },
     nginx::{self, Severity, Translation},
     tls::Credentials,
@@ -160,6 +160,10 @@ impl ConfigInput {
         read::bytes(&self.path).map_err(|error| Report::whole_file(&self.name(), error))
     }
 
+    fn directory(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new(""))
+    }
+
     /// Returns what messages call the file.
     fn name(&self) -> String {
         self.path.display().to_string()
@@ -211,24 +215,24 @@ impl ConfigSource {
     pub fn admin(&self) -> Result<Option<Admin>, Report> {
         let Content::Toml(text) = &self.content else { return Ok(None) };
         match config::toml::admin(text, &environment) {
-            None => Ok(self.parse(PortPolicy::Fixed)?.admin),
+            None => Ok(self.parse(UsedBy::Binary)?.admin),
             admin => Ok(admin),
         }
     }
 
     /// Parses and validates the config, without reading the files that it names.
-    pub fn parse(&self, ports: PortPolicy) -> Result<Config, Report> {
+    pub fn parse(&self, used_by: UsedBy) -> Result<Config, Report> {
         let mut config = match &self.content {
             Content::Toml(text) => {
-                config::toml::parse(&self.input.name(), text, ports, &environment)
+                config::toml::parse(&self.input.name(), text, used_by, &environment)
                     .map_err(|report| redact_environment(report, text))?
             }
             Content::Nginx(Ok(translation), _) => {
-                self.validate(translation.config.clone(), ports)?
+                self.validate(translation.config.clone(), used_by)?
             }
             Content::Nginx(Err(report), _) => return Err(report.clone()),
             Content::Rendered(config, _) | Content::Built(config) => {
-                self.validate(Config::clone(config), ports)?
+                self.validate(Config::clone(config), used_by)?
             }
         };
         let Some(address) = self.admin_override() else { return Ok(config) };
@@ -236,23 +240,42 @@ impl ConfigSource {
         admin.token_file = config.admin.take().and_then(|own| own.token_file);
         config.admin = Some(admin);
         // The new address may conflict with a listener's.
-        self.validate(config, ports)
+        self.validate(config, used_by)
     }
 
     /// Parses and validates the config, and reads the files that it names.
-    pub fn load(&self, ports: PortPolicy) -> LoadResult {
+    pub fn load(&self, used_by: UsedBy) -> LoadResult {
         let contents = match &self.content {
             Content::Nginx(_, included) => included.clone(),
             Content::Toml(_) | Content::Rendered(..) | Content::Built(_) => FileContents::new(),
         };
-        let directory = self.input.path.parent().unwrap_or(Path::new(""));
-        let mut files = ReferencedFiles { directory, contents };
-        let outcome = self.parse(ports).and_then(|config| {
+        let mut files = ReferencedFiles { directory: self.input.directory(), contents };
+        let outcome = self.parse(used_by).and_then(|config| {
             let loaded = files.load(config).map_err(|problems| self.report(problems))?;
             Ok(LoadedConfig { sha256: Some(self.sha256.clone()), ..loaded })
         });
         let digest = self.digest(&files.contents);
         LoadResult { outcome, digest, files: files.contents.into_keys().collect() }
+    }
+
+    /// Like [`Self::load`], but reads only the files that routing depends on.
+    pub fn load_for_routing(&self) -> Result<LoadedConfig, Report> {
+        let mut files =
+            ReferencedFiles { directory: self.input.directory(), contents: FileContents::new() };
+        files
+            .load_for_routing(self.parse(UsedBy::Binary)?)
+            .map_err(|problems| self.report(problems))
+    }
+
+    /// Returns the line at which the user wrote each setting.
+    pub fn lines_of(&self, settings: &[Option<&Setting>]) -> Vec<Option<FileLine>> {
+        if let Content::Toml(text) = &self.content {
+            let lines = config::toml::lines_of(text, settings).into_iter();
+            return lines
+                .map(|line| Some(FileLine { file: self.input.name(), line: line? }))
+                .collect();
+        }
+        settings.iter().map(|&setting| self.translation()?.line_of(setting?)).collect()
     }
 
     /// Points each problem at the place where the user wrote its setting.
@@ -277,8 +300,8 @@ impl ConfigSource {
     }
 
     /// Returns `config` if it is valid.
-    fn validate(&self, config: Config, ports: PortPolicy) -> Result<Config, Report> {
-        let problems = config.problems(ports);
+    fn validate(&self, config: Config, used_by: UsedBy) -> Result<Config, Report> {
+        let problems = config.problems(used_by);
         if problems.is_empty() { Ok(config) } else { Err(self.report(problems)) }
     }
 

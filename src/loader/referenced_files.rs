@@ -27,9 +27,7 @@ pub struct ReferencedFiles<'a> {
 impl ReferencedFiles<'_> {
     /// Reads and checks every file that `config` names. Fails with the problems of all of them.
     pub fn load(&mut self, mut config: Config) -> Result<LoadedConfig, Vec<Problem>> {
-        // Joining `.` makes an empty path, which `absolute` refuses, mean the working directory.
-        let absolute = std::path::absolute(self.directory.join("."));
-        config.resolve_relative_paths(absolute.as_deref().unwrap_or(self.directory));
+        self.resolve_relative_paths(&mut config);
 
         let mut problems = unreadable_resolver_files(&config);
         let token = self.token(&config, &mut problems);
@@ -45,6 +43,31 @@ impl ReferencedFiles<'_> {
                 Err(problems)
             }
         }
+    }
+
+    /// Reads only the lists of zones and the passwords. A password file that cannot be read admits
+    /// nobody, so that a config can be explained on a host that lacks its secrets.
+    pub fn load_for_routing(&mut self, mut config: Config) -> Result<LoadedConfig, Vec<Problem>> {
+        self.resolve_relative_paths(&mut config);
+        let mut passwords = self.passwords(&config, &mut Vec::new());
+        for auth in config
+            .rule_blocks()
+            .filter_map(|block| config::enabled(block.rules.basic_auth.as_ref()))
+        {
+            passwords.entry(auth.file.clone()).or_default();
+        }
+        let mut problems = Vec::new();
+        let zone_lists = self.zone_lists(&config, &mut problems);
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        Ok(LoadedConfig { config, passwords, zone_lists, ..LoadedConfig::default() })
+    }
+
+    fn resolve_relative_paths(&self, config: &mut Config) {
+        // Joining `.` makes an empty path, which `absolute` refuses, mean the working directory.
+        let absolute = std::path::absolute(self.directory.join("."));
+        config.resolve_relative_paths(absolute.as_deref().unwrap_or(self.directory));
     }
 
     /// Reads the admin token, if the config names a file for it.

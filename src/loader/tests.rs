@@ -1,5 +1,5 @@
 use super::ConfigInput;
-use crate::config::PortPolicy;
+use crate::config::UsedBy;
 
 #[test]
 fn every_sample_nginx_conf_and_resource_loads_the_same_from_its_printed_toml() {
@@ -13,12 +13,12 @@ fn every_sample_nginx_conf_and_resource_loads_the_same_from_its_printed_toml() {
         assert!(!paths.is_empty(), "no file matches {pattern}");
         for path in paths {
             let input = ConfigInput::from_path(&path);
-            let config = input.read().unwrap().parse(PortPolicy::Fixed).unwrap();
+            let config = input.read().unwrap().parse(UsedBy::Binary).unwrap();
             let text = input.print(&config).unwrap();
             let printed = ConfigInput::from_path("printed.toml".as_ref());
             let source = printed.with_contents(text.clone().into()).unwrap();
             assert!(
-                source.parse(PortPolicy::Fixed) == Ok(config),
+                source.parse(UsedBy::Binary) == Ok(config),
                 "{} is printed as:\n{text}",
                 path.display()
             );

@@ -3,12 +3,12 @@
 use std::error::Error;
 
 use bytes::Bytes;
-use http::{Request, StatusCode, header::HOST, request, response, Response};
+use futures_util::FutureExt;
+use http::{Request, Response, StatusCode, header::HOST, request, response};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
-use futures_util::FutureExt;
 
 use super::stream::Stream;
 use crate::runtime;
@@ -27,9 +27,13 @@ pub async fn fetch(
 }
 
 /// Like [`fetch`], but returns as soon as the head of the response has arrived.
-pub async fn start(stream: Stream, request: request::Builder) -> Result<Response<Incoming>, BoxError> {
+pub async fn start(
+    stream: Stream,
+    request: request::Builder,
+) -> Result<Response<Incoming>, BoxError> {
     let request = request.header(HOST, "evenkeel").body(Empty::<Bytes>::new())?;
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     // The body reports any error of the connection.
     runtime::spawn(connection.map(drop));
     Ok(sender.send_request(request).await?)

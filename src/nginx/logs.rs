@@ -7,7 +7,9 @@ use super::{
     template::{TemplateContext, append},
     translator::Translator,
 };
-use crate::config::{AccessLog, Condition, LogEscape, LogFormat, OneOrMany, Shorthand, Template, OrderedMap};
+use crate::config::{
+    AccessLog, Condition, LogEscape, LogFormat, OneOrMany, OrderedMap, Shorthand, Template,
+};
 
 /// Returns the value of `access_log` that turns logging off.
 pub fn no_access_log() -> OneOrMany<Shorthand<AccessLog>> {
@@ -61,7 +63,15 @@ impl Translator {
         }
         let (template, escape) = self.log_format(log, context);
         let fields = OrderedMap::default();
-        AccessLog { format: None, template: Some(template), fields, escape, path, syslog, r#if: condition }
+        AccessLog {
+            format: None,
+            template: Some(template),
+            fields,
+            escape,
+            path,
+            syslog,
+            r#if: condition,
+        }
     }
 
     /// Returns the template of the format that `log` names, and the format's `escape=` unless that

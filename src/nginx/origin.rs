@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use super::diagnostic::Span;
-use crate::config::{KeyPath, RuleKey, Rules};
+use crate::config::{KeyPath, RuleKey, Rules, Setting, Step};
 
 /// A table of the config that is being built, with its origin.
 #[derive(Clone, Default)]
@@ -18,6 +18,10 @@ pub struct Located<T> {
 pub struct Origin {
     span: Span,
     keys: Vec<(&'static str, Span)>,
+    /// The directives of single headers and CGI parameters, each with its key and its name.
+    entries: Vec<(&'static str, Box<str>, Span)>,
+    /// The origins of the tables inside this one, by their relative paths.
+    nested: Vec<(KeyPath, Self)>,
 }
 
 /// The origin of each table of a config.
@@ -37,6 +41,13 @@ impl<T: Default> Located<T> {
     /// Returns an empty table for the block at `span`.
     pub fn new(span: Span) -> Self {
         Self { value: T::default(), origin: span.into() }
+    }
+}
+
+impl<T> Located<T> {
+    /// Returns a table that has come from the directive at `span`.
+    pub fn at(span: Span, value: T) -> Self {
+        Self { value, origin: span.into() }
     }
 }
 
@@ -75,6 +86,31 @@ impl Origin {
     /// Adds the keys of a table that is flattened into this one.
     pub fn merge(&mut self, flattened: Self) {
         self.keys.extend(flattened.keys);
+        self.entries.extend(flattened.entries);
+        self.nested.extend(flattened.nested);
+    }
+
+    /// Like [`Self::merge`], but only for the keys whose lines `evenkeel explain` prints. A table
+    /// may inherit such a setting from a parent that has it from another block.
+    pub fn merge_explained(&mut self, mut settings: Self) {
+        settings.keys.retain(|(key, _)| EXPLAINED_KEYS.contains(key));
+        self.merge(settings);
+    }
+
+    pub fn add_entry(&mut self, key: &'static str, name: &str, span: Span) {
+        self.entries.push((key, name.into(), span));
+    }
+
+    /// Records the origin of the table at the relative `path`, and returns that table.
+    pub fn nest<T>(&mut self, path: KeyPath, table: Located<T>) -> T {
+        self.nested.push((path, table.origin));
+        table.value
+    }
+
+    /// Like [`Self::nest`], for the list `steps`.
+    pub fn nest_steps(&mut self, steps: Vec<Located<Step>>) -> Vec<Step> {
+        let steps = steps.into_iter().enumerate();
+        steps.map(|(index, step)| self.nest(KeyPath::of("steps").index(index), step)).collect()
     }
 
     fn span_of(&self, key: Option<&str>) -> Span {
@@ -85,13 +121,32 @@ impl Origin {
 
 impl From<Span> for Origin {
     fn from(span: Span) -> Self {
-        Self { span, keys: Vec::new() }
+        Self { span, ..Self::default() }
     }
 }
 
 impl Origins {
-    pub fn insert(&mut self, table: KeyPath, origin: Origin) {
+    pub fn insert(&mut self, table: KeyPath, mut origin: Origin) {
+        for (relative, nested) in std::mem::take(&mut origin.nested) {
+            self.insert(table.join(&relative), nested);
+        }
         self.0.insert(table, origin);
+    }
+
+    /// Returns the span of the directive that `setting` came from. A default has none.
+    pub fn span_of_setting(&self, setting: &Setting) -> Option<Span> {
+        if setting.keys.is_empty() {
+            return Some(self.span_of(&setting.table));
+        }
+        let (origin, key) = setting.candidates().find_map(|(table, key)| {
+            let origin = self.0.get(&table)?;
+            origin.keys.iter().any(|(name, _)| *name == key).then_some((origin, key))
+        })?;
+        let Some(wanted) = &setting.entry else { return Some(origin.span_of(Some(key))) };
+        let mut entries = origin.entries.iter();
+        let entry =
+            entries.rfind(|(list, name, _)| *list == key && name.eq_ignore_ascii_case(wanted));
+        entry.map(|&(.., span)| span)
     }
 
     /// Returns the span of the directive that the value at `path` came from, or else that of the
@@ -102,3 +157,20 @@ impl Origins {
         nearest.unwrap_or_default()
     }
 }
+
+const EXPLAINED_KEYS: [&str; 14] = [
+    "allow",
+    "auth_request",
+    "basic_auth",
+    "cache",
+    "cgi",
+    "deny",
+    "error_pages",
+    "limits",
+    "max_body_size",
+    "mirror",
+    "real_ip",
+    "request_headers",
+    "require",
+    "response_headers",
+];

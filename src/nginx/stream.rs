@@ -238,12 +238,14 @@ impl Translator {
         let context = TemplateContext::new(Subsystem::Stream, server);
         let mut rules = Located::<Rules>::default();
 
-        let mut steps = Vec::from_iter(self.block_variables_step(context));
+        let variables = self.block_variables_step(context);
+        let mut steps = Vec::from_iter(variables.map(|step| Located::at(server.span(), step)));
         let sets_of_default = if binding.is_default { &[] } else { default.own("set") };
         for set in sets_of_default.iter().chain(server.own("set")) {
-            steps.push(self.set_step(set, context));
+            steps.push(Located::at(set.span, self.set_step(set, context)));
         }
         if !steps.is_empty() {
+            let steps = rules.origin.nest_steps(steps);
             set!(rules.steps = Some(steps), server.span_of("set"));
         }
 
@@ -264,10 +266,10 @@ impl Translator {
         }
         let (allow, deny) = access.to_lists();
         if allow != all_networks() {
-            set!(rules.allow = Some(allow), server.span_of("allow"));
+            set!(rules.allow = Some(allow), server.span_of(ALLOW_OR_DENY));
         }
         if deny != Networks::default() {
-            set!(rules.deny = Some(deny), server.span_of("deny"));
+            set!(rules.deny = Some(deny), server.span_of(ALLOW_OR_DENY));
         }
         let limits = self.stream_limits(server, default);
         if !limits.is_empty() {

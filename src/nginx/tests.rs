@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{FileSystem, Options, translate};
-use crate::config::{self, PortPolicy};
+use crate::config::{self, UsedBy};
 
 #[test]
 fn keywords_mean_the_same_in_any_case() {
@@ -155,7 +155,7 @@ fn a_problem_with_the_config_is_reported_at_the_directive_that_caused_it() {
             translate("a.conf", Path::new("/a.conf"), config, &Options::default(), &mut NoFiles);
         let report = translated.map_or_else(
             |report| report,
-            |translation| translation.report(translation.config.problems(PortPolicy::Fixed)),
+            |translation| translation.report(translation.config.problems(UsedBy::Binary)),
         );
         let report = report.to_string();
         assert!(report.starts_with("a.conf:2: ") && report.contains(message), "{config}: {report}");

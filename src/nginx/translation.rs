@@ -10,7 +10,7 @@ use super::{
     syntax,
     translator::{Output, Translator},
 };
-use crate::config::{Config, Problem, Report, lookalike_hint};
+use crate::config::{Config, FileLine, Problem, Report, Setting, lookalike_hint};
 
 /// An nginx.conf that has been translated.
 pub struct Translation {
@@ -70,6 +70,12 @@ impl Translation {
         };
         let errors: BTreeSet<_> = problems.into_iter().map(locate).collect();
         to_report(errors, &self.sources)
+    }
+
+    /// Returns the line of the directive that `setting` came from.
+    pub fn line_of(&self, setting: &Setting) -> Option<FileLine> {
+        let span = self.origins.span_of_setting(setting).filter(|span| span.line > 0)?;
+        Some(FileLine { file: self.sources[span.file].name.clone(), line: span.line })
     }
 
     /// Returns the warnings and the informational notes, sorted by file and line.

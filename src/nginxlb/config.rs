@@ -17,7 +17,7 @@ use crate::config::{
     self, AccessLog, Admin, Bounded, CasedHeaderName, Check, Compression, Condition, Config,
     ConfigDuration, DotSegments, FieldSource, ForwardingHeaders, HeaderRules, Health, KeyPath,
     ListenAddress, Listener, ListenerTls, LogFormat, MediaType, Name, NonZeroDuration, OrFalse,
-    OrderedMap, Pool, PortPolicy, Replacement, Shorthand, Size, Template, Variable,
+    OrderedMap, Pool, Replacement, Shorthand, Size, Template, UsedBy, Variable,
 };
 
 /// Where the rendered config will run.
@@ -76,7 +76,7 @@ pub fn render(resources: &[&Resource], location: RunLocation) -> Result<Config, 
 /// Validates `config` as a pod would, and attributes each error to the entry that it is about.
 fn validate(config: &Config, entry_names: &EntryNames) -> Result<(), InvalidSpec> {
     let mut errors = Vec::new();
-    for problem in config.problems(PortPolicy::Fixed) {
+    for problem in config.problems(UsedBy::Binary) {
         let entry = problem.path.ancestors().find_map(|(path, _)| entry_names.get(&path));
         errors.push(format!("{}: {}", entry.map_or("spec", String::as_str), problem.message));
     }

@@ -8,6 +8,7 @@ mod histogram;
 mod host;
 mod listener;
 mod log;
+mod span_queue;
 mod throttle;
 
 pub use busiest::Busiest;
@@ -24,5 +25,6 @@ pub use histogram::Histogram;
 pub use host::{hostname, local_time};
 pub use listener::{DropReason, ListenerCounters};
 pub use log::{DROPPED_DIAGNOSTIC_LINES, LogSink, LogSinkHandle, LogTarget, LogWriter, syslog};
+pub use span_queue::{EncodedSpan, SpanQueue, SpanResult};
 pub(crate) use throttle::warn_throttled;
 pub use throttle::{FAULT_TARGET, Throttle};

@@ -7,6 +7,7 @@
 //! - `ingress`: a listener's `allow`, `deny` and `rate_limit`.
 //! - `connect`: routes a stream and dials its upstream, for `tcp`.
 //! - `tunnel`: relays bytes with an idle timeout, for `tcp` and for HTTP upgrades.
+//! - `explain`: takes made-up traffic through the rules, for `evenkeel explain`.
 //! - `idle`: parks idle keep-alive connections, for `http`.
 //! - `datagram`: the receive loop and socket tables, for `udp`, `dns` and `ntp`.
 
@@ -14,6 +15,7 @@ mod accept;
 mod connect;
 pub mod datagram;
 pub mod dns;
+mod explain;
 pub mod http;
 mod idle;
 mod ingress;
@@ -58,6 +60,8 @@ pub struct Listener {
     /// The directory that relative paths are resolved against.
     pub directory: PathBuf,
     pub tls: Option<Terminator>,
+    /// The hook of an embedding program.
+    pub hook: Option<Arc<dyn http::hook::AnyHook>>,
     pub acme_challenges: Option<Arc<HttpChallenges>>,
     /// Whether anything needs the local address of a connection, which costs a system call to get.
     pub needs_local_address: bool,

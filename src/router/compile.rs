@@ -1,6 +1,10 @@
 //! Compiles a block of rules into a [`Route`].
 
-use std::{collections::{BTreeMap, HashMap}, sync::Arc, num::NonZeroUsize};
+use std::{
+    collections::{BTreeMap, HashMap},
+    num::NonZeroUsize,
+    sync::Arc,
+};
 
 use super::{
     contexts::{Position, RouteContexts},
@@ -14,7 +18,7 @@ use crate::{
     config::{self, Config, FilePath, Name, Networks, PathMatch, Rules, Zone, enabled},
     limits::{LimitZone, Limiter},
     loader::Passwords,
-    observe::ErrorLogger,
+    observe::{ErrorLogger, SpanQueue},
     session::AccessLogger,
     upstream::Pool,
 };
@@ -27,6 +31,7 @@ pub struct RouterInputs<'a> {
     pub limit_zones: &'a HashMap<Name, Arc<LimitZone>>,
     pub passwords: &'a HashMap<FilePath, Arc<Passwords>>,
     pub zone_lists: &'a HashMap<FilePath, Arc<[Zone]>>,
+    pub spans: &'a Arc<SpanQueue>,
     /// These return the open logs for a block of rules.
     pub access_logs: &'a dyn Fn(&Rules) -> Arc<[AccessLogger]>,
     pub error_logs: &'a dyn Fn(&Rules) -> Arc<[ErrorLogger]>,

@@ -1,9 +1,18 @@
 //! Collects the [`RouteContext`] of each route of a listener while the routes are compiled.
 
-use std::{cell::{Cell, RefCell}, sync::Arc, collections::BTreeMap, num::NonZeroUsize};
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    num::NonZeroUsize,
+    sync::Arc,
+};
 
 use super::RouterInputs;
-use crate::{config::{self, KeyPath, Rules, Label, Name}, session::{RouteContext, RouteId, RouteCounters}, observe::PerWorker};
+use crate::{
+    config::{self, KeyPath, Label, Name, Rules, Trace},
+    observe::PerWorker,
+    session::{Needs, RouteContext, RouteCounters, RouteId, Tracer},
+};
 
 /// Where a block of rules is in the config, and what logs call it.
 #[derive(Clone)]
@@ -15,6 +24,7 @@ pub(super) struct Position {
 
 pub(super) struct RouteContexts<'a> {
     listener: &'a ListenerState<'a>,
+    needs: Needs,
     all: RefCell<Vec<Arc<RouteContext>>>,
     pub counters: RefCell<CountersByLabel>,
     pub has_reported_routes: Cell<bool>,
@@ -55,8 +65,14 @@ impl Position {
 }
 
 impl<'a> RouteContexts<'a> {
-    pub fn new(listener: &'a ListenerState<'a>) -> Self {
-        Self { listener, all: RefCell::default(), counters: RefCell::default(), has_reported_routes: Cell::new(false) }
+    pub fn new(listener: &'a ListenerState<'a>, needs: Needs) -> Self {
+        Self {
+            listener,
+            needs,
+            all: RefCell::default(),
+            counters: RefCell::default(),
+            has_reported_routes: Cell::new(false),
+        }
     }
 
     /// Registers a block. `rules` must already include what the block inherits.
@@ -73,17 +89,21 @@ impl<'a> RouteContexts<'a> {
             .filter(|logs| logs.iter().map(|log| &log.config).eq(rules.error_logs()))
             .map_or_else(|| (inputs.error_logs)(rules), Arc::clone);
         let label = rules.label.as_ref();
-        let is_reported = !access_logs.is_empty() || label.is_some() || self.listener.is_tailed;
+        let is_reported = !access_logs.is_empty()
+            || label.is_some()
+            || self.listener.is_tailed
+            || self.needs.traces;
         let id = RouteId::new(all.len(), is_reported);
         self.has_reported_routes.update(|any| any || id.is_reported);
         all.push(Arc::new(RouteContext {
             path: position.path.clone(),
             site: position.site.clone(),
             name: position.name.clone().or(label.map(|label| label.0.as_str().into())),
- label: label.map(|label| (label.clone(), self.counters_for(label, inputs.workers))),
+            label: label.map(|label| (label.clone(), self.counters_for(label, inputs.workers))),
             access_logs,
             error_logs,
             logs_missing_files: rules.log_not_found != Some(false),
+            tracer: self.tracer(rules, inputs),
         }));
         id
     }
@@ -92,10 +112,27 @@ impl<'a> RouteContexts<'a> {
         self.all.into_inner().into()
     }
 
+    fn tracer(&self, rules: &Rules, inputs: &RouterInputs<'_>) -> Option<Arc<Tracer>> {
+        let tracing = inputs.config.tracing.as_ref().filter(|_| self.needs.traces)?;
+        let settings = match &rules.trace {
+            Some(setting) => setting.0.as_ref()?.0.clone(),
+            None => Trace::default(),
+        };
+        Some(Arc::new(Tracer {
+            settings,
+            attribute_names: tracing.attribute_names.unwrap_or_default(),
+            queue: inputs.spans.clone(),
+        }))
+    }
+
     fn counters_for(&self, label: &Label, workers: NonZeroUsize) -> Arc<PerWorker<RouteCounters>> {
         let previous = self.listener.previous_counters.and_then(|counters| counters.get(label));
         let mut counters = self.counters.borrow_mut();
         let entry = counters.entry(label.clone());
-        entry.or_insert_with(|| previous.map_or_else(|| Arc::new(PerWorker::new(workers)), Arc::clone)).clone()
+        entry
+            .or_insert_with(|| {
+                previous.map_or_else(|| Arc::new(PerWorker::new(workers)), Arc::clone)
+            })
+            .clone()
     }
 }

@@ -47,6 +47,7 @@ impl Router {
             };
             if let Some(found) = routes.find(route_key) {
                 route = found;
+                session.route = route.id;
                 route.apply_trusted_proxy_header(&mut session.connection);
                 respond = run_steps(&mut route, session);
             }
@@ -88,6 +89,7 @@ impl Route {
         grants: &mut LimitGrants,
         now: Instant,
     ) -> Result<Decision<'_>, DropReason> {
+        session.explain(|explanation| self.explain_guards(session, explanation));
         let delay = grants.apply(&self.limiters, session, now).map_err(|excess| excess.reason)?;
         if !self.access.admits(session.connection.client.ip()) {
             self.access.log_refusal(session);

@@ -8,6 +8,7 @@ mod compile;
 mod contexts;
 mod decision;
 mod dns;
+mod explain;
 mod header_plan;
 pub mod path;
 mod pool_selector;
@@ -24,6 +25,7 @@ pub use contexts::ListenerState;
 use contexts::{CountersByLabel, Position, RouteContexts};
 pub use decision::Decision;
 pub use dns::{DnsAction, DnsRoute, DnsRouter};
+pub use explain::{POOL_KEYS, explain_pool};
 pub use header_plan::{HeaderPlan, HeaderValue};
 pub use proxy::{Proxy, RequestPlan, ResponsePlan};
 pub use route::{Filter, Handler, Route};
@@ -77,9 +79,15 @@ pub struct Site {
 
 impl Router {
     /// Compiles `listener`, which must have been validated.
-    pub fn new(listener: &config::Listener, state: &ListenerState<'_>, inputs: &RouterInputs<'_>) -> Self {
+    pub fn new(
+        listener: &config::Listener,
+        state: &ListenerState<'_>,
+        inputs: &RouterInputs<'_>,
+    ) -> Self {
         let ListenerState { index, name, .. } = *state;
-        let contexts = RouteContexts::new(state);
+        let variables = inputs.config.variables_for(listener);
+        let needs = Needs::of(inputs.config, listener, &variables);
+        let contexts = RouteContexts::new(state, needs);
         let compiler = Compiler {
             listener,
             inputs,
@@ -116,8 +124,6 @@ impl Router {
             .filter_map(|name| Some((name.clone(), inputs.pools.get(name)?.clone())));
         let pools: HashMap<_, _> = pools.collect();
         let blocks = listener.rule_blocks(&KeyPath::default());
-        let variables = inputs.config.variables_for(listener);
-        let needs = Needs::of(listener, &variables);
         let needs_client_hello = || {
             let routes_by_tls = blocks.iter().any(|block| {
                 matches!(block.kind, BlockKind::Route(route) if route.host.is_some() || route.alpn.is_some())
@@ -135,7 +141,7 @@ impl Router {
             site_table: SiteTable::new(&listener.sites),
             default_pool: rules.pool.as_ref().and_then(|name| pools.get(name)).cloned(),
             has_reported_routes: contexts.has_reported_routes.get(),
-route_counters: contexts.counters.take(),
+            route_counters: contexts.counters.take(),
             contexts: contexts.finish(),
             needs: Needs { attempts: needs.attempts || state.is_tailed, ..needs },
             reads_client_hello: listener.protocol == Protocol::Tcp

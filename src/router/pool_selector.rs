@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     config::{Name, Rules, Template},
-    session::Session,
+    session::{Session, Stage},
     upstream::Pool,
 };
 
@@ -65,6 +65,7 @@ impl PoolSelector {
     fn pick_share(&self, session: &Session) -> Option<&Arc<Pool>> {
         let hash = match self.split_on.as_ref().map(|key| session.evaluate(key).bytes) {
             Some(key) if !key.is_empty() => xxh3_64(&key),
+            _ if session.is_explained() => return self.explain_split(session),
             _ => rand::random(),
         };
         let (total_weight, _) = self.shares.last()?;
@@ -73,5 +74,26 @@ impl PoolSelector {
         let point = ((hash >> 32) * total_weight) >> 32;
         let (_, pool) = self.shares.iter().find(|&&(bound, _)| point < bound)?;
         Some(pool)
+    }
+
+    /// Describes a random choice, and returns the pool with the largest share. An explanation is
+    /// then the same every time.
+    #[cold]
+    fn explain_split(&self, session: &Session) -> Option<&Arc<Pool>> {
+        let mut previous = 0;
+        let weights = self
+            .shares
+            .iter()
+            .map(|(bound, pool)| (bound - std::mem::replace(&mut previous, *bound), pool));
+        let weights: Vec<_> = weights.collect();
+        let (_, largest) = weights.iter().rev().max_by_key(|(weight, _)| weight)?;
+        let shares: Vec<_> =
+            weights.iter().map(|(weight, pool)| format!("{} = {weight}", pool.name())).collect();
+        let text = format!(
+            "picks a pool at random by the weights {}; the likeliest follows",
+            shares.join(", ")
+        );
+        session.explain(|explanation| explanation.add_for_key(Stage::Handler, text, &["split"]));
+        Some(largest)
     }
 }

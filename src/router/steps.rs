@@ -89,6 +89,7 @@ impl CompiledStep {
             for (name, value) in step.set.iter() {
                 session.set_variable(name, session.evaluate(value));
             }
+            session.explain(|explanation| self.explain(session, explanation));
         }
         is_taken
     }

@@ -246,7 +246,7 @@ mod tests {
             "pool.p.upstreams = ['a:1']\n[[listener]]\nprotocol = '{protocol}'\nlisten = 80\nroute = [{routes}]"
         );
         RouteTable::new(
-            config::toml::parse("test", &text, config::PortPolicy::Fixed, &|_| None)
+            config::toml::parse("test", &text, config::UsedBy::Binary, &|_| None)
                 .unwrap()
                 .listeners[0]
                 .routes

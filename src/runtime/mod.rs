@@ -17,9 +17,10 @@ pub use allocator::{set_collector, with_collector};
 pub use batching::{Batching, set_batching};
 pub use blocking::{BlockingPool, Job, QueueFull, drop_in_background, run_blocking};
 pub use budget::{Budget, yield_to_event_loop};
-#[cfg(feature = "controller")]
-pub use panic::catch_panic;
-pub use panic::{LONG_RESTART_DELAY, SHORT_RESTART_DELAY, panic_count, restart_on_panic};
+pub use panic::{
+    LONG_RESTART_DELAY, SHORT_RESTART_DELAY, catch_panic, catch_panic_sync, panic_count,
+    restart_on_panic,
+};
 pub use reloadable::Reloadable;
 pub use single_flight::SingleFlight;
 pub use task::{

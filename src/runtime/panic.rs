@@ -30,7 +30,7 @@ pub fn catch_panic<F: Future>(future: F) -> impl Future<Output = Option<F::Outpu
 }
 
 /// Like [`catch_panic`], for a synchronous function.
-pub(super) fn catch_panic_sync<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub fn catch_panic_sync<T>(work: impl FnOnce() -> T) -> Option<T> {
     // Shared state stays consistent because it is updated by guards, which unwinding drops.
     let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
     if outcome.is_none() {

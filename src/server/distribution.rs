@@ -36,7 +36,8 @@ impl Distribution {
 
     pub fn of_pool(pool: &Pool) -> Self {
         let mut sum = Self::default();
-        for counters in pool.distinct_members().flat_map(|member| member.upstream.counters.shards()) {
+        for counters in pool.distinct_members().flat_map(|member| member.upstream.counters.shards())
+        {
             sum.add_responses(&counters.responses, &counters.answers);
         }
         pool.latencies().shards().for_each(|histogram| sum.add_latencies(histogram));

@@ -122,7 +122,8 @@ impl Status {
 /// Returns a number of seconds in the largest unit that fits, such as `3h`.
 pub(super) fn in_largest_unit(seconds: u64) -> String {
     let units = [(86_400, "d"), (3600, "h"), (60, "m")];
-    let (length, unit) = units.into_iter().find(|&(length, _)| seconds >= length).unwrap_or((1, "s"));
+    let (length, unit) =
+        units.into_iter().find(|&(length, _)| seconds >= length).unwrap_or((1, "s"));
     format!("{}{unit}", seconds / length)
 }
 

@@ -10,14 +10,17 @@ mod capabilities;
 mod certificates;
 mod dispatch;
 mod distribution;
+mod embedding;
 mod ephemeral_ports;
 mod events;
 mod fd_reserve;
 mod handover;
 mod logs;
 mod metrics;
+mod offline;
 mod snapshot;
 mod sockets;
+mod span_export;
 mod state;
 pub mod status;
 mod tails;
@@ -41,11 +44,17 @@ use self::{
     logs::Logs,
     snapshot::{ProcessLimits, Services, Snapshot},
     sockets::ListenSockets,
+    span_export::SpanExporter,
     worker::{Command, Workers},
 };
 pub use self::{
-    admin::{drain::AffectedUpstream, log_level::LogLevelStatus},
+    admin::{
+        drain::{AffectedUpstream, DrainAction},
+        log_level::LogLevelStatus,
+    },
+    embedding::Embedding,
     handover::{ListeningSocket, SavedState, SocketRole},
+    offline::compile_offline,
     state::State,
     worker::{FlowsBySocket, SocketId},
 };
@@ -82,6 +91,8 @@ pub struct Server {
     resolver: Resolver,
     health_checker: HealthChecker,
     acme: acme::Manager,
+    span_exporter: SpanExporter,
+    embedding: Embedding,
     admin: Admin,
     _watchdog: Task,
 }
@@ -115,8 +126,13 @@ pub enum StopMode {
 impl Server {
     /// Starts the workers and applies the first config. `inherited` holds the sockets that were
     /// passed to the process, for example by systemd.
-    pub async fn start(loaded: LoadedConfig, inherited: Inherited) -> Result<Self, StartError> {
+    pub async fn start(
+        loaded: LoadedConfig,
+        inherited: Inherited,
+        embedding: Embedding,
+    ) -> Result<Self, StartError> {
         let mut server = Self::without_config(&loaded.config, inherited, HashMap::new())?;
+        server.embedding = embedding;
         if let Err(problem) = server.apply(loaded).await {
             server.stop(StopMode::Fast);
             return Err(StartError::Config(problem));
@@ -161,6 +177,8 @@ impl Server {
             resolver: Resolver::default(),
             health_checker: HealthChecker::default(),
             acme: acme::Manager::default(),
+            span_exporter: SpanExporter::new(state.spans.clone()),
+            embedding: Embedding::default(),
             _watchdog: Task::spawn(state.watchdog.clone().watch()),
             state,
         };
@@ -182,6 +200,7 @@ impl Server {
                 self.maps = Arc::new(self.maps.reloaded(&self.loaded.config, &loaded.config));
                 self.loaded = loaded;
                 self.acme.configure(&self.loaded, &self.resolver);
+                self.span_exporter.configure(&self.loaded, &self.resolver);
                 self.commit(changes).await;
                 self.acme.start_added();
                 self.warn_of_unused_sockets();
@@ -240,6 +259,7 @@ impl Server {
         if tokio::time::timeout(timeout.0, drained).await.is_err() {
             tracing::warn!("shutdown.timeout has passed; closing the connections that are left");
         }
+        self.span_exporter.finish().await;
     }
 
     /// Closes all remaining connections, and blocks until the access logs are written or their
@@ -258,6 +278,7 @@ impl Server {
     /// pass the result to [`Self::commit`].
     fn prepare(&mut self, config: &mut Config) -> Result<sockets::SocketChanges, Problem> {
         self.capabilities.check(config)?;
+        self.embedding.check(config)?;
         acme::Manager::prepare(config)?;
         self.logs.open(config)?;
         let (assigned_ports, reserved) =
@@ -284,7 +305,13 @@ impl Server {
             pool_context,
             &self.logs,
             self.limits,
-            Services { fast_path: &self.fast_path, acme: self.acme.view(), tails },
+            Services {
+                fast_path: &self.fast_path,
+                acme: self.acme.view(),
+                tails,
+                spans: &self.state.spans,
+                embedding: &self.embedding,
+            },
         ));
         self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
         self.state.snapshot.store(snapshot.clone());
@@ -293,8 +320,8 @@ impl Server {
         self.fast_path
             .set_listeners(listeners.filter_map(|listener| listener.fast_listener().cloned()));
         for started in new_tails {
- let _ = started.send(());
- }
+            let _ = started.send(());
+        }
         snapshot.log_changes_since(&previous);
 
         if changes.hands_over {

@@ -12,8 +12,20 @@ use std::{
 
 use rustix::process::{Resource, getrlimit};
 
-use super::logs::Logs;
-use crate::{acme, cache::{Cache, Caches}, config::{self, Config, Name, Protocol, SocketKey, Transport}, fast_path::{ListenerInputs, Obstacle, Runner}, limits::{BufferQuotas, LimitZone, RateTable}, loader::LoadedConfig, observe::{Busiest, PerWorker, warn_throttled}, proxy::{Listener, dns::cache::AnswerCache}, router::{Router, RouterInputs, ListenerState}, session::{ListenerContext, Maps, Tail}, upstream::{Pool, PoolContext}};
+use super::{Embedding, logs::Logs};
+use crate::{
+    acme,
+    cache::{Cache, Caches},
+    config::{self, Config, Name, Protocol, SocketKey, Transport},
+    fast_path::{ListenerInputs, Obstacle, Runner},
+    limits::{BufferQuotas, LimitZone, RateTable},
+    loader::LoadedConfig,
+    observe::{Busiest, PerWorker, SpanQueue, warn_throttled},
+    proxy::{Listener, dns::cache::AnswerCache},
+    router::{ListenerState, Router, RouterInputs},
+    session::{ListenerContext, Maps, Tail},
+    upstream::{Pool, PoolContext},
+};
 
 /// One generation of the config, compiled.
 #[derive(Default)]
@@ -43,6 +55,8 @@ pub struct Services<'a> {
     pub fast_path: &'a Runner,
     pub acme: acme::View,
     pub tails: Vec<Arc<Tail>>,
+    pub spans: &'a Arc<SpanQueue>,
+    pub embedding: &'a Embedding,
 }
 
 impl ProcessLimits {
@@ -62,7 +76,7 @@ impl Snapshot {
         pool_context: PoolContext<'_>,
         logs: &Logs,
         limits: ProcessLimits,
-        Services { fast_path, acme, tails }: Services<'_>,
+        Services { fast_path, acme, tails, spans, embedding }: Services<'_>,
     ) -> Self {
         let mut snapshot = Self {
             expiries: pool_context.credentials.expiries.clone(),
@@ -80,11 +94,12 @@ impl Snapshot {
 
         let inputs = RouterInputs {
             config,
- workers: limits.workers,
+            workers: limits.workers,
             pools: &snapshot.pools,
             limit_zones: &snapshot.limit_zones,
             passwords,
             zone_lists,
+            spans,
             access_logs: &|rules| logs.access_loggers(rules, config),
             error_logs: &|rules| logs.error_loggers(rules, config),
         };
@@ -111,8 +126,14 @@ impl Snapshot {
             config.named_listeners().zip(counters).enumerate()
         {
             let old = old(&name);
-            let tails: Arc<[_]> = tails.iter().filter(|tail| tail.filter.includes(&name)).cloned().collect();
-            let state = ListenerState { index, name: &name, previous_counters: old.map(|old| &old.router.route_counters), is_tailed: !tails.is_empty() };
+            let tails: Arc<[_]> =
+                tails.iter().filter(|tail| tail.filter.includes(&name)).cloned().collect();
+            let state = ListenerState {
+                index,
+                name: &name,
+                previous_counters: old.map(|old| &old.router.route_counters),
+                is_tailed: !tails.is_empty(),
+            };
             let router = Router::new(config, &state, &inputs);
             let uses_local_address = |pool: &Arc<Pool>| {
                 let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
@@ -143,14 +164,16 @@ impl Snapshot {
                     query_values: config.query_values.unwrap_or_default(),
                     needs: router.needs,
                     sites: router.sites.iter().map(|site| site.name.clone()).collect(),
-tails,
+                    tails,
+                    recorder: None,
                     routes: router.contexts.clone(),
                     counters: counters.clone(),
                     http_counters: http_counters.clone(),
                 },
                 router,
                 directory: inputs.config.directory.clone(),
-                tls: pool_context.credentials.terminator(index),
+                tls: pool_context.credentials.terminator(index, embedding.certificates.clone()),
+                hook: embedding.hook.clone(),
                 acme_challenges: acme.http_challenges.clone(),
                 traffic: old.map_or_else(
                     || Arc::new(PerWorker::new(limits.workers)),
@@ -294,7 +317,7 @@ fn next_rates(
 fn set_fast_path(listener: &mut Listener, old: Option<&Arc<Listener>>, fast_path: &Runner) {
     listener.fast_path = fast_path.compile(&ListenerInputs {
         config: &listener.config,
-is_tailed: !listener.context.tails.is_empty(),
+        is_tailed: !listener.context.tails.is_empty(),
         has_rules: !listener.router.has_only_default_pool() || !listener.config.routes.is_empty(),
         pool: &listener.pool,
         rates: listener.rates.as_deref(),

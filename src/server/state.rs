@@ -13,11 +13,18 @@ use std::{
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::runtime::RuntimeMetrics;
 
-use super::{metrics, snapshot::Snapshot, status::{ConfigStatus, Status}, watchdog::Watchdog, events::Reloads, tails::Tails};
+use super::{
+    events::Reloads,
+    metrics,
+    snapshot::Snapshot,
+    status::{ConfigStatus, Status},
+    tails::Tails,
+    watchdog::Watchdog,
+};
 use crate::{
     config::{ListenAddress, Name},
     loader::{LoadedConfig, Token},
-    observe::Counter,
+    observe::{Counter, SpanQueue},
 };
 
 pub struct State {
@@ -34,6 +41,7 @@ pub struct State {
     pub(super) event_loops: OnceLock<Vec<RuntimeMetrics>>,
     pub(super) watchdog: Arc<Watchdog>,
     pub(super) tails: Arc<Tails>,
+    pub(super) spans: Arc<SpanQueue>,
     reloads: Mutex<Reloads>,
     config: Mutex<ConfigStatus>,
     draining: AtomicBool,
@@ -49,8 +57,9 @@ impl State {
             started: SystemTime::now(),
             event_loops: OnceLock::new(),
             watchdog: Arc::new(Watchdog::new(workers.get())),
-tails: Arc::default(),
-reloads: Mutex::default(),
+            tails: Arc::default(),
+            spans: Arc::default(),
+            reloads: Mutex::default(),
             config: Mutex::default(),
             draining: AtomicBool::new(false),
         }
@@ -98,8 +107,8 @@ reloads: Mutex::default(),
         *self.config() =
             ConfigStatus { generation, sha256: loaded.sha256.clone(), error: None, needs_restart };
         if generation > 1 {
- self.reloads().record(generation, None);
- }
+            self.reloads().record(generation, None);
+        }
         tracing::info!(generation, "config applied");
     }
 

@@ -5,7 +5,10 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{State, distribution::Distribution, events::in_largest_unit};
-pub use super::{certificates::{CertificateState, CertificateStatus}, events::{Reload, StateChange, UpstreamError}};
+pub use super::{
+    certificates::{CertificateState, CertificateStatus},
+    events::{Reload, StateChange, UpstreamError},
+};
 use crate::{
     config::{self, HostName, Protocol, UpstreamAddress},
     observe::DropReason,
@@ -169,7 +172,7 @@ impl Status {
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             draining: state.is_draining(),
-reloads,
+            reloads,
             config,
             listeners: snapshot
                 .listeners
@@ -231,7 +234,7 @@ impl ListenerStatus {
                     + counters.responses.errors()
                     + counters.answers.errors()
             }),
-distribution: Distribution::of_listener(listener),
+            distribution: Distribution::of_listener(listener),
             fast_path: listener.fast_path.as_ref().map(|outcome| FastPathStatus {
                 active: outcome.is_ok(),
                 reason: outcome.as_ref().err().map(ToString::to_string),
@@ -248,7 +251,11 @@ impl PoolStatus {
             .iter()
             .map(|(config, reason)| UpstreamStatus::unresolved(config, reason));
         let upstreams = pool.distinct_members().map(UpstreamStatus::of).chain(unresolved);
-        Self { name: pool.name().to_string(), upstreams: upstreams.collect(), distribution: Distribution::of_pool(pool) }
+        Self {
+            name: pool.name().to_string(),
+            upstreams: upstreams.collect(),
+            distribution: Distribution::of_pool(pool),
+        }
     }
 }
 
@@ -263,7 +270,7 @@ impl UpstreamStatus {
             (None, None) => (UpstreamState::Up, None),
         };
         let sample = upstream.clock().sample;
-let recent = upstream.history.recent();
+        let recent = upstream.history.recent();
         Self {
             address: upstream.address.to_string(),
             host: host.as_ref().map(HostName::as_str).map(str::to_owned),
@@ -278,8 +285,8 @@ let recent = upstream.history.recent();
             failures: upstream.counters.sum(|counters| counters.failures.get()),
             stratum: sample.map(|sample| sample.stratum),
             offset_seconds: sample.map(|sample| (sample.offset * 1e6).round() / 1e6),
- last_error: recent.last_error.map(UpstreamError::new),
- changes: recent.changes.into_iter().map(StateChange::new).collect(),
+            last_error: recent.last_error.map(UpstreamError::new),
+            changes: recent.changes.into_iter().map(StateChange::new).collect(),
         }
     }
 
@@ -304,15 +311,16 @@ let recent = upstream.history.recent();
             failures: 0,
             stratum: None,
             offset_seconds: None,
-last_error: None,
-changes: Vec::new(),
+            last_error: None,
+            changes: Vec::new(),
         }
     }
 
     /// Returns the last error, unless `reason` says the same.
     pub(crate) fn distinct_error(&self) -> Option<&UpstreamError> {
         let error = self.last_error.as_ref()?;
-        let is_repeated = self.reason.as_ref().is_some_and(|reason| reason.ends_with(&error.message));
+        let is_repeated =
+            self.reason.as_ref().is_some_and(|reason| reason.ends_with(&error.message));
         if is_repeated { None } else { Some(error) }
     }
 

@@ -3,12 +3,26 @@
 //! Every format but JSON is a template. That includes `format = "combined"`, so the same renderer
 //! writes it and the combined log of an nginx.conf.
 
-use std::{io::Write, sync::{Arc, LazyLock}};
+use std::{
+    io::Write,
+    sync::{Arc, LazyLock},
+};
 
 use jiff::Timestamp;
 
-use super::{Escape, Session, SessionOutcome, render::render_with, time::{self, Zone}, json_log::Audience};
-use crate::{config::{AccessLog, Builtin, Endpoint, FieldName, LogFormat, LogLevel, Template, UnixClient, Variable}, observe::{LogSink, syslog}};
+use super::{
+    Escape, Session, SessionOutcome,
+    json_log::Audience,
+    render::render_with,
+    time::{self, Zone},
+};
+use crate::{
+    config::{
+        AccessLog, Builtin, Endpoint, FieldName, LogFormat, LogLevel, Template, UnixClient,
+        Variable,
+    },
+    observe::{LogSink, syslog},
+};
 
 /// One `access_log` setting, with the open file that it writes to.
 pub struct AccessLogger {
@@ -158,6 +172,7 @@ mod tests {
 
     fn session(protocol: Protocol, client: &str, outcome: SessionOutcome) -> Session {
         let context = Rc::new(ListenerContext {
+            recorder: None,
             listener: "front".to_owned().try_into().unwrap(),
             protocol,
             maps: Arc::default(),
@@ -167,7 +182,7 @@ mod tests {
             routes: [Arc::default()].into(),
             counters: Arc::new(crate::observe::PerWorker::new(std::num::NonZeroUsize::MIN)),
             http_counters: Arc::default(),
- tails: Arc::default(),
+            tails: Arc::default(),
         });
         let addresses = AddressPair {
             client: client.parse().unwrap(),

@@ -13,6 +13,7 @@ use super::{ErrorEntry, ErrorKind, Session};
 use crate::{
     config::{Endpoint, Name},
     observe::FailureReason,
+    wire::trace_context::SpanId,
 };
 
 /// One attempt to use one upstream. Its durations are measured from `began`.
@@ -29,6 +30,8 @@ pub struct Attempt {
     pub response_time: Option<Duration>,
     pub status: Option<StatusCode>,
     pub failure: Option<FailureReason>,
+    /// Set once an upstream has been told the ID of the attempt's span.
+    pub span_id: Option<SpanId>,
     pub sent: u64,
     /// The size of the response head. `received` does not include it.
     pub head_received: u64,
@@ -63,6 +66,7 @@ impl Session {
             response_time: None,
             status: None,
             failure: None,
+            span_id: None,
             sent: 0,
             head_received: 0,
             received: 0,

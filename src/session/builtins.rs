@@ -101,7 +101,7 @@ impl Session {
             | Builtin::TotalRequests => write_display(into, self.http_total(builtin)?),
             Builtin::DnsName => write_display(into, &self.dns_question()?.0),
             Builtin::DnsType => write_display(into, self.dns_question()?.1),
-            Builtin::Scheme => write_bytes(into, if tls.is_some() { "https" } else { "http" }),
+            Builtin::Scheme => write_bytes(into, self.scheme()),
             Builtin::Site => write_bytes(into, self.site_name()?),
             Builtin::TlsVersion
             | Builtin::TlsCipher
@@ -128,6 +128,7 @@ impl Session {
             UnreservedBuiltin::Tls(variable) => {
                 write_bytes(into, self.connection.tls.as_ref()?.variable(variable)?)
             }
+            UnreservedBuiltin::Trace(variable) => write_bytes(into, self.trace_variable(variable)?),
             UnreservedBuiltin::BodyLength => match request?.buffered_length {
                 Some(length) => write_number(into, length.get()),
                 None => write_number(into, request?.head.headers.content_length().ok()??),

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::{Attempt, Request, Session, SessionOutcome, time::Rfc3339Millis};
 use crate::{
-    config::{Endpoint, Name, Protocol, RecordType, Template},
+    config::{Endpoint, Name, Protocol, RecordType, Template, TraceVariable},
     observe::FailureReason,
     wire::http::Header,
 };
@@ -48,6 +48,11 @@ impl Session {
             pool: pool.as_ref().map(Name::as_str),
             upstream: self.last_upstream().map(AsString),
             request_id: self.request_id(),
+            trace_id: self
+                .needs()
+                .traces
+                .then(|| self.trace_variable(TraceVariable::TraceId))
+                .flatten(),
             route: self.route_context().name.as_deref(),
             attempts: Attempts(&attempts),
             extra_fields: ExtraFields(self, extra_fields),
@@ -81,6 +86,8 @@ struct Record<'a> {
     pool: Option<&'a str>,
     upstream: Option<AsString<Endpoint>>,
     request_id: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<String>,
     route: Option<&'a str>,
     attempts: Attempts<'a>,
     #[serde(flatten)]

@@ -8,6 +8,7 @@ mod condition;
 mod error;
 mod error_log;
 mod escape;
+mod explanation;
 mod fields;
 mod json_log;
 mod links;
@@ -22,6 +23,7 @@ mod route;
 mod tail;
 mod time;
 mod tls;
+mod trace;
 mod x509;
 
 use std::{
@@ -44,8 +46,11 @@ pub use error_log::{
     log_counts_of_left_out_lines, log_final_counts_of_left_out_lines,
 };
 pub use escape::Escape;
+pub use explanation::{
+    ExplainedRequest, ExplainedResponse, Explanation, Finding, Outcome, Recorder, Stage, Summary,
+};
 pub use fields::basic_credentials;
-use http::StatusCode;
+use http::{Extensions, StatusCode};
 pub use maps::Maps;
 pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
@@ -54,6 +59,8 @@ pub use route::{RouteContext, RouteCounters, RouteId};
 pub use tail::{StatusFilter, Tail, TailFilter};
 pub use time::local_time_of_day;
 pub use tls::{ClientRules, ClientVerify, HandshakeDetails, TlsInfo};
+use trace::TraceState;
+pub use trace::Tracer;
 
 use crate::{
     config::{Endpoint, Name, Protocol, QueryValues, RecordType, ResponseCode, VariableName},
@@ -100,6 +107,9 @@ struct Details {
     failed_upstream: RefCell<Option<Endpoint>>,
     /// The ID that the client has sent, which takes the place of a generated one.
     request_id: OnceCell<Box<str>>,
+    trace: OnceCell<TraceState>,
+    /// The values that an embedding program's hook has stored.
+    extensions: Extensions,
 }
 
 /// What all sessions of a listener share. A reload creates a new one.
@@ -115,6 +125,8 @@ pub struct ListenerContext {
     /// The context of each route, by [`RouteId`]. There is at least one.
     pub routes: Arc<[Arc<RouteContext>]>,
     pub tails: Arc<[Arc<Tail>]>,
+    /// Set only by `evenkeel explain`.
+    pub recorder: Option<Recorder>,
     pub counters: Arc<PerWorker<ListenerCounters>>,
     /// The counters of every HTTP listener, for variables such as `$open_connections`.
     pub http_counters: Arc<[Arc<PerWorker<ListenerCounters>>]>,
@@ -281,8 +293,8 @@ impl Session {
         self.details().evaluation_error.get_or_init(error);
     }
 
-    /// Ends the session's last attempt, and reports the session to its logs, its route's counters and any tails. A second call does
-    /// nothing.
+    /// Ends the session's last attempt, and reports the session to its logs, its route's counters,
+    /// any tails and the collector of spans. A second call does nothing.
     pub fn report(&mut self) {
         if !std::mem::take(&mut self.route.is_reported) {
             return;
@@ -305,6 +317,13 @@ impl Session {
         for tail in self.listener_context.tails.iter() {
             tail.write(self);
         }
+        if self.needs().traces {
+            self.export_spans();
+        }
+    }
+
+    fn scheme(&self) -> &'static str {
+        if self.connection.tls.is_some() { "https" } else { "http" }
     }
 
     fn site_name(&self) -> Option<&str> {
@@ -313,6 +332,16 @@ impl Session {
 
     fn details(&self) -> &Details {
         self.details.get_or_init(Box::default)
+    }
+
+    pub fn extensions(&self) -> &Extensions {
+        &self.details().extensions
+    }
+
+    pub fn extensions_mut(&mut self) -> &mut Extensions {
+        self.details();
+        #[expect(clippy::expect_used, reason = "the line above has created them")]
+        &mut self.details.get_mut().expect("the details exist").extensions
     }
 
     /// Returns `$request_id`.
@@ -334,7 +363,7 @@ impl Session {
 
 impl Details {
     fn for_subrequest(&self) -> Self {
-        Self { request_id: self.request_id.clone(), ..Self::default() }
+        Self { request_id: self.request_id.clone(), trace: self.trace.clone(), ..Self::default() }
     }
 }
 

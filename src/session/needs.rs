@@ -1,7 +1,9 @@
 //! Decides which facts the sessions of a listener record. A fact that costs something to record is
 //! left out unless a template or a log reads it.
 
-use crate::config::{self, Builtin, FieldSource, KeyPath, LogFormat, Protocol, UsedVariables};
+use crate::config::{
+    self, Builtin, Config, FieldSource, KeyPath, LogFormat, Protocol, UsedVariables, enabled,
+};
 
 #[derive(Clone, Copy, Default)]
 #[allow(clippy::struct_excessive_bools, reason = "each fact is needed or not by itself")]
@@ -16,11 +18,13 @@ pub struct Needs {
     pub local_address: bool,
     /// The request's ID, for the error log. It has that only if it can be found elsewhere too.
     pub request_id: bool,
+    /// Whether any route of the listener is traced.
+    pub traces: bool,
 }
 
 impl Needs {
     /// `used` holds the variables that `listener` reads.
-    pub fn of(listener: &config::Listener, used: &UsedVariables) -> Self {
+    pub fn of(config: &Config, listener: &config::Listener, used: &UsedVariables) -> Self {
         use Builtin::{
             ListenerIp, ListenerPort, Pool, RequestBody, Upstream, UpstreamBodySize,
             UpstreamBytesReceived, UpstreamBytesSent, UpstreamConnectTime, UpstreamHeaderTime,
@@ -29,18 +33,27 @@ impl Needs {
         let reads = |builtins: &[Builtin]| builtins.iter().any(|one| used.builtins.contains(one));
         let blocks = listener.rule_blocks(&KeyPath::default());
         let logs = || blocks.iter().flat_map(|block| block.rules.logs());
- let logs_json = logs().any(|log| log.format == Some(LogFormat::Json));
+        let logs_json = logs().any(|log| log.format == Some(LogFormat::Json));
         // Of the predefined formats, only the combined format of HTTP does not name the upstream.
-        let logs_upstream = logs_json || (listener.protocol != Protocol::Http && logs().any(|log| log.template.is_none()));
+        let logs_upstream = logs_json
+            || (listener.protocol != Protocol::Http && logs().any(|log| log.template.is_none()));
+        let is_off_everywhere = listener.rules.trace.is_some()
+            && blocks.iter().all(|block| enabled(block.rules.trace.as_ref()).is_none());
+        let traces =
+            config.tracing.is_some() && listener.protocol == Protocol::Http && !is_off_everywhere;
         Self {
+            traces,
             attempts: logs_upstream
+                || traces
                 || reads(&[Pool, Upstream, UpstreamStatus])
                 || reads(&[UpstreamConnectTime, UpstreamHeaderTime, UpstreamTime])
                 || reads(&[UpstreamBytesSent, UpstreamBytesReceived, UpstreamBodySize]),
             upstream_headers: used.field_sources.contains(&FieldSource::UpstreamHeader)
                 || used.field_sources.contains(&FieldSource::UpstreamCookie),
             response_headers: used.field_sources.contains(&FieldSource::ResponseHeader),
-            request_id: logs_json || listener.request_id().is_some() || reads(&[Builtin::RequestId]),
+            request_id: logs_json
+                || listener.request_id().is_some()
+                || reads(&[Builtin::RequestId]),
             request_body: reads(&[RequestBody]),
             local_address: reads(&[ListenerIp, ListenerPort]),
         }

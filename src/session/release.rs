@@ -5,10 +5,11 @@
 use std::{collections::HashSet, rc::Rc, sync::Arc};
 
 use super::{ListenerContext, Maps, RouteContext, RouteId, Session};
+use crate::config::HasReferences;
 
 impl Session {
     /// Drops the session's references to the maps, and to the logs of other routes. Call this after
-    /// the last rule has run, because only the access logs can read map variables afterwards.
+    /// the last rule has run, because only the access logs and spans read map variables afterwards.
     ///
     /// The maps that the logs read are evaluated now. A map is kept only if its value can still
     /// change, for example because it reads `$status`.
@@ -23,6 +24,7 @@ impl Session {
         let mut seen = HashSet::new();
         let mut pending: Vec<_> =
             route.access_logs.iter().flat_map(|log| log.config.variables()).collect();
+        pending.extend(route.tracer.iter().flat_map(|tracer| tracer.settings.variables()));
         while let Some(name) = pending.pop() {
             if self.stored_variable(name).is_some() || !seen.insert(name) {
                 continue;

@@ -135,7 +135,7 @@ impl Session {
     }
 
     /// Returns a value that `set`, a named group or an earlier map lookup has stored.
-    pub(super) fn stored_variable(&self, name: &VariableName) -> Option<Rc<MarkedBytes>> {
+    pub fn stored_variable(&self, name: &VariableName) -> Option<Rc<MarkedBytes>> {
         let variables = self.variables.borrow();
         let (_, value) = variables.iter().find(|(other, _)| other == name)?;
         Some(value.clone())

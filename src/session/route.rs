@@ -1,10 +1,13 @@
 //! What a session knows about its route: its name, and where its traffic is reported.
 
-use std::sync::Arc;
 use http::StatusCode;
+use std::sync::Arc;
 
-use super::{AccessLogger, ListenerContext, Session};
-use crate::{config::{KeyPath, Label}, observe::{ErrorLogger, Histogram, PerWorker, StatusCounters}};
+use super::{AccessLogger, ListenerContext, Session, Tracer};
+use crate::{
+    config::{KeyPath, Label},
+    observe::{ErrorLogger, Histogram, PerWorker, StatusCounters},
+};
 
 /// The settings of one route that still matter after its rules have run.
 #[derive(Default)]
@@ -22,6 +25,7 @@ pub struct RouteContext {
     /// If this is empty, errors go to the log of the process.
     pub error_logs: Arc<[ErrorLogger]>,
     pub logs_missing_files: bool,
+    pub tracer: Option<Arc<Tracer>>,
 }
 
 /// One worker's counters for the routes with one label. They survive reloads.

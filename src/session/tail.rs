@@ -1,6 +1,9 @@
 //! Passes finished sessions to a running `evenkeel tail`.
 
-use std::{sync::atomic::{AtomicU64, Ordering::Relaxed}, time::Duration};
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::sync::mpsc;
 

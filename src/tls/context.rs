@@ -20,6 +20,8 @@ pub struct ServerContext {
     pub(super) dynamic_certificates: Option<Arc<DynamicCertificates>>,
     pub(super) client_verifier: Option<Arc<ClientVerifier>>,
     pub(super) rejects_handshakes: bool,
+    /// Whether the embedding program is asked for a certificate.
+    pub(super) is_supplied: bool,
     /// Whether a variable reads the `HandshakeDetails`.
     pub(super) records_details: bool,
 }
@@ -62,6 +64,7 @@ impl ServerContext {
             dynamic_certificates: parts.dynamic_certificates.map(Arc::new),
             client_verifier,
             rejects_handshakes: tls.rejects_handshakes(),
+            is_supplied: tls.supplied,
             records_details: parts.records_details,
         })
     }

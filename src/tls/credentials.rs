@@ -8,7 +8,7 @@ use std::{
 use rustls::pki_types::UnixTime;
 
 use super::{
-    Connector, Terminator,
+    CertificateSupplier, Connector, Terminator,
     certificates::CertificateResolver,
     client_auth::ClientVerifier,
     constraints,
@@ -44,6 +44,8 @@ pub struct Credentials {
     /// The certificates that ACME has to supply.
     pub managed: BTreeMap<CertificateRequest, CertificateSlot>,
     pub acme_issuers: BTreeMap<Name, IssuerCredentials>,
+    /// Set if `[tracing]` has an `https` endpoint.
+    pub collector: Option<Connector>,
 }
 
 /// What the files of one `[acme.NAME]` hold.
@@ -75,11 +77,19 @@ impl Credentials {
                 builder.credentials.acme_issuers.insert(name.clone(), issuer);
             }
         }
+        if let Some(tracing) = config.tracing.as_ref().filter(|tracing| tracing.uses_tls()) {
+            let tls = UpstreamTls { ca: tracing.ca.clone(), ..UpstreamTls::default() };
+            builder.credentials.collector = builder.connector(&KeyPath::of("tracing"), &tls);
+        }
         Ok(Self { expiries: builder.files.finish()?, ..builder.credentials })
     }
 
-    pub fn terminator(&self, listener: usize) -> Option<Terminator> {
-        self.terminators.get(&listener).cloned()
+    pub fn terminator(
+        &self,
+        listener: usize,
+        supplier: Option<CertificateSupplier>,
+    ) -> Option<Terminator> {
+        Some(self.terminators.get(&listener)?.with_supplier(supplier))
     }
 
     pub fn connector(&self, tls: &UpstreamTls) -> Option<Connector> {

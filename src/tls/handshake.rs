@@ -20,7 +20,8 @@ pub(super) struct State {
     pub now: UnixTime,
     pub origin: SessionOrigin,
     pub client_verify: ClientVerify,
-    /// The certificates from paths with variables, which were read for this handshake.
+    /// The certificates from paths with variables, which were read for this handshake, and the one
+    /// that an embedding program has supplied for it.
     pub dynamic_certificates: Vec<Arc<Identity>>,
     /// This is `None` unless a variable reads the details.
     pub details: Option<Box<HandshakeDetails>>,

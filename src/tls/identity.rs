@@ -64,10 +64,9 @@ impl Identity {
         Self::new(pem::certificates(cert)?, &pem::key(key, passphrases)?, None)
     }
 
-    /// Parses a file that has both the chain and its key, which is not encrypted.
-    #[cfg(feature = "acme")]
-    pub fn from_pem(file: &[u8]) -> Result<Self, PemError> {
-        Self::from_files(file, file, &Passphrases::default())
+    /// Parses a chain and its key, which is not encrypted. One file may hold both.
+    pub fn from_pem(chain: &[u8], key: &[u8]) -> Result<Self, PemError> {
+        Self::from_files(chain, key, &Passphrases::default())
     }
 }
 

@@ -33,10 +33,9 @@ pub use credentials::Credentials;
 #[cfg(feature = "acme")]
 pub use credentials::IssuerCredentials;
 pub use dynamic::CertificatePaths;
-#[cfg(feature = "acme")]
 pub use identity::Identity;
 pub use managed::{CertificateRequest, ManagedCertificate};
 #[cfg(feature = "http3")]
 pub use quic::QuicAcceptor;
-pub use server::Terminator;
+pub use server::{CertificateSupplier, Terminator};
 pub use ticket_keys::TicketKeys;

@@ -14,7 +14,7 @@ use quinn_proto::{
 use rustls::{
     AlertDescription, ServerConfig,
     crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
-    pki_types::{DnsName, UnixTime},
+    pki_types::DnsName,
     quic::{self, KeyChange, Secrets, ServerConnection, Space, Version},
     server::ProducesTickets,
 };
@@ -91,15 +91,15 @@ impl QuicAcceptor {
         let name = name.and_then(|name| DnsName::try_from(name).ok());
         let name = name.map(|name| name.as_ref().to_ascii_lowercase());
         let terminator = self.terminator.as_ref();
-        let Some(context) = terminator.and_then(|tls| tls.select(name.as_deref(), self.local))
-        else {
+        let selected = terminator.and_then(|tls| tls.select(name.as_deref(), self.local));
+        let Some((terminator, context)) = terminator.zip(selected) else {
             let reason = match name {
                 Some(name) => format!("no site accepts the server name {name}"),
                 None => "no site accepts a client that sends no server name".to_owned(),
             };
             return Err(alert(AlertDescription::UnrecognisedName, reason));
         };
-        let handshake = Handshake::new(context, UnixTime::now());
+        let handshake = terminator.begin_handshake(context, name.as_deref());
         if let Some(dynamic) = &context.dynamic_certificates {
             // QUIC cannot suspend a handshake, so the worker reads the files itself.
             let paths =

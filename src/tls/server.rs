@@ -15,19 +15,26 @@ use super::{
     context::ServerContext,
     dynamic::CertificatePaths,
     handshake::Handshake,
+    identity::Identity,
     managed::{ACME_TLS_ALPN, CertificateSlot},
     trust,
 };
 use crate::{
     config::{DynamicCert, Pattern, SiteTable},
     net::{channel::Channel, stream::Stream},
-    runtime::BlockingPool,
+    runtime::{BlockingPool, catch_panic_sync},
     session::TlsInfo,
 };
 
 /// Terminates TLS for one listener.
 #[derive(Clone)]
-pub struct Terminator(Arc<Contexts>);
+pub struct Terminator {
+    contexts: Arc<Contexts>,
+    supplier: Option<CertificateSupplier>,
+}
+
+/// The function with which an embedding program chooses a certificate for a server name.
+pub type CertificateSupplier = Arc<dyn Fn(Option<&str>) -> Option<Arc<Identity>> + Send + Sync>;
 
 /// The TLS contexts of one listener. Sites with the same settings share one.
 pub(super) struct Contexts {
@@ -50,7 +57,25 @@ pub struct PendingHandshake<'a> {
 
 impl Terminator {
     pub(super) fn new(contexts: Contexts) -> Self {
-        Self(Arc::new(contexts))
+        Self { contexts: Arc::new(contexts), supplier: None }
+    }
+
+    pub(super) fn with_supplier(&self, supplier: Option<CertificateSupplier>) -> Self {
+        Self { contexts: self.contexts.clone(), supplier }
+    }
+
+    /// Begins a handshake in `context`, with the certificate that is supplied for `server_name`.
+    pub(super) fn begin_handshake(
+        &self,
+        context: &ServerContext,
+        server_name: Option<&str>,
+    ) -> Handshake {
+        let handshake = Handshake::new(context, UnixTime::now());
+        if let Some(supplier) = self.supplier.as_ref().filter(|_| context.is_supplied) {
+            let supplied = catch_panic_sync(|| supplier(server_name)).flatten();
+            handshake.state().dynamic_certificates.extend(supplied);
+        }
+        handshake
     }
 
     /// Returns the context for a handshake on the address `local`, or `None` if the handshake is
@@ -81,7 +106,7 @@ impl Terminator {
             start.io.write_all(&UNRECOGNIZED_NAME_ALERT).await?;
             return Err(io::Error::other(message));
         };
-        let handshake = Handshake::new(context, UnixTime::now());
+        let handshake = self.begin_handshake(context, hello.server_name());
         Ok(Some(PendingHandshake { start, context, handshake }))
     }
 
@@ -94,7 +119,7 @@ impl Terminator {
         tls: Option<&TlsInfo>,
         local: IpAddr,
     ) -> Result<(), ClientRefusal> {
-        if !self.0.verifies_clients {
+        if !self.contexts.verifies_clients {
             return Ok(());
         }
         let Some(verifier) = &self.context_of(site).client_verifier else { return Ok(()) };
@@ -115,20 +140,20 @@ impl Terminator {
 
     fn context_for(&self, server_name: &[u8], local: IpAddr) -> &Arc<ServerContext> {
         let matches = |regex: &Pattern, name: &[u8]| matches!(regex.find(name), Ok(Some(_)));
-        self.context_of(self.0.site_table.find(server_name, local, matches))
+        self.context_of(self.contexts.site_table.find(server_name, local, matches))
     }
 
     fn context_of(&self, site: Option<usize>) -> &Arc<ServerContext> {
-        site.and_then(|index| self.0.by_site.get(index)).unwrap_or(&self.0.fallback)
+        site.and_then(|index| self.contexts.by_site.get(index)).unwrap_or(&self.contexts.fallback)
     }
 
     /// Returns the config that answers a TLS-ALPN-01 challenge, if `hello` asks for one of ours.
     fn acme_challenge(&self, hello: &ClientHello<'_>) -> Option<ServerConfig> {
-        if self.0.managed.is_empty() || !hello.alpn()?.eq([ACME_TLS_ALPN]) {
+        if self.contexts.managed.is_empty() || !hello.alpn()?.eq([ACME_TLS_ALPN]) {
             return None;
         }
         let name = hello.server_name()?;
-        self.0.managed.iter().find_map(|slot| slot.load().as_ref()?.challenge_config(name))
+        self.contexts.managed.iter().find_map(|slot| slot.load().as_ref()?.challenge_config(name))
     }
 }
 

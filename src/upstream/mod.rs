@@ -31,14 +31,13 @@ mod saved;
 mod schedule;
 mod state;
 mod sticky;
+mod url_dialler;
 
 pub use balance::rendezvous::HashKey;
 pub use clock::{ClockConsensus, ClockSample, ClockState};
 pub use counters::UpstreamCounters;
 pub use dialler::Dialler;
-#[cfg(feature = "acme")]
-pub use discovery::OnDemandResolver;
-pub use discovery::{DnsTarget, Resolver};
+pub use discovery::{DnsTarget, OnDemandResolver, Resolver};
 pub use down_signal::DownWatch;
 pub use drain::UpstreamSelector;
 pub use dynamic::BadAddress;
@@ -51,3 +50,4 @@ pub use pool::{Pool, PoolContext, PoolId};
 pub use saved::SavedPool;
 pub use schedule::Schedule;
 pub use state::{DrainSource, Upstream};
+pub use url_dialler::UrlDialler;

@@ -12,7 +12,15 @@ use std::{
 
 use tokio::sync::Notify;
 
-use super::{ClockState, UpstreamCounters, balance::latency::PeakEwma, down_signal::DownSignal, health::{CheckResult, FailureKind, Health, Thresholds}, pool_state::PoolState, saved::SavedHealth, history::{History, NewState}};
+use super::{
+    ClockState, UpstreamCounters,
+    balance::latency::PeakEwma,
+    down_signal::DownSignal,
+    health::{CheckResult, FailureKind, Health, Thresholds},
+    history::{History, NewState},
+    pool_state::PoolState,
+    saved::SavedHealth,
+};
 use crate::{
     config::{Endpoint, Name, Passive},
     observe::{FailureReason, PerWorker, Traffic},
@@ -80,7 +88,7 @@ impl Upstream {
             address,
             counters: PerWorker::new(workers),
             traffic: Arc::new(PerWorker::new(workers)),
-history: History::default(),
+            history: History::default(),
             pool,
             active: AtomicU32::new(0),
             latency: PeakEwma::default(),
@@ -152,11 +160,12 @@ history: History::default(),
         let pool = self.pool.name.load();
         let upstream = &self.address;
         if draining {
- self.history.record_change(NewState::Draining, source.reason());
+            self.history.record_change(NewState::Draining, source.reason());
             tracing::info!(%pool, %upstream, reason = source.reason(), "upstream is draining");
         } else {
             let reason = source.restore_reason();
- self.history.record_change(if self.is_up() { NewState::Up } else { NewState::Down }, reason);
+            self.history
+                .record_change(if self.is_up() { NewState::Up } else { NewState::Down }, reason);
             tracing::info!(%pool, %upstream, reason, "upstream has stopped draining");
         }
     }
@@ -243,8 +252,8 @@ history: History::default(),
     /// that, call [`Pool::report_failure`](super::Pool::report_failure) instead.
     pub fn count_failure(&self, reason: FailureReason, cause: &dyn fmt::Display) {
         self.counters.local().failures.add(1);
-self.history.failures(reason).add(1);
-self.history.record_error(cause);
+        self.history.failures(reason).add(1);
+        self.history.record_error(cause);
         self.report_delay(FAILURE_LATENCY);
     }
 
@@ -265,9 +274,12 @@ self.history.record_error(cause);
     }
 
     pub fn report_check(&self, result: CheckResult, thresholds: Thresholds) {
-        if let CheckResult::Failed(cause) | CheckResult::KissOfDeath(cause) | CheckResult::WrongTime(cause) = &result {
- self.history.record_error(cause);
- }
+        if let CheckResult::Failed(cause)
+        | CheckResult::KissOfDeath(cause)
+        | CheckResult::WrongTime(cause) = &result
+        {
+            self.history.record_error(cause);
+        }
         self.update("its checks pass", |health| health.handle_check(result, thresholds));
     }
 

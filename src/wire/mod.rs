@@ -10,9 +10,11 @@ pub mod http;
 pub mod http3;
 pub mod ip;
 pub mod ntp;
+pub mod otlp;
 pub mod proxy_protocol;
 pub mod scan;
 pub mod ssi;
+pub mod trace_context;
 
 /// The result of parsing the bytes that have arrived so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

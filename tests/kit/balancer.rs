@@ -22,6 +22,7 @@ pub fn evenkeel() -> Command {
     for name in [
         "EVENKEEL_LOG_LEVEL",
         "EVENKEEL_LOG_FORMAT",
+        "EVENKEEL_LOG_OUTPUT",
         "EVENKEEL_ADMIN",
         "EVENKEEL_TOKEN_FILE",
         "NOTIFY_SOCKET",

@@ -30,7 +30,7 @@ use super::{
     user,
 };
 use crate::{
-    config::PortPolicy,
+    config::UsedBy,
     loader::{ConfigInput, ConfigSource},
     nginx::{CONFIGURE_ARGUMENTS, FEATURE_ARGUMENTS, ProcessSettings, VERSION},
     observe::override_level,
@@ -118,7 +118,7 @@ fn test(flags: &Flags) -> Result<ExitCode, Error> {
 
 fn validate(input: &ConfigInput) -> Result<ConfigSource, Error> {
     let source = input.read()?;
-    let config = source.load(PortPolicy::Fixed).outcome?.config;
+    let config = source.load(UsedBy::Binary).outcome?.config;
     user::check(&source, &config)?;
     Ok(source)
 }
@@ -138,7 +138,7 @@ fn dump(source: &ConfigSource) -> io::Result<()> {
 /// Implements `-s`. The config is read to find the pid file.
 fn send(flags: &Flags, name: flags::SignalName) -> Result<ExitCode, Error> {
     let source = flags.input(templates::stream_files()).read()?;
-    source.parse(PortPolicy::Fixed)?;
+    source.parse(UsedBy::Binary)?;
     PidFile::signal(&settings(&source), name.signal())?;
     Ok(ExitCode::SUCCESS)
 }
@@ -153,7 +153,7 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     }
     let input = flags.input(templates::stream_files());
     let source = input.read()?;
-    let config = source.parse(PortPolicy::Fixed)?;
+    let config = source.parse(UsedBy::Binary)?;
     let settings = settings(&source);
     if settings.is_daemon && !daemon::is_daemon() && !origin.is_upgrade() {
         return Ok(daemon::start(&config)?);

@@ -41,7 +41,8 @@ pub use headers::{
 pub use links::{Referer, SecureLink};
 pub use media::{Charset, Coding, Compression, MediaType};
 pub use mirror::Mirror;
-pub(super) use references::{HasReferences, Reference};
+pub use references::HasReferences;
+pub(super) use references::Reference;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use step::{AfterStep, Step};
@@ -49,7 +50,7 @@ pub use step::{AfterStep, Step};
 use super::{
     AccessLog, Bounded, ErrorLog, FixedAnswer, Label, LimitRef, ListenerName, Name, Networks,
     Protocol::{self, Dns, Http, Ntp, Tcp, Udp},
-    Retry, Size, Template, UpgradeName,
+    Retry, Size, Template, Trace, UpgradeName,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand, templated},
     units::{ConfigDuration, NonZeroDuration},
 };
@@ -185,6 +186,11 @@ rules! {
         ///
         /// Default: none.
         [Tcp, Udp, Http, Dns, Ntp] label: Label,
+        /// Which requests are [traced](tracing.md), and how. It takes `true`, `false` or a
+        /// [table](#trace).
+        ///
+        /// Default: `true` if the config has `[tracing]`.
+        [Http] trace: OrFalse<Arc<Shorthand<Trace>>>,
         /// Only clients in these networks are served.
         ///
         /// Default: everyone. Protocols: tcp, udp, http.

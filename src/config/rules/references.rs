@@ -14,7 +14,7 @@ use super::{
 };
 use crate::config::{
     AccessLog, Bounded, ErrorLog, FixedAnswer, HostPattern, Label, LimitRef, ListenerName, Map,
-    Name, Networks, Pattern, Retry, Size, Template, UpgradeName, VariableName,
+    Name, Networks, Pattern, Retry, Size, Template, Trace, UpgradeName, Variable, VariableName,
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand},
     networks::Network,
     units::{ConfigDuration, NonZeroDuration},
@@ -44,6 +44,20 @@ pub trait HasReferences {
         let mut found = Vec::new();
         self.collect_references(&mut found);
         found
+    }
+
+    /// Returns the custom variables that the value's templates read.
+    fn variables(&self) -> Vec<&VariableName> {
+        let mut names = Vec::new();
+        for reference in self.references() {
+            let Reference::Template(template) = reference else { continue };
+            for variable in template.variables() {
+                if let Variable::Custom(name) = variable {
+                    names.push(name);
+                }
+            }
+        }
+        names
     }
 }
 
@@ -105,6 +119,7 @@ references! {
     impl for Redirect => to;
     impl for Respond => body;
     impl for Share => value;
+    impl for Trace => r#if, span_name, attributes;
     impl for UpstreamUpgrade => to, r#if;
 
     impl[const MIN: u32, const MAX: u32] for Bounded<MIN, MAX>;

@@ -96,6 +96,16 @@ pub enum UnreservedBuiltin {
     EarlyData,
     SliceRange,
     Tls(TlsVariable),
+    Trace(TraceVariable),
+}
+
+/// The variables of a traced request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TraceVariable {
+    TraceId,
+    SpanId,
+    ParentSpanId,
+    ParentSampled,
 }
 
 impl UnreservedBuiltin {
@@ -105,6 +115,10 @@ impl UnreservedBuiltin {
             "cache_status" => Some(Self::CacheStatus),
             "early_data" => Some(Self::EarlyData),
             "slice_range" => Some(Self::SliceRange),
+            "trace_id" => Some(Self::Trace(TraceVariable::TraceId)),
+            "span_id" => Some(Self::Trace(TraceVariable::SpanId)),
+            "parent_span_id" => Some(Self::Trace(TraceVariable::ParentSpanId)),
+            "parent_sampled" => Some(Self::Trace(TraceVariable::ParentSampled)),
             _ => TlsVariable::named(name).map(Self::Tls),
         }
     }

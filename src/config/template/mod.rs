@@ -6,7 +6,7 @@ mod builtin;
 
 use std::{fmt, sync::Arc};
 
-pub use builtin::{Builtin, FieldSource, TlsVariable, UnreservedBuiltin};
+pub use builtin::{Builtin, FieldSource, TlsVariable, TraceVariable, UnreservedBuiltin};
 use http::HeaderName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{AlpnName, CipherSuite, NamedGroup, TlsVersion};
 use crate::config::{
-    AcmeCertificate, Bounded, ConfigDuration, FilePath, KeyPath, Listener, Protocol, Shorthand,
-    Site, Size, Template, forms::is_default,
+    AcmeCertificate, Bounded, Config, ConfigDuration, FilePath, KeyPath, Listener, Protocol,
+    Shorthand, Site, Size, Template, forms::is_default,
 };
 
 /// `[listener.tls]`: TLS termination. A site's `tls` has the same keys.
@@ -15,7 +15,7 @@ use crate::config::{
 pub struct ListenerTls {
     /// A PEM file with the server certificate, followed by its issuers.
     ///
-    /// Required: unless there are `certificates`, `dynamic_certificates` or `acme`.
+    /// Required: unless there are `certificates`, `dynamic_certificates`, `acme` or `supplied`.
     pub cert: Option<FilePath>,
     /// A PEM file with the certificate's private key.
     ///
@@ -42,6 +42,11 @@ pub struct ListenerTls {
     ///
     /// Default: none.
     pub acme: Option<Shorthand<AcmeCertificate>>,
+    /// Whether a program that embeds the library [supplies certificates](embedding.md#certificates).
+    ///
+    /// Default: `false`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub supplied: bool,
     /// A file with the passphrase of encrypted keys. If it has several lines, each is tried.
     ///
     /// Default: none.
@@ -155,6 +160,17 @@ pub struct TlsBlock<'a> {
     pub settings: ListenerTls,
 }
 
+impl Config {
+    /// Returns the position of a `tls.supplied` that is set, if there is one.
+    pub fn supplied_certificate_key(&self) -> Option<KeyPath> {
+        let listeners = self.listeners.iter().enumerate();
+        let mut blocks = listeners.flat_map(|(index, listener)| {
+            listener.tls_blocks(&KeyPath::of("listener").index(index))
+        });
+        blocks.find(|block| block.settings.supplied).map(|block| block.path.key("supplied"))
+    }
+}
+
 impl Listener {
     /// Returns the TLS settings of each site, and then those for what matches no site. `path` is the
     /// listener's position in the config.
@@ -173,6 +189,7 @@ impl Listener {
         }
         let mut settings = outer.clone();
         let has_own_certificate = outer.has_certificate_files()
+            || outer.supplied
             || outer.acme.as_ref().is_some_and(|acme| !acme.hosts.is_empty());
         if !has_own_certificate && !self.sites.is_empty() {
             // The listener's rules for clients still apply to a request whose host has no site.
@@ -217,7 +234,7 @@ impl ListenerTls {
     }
 
     pub fn has_certificate(&self) -> bool {
-        self.has_certificate_files() || self.acme.is_some()
+        self.has_certificate_files() || self.acme.is_some() || self.supplied
     }
 
     fn has_certificate_files(&self) -> bool {
@@ -257,6 +274,7 @@ impl ListenerTls {
             certificates: certificates.certificates.clone(),
             dynamic_certificates: certificates.dynamic_certificates.clone(),
             acme: certificates.acme.clone(),
+            supplied: certificates.supplied,
             passphrase_file: self.passphrase_file.clone().or(outer.passphrase_file.clone()),
             reject_handshake: self.reject_handshake.or(certificates.reject_handshake),
             client_ca: authorities.client_ca.clone(),

@@ -49,6 +49,11 @@ impl<'t> Document<'t> {
         self.nodes_along(&path.0).last().map(Spanned::span).filter(|span| *span != ROOT_SPAN)
     }
 
+    /// Returns the value at `path`, if it exists.
+    pub fn get<'a>(&'a self, path: &KeyPath) -> Option<&'a SpannedValue<'t>> {
+        self.nodes_along(&path.0).nth(path.0.len())
+    }
+
     /// Finds a problem in the source. Returns `None` if it is a follow-on error.
     pub fn locate(&self, Problem { path, message }: Problem) -> Option<SpannedMessage> {
         let span = self.span(&path);
@@ -100,7 +105,7 @@ impl<'t> Document<'t> {
     /// Yields the root, and then each value along `segments` for as far as they exist.
     fn nodes_along<'a>(
         &'a self,
-        segments: &'a [PathSegment],
+        segments: &[PathSegment],
     ) -> impl Iterator<Item = &'a SpannedValue<'t>> {
         let mut segments = segments.iter();
         std::iter::successors(Some(&self.root), move |node| {

@@ -4,7 +4,18 @@
 use serde::{Serialize, Serializer};
 use toml::Value;
 
-use crate::config::{AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth, BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet, Compression, ConfigDuration, Cors, DomainName, DropOddHeaders, ErrorLog, Expires, Files, FixedAnswer, HashOn, HeaderMatch, HostPattern, Http3, InternalTarget, KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror, NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern, Percent, Php, Rate, RealIpSource, RecordType, Redirect, Referer, Respond, ResponseCode, RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Syslog, Template, Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath, http::HostHeader, root::Version, variable::VariableDefinition, RequestId};
+use crate::config::{
+    AccessLog, AcmeCertificate, AllowedOrigin, AlpnName, AnswerCache, AuthRequest, BasicAuth,
+    BodyType, BufferBody, BufferResponse, Caching, CasedHeaderName, Charset, ClientSubnet,
+    CollectorHeader, CollectorUrl, Compression, ConfigDuration, Cors, DomainName, DropOddHeaders,
+    ErrorLog, Expires, Files, FixedAnswer, HashOn, HeaderMatch, HostPattern, Http3, InternalTarget,
+    KeepAlive, LimitRate, LimitRef, Listen, ListenAddress, Listing, MediaType, MethodName, Mirror,
+    NameServer, Network, NonZeroDuration, OneOrMany, OrFalse, OrderedMap, PageStatus, Pattern,
+    Percent, Php, Rate, RealIpSource, RecordType, Redirect, Referer, RequestId, Respond,
+    ResponseCode, RoutePath, Shorthand, Size, Ssi, Status, StatusRange, Syslog, Template, Trace,
+    Ttl, UpstreamAddress, forms::FromShorthand, health::RequestPath, http::HostHeader,
+    root::Version, variable::VariableDefinition,
+};
 
 /// Implements `Serialize` for each type, as the value that its closure returns.
 macro_rules! written_as {
@@ -53,6 +64,8 @@ written_as! {
         FixedAnswer::Code(code) => name_or_number(code.to_string(), "RCODE", code.0.into()),
         FixedAnswer::Address(address) => address.to_string().into(),
     };
+    CollectorUrl: |url| url.0.to_string();
+    CollectorHeader: |value| String::from_utf8_lossy(value.0.as_bytes());
     Percent: |percent| match percent.0 % 100 {
         0 => Value::from(percent.0 / 100),
         _ => Value::from(f64::from(percent.0) / 100.0),
@@ -154,6 +167,7 @@ macro_rules! shorthands {
 }
 
 shorthands! {
+    Trace: |_| true;
     AccessLog: |log| log.format?;
     AcmeCertificate: |acme| acme.hosts.first().map_or(true.into(), |host| Value::from(&*host.0));
     AnswerCache: |_| true;

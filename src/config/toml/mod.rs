@@ -8,6 +8,7 @@ mod decode;
 mod document;
 mod encode;
 mod env;
+mod lines;
 mod print;
 mod suggest;
 mod table;
@@ -16,23 +17,24 @@ mod tests;
 
 use self::{decode::decode, document::Document};
 use super::{
-    Admin, Config, PortPolicy, Problem, Report,
+    Admin, Config, Problem, Report, UsedBy,
     report::{MAX_DIAGNOSTICS, SpannedMessage},
 };
 pub use env::Environment;
+pub use lines::lines_of;
 pub use print::print;
-pub use table::from_table;
+pub use table::{from_table, from_value};
 
 /// Parses and validates a config. `file` is only used in messages.
 pub fn parse(
     file: &str,
     text: &str,
-    ports: PortPolicy,
+    used_by: UsedBy,
     environment: Environment<'_>,
 ) -> Result<Config, Report> {
     let document = Document::parse(text).map_err(|error| Report::new(file, text, vec![error]))?;
     let max_passes = (DECODING_BUDGET / text.len().max(1)).clamp(1, MAX_PASSES);
-    decode_and_validate(document, max_passes, ports, environment, |messages| {
+    decode_and_validate(document, max_passes, used_by, environment, |messages| {
         Report::new(file, text, messages)
     })
 }
@@ -41,7 +43,7 @@ pub fn parse(
 fn decode_and_validate(
     mut document: Document<'_>,
     max_passes: usize,
-    ports: PortPolicy,
+    used_by: UsedBy,
     environment: Environment<'_>,
     report: impl FnOnce(Vec<SpannedMessage>) -> Report,
 ) -> Result<Config, Report> {
@@ -50,7 +52,7 @@ fn decode_and_validate(
         match decode::<Config>(document.root(), environment) {
             Ok(mut config) => {
                 config.expand_defaults();
-                messages.extend(validate(&config, &document, ports, environment));
+                messages.extend(validate(&config, &document, used_by, environment));
                 if messages.is_empty() {
                     return Ok(config);
                 }
@@ -95,10 +97,10 @@ pub fn report(file: &str, text: &str, problems: Vec<Problem>) -> Report {
 fn validate(
     config: &Config,
     document: &Document<'_>,
-    ports: PortPolicy,
+    used_by: UsedBy,
     environment: Environment<'_>,
 ) -> Vec<SpannedMessage> {
-    let problems = config.problems(ports).into_iter();
+    let problems = config.problems(used_by).into_iter();
     let mut messages: Vec<_> = problems.filter_map(|problem| document.locate(problem)).collect();
     for pool in &document.orphaned_pool_names {
         if let Ok(name) = decode(pool.get_ref(), environment)

@@ -3,26 +3,33 @@
 //! The decoder tells values apart by their spans. Here each gets a number as its span, which is an
 //! index into a list of their paths.
 
+use serde::de::DeserializeOwned;
 use toml::{
     Spanned, Table, Value,
     de::{DeTable, DeValue},
 };
 
-use super::{MAX_PASSES, decode_and_validate, document::Document, env};
-use crate::config::{Config, KeyPath, PortPolicy, Report, report::SpannedMessage};
+use super::{MAX_PASSES, decode::decode, decode_and_validate, document::Document, env};
+use crate::config::{Config, KeyPath, Problem, Report, UsedBy, report::SpannedMessage};
 
 /// Decodes and validates `table`. Its strings are taken literally, and `name` is only used in
 /// messages.
-pub fn from_table(name: &str, table: Table, ports: PortPolicy) -> Result<Config, Report> {
+pub fn from_table(name: &str, table: Table, used_by: UsedBy) -> Result<Config, Report> {
     let mut paths = Paths::default();
     let document = Document::new("", paths.table(table, &KeyPath::default()));
-    decode_and_validate(document, MAX_PASSES, ports, &|_| None, |messages| {
+    decode_and_validate(document, MAX_PASSES, used_by, &|_| None, |messages| {
         let problems = messages.into_iter().map(|SpannedMessage { span, message }| {
             let path = span.and_then(|span| paths.0.get(span.start));
             path.cloned().unwrap_or_default().problem(message)
         });
         Report::from_key_paths(name, problems.collect())
     })
+}
+
+/// Decodes one value. The path of a problem starts at that value.
+pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, Problem> {
+    let value = Paths::default().value(value, KeyPath::default());
+    decode(value.get_ref(), &|_| None).map_err(|error| error.problem)
 }
 
 /// The path of each key and value, by its number.

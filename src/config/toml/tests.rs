@@ -6,7 +6,7 @@ use super::*;
 use crate::config::{Check, Protocol, Style};
 
 fn read(text: &str) -> Result<Config, Report> {
-    parse("lb.toml", text, PortPolicy::Fixed, &|name| (name == "SECRET").then(|| "hunter2".into()))
+    parse("lb.toml", text, UsedBy::Binary, &|name| (name == "SECRET").then(|| "hunter2".into()))
 }
 
 /// Returns the lines of the report for `text`, without the file name.
@@ -277,7 +277,7 @@ proptest! {
         let mut text = LISTENER.to_owned();
         text.replace_range(at..(at + cut).min(text.len()), &inserted);
         match read(&text) {
-            Ok(config) => prop_assert_eq!(config.problems(PortPolicy::Fixed), []),
+            Ok(config) => prop_assert_eq!(config.problems(UsedBy::Binary), []),
             Err(report) => prop_assert!(report.render(Style::Plain).starts_with("error: ")),
         }
     }

@@ -42,7 +42,7 @@ impl<'a> Validator<'a> {
         }
     }
 
-    /// Rejects port 0. See [`PortPolicy`](super::PortPolicy).
+    /// Rejects port 0. See [`UsedBy`](super::UsedBy).
     pub(super) fn fixed_ports(&mut self) {
         const MESSAGE: &str = "expected a port from 1 to 65535";
         let config = self.config;

@@ -19,6 +19,7 @@ mod routes;
 mod rules;
 mod steps;
 mod tls;
+mod tracing;
 mod transparent;
 mod variables;
 
@@ -33,7 +34,7 @@ use super::{
 impl Config {
     /// Returns everything that is wrong with this config. It may be served only if the list is
     /// empty.
-    pub fn problems(&self, ports: PortPolicy) -> Vec<Problem> {
+    pub fn problems(&self, used_by: UsedBy) -> Vec<Problem> {
         let mut validator = Validator {
             config: self,
             defined_variables: self.defined_variables(),
@@ -47,8 +48,15 @@ impl Config {
         validator.limits();
         validator.cache_zones();
         validator.acme_issuers();
-        if ports == PortPolicy::Fixed {
+        validator.tracing();
+        if used_by == UsedBy::Binary {
             validator.fixed_ports();
+            if let Some(key) = self.supplied_certificate_key() {
+                validator.reject(
+                    key,
+                    "`supplied` is only for a program that embeds the library; set `cert`",
+                );
+            }
         }
         if self.admin.as_ref().is_some_and(|admin| admin.addresses().is_empty()) {
             validator.reject(
@@ -77,13 +85,12 @@ impl Config {
     }
 }
 
-/// Whether a listener may ask for port 0, which has the kernel pick a free port.
+/// What serves a config. Some settings are only for a program that embeds the library.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum PortPolicy {
-    /// Port 0 is refused. The binary uses this, since its clients could not learn the port.
-    Fixed,
-    /// Port 0 is accepted. A program that embeds the library can ask which port it got.
-    MayBeZero,
+pub enum UsedBy {
+    /// Port 0 is refused, since clients could not learn the port. So is `tls.supplied`.
+    Binary,
+    Library,
 }
 
 /// Collects the problems of one config. Each method checks the part that it is named for, and its

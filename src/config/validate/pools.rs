@@ -130,7 +130,9 @@ impl<'a> Validator<'a> {
 
     /// Checks a pool with `upstreams`.
     fn static_pool(&mut self, path: &KeyPath, pool: &Pool, transports: &[Transport]) {
-        self.upstreams(&path.key("upstreams"), &pool.upstreams, transports);
+        if !(pool.may_be_empty && pool.upstreams.is_empty()) {
+            self.upstreams(&path.key("upstreams"), &pool.upstreams, transports);
+        }
         if pool.allow.is_some() {
             self.reject(
                 path.key("allow"),

@@ -8,7 +8,13 @@ use std::collections::HashSet;
 use http::header::{HOST, TE};
 
 use super::{Validator, pools::has_http_only_keys};
-use crate::config::{BlockKind, Files, HeaderRules, KeyPath, Listener, Name, Protocol, Redirect, Respond, Route, RuleBlock, Rules, enabled, rules::{Group, HeaderMatch}, LogFormat, access_log::JSON_FIELDS};
+use crate::config::{
+    BlockKind, Files, HeaderRules, KeyPath, Listener, LogFormat, Name, Protocol, Redirect, Respond,
+    Route, RuleBlock, Rules,
+    access_log::JSON_FIELDS,
+    enabled,
+    rules::{Group, HeaderMatch},
+};
 
 impl Validator<'_> {
     /// Checks every block of a listener.
@@ -187,11 +193,15 @@ impl Validator<'_> {
             self.reject(path.key("access_log"), "an access log's `escape` needs `template`");
         }
         if rules.logs().any(|log| !log.fields.is_empty() && log.format != Some(LogFormat::Json)) {
-            self.reject(path.key("access_log"), "an access log's `fields` needs `format = \"json\"`");
+            self.reject(
+                path.key("access_log"),
+                "an access log's `fields` needs `format = \"json\"`",
+            );
         }
         for (name, _) in rules.logs().flat_map(|log| log.fields.iter()) {
             if JSON_FIELDS.contains(&name.as_str()) {
-                let message = format!("the JSON format has a field `{name}` already; choose another name");
+                let message =
+                    format!("the JSON format has a field `{name}` already; choose another name");
                 self.reject(path.key("access_log").key("fields").key(name), message);
             }
         }

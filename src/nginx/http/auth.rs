@@ -59,8 +59,8 @@ impl Translator {
             } else {
                 rules.to_lists()
             };
-            set!(settings.allow = Some(allow), scope.span_of("allow"));
-            set!(settings.deny = Some(deny), scope.span_of("deny"));
+            set!(settings.allow = Some(allow), scope.span_of(ALLOW_OR_DENY));
+            set!(settings.deny = Some(deny), scope.span_of(ALLOW_OR_DENY));
         }
         set!(
             settings.basic_auth = Some(OrFalse(basic_auth.map(Shorthand))),

@@ -10,7 +10,7 @@ use crate::{
     config::{Mirror, OneOrMany, OrFalse, Respond, Rules, Shorthand, Size},
     nginx::{
         listen::Port,
-        origin::{Located, set},
+        origin::{Located, Origin, set},
         scope::{Scope, Subsystem},
         syntax::Directive,
         template::{TemplateContext, escape_dollars},
@@ -110,6 +110,8 @@ impl Translator {
             scope.span_of("log_not_found")
         );
         self.error_log_setting(scope, &mut inheritable);
+        self.trace_setting(context, &mut inheritable);
+        record_entries(scope, &mut inheritable.origin);
         BlockSettings { action, inheritable }
     }
 
@@ -137,6 +139,25 @@ impl Translator {
         );
         let timeout = self.timeout(scope, "client_body_timeout", 60);
         set!(settings.body_timeout = Some(timeout), scope.span_of("client_body_timeout"));
+    }
+}
+
+/// Records the directive of each header and CGI parameter that is set in a block.
+fn record_entries(scope: &Scope<'_>, origin: &mut Origin) {
+    let pass = effective_pass(scope).map(|pass| pass.name.as_str());
+    let for_upstream = match pass.and_then(|pass| pass.strip_suffix("_pass")) {
+        Some(module @ ("proxy" | "grpc")) => {
+            Some(("request_headers", format!("{module}_set_header")))
+        }
+        Some(module) => Some(("cgi", format!("{module}_param"))),
+        None => None,
+    };
+    for (key, name) in
+        for_upstream.into_iter().chain([("response_headers", "add_header".to_owned())])
+    {
+        for directive in scope.all(&name) {
+            origin.add_entry(key, directive.arg(0), directive.span);
+        }
     }
 }
 

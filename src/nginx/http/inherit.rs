@@ -135,6 +135,7 @@ impl<T: Table<Child>, Child: Table> ConfigNode<T, Child> {
         }
         table.value.fill(rules.value, tables);
         table.origin.merge(rules.origin);
+        table.origin.merge_explained(inheritable.origin);
         table
     }
 }

@@ -46,6 +46,7 @@ impl Translator {
         let BlockSettings { action: mut rules, inheritable } = block;
         self.label_setting(scope, &mut rules);
         if !steps.is_empty() {
+            let steps = rules.origin.nest_steps(steps);
             set!(rules.steps = Some(steps), scope.span());
         }
         ConfigNode { table, rules, inheritable, children: self.nested_routes(scope, port) }

@@ -22,6 +22,7 @@ mod http3;
 mod inherit;
 mod listener;
 mod location;
+mod otel;
 mod proxy_pass;
 mod proxy_rewrites;
 mod proxy_settings;

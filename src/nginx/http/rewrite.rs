@@ -9,11 +9,12 @@ use super::{
 };
 use crate::{
     config::{
-        AfterStep, BodyEscape, BodyType, Builtin, Condition, FileKind, Predicate, Redirect,
-        Respond, Rules, Shorthand, Status, Step, Template,
+        AfterStep, BodyEscape, BodyType, Builtin, Condition, FileKind, KeyPath, Predicate,
+        Redirect, Respond, Rules, Shorthand, Status, Step, Template,
     },
     nginx::{
         listen::Port,
+        origin::{Located, Origin, set},
         regex::Case,
         scope::{Scope, Subsystem},
         syntax::Directive,
@@ -37,9 +38,10 @@ impl Translator {
         scope: &Scope<'_>,
         port: &Port<'_>,
         block: &BlockSettings,
-    ) -> Vec<Step> {
+    ) -> Vec<Located<Step>> {
         let context = TemplateContext::new(Subsystem::Http, scope);
-        let mut steps = Vec::from_iter(self.block_variables_step(context));
+        let variables = self.block_variables_step(context);
+        let mut steps = Vec::from_iter(variables.map(|step| Located::at(scope.span(), step)));
         for limit_except in scope.own("limit_except") {
             steps.push(self.limit_except(&Scope::new(limit_except, Some(scope)), port, block));
         }
@@ -55,8 +57,8 @@ impl Translator {
                 // Only the settings of the last true `if` apply, so one that changes nothing still
                 // undoes an earlier one.
                 let overrides = self.nested_overrides(&inner, port, block);
-                has_earlier_overrides |= overrides != Rules::default();
-                apply = has_earlier_overrides.then(|| Box::new(overrides));
+                has_earlier_overrides |= overrides.value != Rules::default();
+                apply = has_earlier_overrides.then_some(overrides);
             }
             steps.push(self.if_step(&inner, apply, context));
         }
@@ -68,24 +70,33 @@ impl Translator {
     fn if_step(
         &self,
         inner: &Scope<'_>,
-        apply: Option<Box<Rules>>,
+        apply: Option<Located<Rules>>,
         context: TemplateContext<'_>,
-    ) -> Step {
+    ) -> Located<Step> {
         let inner_context = TemplateContext::new(Subsystem::Http, inner);
         let children = inner.block.children().iter();
         let mut body: Vec<_> =
             children.filter_map(|child| self.simple_step(child, inner_context)).collect();
         // A single step is merged into the `if`, unless its regex would then become a condition for
         // `apply` too.
-        let step = match &body[..] {
-            [only] if apply.is_none() || only.regex.is_none() => body.remove(0),
-            _ => Step { steps: body, ..Step::default() },
+        let mut step = match &body[..] {
+            [only] if apply.is_none() || only.value.regex.is_none() => body.remove(0),
+            _ => {
+                let mut step = Located::<Step>::new(inner.span());
+                step.value.steps = step.origin.nest_steps(body);
+                step
+            }
         };
+        step.value.apply =
+            apply.map(|rules| Box::new(step.origin.nest(KeyPath::of("apply"), rules)));
         match self.if_condition(inner.block, context) {
-            Some(IfCondition::Holds(condition)) => Step { r#if: Some(condition), apply, ..step },
-            Some(IfCondition::Fails(condition)) => Step { unless: Some(condition), apply, ..step },
-            None => step,
+            Some(IfCondition::Holds(condition)) => set!(step.r#if = Some(condition), inner.span()),
+            Some(IfCondition::Fails(condition)) => {
+                set!(step.unless = Some(condition), inner.span())
+            }
+            None => step.value.apply = None,
         }
+        step
     }
 
     /// Returns the action and the settings of an `if` or a `limit_except`, as far as they differ
@@ -95,7 +106,7 @@ impl Translator {
         inner: &Scope<'_>,
         port: &Port<'_>,
         location: &BlockSettings,
-    ) -> Rules {
+    ) -> Located<Rules> {
         // `limit_except` skips the location's `return`, so it needs an action even if the location
         // has none.
         let may_have_action = !location.action.is_empty() || inner.block.name == "limit_except";
@@ -106,35 +117,50 @@ impl Translator {
         if nested.action.value != location.action.value {
             rules.extend(&nested.action);
         }
-        rules.value
+        rules.origin.set_block(inner.span());
+        rules.origin.merge_explained(nested.inheritable.origin);
+        rules
     }
 
     /// Translates `limit_except`. For a method that it does not list, its settings apply and all
     /// later steps are skipped.
-    fn limit_except(&self, inner: &Scope<'_>, port: &Port<'_>, location: &BlockSettings) -> Step {
+    fn limit_except(
+        &self,
+        inner: &Scope<'_>,
+        port: &Port<'_>,
+        location: &BlockSettings,
+    ) -> Located<Step> {
         let mut methods: Vec<_> =
             inner.block.args.iter().map(|method| method.to_ascii_uppercase()).collect();
         if methods.iter().any(|method| method == "GET") {
             methods.push("HEAD".to_owned());
         }
         let methods = methods.iter().map(|method| Template::literal(method)).collect();
-        Step {
+        let mut origin = Origin::from(inner.span());
+        let apply = origin.nest(KeyPath::of("apply"), self.nested_overrides(inner, port, location));
+        let step = Step {
             unless: Some(Condition::Value(Builtin::RouteMethod.into(), Predicate::Equals(methods))),
-            apply: Some(Box::new(self.nested_overrides(inner, port, location))),
+            apply: Some(Box::new(apply)),
             then: AfterStep::Serve,
             ..Step::default()
-        }
+        };
+        Located { value: step, origin }
     }
 
     /// Translates `set`, `break`, `rewrite` or `return`. Returns `None` for any other directive.
-    fn simple_step(&self, directive: &Directive, context: TemplateContext<'_>) -> Option<Step> {
-        match directive.name.as_str() {
-            "set" => Some(self.set_step(directive, context)),
-            "break" => Some(Step { then: AfterStep::Serve, ..Step::default() }),
-            "rewrite" => Some(self.rewrite_step(directive, context)),
-            "return" => self.return_step(directive, context),
-            _ => None,
-        }
+    fn simple_step(
+        &self,
+        directive: &Directive,
+        context: TemplateContext<'_>,
+    ) -> Option<Located<Step>> {
+        let step = match directive.name.as_str() {
+            "set" => self.set_step(directive, context),
+            "break" => Step { then: AfterStep::Serve, ..Step::default() },
+            "rewrite" => self.rewrite_step(directive, context),
+            "return" => self.return_step(directive, context)?,
+            _ => return None,
+        };
+        Some(Located::at(directive.span, step))
     }
 
     /// Translates `rewrite regex replacement [flag]`.

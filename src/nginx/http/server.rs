@@ -32,6 +32,7 @@ impl Translator {
         self.define_maps(context);
         self.define_limit_zones(context);
         self.define_acme_issuers(&scope);
+        self.define_otel_exporter(&scope);
         let servers = scope.servers();
         let longest_connect_timeout = longest_connect_timeout(block);
         for port in self.ports(Subsystem::Http, &servers) {
@@ -61,6 +62,10 @@ impl Translator {
             // An error that has no request yet goes to the log of the default server.
             let mut inheritable = Located::default();
             self.error_log_setting(port.default_server(), &mut inheritable);
+            self.trace_setting(
+                TemplateContext::new(Subsystem::Http, port.default_server()),
+                &mut inheritable,
+            );
             let listener =
                 ConfigNode { table, rules: port_rules(&port), inheritable, children: sites };
             listener.add_to(&mut self.output.borrow_mut());

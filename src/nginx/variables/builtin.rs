@@ -31,7 +31,9 @@ pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
         {
             Some(Mutability::Changeable)
         }
-        _ if is_listed && name.starts_with("ssl_") => Some(Mutability::Changeable),
+        _ if is_listed && (name.starts_with("ssl_") || name.starts_with("otel_")) => {
+            Some(Mutability::Changeable)
+        }
         _ if is_listed => Some(Mutability::ReadOnly),
         _ if is_http && split_prefix(name).is_some() => Some(Mutability::Changeable),
         _ => None,
@@ -127,6 +129,8 @@ const HTTP: &[(&str, &str)] = &[
     ("request_body", "$request_body"), ("date_gmt", "$time_http"),
     ("upstream_cache_status", "$cache_status"), ("slice_range", "$slice_range"),
     ("ssl_early_data", "$early_data"),
+    ("otel_trace_id", "$trace_id"), ("otel_span_id", "$span_id"), ("otel_parent_id", "$parent_span_id"),
+    ("otel_parent_sampled", "$parent_sampled"),
     ("content_length", "$body_length"), ("content_type", "$header_content_type"),
     ("proxy_add_x_forwarded_for", "$forwarded_for"), ("connection_requests", "$connection_requests"),
     ("request_length", "$request_size"), ("bytes_sent", "$response_size"), ("body_bytes_sent", "$bytes_sent"),

@@ -9,6 +9,7 @@
 pub mod cache;
 mod context;
 mod decide;
+mod explain;
 mod finish;
 mod queries;
 mod resend_policy;
@@ -16,3 +17,5 @@ mod resend_policy;
 mod simulation;
 pub mod stream;
 pub(super) mod udp;
+
+pub use explain::explain;

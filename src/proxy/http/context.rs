@@ -18,7 +18,7 @@ use crate::{
     proxy::WorkerListener,
     router::{Route, path},
     runtime::Timer,
-    session::{ErrorEntry, ErrorKind, Escaped, Request, Session},
+    session::{ErrorEntry, ErrorKind, Escaped, Request, Session, Stage, encode_path},
     wire::http::{Header, Headers, Kinds},
 };
 
@@ -221,6 +221,36 @@ impl<'a> RequestContext<'a> {
         request.changed_path = Some(path);
         request.is_rewritten = true;
         Ok(())
+    }
+
+    /// Returns the path and the query as they are now, for an explanation.
+    pub fn describe_target(&self) -> String {
+        let request = self.request();
+        let separator: &[u8] = if request.query().is_empty() { b"" } else { b"?" };
+        String::from_utf8_lossy(
+            &[&encode_path(request.path()), separator, request.query()].concat(),
+        )
+        .into_owned()
+    }
+
+    pub fn explain_internal_redirect(&self, start: &Start) {
+        self.session().explain(|explanation| {
+            let target = match start {
+                Start::Top => self.describe_target(),
+                Start::NamedRoute(name) => format!("@{name}"),
+            };
+            let keys: &[_] = if self.error_page.is_some() {
+                &["error_pages"]
+            } else {
+                &["try_files", "files", "php"]
+            };
+            explanation.add_for_key(
+                Stage::Rewrite,
+                format!("redirects internally to {target}"),
+                keys,
+            );
+            explanation.leave_route();
+        });
     }
 
     /// Decodes and normalises a path, as the listener's settings say.

@@ -8,6 +8,7 @@
 //! - `filters/` change the response's head, and wrap its body.
 //! - `upstream/` gets a response from a pool, with retries and keep-alive connections.
 //! - `transport/` reads and writes messages on a connection, for clients and upstreams alike.
+//! - `hook/` has the types with which an embedding program sees requests and responses.
 //! - `disk/` finds and opens files.
 //! - `body/` has the bodies that stream through all of these.
 
@@ -19,9 +20,11 @@ mod context;
 mod disk;
 mod downstream;
 mod error;
+mod explain;
 mod feedback;
 mod filters;
 mod handlers;
+pub mod hook;
 mod phases;
 mod pipeline;
 mod response;
@@ -36,3 +39,4 @@ pub use client::WorkerState;
 #[cfg(feature = "http3")]
 pub use downstream::http3::serve as serve_quic;
 pub use downstream::serve;
+pub use explain::explain;

@@ -4,7 +4,19 @@ use std::rc::Rc;
 
 use http::StatusCode;
 
-use super::{client::Client, context::{Outcome, RequestContext, Start, Stop}, error::Failure, feedback::Feedback, filters::{self, cors}, handlers::{dns, error_page, files, php, proxy, respond}, phases::{access, acme, admit, limit, mirror, real_ip, rewrite, request_id}, response::Response, subrequest::{Subrequest, SubrequestFuture}, transaction::Transaction, websocket};
+use super::{
+    client::Client,
+    context::{Outcome, RequestContext, Start, Stop},
+    error::Failure,
+    feedback::Feedback,
+    filters::{self, cors},
+    handlers::{dns, error_page, explain::explain_handler, files, php, proxy, respond},
+    phases::{access, acme, admit, hook, limit, mirror, real_ip, request_id, rewrite},
+    response::Response,
+    subrequest::{Subrequest, SubrequestFuture},
+    transaction::Transaction,
+    websocket,
+};
 use crate::{
     router::Handler,
     runtime::{Timer, pin_in_box},
@@ -22,8 +34,8 @@ pub async fn run(
     let context = &mut RequestContext::new(client, &listener, transaction, timer, run_subrequest);
     context.feedback = Some(feedback);
     if let Some(settings) = listener.config.request_id() {
- request_id::assign(context, settings);
- }
+        request_id::assign(context, settings);
+    }
     let first = match (admit::run(context), &listener.acme_challenges) {
         (Err(stop), _) => stop,
         (Ok(()), Some(challenges))
@@ -32,7 +44,10 @@ pub async fn run(
             context.transaction.record_response(Some(&answer));
             return Some(answer);
         }
-        (Ok(()), _) => Stop::Redirect(Start::Top),
+        (Ok(()), _) => match &listener.hook {
+            Some(own) => pin_in_box(|| hook::on_request(context, own.as_ref())).await,
+            None => Stop::Redirect(Start::Top),
+        },
     };
     let mut response = produce_response(context, first).await;
     if let Some(response) = &mut response {
@@ -44,8 +59,13 @@ pub async fn run(
                 context.route.error_format,
             );
         }
+        if let Some(own) = &listener.hook {
+            hook::on_response(context, own.as_ref(), response);
+        }
         filters::apply(context, response);
- if let Some(settings) = listener.config.request_id() { request_id::add_to_response(context, settings, response); }
+        if let Some(settings) = listener.config.request_id() {
+            request_id::add_to_response(context, settings, response);
+        }
     }
     context.transaction.record_response(response.as_ref());
     response
@@ -64,7 +84,10 @@ async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> O
             Ok(response) => return Some(response),
             Err(stop) => stop,
         };
-        context.is_internal |= matches!(stop, Stop::Redirect(_));
+        if let Stop::Redirect(start) = &stop {
+            context.is_internal = true;
+            context.explain_internal_redirect(start);
+        }
     }
 }
 
@@ -72,11 +95,20 @@ async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> O
 async fn run_once(context: &mut RequestContext<'_>, start: Start) -> Outcome {
     rewrite::find_route(context, start).await?;
     real_ip::run(context);
+    if context.listener.router.needs.traces {
+        context.transaction.session.start_trace();
+    }
+    context
+        .session()
+        .explain(|explanation| context.route.explain_guards(context.session(), explanation));
     limit::run(context).await?;
     if let Some(preflight) = cors::answer_preflight(context) {
         return Ok(preflight);
     }
     access::run(context).await?;
+    if context.session().is_explained() {
+        explain_handler(context)?;
+    }
     mirror::run(context);
     // The rarer handlers are boxed to keep the future of a proxied request small.
     match &context.route.handler {

@@ -51,10 +51,20 @@ pub fn apply(
     query: &str,
 ) -> Result<Vec<AffectedUpstream>, DrainError> {
     let DrainQuery { pool, upstream } = DrainQuery::parse(query)?;
+    apply_to(snapshot, action, pool.as_deref(), &upstream)
+}
+
+/// Drains or restores `upstream` in `pool`, or in every pool, and returns what it has selected.
+pub fn apply_to(
+    snapshot: &Snapshot,
+    action: DrainAction,
+    pool: Option<&str>,
+    upstream: &str,
+) -> Result<Vec<AffectedUpstream>, DrainError> {
     let mut pools = snapshot
         .pools
         .values()
-        .filter(|candidate| pool.as_deref().is_none_or(|name| candidate.name().as_str() == name))
+        .filter(|candidate| pool.is_none_or(|name| candidate.name().as_str() == name))
         .peekable();
     if pools.peek().is_none() {
         return Err(DrainError::NoPool);

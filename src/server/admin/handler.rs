@@ -1,14 +1,20 @@
 //! Routes and answers the requests to the admin listener.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc, time::Instant, cell::Cell};
+use std::{cell::Cell, collections::BTreeMap, rc::Rc, sync::Arc, time::Instant};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::Either;
 use hyper::body::Incoming;
 use serde::Serialize;
 use tokio::sync::Mutex;
-use http_body_util::Either;
 
-use super::{drain::{self, DrainAction}, history::{self, History}, log_level::{self, LogLevelError, LogLevelStatus}, page, purge, tail::{self, TailBody}};
+use super::{
+    drain::{self, DrainAction},
+    history::{self, History},
+    log_level::{self, LogLevelError, LogLevelStatus},
+    page, purge,
+    tail::{self, TailBody},
+};
 use crate::{runtime, server::State};
 
 pub struct Handler {
@@ -44,7 +50,12 @@ impl Handler {
     }
 
     /// A tail sets `last_progress` whenever its client has room for more.
-    pub async fn respond(&self, request: Request<Incoming>, authorization: Authorization, last_progress: &Rc<Cell<tokio::time::Instant>>) -> Response<Either<String, TailBody>> {
+    pub async fn respond(
+        &self,
+        request: Request<Incoming>,
+        authorization: Authorization,
+        last_progress: &Rc<Cell<tokio::time::Instant>>,
+    ) -> Response<Either<String, TailBody>> {
         if request.uri().path() != "/tail" {
             return self.respond_whole(request, authorization).await.map(Either::Left);
         }
@@ -55,7 +66,12 @@ impl Handler {
     }
 
     /// Starts the body of `GET /tail`, or returns the response that refuses the request.
-    async fn tail(&self, request: &Request<Incoming>, authorization: Authorization, last_progress: Rc<Cell<tokio::time::Instant>>) -> Result<TailBody, Response<String>> {
+    async fn tail(
+        &self,
+        request: &Request<Incoming>,
+        authorization: Authorization,
+        last_progress: Rc<Cell<tokio::time::Instant>>,
+    ) -> Result<TailBody, Response<String>> {
         if request.method() != Method::GET {
             return Err(wrong_method("GET"));
         }
@@ -75,7 +91,11 @@ impl Handler {
     }
 
     /// Answers a request whose response is not streamed.
-    async fn respond_whole(&self, request: Request<Incoming>, authorization: Authorization) -> Response<String> {
+    async fn respond_whole(
+        &self,
+        request: Request<Incoming>,
+        authorization: Authorization,
+    ) -> Response<String> {
         let is_read = [Method::GET, Method::HEAD].contains(request.method());
         // Cheap endpoints return at once. The others give a function to run on a blocking thread.
         let render: fn(&Arc<State>, &mut History) -> Response<String> = match request.uri().path() {
@@ -208,8 +228,10 @@ impl Handler {
         if bearer_token(request).is_some_and(|sent| token.matches(sent)) {
             return None;
         }
-        let mut response =
-            text(StatusCode::UNAUTHORIZED, "a change or a tail needs the token in `admin.token_file`");
+        let mut response = text(
+            StatusCode::UNAUTHORIZED,
+            "a change or a tail needs the token in `admin.token_file`",
+        );
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         Some(response)
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::server::{status::Status, distribution::Distribution};
+use crate::server::{distribution::Distribution, status::Status};
 
 #[derive(Default)]
 pub struct History {
@@ -46,9 +46,9 @@ impl History {
     /// others.
     pub fn record(&mut self, status: &Status, now: Instant) {
         if self.samples.is_multiple_of(POINTS / 2) {
- self.advance_baselines(status);
- }
- self.samples += 1;
+            self.advance_baselines(status);
+        }
+        self.samples += 1;
 
         // All counts of the first sample are differences of zero, so any divisor will do for it.
         let elapsed = self.last.replace(now).map_or(INTERVAL, |last| now - last);
@@ -85,8 +85,14 @@ impl History {
     }
 
     fn advance_baselines(&mut self, status: &Status) {
-        let listeners = status.listeners.iter().map(|listener| (SeriesKey::Listener(listener.name.clone()), &listener.distribution));
-        let pools = status.pools.iter().map(|pool| (SeriesKey::Pool(pool.name.clone()), &pool.distribution));
+        let listeners = status
+            .listeners
+            .iter()
+            .map(|listener| (SeriesKey::Listener(listener.name.clone()), &listener.distribution));
+        let pools = status
+            .pools
+            .iter()
+            .map(|pool| (SeriesKey::Pool(pool.name.clone()), &pool.distribution));
         let mut previous = std::mem::take(&mut self.baselines);
         for (key, counts) in listeners.chain(pools) {
             let [_, newer] = previous.remove(&key).unwrap_or_default();

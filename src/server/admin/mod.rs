@@ -11,7 +11,10 @@ mod page;
 mod purge;
 mod tail;
 
-use std::{collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc, sync::Arc, time::Duration, cell::Cell};
+use std::{
+    cell::Cell, collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc,
+    sync::Arc, time::Duration,
+};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};

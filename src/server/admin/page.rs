@@ -1,10 +1,20 @@
 //! Renders the status page at `/`, which shows the data of `/status` as HTML. The page is complete
 //! without JavaScript; its script only refreshes it.
 
-use std::{fmt::{self, Display, Write}, time::Duration};
+use std::{
+    fmt::{self, Display, Write},
+    time::Duration,
+};
 
 use super::history::{History, POINTS, Rates, SeriesKey};
-use crate::server::{status::{CertificateState, CertificateStatus, ListenerStatus, PoolStatus, Status, UpstreamState, UpstreamStatus}, distribution::{Distribution, Percentile}, events::Event};
+use crate::server::{
+    distribution::{Distribution, Percentile},
+    events::Event,
+    status::{
+        CertificateState, CertificateStatus, ListenerStatus, PoolStatus, Status, UpstreamState,
+        UpstreamStatus,
+    },
+};
 
 /// Returns the page. `nonce` must be the one in the response's Content-Security-Policy.
 pub fn render(status: &Status, history: &History, nonce: &str) -> Result<String, fmt::Error> {
@@ -153,8 +163,17 @@ impl Page<'_> {
         self.table_head(["Listener", "Pool", "Active", "Total", "Errors"])?;
         let mut sorted: Vec<_> = listeners.iter().collect();
         sorted.sort_by_key(|listener| listener.errors == 0);
-        for ListenerStatus { name, protocol, listen, pool, active, total, errors, distribution, .. } in
-            sorted.into_iter().take(MAX_ROWS)
+        for ListenerStatus {
+            name,
+            protocol,
+            listen,
+            pool,
+            active,
+            total,
+            errors,
+            distribution,
+            ..
+        } in sorted.into_iter().take(MAX_ROWS)
         {
             let escaped_name = Escaped(name);
             let listen = Escaped(listen);

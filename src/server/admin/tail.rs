@@ -33,7 +33,9 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum TailError {
-    #[error("expected a query with any of `listener`, `route`, `status`, `client` and `slower_than`, each at most once")]
+    #[error(
+        "expected a query with any of `listener`, `route`, `status`, `client` and `slower_than`, each at most once"
+    )]
     BadQuery,
     #[error("invalid `{0}`: {1}")]
     BadValue(&'static str, String),
@@ -79,7 +81,11 @@ pub async fn start(
     check_names(&filter, &state.snapshot.load())?;
     let (tail, lines) = Tail::new(filter);
     let (attachment, started) = state.tails.attach(tail).ok_or(TailError::TooMany)?;
-    tokio::time::timeout(START_TIMEOUT, started).await.ok().and_then(Result::ok).ok_or(TailError::NotStarted)?;
+    tokio::time::timeout(START_TIMEOUT, started)
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .ok_or(TailError::NotStarted)?;
     let mut heartbeat = tokio::time::interval(HEARTBEAT_INTERVAL);
     heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     Ok(TailBody { attachment, lines, heartbeat, is_authorised, last_progress })
@@ -89,7 +95,10 @@ impl Body for TailBody {
     type Data = Bytes;
     type Error = Infallible;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         self.last_progress.set(Instant::now());
         if !(self.is_authorised)() {
             return Poll::Ready(None);

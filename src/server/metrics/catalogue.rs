@@ -36,6 +36,8 @@ catalogue! {
         "Tasks on the workers and the control thread."
     LOST_LINES: COUNTER "log_lines_dropped_total"
         "Log lines that could not be written."
+    SPANS: COUNTER "spans_total"
+        "Spans of sampled requests, by whether they were exported, dropped or rejected."
     GENERATION: GAUGE "config_generation"
         "Configs applied since the start, the first included."
     RELOADS: COUNTER "config_reloads_total"

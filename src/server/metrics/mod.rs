@@ -24,7 +24,18 @@ use self::{
     families::{Dimension, Families, Labels},
 };
 use super::State;
-use crate::{acme, cache::{Cache, Usage}, config::{Check, Protocol, Transport}, observe::{DROPPED_DIAGNOSTIC_LINES, DropReason, ListenerCounters, RcodeCounters, StatusCounters, FailureReason}, proxy::{Listener, dns::cache::AnswerCache}, session::CacheStatus, upstream::{Pool, Upstream, UpstreamCounters}};
+use crate::{
+    acme,
+    cache::{Cache, Usage},
+    config::{Check, Protocol, Transport},
+    observe::{
+        DROPPED_DIAGNOSTIC_LINES, DropReason, FailureReason, ListenerCounters, RcodeCounters,
+        SpanResult, StatusCounters,
+    },
+    proxy::{Listener, dns::cache::AnswerCache},
+    session::CacheStatus,
+    upstream::{Pool, Upstream, UpstreamCounters},
+};
 
 /// Returns the text of one scrape. Each scrape has its own registry, so two servers in one process
 /// do not share any metrics.
@@ -62,7 +73,7 @@ impl Collector for Scrape {
         }
         for listener in &snapshot.listeners {
             add_listener(&mut families, listener);
- add_routes(&mut families, listener);
+            add_routes(&mut families, listener);
         }
         for pool in snapshot.pools.values() {
             add_pool(&mut families, pool);
@@ -87,6 +98,8 @@ fn add_server(families: &mut Families, state: &State) {
     families.add(metric::TASKS, &[], event_loops.map(|each| each.num_alive_tasks() as u64).sum());
     families.add(metric::LOST_LINES, &[("log", "access")], state.dropped_lines.get());
     families.add(metric::LOST_LINES, &[("log", "diagnostic")], DROPPED_DIAGNOSTIC_LINES.get());
+    let spans = state.spans.counts();
+    families.add_each(metric::SPANS, &[], SPAN_RESULTS, |result| spans[result]);
     families.add(metric::GENERATION, &[], config.generation);
     families.add(metric::RELOADS, &[("result", "applied")], config.generation.saturating_sub(1));
     families.add(metric::RELOADS, &[("result", "rejected")], rejections);
@@ -220,8 +233,8 @@ fn add_pool(families: &mut Families, pool: &Pool) {
     }
     families.add_each(metric::MEMBERS, &[name], STATES, |state| [up, down, draining][state]);
     if let Some(expected) = pool.config.health.expected_up {
- families.add(metric::EXPECTED_UP, &[name], expected.get().into());
- }
+        families.add(metric::EXPECTED_UP, &[name], expected.get().into());
+    }
     families.add_histogram(metric::POOL_LATENCY, &[name], pool.latencies().shards());
 }
 
@@ -283,6 +296,7 @@ const CACHE_STATUSES: Dimension = Dimension { label: "status", values: &CacheSta
 
 const LOOKUP_RESULTS: Dimension = Dimension { label: "result", values: &AnswerCache::RESULTS };
 
+const SPAN_RESULTS: Dimension = Dimension { label: "result", values: &SpanResult::LABELS };
 const TIERS: Dimension = Dimension { label: "tier", values: &["memory", "disk"] };
 
 const CODES: Dimension = Dimension { label: "code", values: &RcodeCounters::LABELS };

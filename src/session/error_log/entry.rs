@@ -9,6 +9,7 @@ use std::{
 use crate::{
     config::{Endpoint, Name},
     observe::{FailureReason, Severity},
+    session::{Explanation, Stage},
 };
 
 /// One entry for the error log. It borrows its parts, so an entry that the throttle leaves out is
@@ -110,6 +111,16 @@ impl<'a> ErrorEntry<'a> {
     /// Sets the path of the file that was tried.
     pub fn path(self, path: &'a Path) -> Self {
         Self { path: Some(path), ..self }
+    }
+
+    /// Adds the entry to an explanation, in place of a log.
+    pub(super) fn explain(&self, explanation: &mut Explanation) {
+        if let Some(path) = self.path {
+            explanation.set_file(path, "is tried");
+        }
+        let setting =
+            (self.kind == ErrorKind::BodyTooLarge).then(|| explanation.setting(&["max_body_size"]));
+        explanation.add(Stage::Log, self.message, setting);
     }
 }
 

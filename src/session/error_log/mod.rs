@@ -43,6 +43,9 @@ thread_local! {
 impl Session {
     #[cold]
     pub fn log_error(&self, entry: ErrorEntry<'_>) {
+        if self.is_explained() {
+            return self.explain(|explanation| entry.explain(explanation));
+        }
         if entry.kind == ErrorKind::MissingFile && !self.route_context().logs_missing_files {
             return;
         }

@@ -31,7 +31,7 @@ fn pool_of(
     for (port, keys) in upstreams {
         writeln!(text, "[[pool.p.upstreams]]\naddress = '127.0.0.1:{port}'\n{keys}").unwrap();
     }
-    let config = config::toml::parse("test", &text, config::PortPolicy::Fixed, &|_| None).unwrap();
+    let config = config::toml::parse("test", &text, config::UsedBy::Binary, &|_| None).unwrap();
     let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
     let pool_context = PoolContext {
         resolver: &Resolver::default(),

@@ -5,7 +5,7 @@
 
 use percent_encoding::percent_encode_byte;
 
-use super::name::{Kind, Kinds, Name};
+use super::name::{Header, Kind, Kinds, Name};
 use crate::wire::scan::any_byte;
 
 /// Headers or trailers. Every name is a token, and no value has a CR, an LF or a NUL byte.
@@ -180,6 +180,20 @@ impl Headers {
     }
 
     #[inline]
+    /// Like [`Self::set`], and also takes `name` out of `Connection`. A client could otherwise have
+    /// the header dropped as a hop-by-hop one.
+    pub fn set_end_to_end<'n>(&mut self, name: impl Into<Name<'n>>, value: impl AsRef<[u8]>) {
+        let name = name.into();
+        self.set(name, value);
+        if self.has_token(Header::Connection, name.text) {
+            let others = self
+                .tokens(Header::Connection)
+                .filter(|token| !token.eq_ignore_ascii_case(name.text));
+            let others = others.collect::<Vec<_>>().join(&b", "[..]);
+            self.set(Header::Connection, others);
+        }
+    }
+
     pub fn remove<'n>(&mut self, name: impl Into<Name<'n>>) {
         let name = name.into();
         self.remove_if(Kinds::NONE.with(name.kind), |field| field.is(name));

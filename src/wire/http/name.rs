@@ -36,7 +36,7 @@ known_headers! {
     XAccelCharset "X-Accel-Charset"  XAccelExpires "X-Accel-Expires"
     XAccelLimitRate "X-Accel-Limit-Rate"  XAccelRedirect "X-Accel-Redirect"
     XForwardedFor "X-Forwarded-For"  XForwardedProto "X-Forwarded-Proto"  XPad "X-Pad"
-    XRealIp "X-Real-IP"
+    XRealIp "X-Real-IP"  Traceparent "traceparent"  Tracestate "tracestate"
 }
 
 /// The class of a name: one [`Header`], [`Kind::OTHER`] or [`Kind::ODD`].
@@ -143,6 +143,10 @@ impl<'a> Name<'a> {
     /// Classifies `text`, which must be a token.
     pub fn new(text: &'a [u8]) -> Self {
         Self { text, kind: Kind::of(text) }
+    }
+
+    pub fn kind(self) -> Kind {
+        self.kind
     }
 
     pub fn is(self, header: Header) -> bool {

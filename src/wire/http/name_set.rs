@@ -22,7 +22,7 @@ pub struct NameSet {
 }
 
 /// The header names that a message lists in one of its headers. A peer may list thousands.
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[allow(clippy::box_collection, reason = "it is nearly always empty, and is moved often")]
 pub struct ListedNames(Option<Box<HashSet<Vec<u8>>>>);
 

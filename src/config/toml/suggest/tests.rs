@@ -1,9 +1,9 @@
 use super::{SYNONYMS, TABLES};
-use crate::config::{PortPolicy, toml::parse};
+use crate::config::{UsedBy, toml::parse};
 
 /// Returns the only message for `text`.
 fn message(text: &str) -> String {
-    let report = parse("lb.toml", text, PortPolicy::Fixed, &|_| None).unwrap_err();
+    let report = parse("lb.toml", text, UsedBy::Binary, &|_| None).unwrap_err();
     let messages: Vec<_> = report.messages().map(|(.., message)| message).collect();
     assert_eq!(messages.len(), 1, "{report}");
     messages[0].to_owned()

@@ -85,7 +85,7 @@ impl Params<'_> {
                 value.clear();
                 self.session.render(template, Escape::None, &mut value);
                 if !value.is_empty() || !self.settings.omit_empty.contains(name) {
-                    self.writer.add(name.0.as_bytes(), &value);
+                    self.write(name.0.as_bytes(), &value);
                 }
             }
         }
@@ -95,8 +95,13 @@ impl Params<'_> {
     fn add(&mut self, name: &[u8], value: &[u8]) {
         let mut configured = self.settings.params.iter();
         if !configured.any(|(other, _)| other.0.as_bytes().eq_ignore_ascii_case(name)) {
-            self.writer.add(name, value);
+            self.write(name, value);
         }
+    }
+
+    fn write(&mut self, name: &[u8], value: &[u8]) {
+        self.session.explain(|explanation| explanation.add_parameter(name, value));
+        self.writer.add(name, value);
     }
 
     fn add_connection(&mut self, scheme: &Scheme) {

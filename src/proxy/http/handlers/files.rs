@@ -67,6 +67,7 @@ pub(super) async fn serve(
         return Err(file_error::report_missing(context, location).into());
     }
     require_get_or_head(context)?;
+    context.session().explain(|explanation| explanation.set_file(location.as_path(), "is served"));
     headers.append(Header::ContentType, context.route.media_types.of(context.request().path()));
     headers.set_content_length(file.info.length);
     if let Some(date) = file.last_modified.as_ref().filter(|_| context.allows_conditional_headers())
@@ -196,6 +197,9 @@ async fn try_files(
             }
             return Ok(location);
         }
+        context
+            .session()
+            .explain(|explanation| explanation.set_file(location.as_path(), "does not exist"));
         first_missing.get_or_insert(location);
     }
     // A fallback that serves the request is the usual way of many sites, and no error.

@@ -5,6 +5,7 @@ mod cgi_request;
 mod conditional;
 pub mod dns;
 pub mod error_page;
+pub mod explain;
 mod fetch;
 mod file_error;
 pub mod files;

@@ -5,8 +5,8 @@ use std::{num::NonZeroU64, sync::Arc};
 use http::{Method, StatusCode};
 
 use super::{
-    cache, conditional, error_page, fetch::Fetch, proxy_request::Changes, proxy_rewrite, ranges,
-    slices,
+    cache, conditional, error_page, explain::explain_upstream_request, fetch::Fetch,
+    proxy_request::Changes, proxy_rewrite, ranges, slices,
 };
 use crate::{
     config::{BufferBody, DotSegments, UpstreamProtocol},
@@ -36,6 +36,10 @@ pub async fn run(
         context.log_error(ErrorEntry::new(ErrorKind::NoRoute, &message));
         return Err(StatusCode::NOT_FOUND.into());
     };
+    if context.session().is_explained() {
+        explain_upstream_request(context, settings, pool, changes)?;
+        return Err(Stop::Close);
+    }
     let mut body =
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {

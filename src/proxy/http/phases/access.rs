@@ -38,6 +38,7 @@ async fn authenticate_or_delay(context: &mut RequestContext<'_>) -> Result<(), S
     if let Err(Stop::Error(error)) = &result
         && error.failure.status() == StatusCode::UNAUTHORIZED
         && let Some(delay) = context.route.access.auth_delay
+        && !context.session().is_explained()
     {
         tokio::time::sleep(delay).await;
     }

@@ -11,6 +11,9 @@ use crate::{
 };
 
 pub async fn check(context: &mut RequestContext<'_>, auth: &AuthRequest) -> Result<(), Stop> {
+    if context.session().is_explained() {
+        return Ok(());
+    }
     let (subrequest, response) = context.auth_subrequest(&auth.to).await;
     let mut response = response.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
     response.discard_body().await;

@@ -4,7 +4,7 @@
 use crate::{
     config::Mirror,
     proxy::http::{body::RequestBody, context::RequestContext, subrequest::Subrequest},
-    session::{ErrorEntry, ErrorKind},
+    session::{ErrorEntry, ErrorKind, Stage},
     wire::http::Header,
 };
 
@@ -15,6 +15,12 @@ pub fn run(context: &mut RequestContext<'_>) {
         return;
     }
     context.is_mirrored = true;
+    if context.session().is_explained() {
+        let text = "copies of the request are mirrored";
+        return context
+            .session()
+            .explain(|explanation| explanation.add_for_key(Stage::Handler, text, &["mirror"]));
+    }
     for mirror in &context.route.mirrors {
         if mirror.percent.is_none_or(|percent| rand::random_ratio(percent.get(), 100)) {
             start(context, mirror);

@@ -5,6 +5,7 @@ pub mod acme;
 pub mod admit;
 mod auth_basic;
 mod auth_request;
+pub mod hook;
 pub mod limit;
 pub mod mirror;
 pub mod real_ip;

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use crate::{
     config::{RealIp, RealIpSource},
     proxy::http::context::RequestContext,
-    session::Session,
+    session::{Session, Stage},
     wire::{
         http::{Header, Name},
         ip,
@@ -22,6 +22,13 @@ pub fn run(context: &mut RequestContext<'_>) {
     {
         context.transaction.has_real_ip = true;
         context.transaction.session.connection.client = client;
+        context.session().explain(|explanation| {
+            explanation.add_for_key(
+                Stage::Guard,
+                format!("`real_ip` takes {} for the client", client.ip()),
+                &["real_ip"],
+            );
+        });
     }
 }
 

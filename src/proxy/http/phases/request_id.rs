@@ -18,11 +18,15 @@ pub fn assign(context: &mut RequestContext<'_>, settings: &RequestId) {
         session.keep_request_id(sent);
     }
     let id = session.request_id().into_owned();
-    session.request_mut().head.headers.set(name, id);
+    session.request_mut().head.headers.set_end_to_end(name, id);
 }
 
 /// Replaces any such header of an upstream or of a cached response.
-pub fn add_to_response(context: &RequestContext<'_>, settings: &RequestId, response: &mut Response) {
+pub fn add_to_response(
+    context: &RequestContext<'_>,
+    settings: &RequestId,
+    response: &mut Response,
+) {
     let name = Name::new(settings.header().as_bytes());
     response.head.headers.set(name, &*context.session().request_id());
 }

@@ -4,7 +4,7 @@
 use http::StatusCode;
 
 use crate::{
-    config::{AfterStep, Condition, Step},
+    config::{AfterStep, Condition, Setting, Step},
     observe::Severity,
     proxy::http::{
         context::{OldQuery, RequestContext, Start, Stop},
@@ -12,7 +12,7 @@ use crate::{
         handlers::respond,
     },
     router::{Route, RouteKey},
-    session::{ErrorEntry, ErrorKind},
+    session::{ErrorEntry, ErrorKind, Stage},
 };
 
 /// Whether a route's steps have changed the path, so that the request has to be routed again.
@@ -110,6 +110,12 @@ async fn run_steps<'a>(
             context.is_internal = true;
             context.path_matches_route = false;
             after = AfterSteps::RouteAgain;
+        }
+        if step.rewrite.is_some() || step.query.is_some() {
+            let setting = || Some(Setting::table(&compiled.path));
+            context.session().explain(|explanation| {
+                explanation.add(Stage::Rewrite, context.describe_target(), setting())
+            });
         }
         if let Some(redirect) = &step.redirect {
             return Err(respond::redirect(context, redirect));

@@ -17,6 +17,7 @@ use crate::{
     wire::{
         cgi::Gateway,
         http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead},
+        trace_context::SpanContext,
     },
 };
 
@@ -112,6 +113,33 @@ impl UpstreamRequest<'_> {
             return Some(0);
         }
         self.client_headers.content_length().ok()?.filter(|&length| length == 0)
+    }
+
+    /// Returns a copy whose `traceparent` names the span `attempt` in place of the span `request`.
+    /// Returns `None` if a rule has removed or replaced that header, or the head is encoded already.
+    #[cold]
+    pub fn with_parent_span(
+        &self,
+        request: SpanContext,
+        attempt: SpanContext,
+    ) -> Option<Box<Self>> {
+        let is_unchanged =
+            self.get_all(Header::Traceparent).map(SpanContext::parse).eq([Some(request)]);
+        if !is_unchanged || self.cgi.is_some() {
+            return None;
+        }
+        let mut added = self.added.clone();
+        added.set(Header::Traceparent, attempt.to_string());
+        Some(Box::new(Self {
+            target: self.target.clone(),
+            also_dropped: self.also_dropped.with(Header::Traceparent.kind()),
+            named_in_connection: self.named_in_connection.clone(),
+            added,
+            body: self.body.clone(),
+            upgrade: self.upgrade.clone(),
+            cgi: None,
+            ..*self
+        }))
     }
 
     /// Returns the size that the head has in HTTP/1.1, without its hop-by-hop headers.

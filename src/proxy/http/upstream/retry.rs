@@ -282,7 +282,11 @@ impl<'p> Forward<'_, 'p> {
         let liveness = connection.liveness();
         let lacks_settings = || liveness.as_ref().is_some_and(|own| !own.has_settings.get());
         let started = Instant::now();
-        let mut sent = pin!(connection.send(self.request, member, self.case));
+        let spans = self.session.start_attempt_span();
+        let traced =
+            spans.and_then(|(request, attempt)| self.request.with_parent_span(request, attempt));
+        let request = traced.as_deref().unwrap_or(self.request);
+        let mut sent = pin!(connection.send(request, member, self.case));
         let sent = poll_fn(|cx| match sent.as_mut().poll(cx) {
             Poll::Ready(result) => Poll::Ready(Some(result)),
             Poll::Pending => {

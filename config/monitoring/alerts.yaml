@@ -12,12 +12,31 @@ groups:
           summary: "No upstream of the pool {{ $labels.pool }} is up on {{ $labels.instance }}."
 
       - alert: EvenkeelUpstreamDown
-        expr: evenkeel_upstream_up == 0 unless evenkeel_upstream_draining == 1
+        expr: |
+          evenkeel_upstream_up == 0
+            unless evenkeel_upstream_draining == 1
+            unless ignoring (upstream) evenkeel_pool_expected_upstreams
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "{{ $labels.upstream }} in the pool {{ $labels.pool }} is down. `evenkeel status` says why."
+
+      - alert: EvenkeelUpstreamFlapping
+        expr: increase(evenkeel_upstream_downs_total[30m]) > 2.5
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.upstream }} in the pool {{ $labels.pool }} keeps going down. `evenkeel status` says why."
+
+      # This is for pools with `health.expected_up`, whose standby replicas are down on purpose.
+      - alert: EvenkeelUnexpectedUpstreamCount
+        expr: evenkeel_pool_upstreams{state="up"} != ignoring (state) evenkeel_pool_expected_upstreams
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The pool {{ $labels.pool }} has {{ $value }} upstreams up, which is not its `expected_up`."
 
       - alert: EvenkeelConfigRejected
         expr: evenkeel_config_last_reload_successful == 0

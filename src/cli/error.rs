@@ -37,6 +37,12 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
+impl Error {
+    pub fn report(&self) -> Option<&Report> {
+        if let Self::Config(report) = self { Some(report) } else { None }
+    }
+}
+
 impl From<Report> for Error {
     fn from(report: Report) -> Self {
         Self::Config(report)

@@ -19,7 +19,7 @@ use tracing::{
     span,
 };
 
-use super::{error::Error, panic::log_panics};
+use super::panic::log_panics;
 use crate::{
     config::{ErrorLog, ErrorLogFormat, LogLevel, Report, Style},
     observe::{
@@ -89,7 +89,7 @@ pub fn rejected_config(report: &Report) {
 }
 
 /// Logs the error that has ended the command, unless the caller prints it where the log goes.
-pub fn copy_final_error(error: &Error) {
+pub fn copy_final_error(error: &dyn fmt::Display) {
     let severity = LogLevel::Emerg.into();
     let record =
         Record { severity, message: error.to_string(), fields: Vec::new(), nginx_text: None };
@@ -99,10 +99,11 @@ pub fn copy_final_error(error: &Error) {
 }
 
 /// Prints the error that has ended the command to stderr, after the lines that are queued for it.
-pub fn print_final_error(error: &Error) {
-    let message = match error {
-        Error::Config(report) => report.render(style()) + "\n",
-        error => format!("error: {error}\n"),
+/// If it is about a config, its `report` is printed with the source lines.
+pub fn print_final_error(error: &dyn fmt::Display, report: Option<&Report>) {
+    let message = match report {
+        Some(report) => report.render(style()) + "\n",
+        None => format!("error: {error}\n"),
     };
     match stderr_logger() {
         Some(logger) if logger.format() == ErrorLogFormat::Json => tracing::error!("{error}"),

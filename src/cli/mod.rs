@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
     };
     if let Some(error) = &error {
         log::copy_final_error(error);
-        log::print_final_error(error);
+        log::print_final_error(error, error.report());
     }
     log::finish();
     if error.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }

@@ -113,6 +113,18 @@ impl Url {
         })
     }
 
+    /// Returns whether a listener with `protocol` can take this traffic. A tcp or udp listener
+    /// carries any protocol, so it needs a port to be found by.
+    pub fn suits(&self, protocol: Protocol) -> bool {
+        match self.scheme {
+            Scheme::Http | Scheme::Https => matches!(protocol, Protocol::Http | Protocol::Tcp),
+            Scheme::Tcp | Scheme::Tls => protocol == Protocol::Tcp,
+            Scheme::Udp | Scheme::Ntp => matches!(protocol, Protocol::Udp | Protocol::Ntp),
+            Scheme::Dns(_) if self.port.is_none() => protocol == Protocol::Dns,
+            Scheme::Dns(_) => matches!(protocol, Protocol::Dns | Protocol::Udp),
+        }
+    }
+
     /// Returns the address of the host, if it is known without a lookup.
     pub fn ip(&self) -> Option<IpAddr> {
         match self.host.as_str() {
@@ -123,17 +135,6 @@ impl Url {
 }
 
 impl Scheme {
-    /// Returns whether a listener with `protocol` can take this traffic.
-    pub fn suits(&self, protocol: Protocol) -> bool {
-        match self {
-            Self::Http | Self::Https => matches!(protocol, Protocol::Http | Protocol::Tcp),
-            Self::Tcp | Self::Tls => protocol == Protocol::Tcp,
-            Self::Udp => matches!(protocol, Protocol::Udp | Protocol::Ntp),
-            Self::Ntp => matches!(protocol, Protocol::Ntp | Protocol::Udp),
-            Self::Dns(_) => matches!(protocol, Protocol::Dns | Protocol::Udp),
-        }
-    }
-
     /// Returns the transport that a client tries first.
     pub fn transport(&self) -> Transport {
         match self {

@@ -13,7 +13,7 @@ impl CompiledStep {
         let step = &self.step;
         let mut effects = Vec::new();
         if step.r#if.is_some() || step.unless.is_some() {
-            effects.push("is taken because of its condition".to_owned());
+            effects.push("is taken".to_owned());
         }
         for (name, _) in step.set.iter() {
             let value = session.stored_variable(name).unwrap_or_default();

@@ -19,6 +19,7 @@ fn status_names_the_file_its_listeners_and_its_pools() {
             { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false,
               "active": 0, "total": 0, "failures": 0, "seconds_in_state": null },
         ]}],
+        "reloads": [],
     });
     assert_eq!(status, expected);
 }

@@ -72,7 +72,7 @@ fn a_burst_can_be_made_to_wait_for_its_turn_and_a_dry_run_refuses_nothing() {
     let began = Instant::now();
     assert_eq!([(); 4].map(|()| get(front, "/").status()), [204; 4]);
     assert!(began.elapsed() >= Duration::from_millis(299));
-    balancer.await_log("dry_run=true");
+    balancer.await_log("a dry run would have refused");
 }
 
 #[test]

@@ -99,14 +99,18 @@ fn the_documented_metrics_are_the_real_ones() {
     let with_quic =
         listener("http", free_address(), &[free_address()]) + tls::KEYS + "http3 = true";
     // The fast path refuses this interface, so nothing is attached. Its metric is there anyway.
+    let failing = free_address();
     let fast_path = "fast_path.interfaces = ['lo']".to_owned();
     let config = fast_path
         + &config.concat()
         + &with_quic
         + &with_tls
         + "answer_cache = true\n[cache.pages]"
+        + &(pooled_listener("http", failing) + "label = 'failing'")
+        + &(pool(&[free_address()]) + "health.expected_up = 1")
         + &with_acme;
     let balancer = tls::Authority::new().launch().start(&config);
+    assert_eq!(get(failing, "/").status(), 502);
     until("the clock has been read", || balancer.upstream(clock.address)["stratum"] == 2);
     let (metrics, manual) = (get(balancer.admin, "/metrics").text(), page("docs/monitoring.md"));
     let real: BTreeSet<_> = metrics
@@ -166,7 +170,7 @@ fn every_command_has_examples_in_its_help_a_row_in_the_manual_and_completions() 
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
         .filter(|name| !["", "help"].contains(name))
         .collect();
-    assert_eq!(commands.len(), 13);
+    assert_eq!(commands.len(), 16);
     for command in commands {
         let help = output(&[command, "--help"]);
         assert!(help.split("Examples:\n").nth(1).unwrap().contains(&format!("evenkeel {command}")));

@@ -20,6 +20,7 @@ mod certificates;
 mod crowds;
 mod databases;
 mod dns;
+mod fail2ban;
 mod host;
 mod http2;
 mod http3;

@@ -97,8 +97,10 @@ fn prometheus_raises_the_alerts_that_apply_and_has_data_for_every_panel() {
             .map(|rule| format!("{} {}", rule["name"].as_str().unwrap(), rule["health"]))
             .collect::<Vec<_>>()
     };
-    until("every alert but two is raised", || {
-        quiet() == [r#"EvenkeelDescriptorsRunningOut "ok""#, r#"EvenkeelPanicked "ok""#]
+    let unstaged =
+        ["UpstreamFlapping", "UnexpectedUpstreamCount", "DescriptorsRunningOut", "Panicked"];
+    until("every other alert is raised", || {
+        quiet() == unstaged.map(|name| format!("Evenkeel{name} \"ok\""))
     });
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
@@ -117,4 +119,14 @@ fn prometheus_raises_the_alerts_that_apply_and_has_data_for_every_panel() {
             format!("/api/v1/query?query={}", utf8_percent_encode(&query, NON_ALPHANUMERIC));
         until(&format!("{query} has data"), || !ask(&target)["result"][0].is_null());
     }
+}
+
+#[test]
+fn flapping_raises_an_alert_and_a_standby_replica_does_not() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("alerts.yaml"), ALERTS).unwrap();
+    fs::write(directory.path().join("cases.yaml"), include_str!("scripts/alert_cases.yaml"))
+        .unwrap();
+    Process::run(tool("promtool").current_dir(&directory).args(["test", "rules", "cases.yaml"]))
+        .output();
 }

@@ -13,7 +13,7 @@ pub fn choose(config: &Config, traffic: &Traffic) -> Result<(usize, SocketAddr),
     let mut candidates = Vec::new();
     for (index, (name, listener)) in config.named_listeners().enumerate() {
         let is_named = traffic.listener.as_ref().map(|wanted| wanted == name.as_str());
-        if is_named == Some(false) || !url.scheme.suits(listener.protocol) {
+        if is_named == Some(false) || !url.suits(listener.protocol) {
             continue;
         }
         let has_port =

@@ -167,7 +167,7 @@ rules! {
         [Http] upstream_target: Template,
     }
     Inherited {
-        /// `"combined"` or `"json"` writes an [access log](monitoring.md#access-logs) in that
+        /// `"combined"` or `"json"` writes an [access log](logs.md#access-logs) in that
         /// format to stdout. It also takes a [table](#access_log), or a list of logs.
         ///
         /// Default: `"off"`.
@@ -189,7 +189,7 @@ rules! {
         /// Which requests are [traced](tracing.md), and how. It takes `true`, `false` or a
         /// [table](#trace).
         ///
-        /// Default: `true` if the config has `[tracing]`.
+        /// Default: `true` if the config has `[tracing]`. Protocols: http.
         [Http] trace: OrFalse<Arc<Shorthand<Trace>>>,
         /// Only clients in these networks are served.
         ///

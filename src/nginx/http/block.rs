@@ -9,6 +9,7 @@ use super::proxy_pass::effective_pass;
 use crate::{
     config::{Mirror, OneOrMany, OrFalse, Respond, Rules, Shorthand, Size},
     nginx::{
+        diagnostic::Span,
         listen::Port,
         origin::{Located, Origin, set},
         scope::{Scope, Subsystem},
@@ -91,8 +92,11 @@ impl Translator {
                 self.warn_of_file_defaults(scope);
                 set!(
                     action.files = self.files(context).map(Shorthand).map(Arc::new),
-                    scope.span_of("root")
+                    root_span(scope)
                 );
+                if let Some(try_files) = scope.own("try_files").last() {
+                    action.origin.add("try_files", try_files.span);
+                }
             }
         }
 
@@ -142,10 +146,20 @@ impl Translator {
     }
 }
 
+/// Returns the span of the `root` or the `alias` that is in effect.
+fn root_span(scope: &Scope<'_>) -> Span {
+    let has_alias =
+        scope.nearest_with(&["alias", "root"]).is_some_and(|nearest| nearest.has_own("alias"));
+    scope.span_of(if has_alias { "alias" } else { "root" })
+}
+
 /// Records the directive of each header and CGI parameter that is set in a block.
 fn record_entries(scope: &Scope<'_>, origin: &mut Origin) {
-    let pass = effective_pass(scope).map(|pass| pass.name.as_str());
-    let for_upstream = match pass.and_then(|pass| pass.strip_suffix("_pass")) {
+    let pass = effective_pass(scope);
+    if let Some(pass) = pass {
+        origin.add_entry("request_headers", "Host", pass.span);
+    }
+    let for_upstream = match pass.and_then(|pass| pass.name.strip_suffix("_pass")) {
         Some(module @ ("proxy" | "grpc")) => {
             Some(("request_headers", format!("{module}_set_header")))
         }

@@ -4,8 +4,8 @@ use std::{collections::HashSet, time::Duration};
 
 use crate::{
     config::{
-        Balance, Bounded, KeepAlive, NonZeroDuration, OrFalse, Passive, Pool, Shorthand, Statuses,
-        Upstream, UpstreamAddress,
+        Balance, Bounded, KeepAlive, KeyPath, NonZeroDuration, OrFalse, Passive, Pool, Shorthand,
+        Statuses, Upstream, UpstreamAddress,
     },
     nginx::{
         diagnostic::{Span, quote},
@@ -70,6 +70,9 @@ impl Translator {
             return;
         };
         set!(pool.upstreams = self.server_entries(&servers, method), span);
+        for (index, server) in servers.iter().enumerate() {
+            pool.origin.nest(KeyPath::of("upstreams").index(index), Located::at(server.span, ()));
+        }
         if let Some(method) = method {
             self.balancing_method(method, pool, context);
         }

@@ -233,16 +233,12 @@ impl<'a> RequestContext<'a> {
         .into_owned()
     }
 
-    pub fn explain_internal_redirect(&self, start: &Start) {
+    /// `keys` are the settings that may have caused the redirect.
+    pub fn explain_internal_redirect(&self, start: &Start, keys: &'static [&'static str]) {
         self.session().explain(|explanation| {
             let target = match start {
                 Start::Top => self.describe_target(),
                 Start::NamedRoute(name) => format!("@{name}"),
-            };
-            let keys: &[_] = if self.error_page.is_some() {
-                &["error_pages"]
-            } else {
-                &["try_files", "files", "php"]
             };
             explanation.add_for_key(
                 Stage::Rewrite,

@@ -1,9 +1,13 @@
 //! Takes a made-up request through the pipeline, for `evenkeel explain`.
 
-use std::{rc::Rc, time::Duration};
+use std::{
+    rc::Rc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use super::{
-    body::{Body, RequestBody},
+    body::{Body, BodyStream, PolledFrame, RequestBody},
     client::{Client, WorkerState},
     feedback::Feedback,
     handlers::explain::explain_response,
@@ -17,6 +21,19 @@ use crate::{
     wire::{http::RequestHead, proxy_protocol::AddressPair},
 };
 
+/// The body of a made-up request.
+struct Unsent;
+
+impl BodyStream for Unsent {
+    fn poll_frame(&mut self, _: &mut Context<'_>) -> PolledFrame {
+        Poll::Ready(None)
+    }
+
+    fn is_end(&self) -> bool {
+        false
+    }
+}
+
 /// `listener` must be one that is [explained](WorkerListener::explained).
 pub async fn explain(listener: WorkerListener, connection: Connection, head: RequestHead) {
     let lacks_tls = listener.config.tls.is_some() && connection.tls.is_none();
@@ -28,7 +45,7 @@ pub async fn explain(listener: WorkerListener, connection: Connection, head: Req
     // The body is never read, but its length counts for `max_body_size`.
     let body = head.headers.content_length().map(|length| match length {
         None | Some(0) => RequestBody::default(),
-        length => RequestBody::new(Body::default(), length),
+        length => RequestBody::new(Body::stream(Unsent), length),
     });
     let mut transaction = Transaction::new(&client, head, body);
     let response =

@@ -74,6 +74,7 @@ pub async fn run(
 /// Runs the request again after each internal redirect, until there is a response.
 async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> Option<Response> {
     loop {
+        let cause = if matches!(stop, Stop::Error(_)) { ERROR_PAGE_KEYS } else { HANDLER_KEYS };
         let outcome = match stop {
             Stop::Redirect(start) => run_once(context, start).await,
             Stop::Error(error) => error_page::run(context, *error),
@@ -86,7 +87,7 @@ async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> O
         };
         if let Stop::Redirect(start) = &stop {
             context.is_internal = true;
-            context.explain_internal_redirect(start);
+            context.explain_internal_redirect(start, cause);
         }
     }
 }
@@ -140,3 +141,7 @@ fn run_subrequest(Subrequest { mut request, target, inclusion }: Subrequest) -> 
         (request.transaction, response)
     })
 }
+
+// The settings that can cause an internal redirect, for `evenkeel explain`.
+const ERROR_PAGE_KEYS: &[&str] = &["error_pages"];
+const HANDLER_KEYS: &[&str] = &["try_files", "files", "php"];

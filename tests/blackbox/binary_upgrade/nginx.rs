@@ -74,7 +74,7 @@ impl Daemon {
 
     /// Sends USR2, and changes the config once the old process has stopped following it.
     fn begin_upgrade(&self, inside: &str) -> Descendant {
-        const STARTED: &str = "started the new process pid=";
+        const STARTED: &str = "started the new process, pid: ";
         self.home.binary.replace_with_gate("nginx");
         self.old.signal(Signal::USR2);
         self.home.await_log(STARTED);

@@ -1,6 +1,6 @@
 //! HTTP/3 from clients. The client is the h3 crate, which shares no HTTP/3 code with evenkeel.
 
-mod client;
+pub mod client;
 mod handshakes;
 mod lifecycle;
 mod limits;

@@ -197,9 +197,11 @@ async fn try_files(
             }
             return Ok(location);
         }
-        context
-            .session()
-            .explain(|explanation| explanation.set_file(location.as_path(), "does not exist"));
+        context.session().explain(|explanation| {
+            let verdict =
+                if kind == FileKind::Directory { "is not a directory" } else { "is not a file" };
+            explanation.set_file(location.as_path(), verdict)
+        });
         first_missing.get_or_insert(location);
     }
     // A fallback that serves the request is the usual way of many sites, and no error.

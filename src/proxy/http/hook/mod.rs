@@ -11,7 +11,7 @@ pub use self::{request::Request, response::Response};
 use crate::wire::http::{Header, Kinds, Name};
 
 /// Code of your own that sees each HTTP request and its response. Install it with
-/// [`ServerBuilder::hook`](crate::ServerBuilder::hook).
+/// `ServerBuilder::hook`.
 ///
 /// A hook runs on the worker threads, inside their tokio runtime. It may await, but it must not
 /// block, because that holds up the other connections of the worker. If it panics, its request gets

@@ -28,9 +28,9 @@ use crate::{
 /// Dropping the server closes all its connections at once. Call [`shutdown`](Self::shutdown) to let
 /// them finish first.
 ///
-/// The server runs on its own threads, and its methods may be called from any thread, inside or
-/// outside an async runtime. [`apply`](Self::apply) and `shutdown` can block for a while, so each
-/// has an `async` version that works in any runtime.
+/// The server runs on its own threads, and its methods may be called inside or outside an async
+/// runtime. Those that change the server can block for a while, so each has an `async` version that
+/// works in any runtime. A [`Hook`] must use those versions.
 ///
 /// # Example
 ///
@@ -253,7 +253,16 @@ impl Server {
     ///
     /// Returns an [`ErrorKind::NotFound`] error if there is no such pool or upstream.
     pub fn drain(&self, pool: &str, upstream: impl fmt::Display) -> Result<(), Error> {
-        self.change_drain(DrainAction::Drain, pool, upstream)
+        block_on(self.drain_async(pool, upstream))
+    }
+
+    /// The `async` version of [`drain`](Self::drain).
+    ///
+    /// # Errors
+    ///
+    /// Fails in the same cases as [`drain`](Self::drain).
+    pub async fn drain_async(&self, pool: &str, upstream: impl fmt::Display) -> Result<(), Error> {
+        self.change_drain(DrainAction::Drain, pool, upstream.to_string()).await
     }
 
     /// Undoes [`drain`](Self::drain). An upstream that has `drain` in the config stays drained.
@@ -262,7 +271,20 @@ impl Server {
     ///
     /// Fails in the same cases as [`drain`](Self::drain).
     pub fn restore(&self, pool: &str, upstream: impl fmt::Display) -> Result<(), Error> {
-        self.change_drain(DrainAction::Restore, pool, upstream)
+        block_on(self.restore_async(pool, upstream))
+    }
+
+    /// The `async` version of [`restore`](Self::restore).
+    ///
+    /// # Errors
+    ///
+    /// Fails in the same cases as [`drain`](Self::drain).
+    pub async fn restore_async(
+        &self,
+        pool: &str,
+        upstream: impl fmt::Display,
+    ) -> Result<(), Error> {
+        self.change_drain(DrainAction::Restore, pool, upstream.to_string()).await
     }
 
     /// Tells the server to reopen its access log files. Call this after you have rotated them.
@@ -314,14 +336,13 @@ impl Server {
         let _ = replied.await;
     }
 
-    fn change_drain(
+    async fn change_drain(
         &self,
         action: DrainAction,
         pool: &str,
-        upstream: impl fmt::Display,
+        upstream: String,
     ) -> Result<(), Error> {
-        let (pool, upstream) = (pool.to_owned(), upstream.to_string());
-        block_on(self.ask(|reply| Command::Drain { action, pool, upstream, reply }))
+        self.ask(|reply| Command::Drain { action, pool: pool.to_owned(), upstream, reply }).await
     }
 
     /// Sends a command to the control thread, and waits for its result.
@@ -363,16 +384,16 @@ impl fmt::Debug for ServerBuilder {
 }
 
 impl ServerBuilder {
-    /// Has `hook` see the requests and responses of every HTTP listener, also after a reload. It
-    /// replaces any earlier hook. [`Hook`] has an example.
+    /// Installs a hook for the requests and responses of every HTTP listener. It replaces any
+    /// earlier hook, and stays through reloads. [`Hook`] has an example.
     pub fn hook(mut self, hook: impl Hook) -> Self {
         self.embedding.hook = Some(Arc::new(hook));
         self
     }
 
-    /// Has `choose` supply the certificate for each handshake of the listeners and sites with
-    /// `tls.supplied`, over TCP and over QUIC. It gets the server name (SNI) in lower case, if the
-    /// client has sent one.
+    /// Sets the callback that supplies the certificate for each handshake of the listeners and sites
+    /// with `tls.supplied`, over TCP and over QUIC. It gets the server name (SNI) in lower case, if
+    /// the client has sent one.
     ///
     /// If it returns `None` or panics, the config's own certificates are used, and without any the
     /// handshake fails. It runs on a worker thread, so it must not block.

@@ -36,7 +36,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Returns the settings for the log of the process.
+    /// Returns the settings for the main error log.
     pub fn log(&self) -> ErrorLog {
         let destination = match &self.command {
             Command::Run(run) => run.log_output.clone().unwrap_or_default(),
@@ -57,7 +57,7 @@ pub enum Command {
     /// Validate a config without binding ports, sending traffic or resolving names
     #[command(after_help = examples(&["evenkeel check -c evenkeel.toml", "evenkeel check -c /etc/nginx/nginx.conf"]))]
     Check(Check),
-    /// Show the way that a request, a connection or a query takes through a config, without sending it
+    /// Show how a config routes a request, a connection or a query, without sending it
     #[command(after_help = examples(&[
         "evenkeel explain -c nginx.conf https://example.com/api/users",
         "evenkeel explain -X POST -H 'X-Canary: 1' --client 10.0.0.7 http://localhost:8080/ --json",

@@ -63,7 +63,9 @@ pub enum AdminError {
     /// The listener responded with an error status.
     #[error("{0}")]
     Refused(String),
-    #[error("the balancer has ended the stream; it has stopped, or its admin token has changed")]
+    #[error(
+        "the stream has ended, because the balancer has stopped or its admin token has changed"
+    )]
     StreamEnded,
     /// The token file could not be read.
     #[error("{0}")]

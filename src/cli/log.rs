@@ -1,4 +1,4 @@
-//! The log of the process, which nginx calls the error log. This opens its destinations, and turns
+//! The main error log. This opens its destinations, and turns
 //! tracing's events into its records.
 //!
 //! Each destination is written by its own thread, so a slow reader never blocks a worker.
@@ -89,7 +89,7 @@ pub fn rejected_config(report: &Report) {
 }
 
 /// Logs the error that has ended the command, unless the caller prints it where the log goes.
-pub fn copy_final_error(error: &dyn fmt::Display) {
+pub fn log_fatal_error(error: &dyn fmt::Display) {
     let severity = LogLevel::Emerg.into();
     let record =
         Record { severity, message: error.to_string(), fields: Vec::new(), nginx_text: None };
@@ -155,7 +155,7 @@ fn style() -> Style {
     if wanted { Style::Coloured } else { Style::Plain }
 }
 
-/// The tracing subscriber that writes to the log of the process. It ignores spans.
+/// The tracing subscriber that writes to the main error log. It ignores spans.
 struct ProcessLog;
 
 impl Subscriber for ProcessLog {

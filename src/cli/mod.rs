@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
         outcome => outcome.err(),
     };
     if let Some(error) = &error {
-        log::copy_final_error(error);
+        log::log_fatal_error(error);
         log::print_final_error(error, error.report());
     }
     log::finish();

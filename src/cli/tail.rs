@@ -115,10 +115,11 @@ impl Display for Entry {
 impl Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.upstream)?;
-        match (&self.error, self.status) {
-            (Some(error), _) => write!(f, " {error}")?,
-            (None, Some(status)) => write!(f, " {status}")?,
-            (None, None) => {}
+        if let Some(status) = self.status {
+            write!(f, " {status}")?;
+        }
+        if let Some(error) = &self.error {
+            write!(f, " {error}")?;
         }
         if let Some(seconds) = self.seconds {
             write!(f, " {}", Milliseconds(seconds))?;

@@ -115,7 +115,7 @@ impl Url {
 
     /// Returns whether a listener with `protocol` can take this traffic. A tcp or udp listener
     /// carries any protocol, so it needs a port to be found by.
-    pub fn suits(&self, protocol: Protocol) -> bool {
+    pub fn can_be_served_by(&self, protocol: Protocol) -> bool {
         match self.scheme {
             Scheme::Http | Scheme::Https => matches!(protocol, Protocol::Http | Protocol::Tcp),
             Scheme::Tcp | Scheme::Tls => protocol == Protocol::Tcp,

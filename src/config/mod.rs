@@ -108,7 +108,7 @@ pub use rules::{
     RuleKey, Rules, SecureLink, Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl,
     UpstreamUpgrade, enabled,
 };
-pub use setting::{FileLine, Setting};
+pub use setting::{Entry, FileLine, Setting};
 pub use site_table::SiteTable;
 pub use syslog::{Syslog, SyslogServer};
 pub use tcp_keepalive::TcpKeepalive;

@@ -23,7 +23,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::{channel::Channel, pipe::Pipe, scratch, stream::Stream};
 use crate::{
     runtime::wake_after_io_poll,
-    session::{AbortReason, SessionOutcome},
+    session::{AbortReason, Session, SessionOutcome},
     sys::Readiness,
 };
 
@@ -119,6 +119,16 @@ impl Relay {
     pub fn may_await_response(&self) -> bool {
         self.to_client.state == State::Open
             && (self.client_sent_last || self.to_upstream.state != State::Open)
+    }
+
+    /// Returns whether the upstream has reset the connection while the client was still using it.
+    pub fn was_reset_by_upstream(&self) -> bool {
+        self.to_client.state == State::ReadFailed && self.to_upstream.state == State::Open
+    }
+
+    /// Returns the client's session, which is kept only if it will be reported.
+    pub fn session(&self) -> Option<&Session> {
+        self.client.meter.session.as_deref()
     }
 
     /// Returns why the relay would be incomplete if it ended now, or `None` if it ended normally.

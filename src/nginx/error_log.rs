@@ -23,7 +23,7 @@ impl Translator {
         let directives = scope.all("error_log");
         if self.default_error_log.is_none() {
             for log in directives {
-                self.warn(log, "has an effect only if the binary is called as `nginx`; `evenkeel run` has one log, on stderr");
+                self.warn(log, "has an effect only if the binary is called as `nginx`; `evenkeel run` has `--log-output` instead");
             }
         }
         let logs = directives.iter().filter_map(|log| self.error_log(log)).map(Shorthand);

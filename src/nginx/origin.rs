@@ -1,10 +1,12 @@
 //! Records which directive each table and key of the config came from, so that a problem which
 //! validation finds is reported at its line in the nginx.conf.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, net::IpAddr};
 
-use super::diagnostic::Span;
-use crate::config::{KeyPath, RuleKey, Rules, Setting, Step};
+use ipnet::IpNet;
+
+use super::{diagnostic::Span, syntax::Directive};
+use crate::config::{Entry, KeyPath, RuleKey, Rules, Setting, Step};
 
 /// A table of the config that is being built, with its origin.
 #[derive(Clone, Default)]
@@ -18,7 +20,7 @@ pub struct Located<T> {
 pub struct Origin {
     span: Span,
     keys: Vec<(&'static str, Span)>,
-    /// The directives of single headers and CGI parameters, each with its key and its name.
+    /// The directive of each [`Entry`], with the key of its setting and its first argument.
     entries: Vec<(&'static str, Box<str>, Span)>,
     /// The origins of the tables inside this one, by their relative paths.
     nested: Vec<(KeyPath, Self)>,
@@ -90,8 +92,7 @@ impl Origin {
         self.nested.extend(flattened.nested);
     }
 
-    /// Like [`Self::merge`], but only for the keys whose lines `evenkeel explain` prints. A table
-    /// may inherit such a setting from a parent that has it from another block.
+    /// Like [`Self::merge`], but only for the keys whose lines `evenkeel explain` prints.
     pub fn merge_explained(&mut self, mut settings: Self) {
         settings.keys.retain(|(key, _)| EXPLAINED_KEYS.contains(key));
         self.merge(settings);
@@ -99,6 +100,13 @@ impl Origin {
 
     pub fn add_entry(&mut self, key: &'static str, name: &str, span: Span) {
         self.entries.push((key, name.into(), span));
+    }
+
+    /// Records each `allow` and `deny` directive.
+    pub fn add_access_rules<'a>(&mut self, rules: impl IntoIterator<Item = &'a Directive>) {
+        for rule in rules {
+            self.add_entry("allow", rule.arg(0), rule.span);
+        }
     }
 
     /// Records the origin of the table at the relative `path`, and returns that table.
@@ -111,6 +119,11 @@ impl Origin {
     pub fn nest_steps(&mut self, steps: Vec<Located<Step>>) -> Vec<Step> {
         let steps = steps.into_iter().enumerate();
         steps.map(|(index, step)| self.nest(KeyPath::of("steps").index(index), step)).collect()
+    }
+
+    fn entries_of(&self, key: &str) -> impl DoubleEndedIterator<Item = (&str, Span)> {
+        let entries = self.entries.iter().filter(move |(list, ..)| *list == key);
+        entries.map(|(_, name, span)| (name.as_ref(), *span))
     }
 
     fn span_of(&self, key: Option<&str>) -> Span {
@@ -142,11 +155,21 @@ impl Origins {
             let origin = self.0.get(&table)?;
             origin.keys.iter().any(|(name, _)| *name == key).then_some((origin, key))
         })?;
-        let Some(wanted) = &setting.entry else { return Some(origin.span_of(Some(key))) };
-        let mut entries = origin.entries.iter();
-        let entry =
-            entries.rfind(|(list, name, _)| *list == key && name.eq_ignore_ascii_case(wanted));
-        entry.map(|&(.., span)| span)
+        let found = match &setting.entry {
+            Some(Entry::Name(wanted)) => {
+                let last =
+                    origin.entries_of(key).rfind(|(name, _)| name.eq_ignore_ascii_case(wanted));
+                return last.map(|(_, span)| span);
+            }
+            Some(Entry::Status(status)) => {
+                origin.entries_of(key).find(|(name, _)| name.parse() == Ok(*status))
+            }
+            Some(Entry::Client(client)) => {
+                origin.entries_of("allow").find(|(name, _)| rule_matches(name, *client))
+            }
+            None => None,
+        };
+        Some(found.map_or_else(|| origin.span_of(Some(key)), |(_, span)| span))
     }
 
     /// Returns the span of the directive that the value at `path` came from, or else that of the
@@ -156,6 +179,13 @@ impl Origins {
             path.ancestors().find_map(|(table, key)| Some(self.0.get(&table)?.span_of(key)));
         nearest.unwrap_or_default()
     }
+}
+
+/// Returns whether the argument of an `allow` or a `deny` matches `client`.
+fn rule_matches(argument: &str, client: IpAddr) -> bool {
+    argument == "all"
+        || argument.parse() == Ok(client)
+        || argument.parse::<IpNet>().is_ok_and(|network| network.contains(&client))
 }
 
 const EXPLAINED_KEYS: [&str; 14] = [

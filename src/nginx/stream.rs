@@ -265,6 +265,7 @@ impl Translator {
             access = access.and(&self.access_rules(default, port));
         }
         let (allow, deny) = access.to_lists();
+        rules.origin.add_access_rules(server.all(ALLOW_OR_DENY).iter().copied());
         if allow != all_networks() {
             set!(rules.allow = Some(allow), server.span_of(ALLOW_OR_DENY));
         }

@@ -9,7 +9,7 @@ use crate::{
     limits::LimitGrants,
     router::{Decision, POOL_KEYS, explain_pool},
     session::{Connection, Outcome, Recorder, Session, SessionOutcome, Stage},
-    upstream::Pool,
+    upstream::{Pool, Unreachable},
 };
 
 impl WorkerListener {
@@ -23,12 +23,18 @@ impl WorkerListener {
         let client = connection.client.ip();
         let reason = self.config.deny_reason(client);
         let is_restricted = self.config.allow.is_some() || self.config.deny.is_some();
+        let session = self.session(connection.clone(), Instant::now(), SessionOutcome::Proxied);
+        if self.config.rate_limit.is_some() && reason.is_none() {
+            let text = "the listener's `rate_limit` applies";
+            session.explain(|explanation| {
+                explanation.add_for_key(Stage::Guard, text, &["rate_limit"])
+            });
+        }
         let text = match &reason {
             Some(reason) => format!("the listener refuses {client}: {reason}"),
             None if is_restricted => format!("the listener's `allow` and `deny` admit {client}"),
             None => return true,
         };
-        let session = self.session(connection.clone(), Instant::now(), SessionOutcome::Proxied);
         session
             .explain(|explanation| explanation.add_for_key(Stage::Guard, text, &["allow", "deny"]));
         reason.is_none()
@@ -61,12 +67,18 @@ impl WorkerListener {
 
 pub(super) fn explain_forwarding(session: &Session, pool: &Pool) {
     session.explain(|explanation| explanation.set_handler("proxy", POOL_KEYS));
-    explain_destination(session, pool);
+    if let Err(why) = explain_destination(session, pool) {
+        session.log_error(why.log_entry(pool, &why));
+    }
 }
 
-/// Records the pool, and the address that its template gives if it has one.
-pub(super) fn explain_destination(session: &Session, pool: &Pool) {
+/// Records the pool, and the address that its template gives if it has one. Fails if the pool would
+/// refuse that address.
+pub(super) fn explain_destination(session: &Session, pool: &Pool) -> Result<(), Unreachable> {
     let address = pool.config.address.as_ref().map(|address| session.text(address));
+    if let Some(address) = &address {
+        pool.check_address(address)?;
+    }
     session.explain(|explanation| {
         explain_pool(pool, explanation);
         explanation
@@ -74,4 +86,5 @@ pub(super) fn explain_destination(session: &Session, pool: &Pool) {
             .upstreams
             .extend(address.map(|text| String::from_utf8_lossy(&text).into_owned()));
     });
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use super::{Route, steps::CompiledStep};
 use crate::{
-    config::{Require, Setting},
+    config::{Entry, Require, Setting},
     session::{Explanation, Outcome, Session, Stage},
     upstream::Pool,
 };
@@ -13,7 +13,7 @@ impl CompiledStep {
         let step = &self.step;
         let mut effects = Vec::new();
         if step.r#if.is_some() || step.unless.is_some() {
-            effects.push("is taken".to_owned());
+            effects.push("the condition matches".to_owned());
         }
         for (name, _) in step.set.iter() {
             let value = session.stored_variable(name).unwrap_or_default();
@@ -29,7 +29,7 @@ impl CompiledStep {
             }
         }
         if !effects.is_empty() {
-            explanation.add(Stage::Step, effects.join(", and "), Some(Setting::table(&self.path)));
+            explanation.add(Stage::Step, effects.join("; "), Some(Setting::table(&self.path)));
         }
     }
 }
@@ -46,23 +46,24 @@ impl Route {
         if access.allow.is_some() || access.deny.is_some() {
             let verdict = if access.admits(client) { "admit" } else { "refuse" };
             let keys: &[_] = if access.denies(client) { &["deny"] } else { &["allow", "deny"] };
-            explanation.add_for_key(
+            let setting = explanation.setting(keys).entry(Entry::Client(client));
+            explanation.add(
                 Stage::Guard,
                 format!("`allow` and `deny` {verdict} {client}"),
-                keys,
+                Some(setting),
             );
         }
         if let Some((auth, _)) = access.basic_auth.as_deref() {
             let is_waived = auth.unless.as_ref().is_some_and(|condition| session.holds(condition));
             let text = if is_waived {
-                "no password is needed, because of `unless`"
+                "basic authentication is skipped, because of `unless`"
             } else {
-                "a password is needed"
+                "basic authentication is required"
             };
             explanation.add_for_key(Stage::Guard, text, &["basic_auth"]);
         }
         if access.auth_request.is_some() {
-            let text = "`auth_request` has to allow the request, and is assumed to";
+            let text = "`auth_request` is not sent; assuming that it allows the request";
             explanation.add_for_key(Stage::Guard, text, &["auth_request"]);
         }
         if access.require == Require::Any {

@@ -65,7 +65,9 @@ impl PoolSelector {
     fn pick_share(&self, session: &Session) -> Option<&Arc<Pool>> {
         let hash = match self.split_on.as_ref().map(|key| session.evaluate(key).bytes) {
             Some(key) if !key.is_empty() => xxh3_64(&key),
-            _ if session.is_explained() => return self.explain_split(session),
+            _ if session.is_explained() && self.shares.len() > 1 => {
+                return self.explain_split(session);
+            }
             _ => rand::random(),
         };
         let (total_weight, _) = self.shares.last()?;
@@ -90,7 +92,7 @@ impl PoolSelector {
         let shares: Vec<_> =
             weights.iter().map(|(weight, pool)| format!("{} = {weight}", pool.name())).collect();
         let text = format!(
-            "picks a pool at random by the weights {}; the likeliest follows",
+            "picks a pool at random by the weights {}; showing the one with the largest weight",
             shares.join(", ")
         );
         session.explain(|explanation| explanation.add_for_key(Stage::Handler, text, &["split"]));

@@ -46,7 +46,7 @@ impl Logs {
     }
 
     /// Opens every log of `config` that is not open yet. An error log that cannot be opened is no
-    /// reason to reject the config, because its lines can go to the log of the process.
+    /// reason to reject the config, because its lines can go to the main error log.
     pub fn open(&mut self, config: &Config) -> Result<(), Problem> {
         let mut failed = HashSet::new();
         for block in config.rule_blocks() {

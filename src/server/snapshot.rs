@@ -106,15 +106,13 @@ impl Snapshot {
         let old = |name: &Name| previous.listener_named(name).or(renamed.get(name).copied());
         // The counters are created first, because every listener refers to those of all HTTP
         // listeners.
-        let counters: Vec<_> = config
-            .named_listeners()
-            .map(|(name, _)| {
-                old(&name).map_or_else(
-                    || Arc::new(PerWorker::new(limits.workers)),
-                    |old| old.counters.clone(),
-                )
-            })
-            .collect();
+        let counters_for = |(name, _)| {
+            old(&name).map_or_else(
+                || Arc::new(PerWorker::new(limits.workers)),
+                |old| old.counters.clone(),
+            )
+        };
+        let counters: Vec<_> = config.named_listeners().map(counters_for).collect();
         let http_listeners = counters
             .iter()
             .zip(&config.listeners)
@@ -135,28 +133,14 @@ impl Snapshot {
                 is_tailed: !tails.is_empty(),
             };
             let router = Router::new(config, &state, &inputs);
-            let uses_local_address = |pool: &Arc<Pool>| {
-                let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
-                proxy_protocol.is_some() || *same_port || address.is_some()
-            };
             let mut listener = Listener {
                 name: name.clone(),
                 config: config.clone(),
-                // HTTP always needs it, because a keep-alive connection can outlive a reload that
-                // adds such a setting.
-                needs_local_address: config.protocol == Protocol::Http
-                    || router.needs.local_address
-                    || config.sites.iter().any(|site| site.address.is_some())
-                    || router.pools.values().any(uses_local_address),
-                pool: router.default_pool.clone().unwrap_or_else(|| {
-                    Arc::new(Pool::new(
-                        &name,
-                        (&config::Pool::default(), None),
-                        &config::ListenSet::default(),
-                        None,
-                        pool_context,
-                    ))
-                }),
+                needs_local_address: needs_local_address(config, &router),
+                pool: router
+                    .default_pool
+                    .clone()
+                    .unwrap_or_else(|| empty_pool(&name, pool_context)),
                 context: ListenerContext {
                     listener: name.clone(),
                     protocol: config.protocol,
@@ -311,6 +295,26 @@ fn next_rates(
     }
     let shared = fast_path.path().and_then(|path| path.rate_table());
     Some(Arc::new(shared.unwrap_or_else(|| RateTable::new(Instant::now()))))
+}
+
+/// Returns whether the listener has to know the address that each client has connected to.
+fn needs_local_address(config: &config::Listener, router: &Router) -> bool {
+    let uses_local_address = |pool: &Arc<Pool>| {
+        let config::Pool { proxy_protocol, same_port, address, .. } = &pool.config;
+        proxy_protocol.is_some() || *same_port || address.is_some()
+    };
+    // HTTP always needs it, because a keep-alive connection can outlive a reload that adds such a
+    // setting.
+    config.protocol == Protocol::Http
+        || router.needs.local_address
+        || config.sites.iter().any(|site| site.address.is_some())
+        || router.pools.values().any(uses_local_address)
+}
+
+/// Returns the pool for a listener that has none.
+fn empty_pool(name: &Name, context: PoolContext<'_>) -> Arc<Pool> {
+    let (config, listeners) = (config::Pool::default(), config::ListenSet::default());
+    Arc::new(Pool::new(name, (&config, None), &listeners, None, context))
 }
 
 /// Sets [`Listener::fast_path`], and logs a new reason for which the listener stays on sockets.

@@ -97,7 +97,12 @@ impl State {
     /// Clears the error of a rejected config. Call this when the source holds the running config
     /// again.
     pub fn clear_config_error(&self) {
-        self.config().error = None;
+        let mut config = self.config();
+        if config.error.take().is_some() {
+            let generation = config.generation;
+            drop(config);
+            self.reloads().record(generation, None);
+        }
     }
 
     /// Records that every worker now serves `loaded`, and advances the generation.

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::session::log_counts_of_left_out_lines;
+use crate::session::log_suppressed_counts;
 
 pub struct Watchdog {
     /// For each worker, the control thread's ticks since its last heartbeat.
@@ -24,7 +24,7 @@ impl Watchdog {
     }
 
     /// Returns a sentence about the first worker that hangs, if one does.
-    pub fn hang(&self) -> Option<String> {
+    pub fn hung_worker(&self) -> Option<String> {
         let mut missed = self.missed.iter().map(|missed| missed.load(Relaxed)).enumerate();
         missed
             .find(|&(_, ticks)| ticks >= MAX_MISSED)
@@ -43,13 +43,13 @@ impl Watchdog {
         }
     }
 
-    /// Runs on a worker, and never returns. It also does the worker's other work of each second.
+    /// Runs on a worker, and never returns. It also logs the throttle's counts.
     pub async fn beat(self: Arc<Self>, worker: usize) {
         loop {
             if self.missed[worker].swap(0, Relaxed) >= MAX_MISSED {
-                tracing::warn!("worker-{worker} runs again");
+                tracing::warn!("worker-{worker} has recovered");
             }
-            log_counts_of_left_out_lines(Instant::now());
+            log_suppressed_counts(Instant::now());
             tokio::time::sleep(TICK).await;
         }
     }

@@ -35,7 +35,7 @@ use crate::{
     runtime::{
         Batching, Reloadable, SHORT_RESTART_DELAY, Task, Thread, restart_on_panic, set_batching,
     },
-    session::log_final_counts_of_left_out_lines,
+    session::log_final_suppressed_counts,
 };
 
 pub enum Command {
@@ -82,7 +82,7 @@ impl Workers {
                 }
                 let _heartbeat = Task::spawn(watchdog.beat(index));
                 Worker::new(snapshot).run(commands).await;
-                log_final_counts_of_left_out_lines();
+                log_final_suppressed_counts();
             })?;
             Ok((thread, sender))
         };

@@ -46,6 +46,7 @@ pub struct Attempt {
 pub struct Download {
     pub bytes: Cell<u64>,
     pub ended: Cell<Option<Instant>>,
+    pub is_truncated: Cell<bool>,
 }
 
 impl Session {
@@ -115,6 +116,9 @@ impl Session {
             attempt.response_time = Some(time);
             let Some(download) = attempt.download.take() else { return };
             attempt.received = download.bytes.get();
+            if download.is_truncated.get() {
+                attempt.failure = Some(FailureReason::IncompleteResponse);
+            }
             if let Some(ended) = download.ended.get() {
                 attempt.response_time = Some(ended - attempt.began);
             }

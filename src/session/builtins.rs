@@ -16,7 +16,7 @@ use super::{
     time::{self, Zone},
 };
 use crate::{
-    config::{Builtin, RecordType, UnixClient, UnreservedBuiltin, canonical_host},
+    config::{Builtin, RecordType, ResponseCode, UnixClient, UnreservedBuiltin, canonical_host},
     observe::{DropReason, ListenerCounters, hostname},
     wire::{http::Header, ip},
 };
@@ -262,13 +262,34 @@ impl Session {
         match &self.outcome {
             SessionOutcome::Http(_) => None,
             SessionOutcome::Proxied => Some("ok".into()),
-            SessionOutcome::Aborted(AbortReason::Reset) => Some("reset".into()),
-            SessionOutcome::Aborted(AbortReason::Idle) => Some("idle".into()),
-            SessionOutcome::Aborted(AbortReason::Shutdown) => Some("shutdown".into()),
-            SessionOutcome::Aborted(AbortReason::UpstreamDown) => Some("upstream_down".into()),
+            SessionOutcome::Aborted(reason) => Some(reason.label().into()),
             SessionOutcome::Dropped(reason) => Some(reason.label().into()),
             SessionOutcome::Dns(_, Some(code)) => Some(code.to_string().into()),
             SessionOutcome::Dns(_, None) => Some("unanswered".into()),
+        }
+    }
+}
+
+impl SessionOutcome {
+    /// Returns whether `text` is a value of `$outcome`, in any letter case.
+    pub fn is_label(text: &str) -> bool {
+        let aborts = AbortReason::ALL.map(AbortReason::label);
+        let drops = DropReason::ALL.map(|(_, label, _)| label);
+        let mut labels = ["ok", "unanswered"].into_iter().chain(aborts).chain(drops);
+        labels.any(|label| label.eq_ignore_ascii_case(text))
+            || ResponseCode::try_from(text.to_ascii_uppercase()).is_ok()
+    }
+}
+
+impl AbortReason {
+    const ALL: [Self; 4] = [Self::Reset, Self::Idle, Self::Shutdown, Self::UpstreamDown];
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Reset => "reset",
+            Self::Idle => "idle",
+            Self::Shutdown => "shutdown",
+            Self::UpstreamDown => "upstream_down",
         }
     }
 }

@@ -10,11 +10,11 @@ use std::{
 use serde::Serialize;
 
 use super::{ListenerContext, RouteContext, Session};
-use crate::config::{KeyPath, Name, Setting};
+use crate::config::{Entry, KeyPath, Name, Setting};
 
 #[derive(Default)]
 pub struct Explanation {
-    pub findings: Vec<Finding>,
+    pub lines: Vec<Line>,
     pub summary: Summary,
     /// The position of the listener in the config.
     listener: KeyPath,
@@ -23,7 +23,7 @@ pub struct Explanation {
 }
 
 /// One line of an explanation.
-pub struct Finding {
+pub struct Line {
     pub stage: Stage,
     pub text: String,
     /// The setting that has caused it, unless it is a default or comes from the client.
@@ -116,10 +116,10 @@ impl Recorder {
 
 impl Explanation {
     pub fn add(&mut self, stage: Stage, text: impl Display, setting: Option<Setting>) {
-        self.findings.push(Finding { stage, text: text.to_string(), setting });
+        self.lines.push(Line { stage, text: text.to_string(), setting });
     }
 
-    /// Like [`Self::add`], for a finding that one of `keys` has caused in the current route.
+    /// Like [`Self::add`], for a line that one of `keys` has caused in the current route.
     pub fn add_for_key(&mut self, stage: Stage, text: impl Display, keys: &'static [&'static str]) {
         self.add(stage, text, Some(self.setting(keys)));
     }
@@ -144,7 +144,7 @@ impl Explanation {
 
     /// Records a CGI parameter of the request to the upstream.
     pub fn add_parameter(&mut self, name: &[u8], value: &[u8]) {
-        let setting = self.setting(&["cgi"]).entry(name);
+        let setting = self.setting(&["cgi"]).entry(Entry::named(name));
         let [name, value] = [name, value].map(String::from_utf8_lossy);
         self.add(Stage::Parameter, format!("{name}={value}"), Some(setting));
         let parameters = &mut self.summary.request.get_or_insert_default().parameters;

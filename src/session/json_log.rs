@@ -126,7 +126,7 @@ impl<'a> RequestFields<'a> {
     }
 }
 
-/// Serializes the attempts that have reached for an upstream.
+/// Serializes the attempts for which an upstream was chosen.
 struct Attempts<'a>(&'a [Attempt]);
 
 #[derive(Serialize)]
@@ -148,7 +148,8 @@ impl Serialize for Attempts<'_> {
         serializer.collect_seq(self.0.iter().filter_map(|attempt| {
             Some(AttemptFields {
                 upstream: AsString(attempt.upstream.as_ref()?),
-                status: attempt.status.map(|status| status.as_u16()),
+                // Without a header, the status is our own, for `$upstream_status`.
+                status: attempt.header_time.and(attempt.status).map(|status| status.as_u16()),
                 error: attempt.failure.map(FailureReason::label),
                 connect_seconds: attempt.connect_time.map(Seconds),
                 header_seconds: attempt.header_time.map(Seconds),

@@ -43,11 +43,11 @@ pub use attempt::{Attempt, Download};
 pub use error::EvaluationError;
 pub use error_log::{
     ErrorContext, ErrorEntry, ErrorKind, Escaped, NginxErrno, NginxMessage,
-    log_counts_of_left_out_lines, log_final_counts_of_left_out_lines,
+    log_final_suppressed_counts, log_suppressed_counts,
 };
 pub use escape::Escape;
 pub use explanation::{
-    ExplainedRequest, ExplainedResponse, Explanation, Finding, Outcome, Recorder, Stage, Summary,
+    ExplainedRequest, ExplainedResponse, Explanation, Line, Outcome, Recorder, Stage, Summary,
 };
 pub use fields::basic_credentials;
 use http::{Extensions, StatusCode};
@@ -108,6 +108,8 @@ struct Details {
     /// The ID that the client has sent, which takes the place of a generated one.
     request_id: OnceCell<Box<str>>,
     trace: OnceCell<TraceState>,
+    /// Whether the first route has turned tracing off.
+    is_untraced: Cell<bool>,
     /// The values that an embedding program's hook has stored.
     extensions: Extensions,
 }
@@ -363,7 +365,12 @@ impl Session {
 
 impl Details {
     fn for_subrequest(&self) -> Self {
-        Self { request_id: self.request_id.clone(), trace: self.trace.clone(), ..Self::default() }
+        Self {
+            request_id: self.request_id.clone(),
+            trace: self.trace.clone(),
+            is_untraced: self.is_untraced.clone(),
+            ..Self::default()
+        }
     }
 }
 

@@ -22,7 +22,7 @@ pub struct RouteContext {
     /// The route's own or inherited label, with the counters that all routes with that label share.
     pub label: Option<(Label, Arc<PerWorker<RouteCounters>>)>,
     pub access_logs: Arc<[AccessLogger]>,
-    /// If this is empty, errors go to the log of the process.
+    /// If this is empty, errors go to the main error log.
     pub error_logs: Arc<[ErrorLogger]>,
     pub logs_missing_files: bool,
     pub tracer: Option<Arc<Tracer>>,
@@ -45,7 +45,7 @@ pub struct RouteId {
 
 impl RouteContext {
     /// Returns whether `name` is the route's name or its label.
-    pub fn is_called(&self, name: &str) -> bool {
+    pub fn has_name(&self, name: &str) -> bool {
         self.name.as_deref() == Some(name)
             || self.label.as_ref().is_some_and(|(label, _)| label.0.as_str() == name)
     }
@@ -94,7 +94,7 @@ impl Session {
     }
 
     /// Keeps the session out of the access logs. This is for one that only evaluates a template.
-    pub fn mute(&mut self) {
+    pub fn disable_reporting(&mut self) {
         self.route.is_reported = false;
     }
 }

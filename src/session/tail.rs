@@ -76,7 +76,7 @@ impl TailFilter {
                 session.outcome_label().is_some_and(|label| label.eq_ignore_ascii_case(wanted))
             }
         };
-        self.route.as_ref().is_none_or(|name| session.route_context().is_called(name))
+        self.route.as_ref().is_none_or(|name| session.route_context().has_name(name))
             && (self.statuses.is_empty() || self.statuses.iter().any(has_status))
             && self.clients.as_ref().is_none_or(|all| all.contains(session.connection.client.ip()))
             && self.slower_than.is_none_or(|time| session.began.elapsed() > time)

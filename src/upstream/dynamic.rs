@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Why a value of a pool's `address` cannot be used. A client may have supplied the value, so the
-/// messages do not quote it.
+/// messages quote only a valid host and port.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum BadAddress {
     #[error("the pool's `address` did not evaluate to a valid host and port")]
@@ -115,7 +115,7 @@ impl Pool {
                     self.config.lookup_timeout.map_or(connect_timeout, NonZeroDuration::get);
                 let (resolved, expires) = timeout(limit, self.look_up(dynamic, &address, None))
                     .await
-                    .map_err(|_| BadAddress::Unresolved("no answer in time".to_owned()))?;
+                    .map_err(|_| BadAddress::Unresolved(format!("{address}: no answer in time")))?;
                 dynamic.cache().insert(address, (resolved.clone(), expires));
                 resolved
             }
@@ -125,6 +125,15 @@ impl Pool {
             return Err(BadAddress::Forbidden);
         }
         Ok(pool)
+    }
+
+    /// Checks a value of `address` as far as that needs no lookup, for `evenkeel explain`.
+    pub fn check_address(&self, address: &[u8]) -> Result<(), BadAddress> {
+        match self.parse_address(address).ok_or(BadAddress::Malformed)? {
+            UpstreamAddress::Host(..) => Ok(()),
+            UpstreamAddress::Ip(address) if self.config.allows(address) => Ok(()),
+            _ => Err(BadAddress::Forbidden),
+        }
     }
 
     /// Resolves an expired name again in a background task. Returns the new result if it arrives
@@ -166,7 +175,7 @@ impl Pool {
                     Err(error) => {
                         let resolved = match previous {
                             Some(previous) if !error.is_not_found() => Ok(previous),
-                            _ => Err(BadAddress::Unresolved(error.to_string())),
+                            _ => Err(BadAddress::Unresolved(format!("{address}: {error}"))),
                         };
                         return (resolved, Instant::now() + NEGATIVE_TTL);
                     }

@@ -180,7 +180,7 @@ fn a_response_that_breaks_off_is_delivered_up_to_the_break_and_then_reset() {
     let export = Export::start();
     let (balancer, front) = export.balancer("", "buffer_response = true");
     let (mut client, _) = stalled(front, "/cut", "");
-    balancer.await_log("a response broke off");
+    balancer.await_log("the response was truncated");
     let mut body = Vec::new();
     assert!(client.0.read_to_end(&mut body).is_err());
     // The reset discards what is still in the socket's buffer.

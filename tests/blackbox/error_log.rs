@@ -2,8 +2,10 @@
 
 use std::{
     fs,
+    io::Write,
     net::{SocketAddr, UdpSocket},
     os::unix::net::UnixDatagram,
+    time::Duration,
 };
 
 use rustix::process::Signal;
@@ -207,7 +209,7 @@ fn both_logs_go_to_syslog_with_their_priority_and_tag() {
 }
 
 #[test]
-fn the_log_of_the_process_can_go_to_syslog() {
+fn the_main_error_log_can_go_to_syslog() {
     let server = UdpSocket::bind("127.0.0.1:0").unwrap();
     let output = format!("syslog:server={},tag=lb", server.local_addr().unwrap());
     let listen = format!("tcp://{}", free_address());
@@ -243,4 +245,38 @@ fn the_level_changes_while_the_process_runs_and_only_with_the_token() {
     get(front, "/seen");
     balancer.await_log("/no/such/seen");
     assert_eq!(balancer.times_logged("unseen"), 0);
+    assert_eq!(balancer.times_logged("the log level to"), 2);
+}
+
+#[test]
+fn a_tcp_upstream_that_resets_its_connection_is_logged_and_counted() {
+    let upstream = TcpUpstream::scripted(|stream| {
+        read_line(&stream);
+        socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))
+    });
+    let front = free_address();
+    let balancer = start_with_json_log(
+        &(pooled_listener("tcp", front) + &unchecked_pool(&[upstream.address])),
+    );
+    let mut client = connect(front);
+    client.write_all(b"hello\n").unwrap();
+    let line = line_with(&balancer, "has reset the connection");
+    assert_eq!(
+        (&line["client"], &line["upstream"]),
+        (&json!("127.0.0.1"), &json!(upstream.address))
+    );
+    assert_eq!(balancer.metric("evenkeel_upstream_errors_total{reason=\"connection_closed\"}"), 1);
+}
+
+#[test]
+fn a_main_error_log_that_cannot_be_written_is_reported_on_stderr() {
+    let (listen, upstream) = (format!("tcp://{}", free_address()), free_address().to_string());
+    let output = ["run", "--log-output", "syslog:server=unix:/no/such/socket"];
+    let process = Process::spawn(evenkeel().args(output).args([
+        "--listen",
+        &listen,
+        "--upstream",
+        &upstream,
+    ]));
+    until("stderr has a warning", || process.stderr().contains("cannot write the log to"));
 }

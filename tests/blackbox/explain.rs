@@ -281,3 +281,83 @@ fn a_url_that_fits_no_listener_or_several_is_an_error_that_lists_them() {
         );
     }
 }
+
+#[test]
+fn a_dual_stack_server_is_chosen_by_the_family_of_the_host_or_the_client() {
+    let home = Home::new(
+        "nginx.conf",
+        "http {\nserver { listen 80; return 204; }\nserver { listen [::]:80; return 410; } }",
+    );
+    for (arguments, status) in [
+        (&["http://a.test/"][..], 204),
+        (&["http://a.test/", "--client", "2001:db8::1"], 410),
+        (&["http://[::1]/"], 410),
+    ] {
+        assert_eq!(home.explain(arguments)["response"]["status"], status, "{arguments:?}");
+    }
+}
+
+#[test]
+fn the_line_is_that_of_the_access_rule_and_the_error_page_that_match() {
+    let home = Home::new(
+        "nginx.conf",
+        "http { server { listen 80; location / {\ndeny 10.0.0.1;\nallow 10.0.0.0/8;\ndeny all;\n\
+         error_page 403 /page;\nerror_page 500 /page;\n} location /page { return 204; } } }",
+    );
+    for (client, expected) in [
+        ("10.0.0.1", "guard 2, rewrite 5"),
+        ("10.0.0.2", "guard 3"),
+        ("192.0.2.1", "guard 4, rewrite 5"),
+    ] {
+        let found = lines(&home.explain(&["http://a.test/", "--client", client]));
+        assert!(found.contains(expected), "{client}: {found}");
+    }
+}
+
+#[test]
+fn a_host_that_verifies_clients_is_misdirected_after_a_handshake_for_another_site() {
+    let home = Home::new(
+        "nginx.conf",
+        "http { ssl_certificate a.pem; ssl_certificate_key a.key;\n\
+         server { listen 443 ssl; server_name open.test; return 204; }\n\
+         server { listen 443 ssl; server_name staff.test; ssl_verify_client on; ssl_client_certificate ca.pem;\n\
+         if ($ssl_client_verify != SUCCESS) { return 403; } return 200; } }",
+    );
+    let status =
+        |name| home.explain(&["https://staff.test/", "--sni", name])["response"]["status"].clone();
+    assert_eq!([status("staff.test"), status("open.test")], [200, 421]);
+}
+
+#[test]
+fn the_upstream_s_request_has_the_changes_of_a_cache_a_slice_and_a_replaced_body() {
+    let home = Home::new(
+        "nginx.conf",
+        "http { proxy_cache_path cache keys_zone=one:1m; server { listen 80;\n\
+         location /cached { proxy_cache one; proxy_pass http://127.0.0.1:1; }\n\
+         location /sliced { slice 1k; proxy_set_header Range $slice_range; proxy_pass http://127.0.0.1:1; }\n\
+         location /body { proxy_set_body abc; proxy_pass http://127.0.0.1:1; } } }",
+    );
+    let request = |arguments: &[&str]| home.explain(arguments)["request"].clone();
+    let cached = request(&["http://a.test/cached", "-X", "HEAD", "-H", "If-None-Match: \"a\""]);
+    assert_eq!(
+        (&cached["method"], &cached["headers"]["if-none-match"]),
+        (&json!("GET"), &Value::Null)
+    );
+    assert_eq!(request(&["http://a.test/sliced"])["headers"]["range"], "bytes=0-1023");
+    let replaced = request(&["http://a.test/body", "-X", "POST", "-H", "Content-Length: 900"]);
+    assert_eq!(replaced["headers"]["content-length"], "3");
+}
+
+#[test]
+fn an_address_that_its_pool_refuses_is_not_forwarded_to() {
+    let home = Home::new(
+        "lb.toml",
+        "[[listener]]\nprotocol = 'http'\nlisten = ':80'\npool = 'any'\n\
+         [pool.any]\naddress = '$header_x_to'\nallow = ['10.0.0.0/8']",
+    );
+    for (to, status) in [("10.0.0.1", Value::Null), ("192.0.2.9", json!(403)), ("a b", json!(502))]
+    {
+        let explanation = home.explain(&["http://a.test/", "-H", &format!("X-To: {to}")]);
+        assert_eq!(explanation["response"]["status"], status, "{to}");
+    }
+}

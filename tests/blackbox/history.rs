@@ -45,6 +45,10 @@ fn the_last_ten_reloads_are_kept_with_their_results() {
         reloads[8]["error"].is_null() && reloads[9]["error"].as_str().unwrap().contains("nonsense"),
         "{reloads}"
     );
+
+    // Restoring the running config is a reload too, so the history does not end with the rejection.
+    balancer.replace_file(format!("{}{config}max_connections = 10", balancer.preamble));
+    until("the last reload has no error", || balancer.status()["reloads"][9]["error"].is_null());
 }
 
 #[test]

@@ -278,7 +278,7 @@ fn a_response_that_breaks_off_at_once_still_shows_its_head_and_is_counted() {
         assert_eq!(Message::read_head(&mut client.0).unwrap().status(), 200);
         assert!(client.rest().is_err());
     }
-    balancer.await_log("a response broke off");
+    balancer.await_log("the response was truncated");
     let upstream = balancer.upstream(upstream.address);
     assert_eq!((&upstream["failures"], &upstream["state"]), (&20.into(), &"up".into()));
 }

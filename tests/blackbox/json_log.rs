@@ -1,6 +1,6 @@
 //! The JSON access log, request IDs, and `evenkeel tail`, which prints the same fields.
 
-use std::{fs, net::SocketAddr};
+use std::{fs, io::Write, net::SocketAddr};
 
 use serde_json::{Value, json};
 
@@ -49,7 +49,7 @@ fn a_line_has_the_route_each_attempt_and_the_extra_fields() {
         .collect();
     assert_eq!(
         attempts,
-        [json!([dead, 502, "connection_refused", true]), json!([live.address, 200, null, true])]
+        [json!([dead, null, "connection_refused", true]), json!([live.address, 200, null, true])]
     );
 }
 
@@ -100,7 +100,7 @@ fn a_tail_gets_only_what_its_filter_matches() {
     for path in ["/", "/gone", "/api/a"] {
         get(front, path);
     }
-    HttpClient(std::io::BufReader::new(connect_from([127, 0, 0, 2].into(), front))).get("/other");
+    HttpClient(std::io::BufReader::new(connect_from([127, 0, 0, 2], front))).get("/other");
     UdpClient::to(names).exchange(&dns::query(1, "a.test", dns::A));
     for (tail, wanted) in &mut tails {
         let output = tail.finish().output();
@@ -130,6 +130,7 @@ fn a_tail_needs_the_token_and_names_that_exist() {
         (["--route", "apy"], "did you mean `api`?"),
         (["--listener", "x"], "no listener"),
         (["--status", "9"], "invalid `status`"),
+        (["--status", "nxdomian"], "invalid `status`"),
     ] {
         let finished = Process::run(balancer.command(&["tail"]).args(flags));
         assert!(
@@ -145,4 +146,54 @@ fn a_tail_ends_when_the_token_changes() {
     let mut tail = attach(&balancer, &[]);
     fs::write(balancer.directory.path().join("token"), "fedcba9876543210").unwrap();
     assert!(tail.finish().stderr.contains("its admin token has changed"));
+}
+
+/// Returns the upstream and the error of each attempt in the first line.
+fn first_attempts(balancer: &Balancer) -> Value {
+    let line = first_line(balancer);
+    line["attempts"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|one| json!([one["upstream"], one["error"]]))
+        .collect()
+}
+
+#[test]
+fn a_resent_query_has_each_attempt_and_a_line_that_names_the_silent_upstream() {
+    let (front, silent, live) =
+        (free_address(), UdpUpstream::scripted(|_| {}), dns::DnsUpstream::named("a"));
+    let balancer = Balancer::start(&format!(
+        "{}access_log = 'json'\nresend_after = '50ms'\n\
+         [pool.main]\nupstreams = ['{}', {{ address = '{}', backup = true }}]\nhealth.check = 'none'",
+        pooled_listener("dns", front),
+        silent.address,
+        live.address
+    ));
+    assert_eq!(dns::ask(&UdpClient::to(front), "slow.test"), "a");
+    assert_eq!(
+        first_attempts(&balancer),
+        json!([[silent.address, "no_reply"], [live.address, null]])
+    );
+    balancer.await_log("so the query was resent");
+    let log = balancer.process.stderr();
+    let line = log.lines().find(|line| line.contains("was resent")).unwrap();
+    assert!(line.contains("slow.test") && line.contains(&silent.address.to_string()), "{line}");
+}
+
+#[test]
+fn an_attempt_whose_body_is_truncated_has_that_error() {
+    let upstream = TcpUpstream::scripted(|mut stream| {
+        while !read_line(&stream).trim().is_empty() {}
+        stream.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\nab")
+    });
+    let front = free_address();
+    let balancer = Balancer::start(&format!(
+        "{}access_log = 'json'\n{}health.check = 'none'",
+        pooled_listener("http", front),
+        pool(&[upstream.address])
+    ));
+    let mut client = connect(front);
+    client.write_all(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n").unwrap();
+    assert_eq!(first_attempts(&balancer), json!([[upstream.address, "incomplete_response"]]));
 }

@@ -221,3 +221,41 @@ fn a_reload_reopens_the_access_log_and_the_error_log_even_if_it_is_rejected() {
         until("the line is written", || fs::read_to_string(&logs[0]).unwrap().lines().count() == 1);
     }
 }
+
+#[test]
+fn each_error_log_gets_the_lines_of_its_block_at_its_level_in_the_format_of_nginx() {
+    let dead = free_address();
+    let home = Home::new(&format!(
+        "server_name shop.test; root /no/such; error_log server.log;
+         location /own {{ error_log own.log; error_log severe.log crit; proxy_pass http://{dead}; }}"
+    ));
+    let _process = home.serve(&mut home.nginx(&[]));
+    until("it listens", || !is_refused(home.front));
+    assert_eq!([get(home.front, "/a?b").status(), get(home.front, "/own").status()], [404, 502]);
+
+    let read = |name| fs::read_to_string(home.path(name)).unwrap();
+    let only_line = |name| {
+        until("the line is written", || read(name).ends_with('\n'));
+        let line = read(name);
+        let (start, rest) = line.split_once(": *").unwrap();
+        let shape = start.replace(|character: char| character.is_ascii_digit(), "");
+        assert_eq!(shape, "// :: [error] #", "{line}");
+        rest.split_once(' ').unwrap().1.to_owned()
+    };
+    let context = "client: 127.0.0.1, server: shop.test, request:";
+    assert_eq!(
+        only_line("server.log"),
+        format!(
+            "open() \"/no/such/a\" failed (2: No such file or directory), {context} \
+             \"GET /a?b HTTP/1.1\", host: \"test\"\n"
+        )
+    );
+    assert_eq!(
+        only_line("own.log"),
+        format!(
+            "connect() failed (111: Connection refused) while connecting to upstream, {context} \
+             \"GET /own HTTP/1.1\", upstream: \"http://{dead}/own\", host: \"test\"\n"
+        )
+    );
+    assert_eq!(read("severe.log"), "");
+}

@@ -215,7 +215,8 @@ fn the_context_that_an_upstream_gets_follows_the_setting() {
 fn sampling_follows_the_parent_and_otherwise_the_percentage_and_the_condition() {
     let ((collector, received, _), front) = (http_collector(), free_address());
     let routes = "route = [{ path = '/half', trace.sample = 50 }, { path = '/own', trace.follow_parent = false },\
-                  { path = '/if', trace.if = '$param_on' }, { path = '/off', trace = false }]";
+                  { path = '/if', trace.if = '$param_on' }, { path = '/off', trace = false },\
+                  { path = '/moved', trace = false, steps = [{ rewrite = '/yes', then = 'route' }] }]";
     let mut balancer =
         Balancer::start(&(tracing_to(collector.address) + &responding(front) + routes));
     for (target, flags) in [
@@ -225,6 +226,7 @@ fn sampling_follows_the_parent_and_otherwise_the_percentage_and_the_condition() 
         ("/if/no", "01"),
         ("/if/yes?on=1", "01"),
         ("/off", "01"),
+        ("/moved", "01"),
     ] {
         ask(front, &format!("GET {target}"), &traceparent(flags));
     }

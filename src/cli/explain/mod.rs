@@ -1,6 +1,7 @@
 //! `evenkeel explain`: makes up a request, a connection or a query, and has the real router and
 //! pipeline record what they do with it.
 
+mod handshake;
 mod listener;
 mod output;
 
@@ -15,10 +16,10 @@ use super::{
     traffic_args::{Scheme, Traffic},
 };
 use crate::{
-    config::{Config, KeyPath, Pattern, Protocol, Setting, SiteTable},
+    config::{Config, KeyPath, Protocol, Setting},
     proxy::{self, Listener, WorkerListener},
     server::compile_offline,
-    session::{Connection, Explanation, Finding, Recorder, Stage, TlsInfo},
+    session::{Connection, Explanation, Line, Recorder, Stage, TlsInfo},
     wire::{
         dns,
         http::{Header, Headers, Name, RequestHead},
@@ -38,19 +39,18 @@ pub async fn run(args: Explain) -> Result<(), Error> {
 
     let mut explanation = recorder.edit(std::mem::take);
     add_upstreams(&config, index, &mut explanation);
-    let settings: Vec<_> =
-        explanation.findings.iter().map(|finding| finding.setting.as_ref()).collect();
-    let lines = source.lines_of(&settings);
+    let settings: Vec<_> = explanation.lines.iter().map(|line| line.setting.as_ref()).collect();
+    let places = source.lines_of(&settings);
     Ok(if args.json {
-        output::json(&explanation, &lines)
+        output::json(&explanation, &places)
     } else {
-        output::table(&explanation, &lines)
+        output::table(&explanation, &places)
     }?)
 }
 
 async fn explain(
     listener: &Arc<Listener>,
-    connection: Connection,
+    mut connection: Connection,
     traffic: &Traffic,
     recorder: &Recorder,
 ) {
@@ -62,49 +62,21 @@ async fn explain(
     if !is_admitted && protocol != Protocol::Http {
         return;
     }
-    if !recorder.edit(|explanation| explain_handshake(&listener, &connection, explanation)) {
+    let head = (protocol == Protocol::Http).then(|| request_head(traffic));
+    let host = head.as_ref().and_then(|head| head.headers.get(Header::Host));
+    if !recorder.edit(|explanation| {
+        handshake::explain(&listener.config, &mut connection, host, explanation)
+    }) {
         return;
     }
-    match (&traffic.url.scheme, protocol) {
-        (_, Protocol::Http) => {
-            proxy::http::explain(listener, connection, request_head(traffic)).await
-        }
-        (Scheme::Dns(name), Protocol::Dns) => {
+    match (head, &traffic.url.scheme) {
+        (Some(head), _) => proxy::http::explain(listener, connection, head).await,
+        (None, Scheme::Dns(name)) if protocol == Protocol::Dns => {
             let query = dns::query(0, name.labels(), traffic.record_type.0);
             proxy::dns::explain(&listener, &connection, &query);
         }
         _ => listener.explain_stream(connection),
     }
-}
-
-/// Describes what the TLS settings for the server name demand. Returns whether the handshake can
-/// succeed.
-fn explain_handshake(
-    listener: &Listener,
-    connection: &Connection,
-    explanation: &mut Explanation,
-) -> bool {
-    let config = &listener.config;
-    let blocks = config.tls_blocks(&explanation.setting(&[]).table);
-    let (Some(tls), Some(fallback)) = (&connection.tls, blocks.last()) else { return true };
-    let name = tls.server_name.as_deref().unwrap_or_default();
-    let matches = |regex: &Pattern, name: &[u8]| matches!(regex.find(name), Ok(Some(_)));
-    let site = SiteTable::new(&config.sites).find(name, connection.local.ip(), matches);
-    let block = site.map_or(fallback, |site| &blocks[site]);
-    let setting = Some(Setting::table(&block.path));
-    if block.settings.rejects_handshakes() {
-        explanation.add(
-            Stage::Guard,
-            "no site accepts this server name, so the TLS handshake fails",
-            setting,
-        );
-        return false;
-    }
-    if block.settings.verifies_clients() {
-        let text = "the client's certificate is verified, and is assumed to be valid";
-        explanation.add(Stage::Guard, text, setting);
-    }
-    true
 }
 
 fn connection(
@@ -164,12 +136,11 @@ fn add_upstreams(config: &Config, listener: usize, explanation: &mut Explanation
             config.listeners[listener].upstreams.as_deref().unwrap_or_default(),
         ),
     };
-    let finding =
-        |text, path| Finding { stage: Stage::Upstream, text, setting: Some(Setting::table(&path)) };
+    let line =
+        |text, path| Line { stage: Stage::Upstream, text, setting: Some(Setting::table(&path)) };
     let addresses = &mut explanation.summary.upstreams;
-    let from_template =
-        addresses.iter().map(|address| finding(address.clone(), table.key("address")));
-    let mut findings: Vec<_> = from_template.collect();
+    let from_template = addresses.iter().map(|address| line(address.clone(), table.key("address")));
+    let mut lines: Vec<_> = from_template.collect();
     for (index, upstream) in upstreams.iter().enumerate() {
         addresses.push(upstream.address.to_string());
         let remark = match (upstream.drain, upstream.backup) {
@@ -177,14 +148,14 @@ fn add_upstreams(config: &Config, listener: usize, explanation: &mut Explanation
             (false, true) => " (backup)",
             (false, false) => "",
         };
-        findings.push(finding(
+        lines.push(line(
             format!("{}{remark}", upstream.address),
             table.key("upstreams").index(index),
         ));
     }
-    let pool = explanation.findings.iter().rposition(|finding| finding.stage == Stage::Pool);
+    let pool = explanation.lines.iter().rposition(|line| line.stage == Stage::Pool);
     let below_pool = pool.map_or(0, |pool| pool + 1);
-    explanation.findings.splice(below_pool..below_pool, findings);
+    explanation.lines.splice(below_pool..below_pool, lines);
 }
 
 const CLIENT_PORT: u16 = 50_000;

@@ -1,4 +1,4 @@
-//! Prints an explanation as a table or as JSON. `lines` has the line of each finding.
+//! Prints an explanation as a table or as JSON. `places` has the place in the config for each line.
 
 use std::io::{self, Write};
 
@@ -26,27 +26,27 @@ struct Step<'a> {
     line: Option<usize>,
 }
 
-pub fn table(explanation: &Explanation, lines: &[Option<FileLine>]) -> io::Result<()> {
+pub fn table(explanation: &Explanation, places: &[Option<FileLine>]) -> io::Result<()> {
     let row = |stage: Stage, place: String, text: &str| {
         [Cell::text(json!(stage).as_str().unwrap_or_default()), Cell::text(place), Cell::text(text)]
     };
-    let findings = explanation.findings.iter().zip(lines).map(|(finding, line)| {
-        let place = line.as_ref().map(|FileLine { file, line }| format!("{file}:{line}"));
-        row(finding.stage, place.unwrap_or_default(), &finding.text)
+    let rows = explanation.lines.iter().zip(places).map(|(line, place)| {
+        let place = place.as_ref().map(|FileLine { file, line }| format!("{file}:{line}"));
+        row(line.stage, place.unwrap_or_default(), &line.text)
     });
     let is_dropped = explanation.summary.outcome == Outcome::Dropped;
     let dropped =
         is_dropped.then(|| row(Stage::Response, String::new(), "none; the traffic is dropped"));
-    Table::new(["STAGE", "WHERE", "WHAT"], findings.chain(dropped))
+    Table::new(["STAGE", "WHERE", "WHAT"], rows.chain(dropped))
         .write(&mut anstream::stdout().lock())
 }
 
-pub fn json(explanation: &Explanation, lines: &[Option<FileLine>]) -> io::Result<()> {
-    let steps = explanation.findings.iter().zip(lines).map(|(finding, line)| Step {
-        stage: finding.stage,
-        text: &finding.text,
-        file: line.as_ref().map(|line| line.file.as_str()),
-        line: line.as_ref().map(|line| line.line),
+pub fn json(explanation: &Explanation, places: &[Option<FileLine>]) -> io::Result<()> {
+    let steps = explanation.lines.iter().zip(places).map(|(line, place)| Step {
+        stage: line.stage,
+        text: &line.text,
+        file: place.as_ref().map(|place| place.file.as_str()),
+        line: place.as_ref().map(|place| place.line),
     });
     let document = Document { summary: &explanation.summary, steps: steps.collect() };
     writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&document)?)

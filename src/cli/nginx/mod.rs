@@ -169,12 +169,12 @@ fn start(flags: &Flags) -> Result<ExitCode, Error> {
     override_level(level);
     log::install(&settings.error_logs);
     if let Some(warning) = warning {
-        warn_at_start(&warning);
+        warn_at_start(warning);
     }
     let outcome = on_control_thread(serve(input, pid_file, origin));
     // The caller prints the error to stderr. A log file needs its own copy.
     if let Err(error) = &outcome {
-        log::copy_final_error(error);
+        log::log_fatal_error(error);
     }
     log::finish();
     outcome.map(|()| ExitCode::SUCCESS)
@@ -212,5 +212,5 @@ fn settings(source: &ConfigSource) -> ProcessSettings {
 /// Formats an error as nginx's `[emerg]` lines, which scripts search for.
 fn emerg_lines(error: &Error) -> String {
     let Error::Config(report) = error else { return format!("nginx: [emerg] {error}\n") };
-    report.nginx_messages().map(|message| format!("nginx: [emerg] {message}\n")).collect()
+    report.nginx_messages().map(|message| format!("nginx: [emerg] {message}") + "\n").collect()
 }

@@ -175,7 +175,7 @@ rules! {
         /// Writes the [errors of this traffic](logs.md#the-error-log) to a log of its own. It takes
         /// a path, a [table](#error_log), or a list of logs.
         ///
-        /// Default: `[]`, which is the log of the process.
+        /// Default: `[]`, which is the main error log.
         [Tcp, Udp, Http, Dns, Ntp] error_log: OneOrMany<Shorthand<ErrorLog>>,
         /// Whether the error log has a line for each file that is not found.
         ///

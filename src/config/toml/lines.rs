@@ -5,16 +5,16 @@ use std::ops::Range;
 use toml::{Spanned, de::DeValue};
 
 use super::document::Document;
-use crate::config::Setting;
+use crate::config::{Entry, Setting};
 
 /// Returns the line of each setting, counted from 1. A default has none.
 pub fn lines_of(text: &str, settings: &[Option<&Setting>]) -> Vec<Option<usize>> {
     let document = Document::parse(text).ok();
-    let line_of = |setting: &Option<&Setting>| {
-        let span = span_of(document.as_ref()?, (*setting)?)?;
+    let line_of = |setting: Option<&Setting>| {
+        let span = span_of(document.as_ref()?, setting?)?;
         Some(text.get(..span.start)?.matches('\n').count() + 1)
     };
-    settings.iter().map(line_of).collect()
+    settings.iter().copied().map(line_of).collect()
 }
 
 fn span_of(document: &Document<'_>, setting: &Setting) -> Option<Range<usize>> {
@@ -25,8 +25,8 @@ fn span_of(document: &Document<'_>, setting: &Setting) -> Option<Range<usize>> {
     let candidates = setting.candidates().filter(|(table, _)| !table.0.is_empty());
     let mut values = candidates.filter_map(|(table, key)| document.get(&table.key(key)));
     match &setting.entry {
-        Some(name) => values.find_map(|value| entry_span(value, name)),
-        None => values.next().map(Spanned::span),
+        Some(Entry::Name(name)) => values.find_map(|value| entry_span(value, name)),
+        _ => values.next().map(Spanned::span),
     }
 }
 

@@ -61,6 +61,7 @@ impl Translator {
             };
             set!(settings.allow = Some(allow), scope.span_of(ALLOW_OR_DENY));
             set!(settings.deny = Some(deny), scope.span_of(ALLOW_OR_DENY));
+            settings.origin.add_access_rules(scope.all(ALLOW_OR_DENY).iter().copied());
         }
         set!(
             settings.basic_auth = Some(OrFalse(basic_auth.map(Shorthand))),

@@ -89,7 +89,6 @@ impl Translator {
                 };
                 set!(action.respond = Some(Shorthand(page)), span);
             } else {
-                self.warn_of_file_defaults(scope);
                 set!(
                     action.files = self.files(context).map(Shorthand).map(Arc::new),
                     root_span(scope)
@@ -153,7 +152,7 @@ fn root_span(scope: &Scope<'_>) -> Span {
     scope.span_of(if has_alias { "alias" } else { "root" })
 }
 
-/// Records the directive of each header and CGI parameter that is set in a block.
+/// Records the directive of each header, CGI parameter and error page that is set in a block.
 fn record_entries(scope: &Scope<'_>, origin: &mut Origin) {
     let pass = effective_pass(scope);
     if let Some(pass) = pass {
@@ -171,6 +170,11 @@ fn record_entries(scope: &Scope<'_>, origin: &mut Origin) {
     {
         for directive in scope.all(&name) {
             origin.add_entry(key, directive.arg(0), directive.span);
+        }
+    }
+    for page in scope.all("error_page") {
+        for status in page.args.iter().filter(|arg| arg.parse::<u16>().is_ok()) {
+            origin.add_entry("error_pages", status, page.span);
         }
     }
 }

@@ -17,14 +17,6 @@ impl Translator {
             (None, None) => {}
         }
     }
-
-    /// Warns for a block that serves static files.
-    pub(super) fn warn_of_file_defaults(&self, scope: &Scope<'_>) {
-        let Some(directory) = scope.get("alias").or(scope.get("root")) else { return };
-        if scope.get("log_not_found").is_none() {
-            self.warn_once(directory, NOT_FOUND);
-        }
-    }
 }
 
 const SEND_TIMEOUT: &str =
@@ -32,5 +24,3 @@ const SEND_TIMEOUT: &str =
 
 const DEFAULT_SEND_TIMEOUT: &str = "also replaces nginx's default send timeout of 60 s: it applies to an upstream that \
     stops reading a request too";
-
-const NOT_FOUND: &str = "differs from nginx, where `log_not_found` is on by default: a missing file shows only in the access log";

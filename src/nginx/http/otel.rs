@@ -62,32 +62,32 @@ impl Translator {
         settings: &mut Located<Rules>,
     ) {
         let scope = context.scope;
-        let switch = scope.get_unless_off("otel_trace");
+        let otel_trace = scope.get_unless_off("otel_trace");
         let propagation = scope.get("otel_trace_context").filter(|own| own.arg(0) != "ignore");
         if !scope.top().has_own("otel_exporter") {
-            if let Some(switch) = switch {
-                self.error(switch, "needs an `otel_exporter` block in `http`");
+            if let Some(otel_trace) = otel_trace {
+                self.error(otel_trace, "needs an `otel_exporter` block in `http`");
             } else if let Some(propagation) = propagation {
                 self.warn(propagation, "has no effect without an `otel_exporter` block in `http`");
             }
             return;
         }
-        let trace =
-            (switch.is_some() || propagation.is_some()).then(|| self.trace(switch, context));
+        let trace = (otel_trace.is_some() || propagation.is_some())
+            .then(|| self.trace(otel_trace, context));
         set!(
             settings.trace = Some(OrFalse(trace.map(Shorthand).map(Arc::new))),
             scope.span_of("otel_trace")
         );
     }
 
-    /// `switch` is the `otel_trace` in effect, unless that is `off`.
-    fn trace(&self, switch: Option<&Directive>, context: TemplateContext<'_>) -> Trace {
+    /// `otel_trace` is `None` if that directive is `off`.
+    fn trace(&self, otel_trace: Option<&Directive>, context: TemplateContext<'_>) -> Trace {
         let scope = context.scope;
-        let condition = match switch {
-            Some(switch) if switch.arg(0) == "on" => None,
-            Some(switch) => {
+        let condition = match otel_trace {
+            Some(otel_trace) if otel_trace.arg(0) == "on" => None,
+            Some(otel_trace) => {
                 let true_values = ["on", "1"].into_iter().map(Template::literal).collect();
-                let value = self.template(switch, switch.arg(0), context);
+                let value = self.template(otel_trace, otel_trace.arg(0), context);
                 Some(Condition::Value(value, Predicate::Equals(true_values)))
             }
             None => Some(Condition::is_truthy(Template::literal("0"))),

@@ -1,9 +1,11 @@
 //! The open file of a log, and the lines that the writer has taken but not written yet.
 
 use std::{
+    cell::Cell,
     collections::VecDeque,
     io::{self, Write},
     os::fd::BorrowedFd,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +13,7 @@ use std::{
 use memchr::{memchr, memchr_iter, memrchr};
 
 use super::{LogTarget, target::Destination};
-use crate::observe::{Counter, warn_throttled};
+use crate::observe::{Counter, ErrorLogger, process_log, warn_throttled};
 
 pub struct Output {
     target: LogTarget,
@@ -26,6 +28,7 @@ pub struct Output {
     /// When a write first found no room, if none has succeeded since.
     stalled_since: Option<Instant>,
     dropped: Arc<Counter>,
+    has_warned_on_stderr: Cell<bool>,
 }
 
 /// The state of the last line in the file.
@@ -50,6 +53,7 @@ impl Output {
             last_line: LastLine::Complete,
             stalled_since: None,
             dropped,
+            has_warned_on_stderr: Cell::new(false),
         })
     }
 
@@ -125,12 +129,23 @@ impl Output {
     }
 
     fn warn_of(&self, error: &io::Error) {
+        let target = &self.target;
         // A warning about stderr would itself go to stderr.
-        if self.target != LogTarget::Stderr {
-            let target = &self.target;
-            warn_throttled!("cannot write the log to {target}, so lines are dropped: {error}");
+        if *target == LogTarget::Stderr {
+            return;
+        }
+        let message = format!("cannot write the log to {target}, so lines are dropped: {error}");
+        warn_throttled!("{message}");
+        // A warning about the main error log may be dropped like its other lines.
+        if is_main_error_log(target) && !self.has_warned_on_stderr.replace(true) {
+            let _ = writeln!(io::stderr(), "evenkeel: {message}");
         }
     }
+}
+
+fn is_main_error_log(target: &LogTarget) -> bool {
+    let target_of = |logger: &ErrorLogger| LogTarget::of_error_log(&logger.config, Path::new(""));
+    process_log().iter().any(|logger| target_of(logger) == *target)
 }
 
 /// Makes one write of `batch`, after ending a truncated line. Returns how much of `batch` was

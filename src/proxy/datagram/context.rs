@@ -58,7 +58,7 @@ impl PollContext<'_> {
             let connection = client.connection(self.sockets.bound);
             let mut session = self.listener.session(connection, self.now, SessionOutcome::Proxied);
             // This session only evaluates the template, so it must not write an access log line.
-            session.mute();
+            session.disable_reporting();
             Some(session.evaluate(key).bytes.into())
         });
         self.pool.pick_address(hash_key, fallback, tried)

@@ -7,7 +7,7 @@ use super::{
     decide::Decision,
 };
 use crate::{
-    config::ResponseCode,
+    config::{FixedAnswer, ResponseCode},
     proxy::{WorkerListener, explain::explain_forwarding},
     router::DnsAction,
     session::{Connection, ExplainedResponse, Outcome, Stage},
@@ -26,7 +26,7 @@ pub fn explain(listener: &WorkerListener, connection: &Connection, query: &[u8])
             let code = ResponseCode(Message::parse(&answer).map_or(0, Message::response_code));
             if let DnsAction::Answer(answers) = &context.route(message).action {
                 explanation.set_handler("answer", &["answer"]);
-                for address in answers.iter().filter_map(|answer| answer.address()) {
+                for address in answers.iter().filter_map(FixedAnswer::address) {
                     explanation.add_for_key(
                         Stage::Handler,
                         format!("has the address {address}"),

@@ -3,9 +3,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::{cache::CacheLookup, context::QueryContext, decide::strip_edns};
+use super::{
+    cache::CacheLookup, context::QueryContext, decide::strip_edns, queries::EarlierAttempt,
+};
 use crate::{
     config::{Endpoint, ResponseCode},
+    observe::FailureReason,
     session::{ErrorEntry, ErrorKind},
     upstream::{Pool, Upstream},
     wire::dns::{Message, edns::Removal},
@@ -22,6 +25,11 @@ pub struct ForwardedQuery<'a> {
     pub pool: Option<&'a Pool>,
     /// The upstream that answered, or else the last one tried. `None` if none could be picked.
     pub address: Option<&'a Endpoint>,
+    /// When the query was sent to `address`.
+    pub sent: Instant,
+    /// How the attempt at `address` has failed, if it has.
+    pub failure: Option<FailureReason>,
+    pub earlier: &'a [EarlierAttempt],
 }
 
 /// What the client was sent.
@@ -31,21 +39,45 @@ pub struct AnswerSummary {
     pub length: usize,
 }
 
+impl<'a> ForwardedQuery<'a> {
+    /// Returns a query that no upstream has been sent.
+    pub fn unsent(
+        query: &'a [u8],
+        removal: Option<Removal>,
+        began: Instant,
+        pool: Option<&'a Pool>,
+    ) -> Self {
+        Self {
+            query,
+            removal,
+            began,
+            pool,
+            address: None,
+            sent: began,
+            failure: None,
+            earlier: &[],
+        }
+    }
+}
+
 impl QueryContext<'_> {
     /// Stores, counts and logs an upstream's `answer`. Returns what the client gets in its place,
-    /// if it does not get that unchanged. `sent_at` is when the query was sent to `upstream`.
+    /// if it does not get that unchanged.
     pub fn handle_answer(
         self,
         forwarded: ForwardedQuery<'_>,
         upstream: Option<&Upstream>,
-        sent_at: Instant,
+
         answer: &[u8],
     ) -> Option<Vec<u8>> {
         let parsed = Message::parse(answer)?;
         let code = parsed.response_code();
         if let Some(upstream) = upstream {
             upstream.counters.local().answers.count(code);
-            upstream.report_latency(self.now - sent_at);
+            upstream.report_latency(self.now - forwarded.sent);
+        }
+        if !forwarded.earlier.is_empty() {
+            self.log_earlier_attempts(forwarded);
         }
         let mut replacement = None;
         if let Some((cache, pool)) = self.listener.answer_cache.as_ref().zip(forwarded.pool) {
@@ -71,6 +103,7 @@ impl QueryContext<'_> {
     /// answer if there is one. Otherwise a UDP client gets nothing, since it will ask again by
     /// itself, and any other client gets SERVFAIL.
     pub fn handle_failure(self, forwarded: ForwardedQuery<'_>) -> Option<Vec<u8>> {
+        self.log_earlier_attempts(forwarded);
         if let Some(upstream) = forwarded.address {
             let pool = forwarded.pool.unwrap_or(&self.listener.pool).name();
             let entry =
@@ -94,9 +127,7 @@ impl QueryContext<'_> {
 
     /// Counts and logs an answer that no upstream was asked for.
     pub fn record_local_answer(self, query: &[u8], answer: &[u8]) {
-        let began = self.now;
-        let not_forwarded =
-            ForwardedQuery { query, removal: None, began, pool: None, address: None };
+        let not_forwarded = ForwardedQuery::unsent(query, None, self.now, None);
         self.record(not_forwarded, AnswerSummary::of(answer));
     }
 
@@ -122,13 +153,35 @@ impl QueryContext<'_> {
         session.route = route;
         session.received = forwarded.query.len() as u64;
         session.sent = summary.map_or(0, |summary| summary.length) as u64;
-        if let Some(address) = forwarded.address {
-            let pool = forwarded.pool.unwrap_or(&self.listener.pool);
-            session.begin_attempt(pool.name(), Some(address));
+        let Some(address) = forwarded.address else { return };
+        let pool = forwarded.pool.unwrap_or(&self.listener.pool).name();
+        for earlier in forwarded.earlier {
+            session.begin_attempt(pool, Some(&earlier.upstream));
             session.update_attempt(|attempt, _| {
-                attempt.began = forwarded.began;
-                attempt.connect_time = Some(Duration::ZERO);
+                attempt.failure = Some(earlier.failure);
+                attempt.response_time = Some(earlier.waited);
             });
+        }
+        session.begin_attempt(pool, Some(address));
+        session.update_attempt(|attempt, _| {
+            attempt.began = forwarded.sent;
+            attempt.connect_time = Some(Duration::ZERO);
+            attempt.failure = forwarded.failure;
+        });
+    }
+
+    #[cold]
+    fn log_earlier_attempts(self, forwarded: ForwardedQuery<'_>) {
+        let pool = forwarded.pool.unwrap_or(&self.listener.pool).name();
+        for EarlierAttempt { upstream, failure, .. } in forwarded.earlier {
+            let cause = match failure {
+                FailureReason::ConnectionRefused => "connection refused",
+                FailureReason::NoReply => "no answer within `resend_after`",
+                _ => "the connection has failed",
+            };
+            let message = format_args!("{cause}, so the query was resent");
+            let entry = ErrorEntry::new(ErrorKind::FailedAttempt(*failure), &message);
+            self.log_error(forwarded.query, entry.pool(pool).upstream(upstream));
         }
     }
 }

@@ -14,8 +14,9 @@ use smallvec::SmallVec;
 
 use super::resend_policy::ResendPolicy;
 use crate::{
-    config,
+    config::{self, Endpoint},
     net::datagram::SocketToken,
+    observe::FailureReason,
     proxy::datagram::{
         earliest,
         pending::{ExpiryCause, PendingRequests, ReplyKey, RequestId},
@@ -54,6 +55,8 @@ pub trait Target {
 
     fn upstream(&self) -> Self::Upstream;
     fn socket(&self) -> SocketToken;
+
+    fn address(&self) -> Endpoint;
 }
 
 /// A query that has been answered or given up.
@@ -66,6 +69,18 @@ pub struct Finished<C, T> {
     pub target: T,
     /// When the query was sent to `target`.
     pub sent: Instant,
+    /// How the attempt at `target` has failed. `None` if it was answered.
+    pub failure: Option<FailureReason>,
+    /// The attempts before the one at `target`.
+    pub earlier: Vec<EarlierAttempt>,
+}
+
+/// An attempt after which its query was resent.
+pub struct EarlierAttempt {
+    pub upstream: Endpoint,
+    pub failure: FailureReason,
+    /// The time until the query was resent.
+    pub waited: Duration,
 }
 
 /// The listener's `resend_after`, `resend_budget` and `response_timeout`.
@@ -379,8 +394,9 @@ impl<C, T: Target> Queries<C, T> {
     fn give_up(&mut self, io: &mut impl QueryIo<C, T>, id: RequestId, query: Query<C, T>) {
         self.cancel_timer(id, query.timer);
         let last = query.attempts.len().saturating_sub(1);
+        let failure = query.attempts.last().map(Attempt::failure);
         if let Some(finished) = query.finish(last) {
-            io.give_up(finished);
+            io.give_up(Finished { failure, ..finished });
         }
     }
 
@@ -475,7 +491,24 @@ impl<C, T: Target> Queries<C, T> {
     }
 }
 
-impl<T> Attempt<T> {
+impl<T: Target> Attempt<T> {
+    /// Returns why an attempt that was not answered has failed.
+    fn failure(&self) -> FailureReason {
+        match self.state {
+            AttemptState::Waiting => FailureReason::NoReply,
+            AttemptState::Unreachable => FailureReason::ConnectionRefused,
+            AttemptState::Lost => FailureReason::ConnectionClosed,
+        }
+    }
+
+    fn followed_by(&self, next: &Self) -> EarlierAttempt {
+        EarlierAttempt {
+            upstream: self.target.address(),
+            failure: self.failure(),
+            waited: next.sent - self.sent,
+        }
+    }
+
     fn has_failed(&self) -> bool {
         self.state != AttemptState::Waiting
     }
@@ -490,9 +523,24 @@ impl<C, T: Target> Query<C, T> {
     /// `attempt_index` is the index of the attempt that was answered, or else that of the last one.
     fn finish(mut self, attempt_index: usize) -> Option<Finished<C, T>> {
         let began = self.attempts.first()?.sent;
+        let earlier = match attempt_index {
+            0 => Vec::new(),
+            _ => self.attempts[..=attempt_index]
+                .windows(2)
+                .map(|pair| pair[0].followed_by(&pair[1]))
+                .collect(),
+        };
         let Attempt { target, sent, .. } = self.attempts.swap_remove(attempt_index);
         dns::set_id(&mut self.message, self.client_id);
-        Some(Finished { client: self.client, query: self.message, began, target, sent })
+        Some(Finished {
+            client: self.client,
+            query: self.message,
+            began,
+            target,
+            sent,
+            failure: None,
+            earlier,
+        })
     }
 
     fn may_be_resent(&self) -> bool {
@@ -501,7 +549,7 @@ impl<C, T: Target> Query<C, T> {
 }
 
 /// The cause that is reported for [`Event::Silent`].
-pub const SILENCE: &str = "no answer to a query that another upstream answered";
+pub const SILENCE: &str = "timed out; another upstream answered the query";
 
 /// The most times that one query is sent. It bounds the load that one query causes in a
 /// large pool.

@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::Ipv4Addr,
     time::{Duration, Instant},
 };
 
@@ -12,6 +13,7 @@ use fastrand::Rng;
 
 use super::queries::{self, Event, Finished, Queries, QueryIo, Settings};
 use crate::{
+    config::Endpoint,
     net::datagram::SocketToken,
     upstream::ActiveGuard,
     wire::dns::{self, Message},
@@ -26,6 +28,10 @@ impl queries::Target for Target {
 
     fn upstream(&self) -> u16 {
         self.0
+    }
+
+    fn address(&self) -> Endpoint {
+        Endpoint::Ip((Ipv4Addr::LOCALHOST, 53).into())
     }
 
     fn socket(&self) -> SocketToken {

@@ -14,7 +14,7 @@ use super::{
     transaction::Transaction,
 };
 use crate::{
-    config::{InternalTarget, Name, Template},
+    config::{Entry, InternalTarget, Name, Template},
     proxy::WorkerListener,
     router::{Route, path},
     runtime::Timer,
@@ -233,17 +233,23 @@ impl<'a> RequestContext<'a> {
         .into_owned()
     }
 
-    /// `keys` are the settings that may have caused the redirect.
-    pub fn explain_internal_redirect(&self, start: &Start, keys: &'static [&'static str]) {
+    /// `error` is the status whose error page has caused the redirect, if one has.
+    pub fn explain_internal_redirect(&self, start: &Start, error: Option<StatusCode>) {
         self.session().explain(|explanation| {
             let target = match start {
                 Start::Top => self.describe_target(),
                 Start::NamedRoute(name) => format!("@{name}"),
             };
-            explanation.add_for_key(
+            let setting = match error {
+                Some(status) => {
+                    explanation.setting(&["error_pages"]).entry(Entry::Status(status.as_u16()))
+                }
+                None => explanation.setting(&["try_files", "files", "php"]),
+            };
+            explanation.add(
                 Stage::Rewrite,
                 format!("redirects internally to {target}"),
-                keys,
+                Some(setting),
             );
             explanation.leave_route();
         });

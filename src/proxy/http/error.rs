@@ -30,6 +30,9 @@ pub enum Failure {
     ClientCertificate(ClientRefusal),
     #[error(transparent)]
     Unreachable(#[from] Unreachable),
+    /// `evenkeel explain` has described the request to the upstream in place of sending it.
+    #[error("the request was not sent")]
+    Explained,
     #[error("no valid response: {0}")]
     InvalidResponse(TransferError),
     #[error("no response in time")]
@@ -79,7 +82,7 @@ impl TransferError {
         ) {
             session.log_error(ErrorEntry::new(
                 ErrorKind::Internal,
-                &format_args!("a response broke off: {self}"),
+                &format_args!("the response was truncated: {self}"),
             ));
         }
     }
@@ -92,6 +95,7 @@ impl Failure {
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Status(status) => *status,
+            Self::Explained => StatusCode::INTERNAL_SERVER_ERROR,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Malformed(error) => error.status(),
             Self::ClientCertificate(ClientRefusal::Misdirected) => StatusCode::MISDIRECTED_REQUEST,
@@ -174,7 +178,7 @@ impl Failure {
         }
     }
 
-    /// Returns how an upstream has failed that was sent the request.
+    /// Returns the failure reason, for a request that has reached the upstream.
     pub fn reason(&self) -> FailureReason {
         match self {
             Self::TimedOut => FailureReason::ResponseTimeout,

@@ -22,9 +22,9 @@ use crate::{
 };
 
 /// The body of a made-up request.
-struct Unsent;
+struct PlaceholderBody;
 
-impl BodyStream for Unsent {
+impl BodyStream for PlaceholderBody {
     fn poll_frame(&mut self, _: &mut Context<'_>) -> PolledFrame {
         Poll::Ready(None)
     }
@@ -45,7 +45,7 @@ pub async fn explain(listener: WorkerListener, connection: Connection, head: Req
     // The body is never read, but its length counts for `max_body_size`.
     let body = head.headers.content_length().map(|length| match length {
         None | Some(0) => RequestBody::default(),
-        length => RequestBody::new(Body::stream(Unsent), length),
+        length => RequestBody::new(Body::stream(PlaceholderBody), length),
     });
     let mut transaction = Transaction::new(&client, head, body);
     let response =

@@ -45,13 +45,16 @@ pub async fn run(
             return Some(answer);
         }
         (Ok(()), _) => match &listener.hook {
-            Some(own) => pin_in_box(|| hook::on_request(context, own.as_ref())).await,
+            Some(user_hook) => pin_in_box(|| hook::on_request(context, user_hook.as_ref())).await,
             None => Stop::Redirect(Start::Top),
         },
     };
     let mut response = produce_response(context, first).await;
     if let Some(response) = &mut response {
         error_page::apply_original_status(context, response);
+        if let Some(user_hook) = &listener.hook {
+            hook::on_response(context, user_hook.as_ref(), response);
+        }
         let request = &context.request().head;
         if websocket::is_translated(request) && websocket::is_failed_upgrade(request, response) {
             *response = error_page::default_page(
@@ -59,9 +62,7 @@ pub async fn run(
                 context.route.error_format,
             );
         }
-        if let Some(own) = &listener.hook {
-            hook::on_response(context, own.as_ref(), response);
-        }
+
         filters::apply(context, response);
         if let Some(settings) = listener.config.request_id() {
             request_id::add_to_response(context, settings, response);
@@ -74,7 +75,10 @@ pub async fn run(
 /// Runs the request again after each internal redirect, until there is a response.
 async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> Option<Response> {
     loop {
-        let cause = if matches!(stop, Stop::Error(_)) { ERROR_PAGE_KEYS } else { HANDLER_KEYS };
+        let error = match &stop {
+            Stop::Error(error) => Some(error.failure.status_for_error_page()),
+            _ => None,
+        };
         let outcome = match stop {
             Stop::Redirect(start) => run_once(context, start).await,
             Stop::Error(error) => error_page::run(context, *error),
@@ -87,7 +91,7 @@ async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> O
         };
         if let Stop::Redirect(start) = &stop {
             context.is_internal = true;
-            context.explain_internal_redirect(start, cause);
+            context.explain_internal_redirect(start, error);
         }
     }
 }
@@ -96,9 +100,7 @@ async fn produce_response(context: &mut RequestContext<'_>, mut stop: Stop) -> O
 async fn run_once(context: &mut RequestContext<'_>, start: Start) -> Outcome {
     rewrite::find_route(context, start).await?;
     real_ip::run(context);
-    if context.listener.router.needs.traces {
-        context.transaction.session.start_trace();
-    }
+
     context
         .session()
         .explain(|explanation| context.route.explain_guards(context.session(), explanation));
@@ -141,7 +143,3 @@ fn run_subrequest(Subrequest { mut request, target, inclusion }: Subrequest) -> 
         (request.transaction, response)
     })
 }
-
-// The settings that can cause an internal redirect, for `evenkeel explain`.
-const ERROR_PAGE_KEYS: &[&str] = &["error_pages"];
-const HANDLER_KEYS: &[&str] = &["try_files", "files", "php"];

@@ -19,7 +19,7 @@ use super::datagram::{
 use crate::{
     config::Endpoint,
     net::datagram::SocketToken,
-    observe::{DropReason, warn_throttled},
+    observe::{DropReason, FailureReason, warn_throttled},
     session::{ErrorEntry, Session, SessionOutcome},
     sys::{RecvBatch, ReturnPath},
     upstream::{ActiveGuard, Fallback, Unreachable},
@@ -196,6 +196,9 @@ impl Forwarder for Ntp {
             let entry = ErrorEntry::no_reply(&expiry).pool(context.pool.name()).upstream(&upstream);
             context.listener.context.log_error(Some(waiting.client.peer.ip()), entry);
             context.listener.count_drops(expiry.into(), 1);
+            if let Some(session) = &waiting.session {
+                session.update_attempt(|attempt, _| attempt.failure = Some(FailureReason::NoReply));
+            }
         }
         let offload_deadline = self.offload.as_mut().and_then(|offload| {
             offload.handle_events(context, &mut self.sockets);

@@ -343,7 +343,7 @@ fn flow_session(
     context.record_upstream(&session, upstream);
     if client.is_none() {
         // A one-way flow carries many clients' datagrams, so it is not logged as one client's.
-        session.mute();
+        session.disable_reporting();
     }
     Some(session)
 }

@@ -272,7 +272,7 @@ impl Flows {
         if let Some(admission) = self.pending_admission.take()
             && let Some(mut session) = admission.session
         {
-            session.mute();
+            session.disable_reporting();
         }
     }
 

@@ -128,7 +128,7 @@ impl Handler {
 
     /// Answers `GET /healthz`.
     fn liveness(&self) -> Response<String> {
-        match self.state.watchdog.hang() {
+        match self.state.watchdog.hung_worker() {
             Some(hang) => text(StatusCode::SERVICE_UNAVAILABLE, &hang),
             None => text(StatusCode::OK, "ok"),
         }

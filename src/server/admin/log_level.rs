@@ -10,7 +10,7 @@ use crate::{
 
 #[derive(Serialize, Deserialize)]
 pub struct LogLevelStatus {
-    /// The lowest level that the log of the process writes now.
+    /// The lowest level that the main error log writes now.
     pub level: LogLevel,
     /// The level from the command line or the config.
     pub configured: LogLevel,
@@ -41,13 +41,16 @@ pub fn status() -> Result<LogLevelStatus, LogLevelError> {
 
 /// Sets the level that `query` names, and returns the new status.
 pub fn change(query: &str) -> Result<LogLevelStatus, LogLevelError> {
-    status()?;
+    let before = status()?;
     let level = match query.strip_prefix("level=").ok_or(LogLevelError::BadQuery)? {
         "configured" => None,
         name => Some(name.parse().map_err(|_| LogLevelError::BadQuery)?),
     };
+    let after = level.unwrap_or(before.configured);
+    // The line is written under the lower of the two levels.
+    override_level(Some(after.min(before.level)));
+    let verb = if level.is_some() { "set" } else { "reset" };
+    tracing::warn!("an operator has {verb} the log level to {after}");
     override_level(level);
-    let status = status()?;
-    tracing::warn!("an operator has set the log level to {}", status.level);
-    Ok(status)
+    status()
 }

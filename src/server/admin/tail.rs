@@ -26,7 +26,7 @@ use crate::{
         tails::{Attachment, MAX_TAILS},
     },
     session::{
-        StatusFilter, Tail, TailFilter,
+        SessionOutcome, StatusFilter, Tail, TailFilter,
         pairs::{decode_query_value, split_query},
     },
 };
@@ -49,7 +49,7 @@ pub enum TailError {
     NotStarted,
 }
 
-/// The body of the response. It ends only when the client's authorisation does.
+/// The body of the response. It ends when the admin token changes.
 pub struct TailBody {
     attachment: Attachment,
     lines: mpsc::Receiver<Vec<u8>>,
@@ -145,7 +145,11 @@ fn parse_filter(query: &str) -> Result<TailFilter, TailError> {
 
 fn parse_status(text: String) -> Result<StatusFilter, TailError> {
     if text.starts_with(|first: char| first.is_ascii_alphabetic()) {
-        return Ok(StatusFilter::Outcome(text));
+        if SessionOutcome::is_label(&text) {
+            return Ok(StatusFilter::Outcome(text));
+        }
+        let expected = "expected a status such as 404 or 5xx, a DNS response code, or an outcome such as `reset`";
+        return Err(bad_value("status")(expected));
     }
     text.try_into().map(StatusFilter::Status).map_err(bad_value("status"))
 }
@@ -162,7 +166,7 @@ fn check_names(filter: &TailFilter, snapshot: &Snapshot) -> Result<(), TailError
         return Err(TailError::NoListener);
     }
     match &filter.route {
-        Some(name) if !routes.iter().any(|route| route.is_called(name)) => {
+        Some(name) if !routes.iter().any(|route| route.has_name(name)) => {
             let names = routes.iter().filter_map(|route| route.name.as_deref());
             Err(TailError::NoRoute(closest_match(name, names).map(str::to_owned)))
         }

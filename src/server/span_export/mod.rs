@@ -27,7 +27,7 @@ struct Sender {
     collector: RefCell<Rc<Collector>>,
     reconfigured: Notify,
     /// This is held while spans are being sent, so that none is sent twice.
-    turn: Mutex<()>,
+    export_lock: Mutex<()>,
 }
 
 impl SpanExporter {
@@ -49,7 +49,7 @@ impl SpanExporter {
             queue: self.queue.clone(),
             collector: collector.into(),
             reconfigured: Notify::new(),
-            turn: Mutex::default(),
+            export_lock: Mutex::default(),
         });
         let own = sender.clone();
         let task = Task::spawn(restart_on_panic(LONG_RESTART_DELAY, async move || own.run().await));
@@ -81,7 +81,7 @@ impl Sender {
     /// Sends the spans that are in the queue now, on one connection. After an error, those that the
     /// collector has not seen are still in the queue.
     async fn send_queued(&self) -> Result<(), ExportError> {
-        let _turn = self.turn.lock().await;
+        let _exporting = self.export_lock.lock().await;
         let collector = self.collector.borrow().clone();
         let result = self.send_batches(&collector).await;
         if let Err(error) = &result {

@@ -1,5 +1,4 @@
-//! The client, the request and the route that an entry of the error log is about, and the record
-//! that they make together with it.
+//! Adds the client, the request and the route to an entry of the error log.
 
 use std::{
     fmt::{self, Display, Write},
@@ -76,7 +75,7 @@ impl Session {
                 head.headers.get(Header::Host),
                 head.headers.get(Header::Referer),
             ]
-            .map(|part| part.unwrap_or_default())
+            .map(Option::unwrap_or_default)
             .map(|part| &part[..part.len().min(MAX_TEXT_LENGTH + 1)]);
             RequestSummary {
                 method: head.method.clone(),
@@ -130,7 +129,7 @@ impl ErrorContext {
         // The query string is left out, since it may hold a secret.
         let request = self.request.as_ref().map(|request| {
             let path = request.target().split(|&byte| byte == b'?').next().unwrap_or_default();
-            format!("{} {}", request.method, as_text(path))
+            format!("{} {}", as_text(request.method.as_str().as_bytes()), as_text(path))
         });
         Fields {
             listener: Some(self.listener.to_string()),
@@ -162,7 +161,7 @@ impl ErrorContext {
         let server = self.route.site.as_deref().unwrap_or(self.listener.as_str());
         write!(text, ", server: {}", one_word(server.as_bytes()))?;
         if let Some(request) = &self.request {
-            let RequestSummary { method, version, .. } = request;
+            let (method, version) = (Escaped(request.method.as_str().as_bytes()), request.version);
             write!(text, ", request: \"{method} {} {version}\"", one_word(request.target()))?;
         }
         match (entry.upstream, entry.upstream_url) {
@@ -170,7 +169,12 @@ impl ErrorContext {
                 write!(text, ", upstream: \"{scheme}://{upstream}{}\"", one_word(target))?;
             }
             (Some(upstream), None) => write!(text, ", upstream: \"{upstream}\"")?,
-            (None, _) => {}
+            // nginx names the upstream block if none of its servers could be tried.
+            (None, _) => {
+                if let Some(pool) = entry.pool {
+                    write!(text, ", upstream: \"{pool}\"")?;
+                }
+            }
         }
         for (name, value) in self.request.iter().flat_map(RequestSummary::headers) {
             if !value.is_empty() {

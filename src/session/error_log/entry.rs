@@ -12,7 +12,7 @@ use crate::{
     session::{Explanation, Stage},
 };
 
-/// One entry for the error log. It borrows its parts, so an entry that the throttle leaves out is
+/// One entry for the error log. It borrows its parts, so an entry that the throttle suppresses is
 /// never formatted.
 #[derive(Clone, Copy)]
 pub struct ErrorEntry<'a> {
@@ -116,7 +116,7 @@ impl<'a> ErrorEntry<'a> {
     /// Adds the entry to an explanation, in place of a log.
     pub(super) fn explain(&self, explanation: &mut Explanation) {
         if let Some(path) = self.path {
-            explanation.set_file(path, "is tried");
+            explanation.set_file(path, "cannot be served");
         }
         let setting =
             (self.kind == ErrorKind::BodyTooLarge).then(|| explanation.setting(&["max_body_size"]));
@@ -125,7 +125,7 @@ impl<'a> ErrorEntry<'a> {
 }
 
 impl ErrorKind {
-    /// Returns the name that the count of lines that were left out gives to this kind.
+    /// Returns the `kind` field of the line that counts suppressed lines.
     pub(super) fn label(self) -> &'static str {
         match self {
             Self::FailedAttempt(reason) => reason.label(),

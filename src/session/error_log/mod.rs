@@ -2,7 +2,7 @@
 //!
 //! The code that notices an error makes an [`ErrorEntry`]. The session or the listener adds the
 //! client, the request and the route. The line goes to the route's own error logs if it has any,
-//! and otherwise to the log of the process.
+//! and otherwise to the main error log.
 
 mod context;
 mod entry;
@@ -32,12 +32,12 @@ struct Key {
     destination: Option<usize>,
 }
 
-/// What is needed to report how many lines of one key were left out.
-type Description = (Key, Arc<RouteContext>);
+/// What is needed to report how many lines of one key were suppressed.
+type SummaryContext = (Key, Arc<RouteContext>);
 
 thread_local! {
     /// Each worker has its own, so an error takes no lock that workers share.
-    static THROTTLE: RefCell<Throttle<Key, Description>> = RefCell::new(Throttle::new());
+    static THROTTLE: RefCell<Throttle<Key, SummaryContext>> = RefCell::new(Throttle::new());
 }
 
 impl Session {
@@ -86,14 +86,14 @@ impl ErrorContext {
     }
 }
 
-/// Logs how many lines this worker has left out in the periods that have ended. A worker calls this
+/// Logs how many lines this worker has suppressed in the periods that have ended. A worker calls this
 /// once a second.
-pub fn log_counts_of_left_out_lines(now: Instant) {
+pub fn log_suppressed_counts(now: Instant) {
     for ((key, route), count) in THROTTLE.with_borrow_mut(|throttle| throttle.close_windows(now)) {
         let noun = if count == 1 { "line" } else { "lines" };
         let record = Record {
             severity: key.severity,
-            message: format!("left out {count} similar {noun}"),
+            message: format!("suppressed {count} similar {noun}"),
             fields: Vec::new(),
             nginx_text: None,
         };
@@ -108,9 +108,9 @@ pub fn log_counts_of_left_out_lines(now: Instant) {
     }
 }
 
-/// Like [`log_counts_of_left_out_lines`], for a worker that is about to stop.
-pub fn log_final_counts_of_left_out_lines() {
-    log_counts_of_left_out_lines(Instant::now() + throttle::WINDOW);
+/// Like [`log_suppressed_counts`], for a worker that is about to stop.
+pub fn log_final_suppressed_counts() {
+    log_suppressed_counts(Instant::now() + throttle::WINDOW);
 }
 
 /// Returns whether the entry's level is high enough, and the throttle lets it pass.

@@ -1,4 +1,4 @@
-//! Limits the lines of the error log, and counts those that it leaves out. It is given the time and
+//! Limits the lines of the error log, and counts those that it suppresses. It is given the time and
 //! does no I/O.
 //!
 //! Each listener, upstream and kind of error has its own limit, so one failing pool cannot hide
@@ -24,7 +24,7 @@ struct Window<T> {
     end: Instant,
     /// The client of each line that was written.
     written: Vec<Option<IpAddr>>,
-    left_out: u64,
+    suppressed: u64,
     description: T,
 }
 
@@ -45,7 +45,7 @@ impl<K: Eq + Hash, T> Throttle<K, T> {
         let open = || Window {
             end: now + WINDOW,
             written: Vec::new(),
-            left_out: 0,
+            suppressed: 0,
             description: describe(),
         };
         let window = if self.windows.len() < MAX_KEYS || self.windows.contains_key(&key) {
@@ -54,23 +54,24 @@ impl<K: Eq + Hash, T> Throttle<K, T> {
             self.overflow.get_or_insert_with(open)
         };
         let has_room = window.written.len() < MAX_LINES_OF_ALL_CLIENTS
-            && window.written.iter().filter(|&&other| other == client).count() < MAX_LINES;
+            && window.written.iter().filter(|&&other| other == client).count()
+                < MAX_LINES_PER_CLIENT_OR_UPSTREAM;
         if has_room {
             window.written.push(client);
         } else {
-            window.left_out += 1;
+            window.suppressed += 1;
         }
         has_room
     }
 
-    /// Closes the windows that have ended by `now`. Returns those that have left lines out, each
+    /// Closes the windows that have ended by `now`. Returns those that have suppressed lines, each
     /// with its count.
     pub fn close_windows(&mut self, now: Instant) -> Vec<(T, u64)> {
         let ended =
             self.windows.extract_if(|_, window| window.end <= now).map(|(_, window)| window);
         let ended = ended.chain(self.overflow.take_if(|window| window.end <= now));
-        let with_count = ended.filter(|window| window.left_out > 0);
-        with_count.map(|window| (window.description, window.left_out)).collect()
+        let with_count = ended.filter(|window| window.suppressed > 0);
+        with_count.map(|window| (window.description, window.suppressed)).collect()
     }
 }
 
@@ -78,7 +79,7 @@ pub const WINDOW: Duration = Duration::from_secs(10);
 
 /// The lines for one upstream or one client in a window. It is twice the number of failures after
 /// which fail2ban bans a client by default.
-const MAX_LINES: usize = 10;
+const MAX_LINES_PER_CLIENT_OR_UPSTREAM: usize = 10;
 
 /// The lines for all clients together in a window. It bounds what forged addresses can write.
 const MAX_LINES_OF_ALL_CLIENTS: usize = 100;
@@ -125,7 +126,7 @@ mod tests {
     fn keys_beyond_the_table_share_one_limit_and_are_still_counted() {
         let (mut throttle, now) = (Throttle::new(), Instant::now());
         let written = (0..5000).filter(|&key| throttle.admit(key, None, now, || key)).count();
-        assert_eq!(written, MAX_KEYS + MAX_LINES);
+        assert_eq!(written, MAX_KEYS + MAX_LINES_PER_CLIENT_OR_UPSTREAM);
         assert_eq!(throttle.close_windows(now + WINDOW), [(1024, 5000 - written as u64)]);
     }
 }

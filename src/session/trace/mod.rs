@@ -28,7 +28,7 @@ pub(super) struct TraceState {
     parent: Option<SpanContext>,
     trace_id: TraceId,
     span_id: SpanId,
-    /// A rule may read the IDs before this is decided.
+    /// `None` until sampling is decided. A rule may read the IDs before then.
     is_sampled: Cell<Option<bool>>,
 }
 
@@ -37,15 +37,19 @@ impl Session {
     /// first decision holds after an internal redirect, and for subrequests.
     #[cold]
     pub fn start_trace(&mut self) {
-        let Some(trace) = self.trace().filter(|trace| trace.is_sampled.get().is_none()) else {
+        let Some(trace) = self.trace() else { return self.details().is_untraced.set(true) };
+        if trace.is_sampled.get().is_some() {
             return;
-        };
+        }
+        if self.route_context().tracer.is_none() {
+            return trace.is_sampled.set(Some(false));
+        }
         let context = self.span_context(trace);
         let has_parent = trace.parent.is_some();
         if trace.tracer.settings.injects() {
             let headers = &mut self.request_mut().head.headers;
             headers.set_end_to_end(Header::Traceparent, context.to_string());
-            // It would describe another trace.
+            // Without a parent, the client's `tracestate` belongs to another trace.
             if !has_parent {
                 headers.remove(Header::Tracestate);
             }
@@ -77,10 +81,13 @@ impl Session {
         })
     }
 
-    /// Returns `None` unless the request is, or has been, in a route that is traced.
+    /// Returns `None` if the request is not traced.
     fn trace(&self) -> Option<&TraceState> {
         if let Some(trace) = self.details.get().and_then(|details| details.trace.get()) {
             return Some(trace);
+        }
+        if self.details.get().is_some_and(|details| details.is_untraced.get()) {
+            return None;
         }
         let tracer = self.route_context().tracer.clone()?;
         let mut headers = self.request.as_ref()?.head.headers.get_all(Header::Traceparent);

@@ -116,7 +116,7 @@ async fn resolve_dynamic_pool(
     let pool = &listener.pool;
     let template = pool.config.address.as_ref()?;
     let mut session = listener.session(connection.clone(), Instant::now(), SessionOutcome::Proxied);
-    session.mute();
+    session.disable_reporting();
     let address = session.evaluate(template).bytes;
     let timeout = listener.config.connect_timeout(&listener.config.rules);
     let resolved = pool.resolve_dynamic(&address, connection.local, timeout).await;

@@ -87,6 +87,10 @@ impl queries::Target for Rc<UpstreamConnection> {
         UpstreamId::of(&self.upstream)
     }
 
+    fn address(&self) -> Endpoint {
+        self.upstream.address.clone()
+    }
+
     fn socket(&self) -> SocketToken {
         self.token
     }

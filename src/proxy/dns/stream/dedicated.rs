@@ -58,13 +58,7 @@ impl DedicatedRequest {
             None => self.connect(&client, pool).await,
         };
         let began = self.began;
-        let unsent = ForwardedQuery {
-            query: &self.message,
-            removal: None,
-            began,
-            pool: Some(pool),
-            address: None,
-        };
+        let unsent = ForwardedQuery::unsent(&self.message, None, began, Some(pool));
         let mut connection = match connected {
             Ok(connection) => connection,
             Err(why) => {
@@ -86,11 +80,12 @@ impl DedicatedRequest {
                 let message = format_args!(
                     "the upstream did not finish its response on a dedicated connection, as for a zone transfer or an UPDATE: {error}"
                 );
-                let kind = ErrorKind::FailedAttempt(FailureReason::IncompleteResponse);
+                let reason = FailureReason::IncompleteResponse;
+                let kind = ErrorKind::FailedAttempt(reason);
                 let entry =
                     ErrorEntry::new(kind, &message).pool(pool.name()).upstream(&upstream.address);
                 client.context(&self.listener, began).log_error(&self.message, entry);
-                self.fail(&client, forwarded);
+                self.fail(&client, ForwardedQuery { failure: Some(reason), ..forwarded });
                 None
             }
         }

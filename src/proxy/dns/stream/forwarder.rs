@@ -30,7 +30,6 @@ use crate::{
         },
     },
     runtime::spawn,
-    session::ErrorEntry,
     sys::Outgoing,
     upstream::{ActiveGuard, Fallback, Member, Pool, Unreachable},
     wire::dns::{Message, edns::Removal},
@@ -106,10 +105,7 @@ impl StreamForwarder {
             }
             Err(why) => {
                 listener.drop_unreachable(Some(requester.recipient.client_ip()), pool, &why);
-                io.fail(
-                    &requester,
-                    ForwardedQuery { query, removal, began: now, pool: Some(pool), address: None },
-                );
+                io.fail(&requester, ForwardedQuery::unsent(query, removal, now, Some(pool)));
             }
         }
         self.handle_time(&mut io);
@@ -137,8 +133,7 @@ impl StreamForwarder {
             let pool = from.pool.borrow();
             let context = io.context(&finished.client.recipient);
             let forwarded = forwarded(&finished, &pool);
-            let replacement =
-                context.handle_answer(forwarded, Some(&from.upstream), finished.sent, reply);
+            let replacement = context.handle_answer(forwarded, Some(&from.upstream), reply);
             io.deliver(&finished.client, &finished.query, replacement.as_deref().unwrap_or(reply));
         } else {
             listener.count_drops(DropReason::UnmatchedReply, 1);
@@ -207,6 +202,9 @@ fn forwarded<'a>(
         began: finished.began,
         pool: Some(pool),
         address: Some(&finished.target.upstream.address),
+        sent: finished.sent,
+        failure: finished.failure,
+        earlier: &finished.earlier,
     }
 }
 
@@ -367,8 +365,6 @@ impl QueryIo<Requester, Rc<UpstreamConnection>> for StreamIo<'_> {
             Event::Resent => self.listener.counters.local().resends.add(1),
             Event::Silent(connection) => {
                 let (pool, upstream) = (connection.pool.borrow(), &connection.upstream);
-                let entry = ErrorEntry::no_reply(&queries::SILENCE).pool(pool.name());
-                self.listener.context.log_error(None, entry.upstream(&upstream.address));
                 pool.report_failure(upstream, FailureReason::NoReply, &queries::SILENCE);
             }
         }

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     config::Endpoint,
     net::datagram::SocketToken,
-    observe::DropReason,
+    observe::{DropReason, FailureReason},
     proxy::{
         LiveListener,
         datagram::{
@@ -95,11 +95,7 @@ impl Dns {
             }
             Err(why) => {
                 context.listener.drop_unreachable(Some(client.address().ip()), pool, &why);
-                let began = context.now;
-                io.fail(
-                    &client,
-                    ForwardedQuery { query, removal, began, pool: Some(pool), address: None },
-                );
+                io.fail(&client, ForwardedQuery::unsent(query, removal, context.now, Some(pool)));
             }
         }
     }
@@ -220,6 +216,10 @@ impl queries::Target for Target {
     fn socket(&self) -> SocketToken {
         self.socket
     }
+
+    fn address(&self) -> Endpoint {
+        Endpoint::Ip(self.upstream)
+    }
 }
 
 /// The [`QueryIo`] for upstreams that are reached over UDP.
@@ -267,7 +267,7 @@ impl SocketIo<'_> {
         let forwarded = forwarded(self.context, finished, &address);
         let upstream = forwarded.pool.and_then(|pool| pool.find(finished.target.upstream));
         let context = query_context(self.context, &finished.client.client);
-        context.handle_answer(forwarded, upstream.map(AsRef::as_ref), finished.sent, answer)
+        context.handle_answer(forwarded, upstream.map(AsRef::as_ref), answer)
     }
 
     fn fail(&mut self, client: &Client, forwarded: ForwardedQuery<'_>) {
@@ -288,6 +288,9 @@ fn forwarded<'a>(
         began: finished.began,
         pool: context.listener.router.pool_with_id(finished.target.pool).map(AsRef::as_ref),
         address: Some(address),
+        sent: finished.sent,
+        failure: finished.failure,
+        earlier: &finished.earlier,
     }
 }
 
@@ -347,11 +350,12 @@ impl QueryIo<Requester, Target> for SocketIo<'_> {
             Event::Expired(expiry) => listener.count_drops(expiry.into(), 1),
             Event::Lost => listener.count_drops(DropReason::NoUpstream, 1),
             Event::Resent => listener.counters.local().resends.add(1),
-            Event::Silent(target) => self.context.for_pool(target.pool).report_no_reply(
-                None,
-                target.upstream,
-                &queries::SILENCE,
-            ),
+            Event::Silent(target) => {
+                let pool = self.context.for_pool(target.pool).pool;
+                if let Some(upstream) = pool.find(target.upstream) {
+                    pool.report_failure(upstream, FailureReason::NoReply, &queries::SILENCE);
+                }
+            }
         }
     }
 }

@@ -23,7 +23,6 @@ use super::{
 };
 use crate::{
     net::{channel::Channel, cork::Cork},
-    observe::warn_throttled,
     proxy::{
         accept::{self, CLOSING_GRACE},
         http::{
@@ -37,6 +36,7 @@ use crate::{
         },
     },
     runtime::{self, Timer, pin_in_box},
+    session::{ErrorEntry, ErrorKind},
     wire::http::{Header, Headers, RequestHead, ResponseHead, with_date},
 };
 
@@ -77,7 +77,11 @@ async fn accept_streams<'a, 'c>(
         let listener = client.listener.get();
         let config = &listener.config;
         if streams.take_excess_cancellations(config) {
-            warn_throttled!(listener = %listener.name, client = %client.connection.client.ip().to_canonical(), "closed an HTTP/2 connection that cancels requests too fast");
+            let message = "closed an HTTP/2 connection that cancels requests too fast";
+            listener.context.log_error(
+                Some(client.connection.client.ip()),
+                ErrorEntry::new(ErrorKind::OverLimit, &message),
+            );
             connection.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
         }
         while let Poll::Ready(accepted) = cork.corked(|| connection.poll_accept(cx)) {

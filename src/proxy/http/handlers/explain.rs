@@ -3,22 +3,21 @@
 
 use serde_json::{Map, Value};
 
-use super::{
-    cgi_request,
-    proxy_request::{self, Changes},
-};
+use super::cgi_request::{self, Script};
 use crate::{
+    config::Entry,
     proxy::{
         explain::explain_destination,
         http::{
             context::{RequestContext, Stop},
             error::Failure,
+            upstream::UpstreamRequest,
         },
     },
     router::{Handler, POOL_KEYS, Proxy},
     session::{ExplainedRequest, ExplainedResponse, Explanation, Outcome, Session, Stage},
     upstream::Pool,
-    wire::http::{Field, ResponseHead},
+    wire::http::{Field, Header, Headers, ResponseHead},
 };
 
 /// Returns `Err` for a handler that would send something, and so must not run.
@@ -50,14 +49,14 @@ pub(super) fn explain_upstream_request(
     context: &RequestContext<'_>,
     settings: &Proxy,
     pool: &Pool,
-    changes: Option<&Changes>,
+    request: &UpstreamRequest<'_>,
+    script: Option<&Script>,
 ) -> Result<(), Failure> {
     let session = context.session();
-    let request = proxy_request::build(context, settings, context.body.clone(), changes)?;
     if session.evaluation_failed() {
         return Err(Failure::INTERNAL);
     }
-    explain_destination(session, pool);
+    explain_destination(session, pool)?;
     let method = request.method.to_string();
     let target = String::from_utf8_lossy(&request.target).into_owned();
     session.explain(|explanation| {
@@ -72,19 +71,22 @@ pub(super) fn explain_upstream_request(
         explanation.summary.request =
             Some(ExplainedRequest { method, target, ..ExplainedRequest::default() });
     });
-    let script = changes.and_then(|changes| changes.script.as_deref());
     let protocol = pool.config.protocol.unwrap_or_default();
     // Building the parameters also records them.
-    if cgi_request::build(context, &settings.request, protocol, &request, script)?.is_some() {
+    if cgi_request::build(context, &settings.request, protocol, request, script)?.is_some() {
         return Ok(());
     }
     session.explain(|explanation| {
-        let mut headers = explain_headers(request.fields(), &["request_headers"], explanation);
-        if let Some(protocols) = &request.upgrade {
-            let protocols = String::from_utf8_lossy(protocols);
-            explanation.add(Stage::Header, format!("Upgrade: {protocols}"), None);
-            headers.insert("upgrade".to_owned(), protocols.into());
+        let fields = request.fields().filter(|field| field.kind() != Header::ContentLength.kind());
+        let mut all: Headers = fields.collect();
+        if let Some(length) = request.content_length() {
+            all.set_content_length(length);
         }
+        if let Some(protocols) = &request.upgrade {
+            all.append(Header::Upgrade, protocols);
+            all.append(Header::Connection, "Upgrade");
+        }
+        let headers = explain_headers(all.iter(), &["request_headers"], explanation);
         explanation.summary.request.get_or_insert_default().headers = headers;
     });
     Ok(())
@@ -101,7 +103,7 @@ pub fn explain_response(session: &Session, head: &ResponseHead) {
     });
 }
 
-/// Adds a finding for each line, and returns the headers for the summary.
+/// Adds a line for each header, and returns the headers for the summary.
 fn explain_headers<'a>(
     fields: impl Iterator<Item = Field<'a>>,
     keys: &'static [&'static str],
@@ -110,7 +112,7 @@ fn explain_headers<'a>(
     let mut headers = Map::new();
     for field in fields {
         let [name, value] = [field.name(), field.value()].map(String::from_utf8_lossy);
-        let setting = explanation.setting(keys).entry(field.name());
+        let setting = explanation.setting(keys).entry(Entry::named(field.name()));
         explanation.add(Stage::Header, format!("{name}: {value}"), Some(setting));
         let name = name.to_ascii_lowercase();
         let joined = match headers.get(&name).and_then(Value::as_str) {

@@ -6,6 +6,7 @@ use http::Method;
 
 use super::{
     cgi_request,
+    explain::explain_upstream_request,
     proxy_request::{self, Changes},
 };
 use crate::{
@@ -76,6 +77,11 @@ impl Fetch<'_> {
         let (client, session) = (context.client, context.session());
         let mut request = proxy_request::build(context, settings, self.body.clone(), changes)?;
         request.closes_connection |= pool.config.keep_alive().is_none();
+        if session.is_explained() {
+            let script = changes.and_then(|changes| changes.script.as_deref());
+            explain_upstream_request(context, settings, pool, &request, script)?;
+            return Err(Failure::Explained);
+        }
         if let Some(protocol) = pool.config.protocol {
             // FastCGI cannot hand its connection over to another protocol.
             request.upgrade.take_if(|_| protocol == UpstreamProtocol::Fastcgi);

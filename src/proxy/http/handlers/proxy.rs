@@ -5,8 +5,8 @@ use std::{num::NonZeroU64, sync::Arc};
 use http::{Method, StatusCode};
 
 use super::{
-    cache, conditional, error_page, explain::explain_upstream_request, fetch::Fetch,
-    proxy_request::Changes, proxy_rewrite, ranges, slices,
+    cache, conditional, error_page, fetch::Fetch, proxy_request::Changes, proxy_rewrite, ranges,
+    slices,
 };
 use crate::{
     config::{BufferBody, DotSegments, UpstreamProtocol},
@@ -36,10 +36,7 @@ pub async fn run(
         context.log_error(ErrorEntry::new(ErrorKind::NoRoute, &message));
         return Err(StatusCode::NOT_FOUND.into());
     };
-    if context.session().is_explained() {
-        explain_upstream_request(context, settings, pool, changes)?;
-        return Err(Stop::Close);
-    }
+
     let mut body =
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {
@@ -58,6 +55,7 @@ pub async fn run(
     };
     let mut response = match result {
         Ok(response) => response,
+        Err(Failure::Explained) => return Err(Stop::Close),
         Err(failure) => {
             context.check_evaluation()?;
             log_failure(context, pool, &failure);
@@ -134,7 +132,7 @@ async fn prepare_body(
         (!has_length && needs_length(pool, settings)) || settings.request.body.is_some();
     let by_default = must_buffer.then(BufferBody::default);
     if let Some(buffering) = settings.request.buffer_body.as_ref().or(by_default.as_ref()) {
-        if !body.is_whole() {
+        if !body.is_whole() && !context.session().is_explained() {
             body.buffer(buffering, &context.listener.directory, settings.body_timeout).await?;
         }
         if !has_length {

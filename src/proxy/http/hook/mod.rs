@@ -17,6 +17,9 @@ use crate::wire::http::{Header, Kinds, Name};
 /// block, because that holds up the other connections of the worker. If it panics, its request gets
 /// a 500 response, and nothing else is affected.
 ///
+/// To change the server from a hook, use its `async` methods. The blocking ones wait for every
+/// worker, including the one that runs the hook, so they would never return.
+///
 /// # Example
 ///
 /// Require a key, tell the upstream whose it is, and mark the response:
@@ -71,6 +74,8 @@ pub trait Hook: Send + Sync + 'static {
     /// [`on_request`](Self::on_request).
     ///
     /// This runs before the route's own changes, such as `response_headers` and compression.
+    /// It also runs for a request that was refused before `on_request` could see it. It does not run
+    /// for an ACME challenge, or for a request that cannot be parsed.
     fn on_response(&self, request: &Request<'_>, response: &mut Response<'_>) {
         let _ = (request, response);
     }
@@ -125,7 +130,7 @@ impl<H: Hook> AnyHook for H {
 }
 
 /// Returns `name` if a hook may change that header.
-fn changeable(name: &str) -> Result<Name<'_>, Error> {
+fn check_header_name(name: &str) -> Result<Name<'_>, Error> {
     HeaderName::try_from(name).map_err(|_| Error::InvalidHeaderName)?;
     let name = Name::new(name.as_bytes());
     if PROTECTED.contains(name.kind()) { Err(Error::ProtectedHeader) } else { Ok(name) }

@@ -1,11 +1,11 @@
 //! A client's request, as a hook sees it.
 
-use std::{fmt, net::SocketAddr};
+use std::{fmt, net::SocketAddr, num::NonZeroU64};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderValue, Method};
 
-use super::{Error, changeable};
+use super::{Error, check_header_name};
 use crate::{
     config::{BufferBody, DotSegments, Size},
     proxy::{
@@ -89,7 +89,7 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    /// Returns the first line of the header `name`, in any letter case.
+    /// Returns the first value of the header `name`, in any letter case.
     #[must_use]
     pub fn header(&self, name: &str) -> Option<&[u8]> {
         self.session.request().head.headers.get(Name::new(name.as_bytes()))
@@ -101,13 +101,15 @@ impl<'a> Request<'a> {
     }
 
     /// Replaces all lines of the header `name`. The route's rules for headers apply afterwards, and
-    /// by default those write the `X-Forwarded-*` headers anew.
+    /// by default those write the `X-Forwarded-*` headers anew. The request's trailers are dropped,
+    /// because one could repeat the header.
     ///
     /// # Errors
     ///
     /// Returns [`Error::InvalidHeaderName`] or [`Error::ProtectedHeader`].
     pub fn set_header(&mut self, name: &str, value: &HeaderValue) -> Result<(), Error> {
-        self.session.request_mut().head.headers.set_end_to_end(changeable(name)?, value);
+        self.session.request_mut().head.headers.set_end_to_end(check_header_name(name)?, value);
+        self.body.drop_trailers();
         Ok(())
     }
 
@@ -117,12 +119,13 @@ impl<'a> Request<'a> {
     ///
     /// Fails in the same cases as [`set_header`](Self::set_header).
     pub fn remove_header(&mut self, name: &str) -> Result<(), Error> {
-        self.session.request_mut().head.headers.remove(changeable(name)?);
+        self.session.request_mut().head.headers.remove(check_header_name(name)?);
+        self.body.drop_trailers();
         Ok(())
     }
 
     /// Receives the whole body into memory, if it has at most `limit` bytes. An upstream still gets
-    /// it afterwards.
+    /// it afterwards. The route's limits, passwords and `max_body_size` have not been checked yet.
     ///
     /// # Errors
     ///
@@ -138,6 +141,7 @@ impl<'a> Request<'a> {
             return Ok(Bytes::new());
         }
         if !self.body.is_whole() {
+            let is_chunked = self.body.length().is_none();
             let config = &self.listener.config;
             let timeout = config.body_timeout(&config.rules);
             let in_memory =
@@ -146,6 +150,10 @@ impl<'a> Request<'a> {
                 .buffer(&in_memory, &self.listener.directory, timeout)
                 .await
                 .map_err(to_error)?;
+            if is_chunked {
+                self.session.request_mut().buffered_length =
+                    self.body.length().and_then(NonZeroU64::new);
+            }
         }
         self.body.in_memory().ok_or(Error::BodyTooLarge)
     }

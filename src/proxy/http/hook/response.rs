@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode};
 
-use super::{Error, PROTECTED, changeable};
+use super::{Error, PROTECTED, check_header_name};
 use crate::{proxy::http::response, wire::http::Name};
 
 /// A response whose head has not been sent to the client yet.
@@ -22,7 +22,7 @@ impl<'a> Response<'a> {
         self.0.head.status
     }
 
-    /// Returns the first line of the header `name`, in any letter case.
+    /// Returns the first value of the header `name`, in any letter case.
     #[must_use]
     pub fn header(&self, name: &str) -> Option<&[u8]> {
         self.0.head.headers.get(Name::new(name.as_bytes()))
@@ -39,7 +39,7 @@ impl<'a> Response<'a> {
     ///
     /// Returns [`Error::InvalidHeaderName`] or [`Error::ProtectedHeader`].
     pub fn set_header(&mut self, name: &str, value: &HeaderValue) -> Result<(), Error> {
-        self.0.head.headers.set(changeable(name)?, value);
+        self.0.head.headers.set(check_header_name(name)?, value);
         Ok(())
     }
 
@@ -49,7 +49,7 @@ impl<'a> Response<'a> {
     ///
     /// Fails in the same cases as [`set_header`](Self::set_header).
     pub fn append_header(&mut self, name: &str, value: &HeaderValue) -> Result<(), Error> {
-        self.0.head.headers.append(changeable(name)?, value);
+        self.0.head.headers.append(check_header_name(name)?, value);
         Ok(())
     }
 
@@ -59,7 +59,7 @@ impl<'a> Response<'a> {
     ///
     /// Fails in the same cases as [`set_header`](Self::set_header).
     pub fn remove_header(&mut self, name: &str) -> Result<(), Error> {
-        self.0.head.headers.remove(changeable(name)?);
+        self.0.head.headers.remove(check_header_name(name)?);
         Ok(())
     }
 

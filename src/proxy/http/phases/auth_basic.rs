@@ -35,7 +35,7 @@ pub async fn check(
     } else {
         let entry = ErrorEntry::new(
             ErrorKind::Unauthenticated,
-            &"asked the client for a user and a password",
+            &"answered 401: the request has no credentials",
         );
         context.log_error(entry.nginx(&"no user/password was provided for basic authentication"));
     }

@@ -25,7 +25,7 @@ pub fn run(context: &mut RequestContext<'_>) {
         context.session().explain(|explanation| {
             explanation.add_for_key(
                 Stage::Guard,
-                format!("`real_ip` takes {} for the client", client.ip()),
+                format!("`real_ip` sets the client's address to {}", client.ip()),
                 &["real_ip"],
             );
         });

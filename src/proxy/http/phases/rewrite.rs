@@ -50,9 +50,11 @@ pub async fn find_route(context: &mut RequestContext<'_>, start: Start) -> Resul
             if server.routes.is_some() || server.steps.is_empty() {
                 context.set_route(server);
             }
+            start_trace(context);
             break;
         };
         context.set_route(route);
+        start_trace(context);
         if route.is_internal && !context.is_internal {
             let entry =
                 ErrorEntry::new(ErrorKind::NoRoute, &"answered 404: the route is `internal`");
@@ -70,6 +72,14 @@ pub async fn find_route(context: &mut RequestContext<'_>, start: Start) -> Resul
     }
     context.body.limit_to(context.route.max_body_size)?;
     context.check_evaluation()
+}
+
+/// As in nginx, the first route decides about tracing, before its steps run.
+#[inline]
+fn start_trace(context: &mut RequestContext<'_>) {
+    if context.listener.router.needs.traces {
+        context.transaction.session.start_trace();
+    }
 }
 
 fn matching_route<'a>(context: &RequestContext<'_>, server: &'a Route) -> Option<&'a Route> {

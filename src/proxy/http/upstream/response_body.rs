@@ -57,8 +57,11 @@ impl ResponseBody {
     #[cold]
     fn report_failure(&self, upstream: &Upstream, error: &TransferError) {
         let reason = FailureReason::IncompleteResponse;
-        let message = format_args!("a response broke off: {error}");
+        let message = format_args!("the response was truncated: {error}");
         upstream.count_failure(reason, &message);
+        if let Some(download) = &self.download {
+            download.is_truncated.set(true);
+        }
         let mut entry = ErrorEntry::new(ErrorKind::FailedAttempt(reason), &message);
         if matches!(error, TransferError::Closed) {
             entry = entry.nginx(&"upstream prematurely closed connection while reading upstream");

@@ -14,7 +14,7 @@ use super::{control::ControlStreams, request};
 use crate::{
     config,
     net::quic::{self, Closed, Opened},
-    observe::{DropReason, warn_throttled},
+    observe::DropReason,
     proxy::{
         Listener, LiveListener, OpenConnection,
         accept::{self, CLOSING_GRACE},
@@ -160,7 +160,11 @@ impl Connection<'_> {
         let listener = self.client.listener.get();
         let config = &listener.config;
         if self.streams.take_excess_cancellations(config) {
-            warn_throttled!(listener = %listener.name, client = %self.client.connection.client.ip(), "closed an HTTP/3 connection that cancels requests too fast");
+            let message = "closed an HTTP/3 connection that cancels requests too fast";
+            listener.context.log_error(
+                Some(self.client.connection.client.ip()),
+                ErrorEntry::new(ErrorKind::OverLimit, &message),
+            );
             return Poll::Ready(ErrorCode::ExcessiveLoad);
         }
         if !self.admits_current_address(&listener) {

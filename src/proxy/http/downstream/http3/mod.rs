@@ -31,7 +31,7 @@ use crate::{
         http::{client::WorkerState, transport::http2::STREAM_WINDOW},
     },
     runtime::{self, TaskGroup, Timer, wake_after_io_poll},
-    session::Connection,
+    session::{Connection, ErrorEntry, ErrorKind},
     tls::QuicAcceptor,
     wire::{http3::ErrorCode, proxy_protocol::AddressPair},
 };
@@ -150,12 +150,20 @@ impl Server {
         }
         if listener.config.expects_proxy_header(peer.ip()) {
             listener.count_drops(DropReason::ProxyHeader, 1);
-            warn_throttled!(listener = %listener.name, peer = %peer.ip(), "refused HTTP/3 from a peer in `proxy_protocol_from`, because QUIC has no PROXY header");
+            let message = "refused HTTP/3 from a peer in `proxy_protocol_from`, because QUIC has no PROXY header";
+            listener
+                .context
+                .log_error(Some(peer.ip()), ErrorEntry::new(ErrorKind::Denied, &message));
             return endpoint.refuse(incoming);
         }
         if endpoint.connection_count() >= MAX_CONNECTIONS {
             listener.count_drops(DropReason::ConnectionLimit, 1);
-            warn_throttled!(listener = %listener.name, "refused a connection: a worker has {MAX_CONNECTIONS} HTTP/3 connections on this address");
+            let message = format_args!(
+                "refused a connection: a worker has {MAX_CONNECTIONS} HTTP/3 connections on this address"
+            );
+            listener
+                .context
+                .log_error(Some(peer.ip()), ErrorEntry::new(ErrorKind::OverLimit, &message));
             return endpoint.refuse(incoming);
         }
         let is_validated = incoming.remote_address_validated();

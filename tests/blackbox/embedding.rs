@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     pin::pin,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Mutex, OnceLock, Weak, mpsc},
     task::{Context, Waker},
 };
 
@@ -300,4 +300,34 @@ fn a_certificate_needs_its_own_key_and_the_binary_takes_no_supplied_one() {
     assert_eq!(error.kind(), ErrorKind::Config);
     let config = listener("http", ":443", &[free_address()]) + "tls.supplied = true";
     assert!(config_error(&config).contains("only for a program that embeds the library"));
+}
+
+/// Drains an upstream of its own server before each request is routed.
+struct Draining(Arc<OnceLock<Weak<Server>>>, SocketAddr);
+
+impl Hook for Draining {
+    async fn on_request(&self, _: &mut Request<'_>) -> Action {
+        let server = self.0.get().and_then(Weak::upgrade).unwrap();
+        server.drain_async("app", self.1).await.unwrap();
+        Action::Continue
+    }
+}
+
+#[test]
+fn a_hook_can_change_its_own_server_through_the_async_methods() {
+    let [drained, other] = ["a", "b"].map(HttpUpstream::named);
+    let pool = Pool::new().upstream(drained.address).upstream(other.address);
+    let config = Config::builder()
+        .listener(Listener::http("127.0.0.1:0").pool("app"))
+        .pool("app", pool)
+        .build()
+        .unwrap();
+    let slot = Arc::new(OnceLock::new());
+    let hook = Draining(slot.clone(), drained.address);
+    let server = Arc::new(Server::builder(config).hook(hook).start().unwrap());
+    slot.set(Arc::downgrade(&server)).unwrap();
+    get(server.addresses()[0], "/");
+    for _ in 0..4 {
+        assert_eq!(get(server.addresses()[0], "/").text(), "b");
+    }
 }

@@ -179,6 +179,7 @@ fn a_dead_control_thread_stops_an_embedded_server_and_all_its_workers() {
     *PANIC_TEXT.lock().unwrap() = Some("config applied");
     assert_eq!(rig.server.apply(with_one_worker(&config)).unwrap_err().kind(), ErrorKind::Stopped);
     until("it has stopped", || !rig.server.is_running() && is_refused(front));
+    assert_eq!(pollster::block_on(rig.server.failed()).kind(), ErrorKind::Stopped);
 }
 
 const PANICS: &str = "evenkeel_process_panics_total";

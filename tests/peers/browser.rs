@@ -142,8 +142,8 @@ fn the_page_follows_the_balancer_fits_a_phone_has_a_dark_side_and_runs_no_ones_t
         browser.evaluate("document.querySelectorAll('svg path').length > 0") == true
     });
     assert_ne!(
-        browser.look("admin-page", (1000, 730), "light"),
-        browser.look("dark", (1000, 730), "dark")
+        browser.look("admin-page", (1000, 900), "light"),
+        browser.look("dark", (1000, 900), "dark")
     );
 
     let hostile = "<img src=x onerror=document.title=1>";

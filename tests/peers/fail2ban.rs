@@ -41,7 +41,8 @@ fn the_stock_filters_find_the_client_of_each_refusal_and_no_address_that_it_has_
         ("/wp-login.php", "", 404),
     ] {
         assert_eq!(
-            ask(front, &format!("GET {path}"), &[headers, planted].concat()).status(),
+            ask(front, &format!("GET {path}"), &["Host: shop.test\r\n", headers, planted].concat())
+                .status(),
             status
         );
     }

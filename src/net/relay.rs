@@ -7,6 +7,7 @@
 
 use std::{
     io,
+    net::IpAddr,
     os::fd::{AsFd, BorrowedFd},
     pin::Pin,
     task::{Context, Poll, ready},
@@ -18,6 +19,7 @@ use rustix::{
     net::{RecvFlags, SendFlags, recv, send},
 };
 
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{channel::Channel, pipe::Pipe, scratch, stream::Stream};
@@ -124,6 +126,12 @@ impl Relay {
     /// Returns whether the upstream has reset the connection while the client was still using it.
     pub fn was_reset_by_upstream(&self) -> bool {
         self.to_client.state == State::ReadFailed && self.to_upstream.state == State::Open
+    }
+
+    /// Returns the remote address of the client's socket, unless that is a Unix socket or is closed.
+    pub fn client_ip(&mut self) -> Option<IpAddr> {
+        let address = SockRef::from(&*self.client.stream()).peer_addr().ok()?;
+        Some(address.as_socket()?.ip())
     }
 
     /// Returns the client's session, which is kept only if it will be reported.

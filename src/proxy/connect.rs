@@ -1,6 +1,6 @@
 //! Takes an accepted connection through its handshake and routing, and connects it to an upstream.
 
-use std::{borrow::Cow, net::IpAddr, sync::Arc, time::Instant};
+use std::{borrow::Cow, sync::Arc, time::Instant};
 
 use tokio::io::AsyncWriteExt;
 
@@ -27,7 +27,6 @@ use crate::{
 pub struct Connected {
     pub client: Channel,
     pub upstream: Channel,
-    pub client_ip: IpAddr,
     /// These count the connection against the listener, the upstream and the route's limits, until
     /// they are dropped.
     pub guards: (ConnectionSlot, ActiveGuard, Box<[Permit]>),
@@ -86,7 +85,6 @@ pub async fn connect(accepted: Accepted, live: &LiveListener) -> Option<Connecte
     Some(Connected {
         client,
         upstream,
-        client_ip: addresses.client.ip(),
         down_watch: pool.down_watch(&active_guard),
         guards: (connection_slot, active_guard, grants.permits.into()),
     })

@@ -35,10 +35,10 @@ fn an_ignored_directive_that_someone_could_notice_draws_a_warning() {
 
 #[test]
 fn a_missing_default_draws_one_warning() {
-    let locations = "location /a { root /a; } location /b { root /b; }";
-    let warnings = warnings(&format!("server {{ {locations} }}"));
+    let locations = "location /a { proxy_pass http://a; } location /b { proxy_pass http://b; }";
+    let warnings = warnings(&format!("server {{ proxy_read_timeout 5m; root /a; {locations} }}"));
     let [warning] = &warnings[..] else { panic!("{warnings:?}") };
-    assert!(warning.contains("`log_not_found` is on by default"), "{warning}");
+    assert!(warning.contains("nginx's default send timeout"), "{warning}");
 }
 
 #[test]

@@ -1,5 +1,4 @@
-//! The main error log. This opens its destinations, and turns
-//! tracing's events into its records.
+//! Opens the destinations of the main error log, and makes a record of each tracing event.
 //!
 //! Each destination is written by its own thread, so a slow reader never blocks a worker.
 
@@ -7,7 +6,6 @@ use std::{
     fmt,
     io::{self, IsTerminal, Write},
     num::NonZeroUsize,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -43,7 +41,7 @@ pub fn configure(logs: &[ErrorLog]) {
     let mut failures = Vec::new();
     for log in logs {
         let logger = open_logger(log, &open).or_else(|error| {
-            failures.push((target_of(log), error));
+            failures.push((LogTarget::of_main_error_log(log), error));
             open_logger(&ErrorLog { path: None, syslog: None, ..log.clone() }, &open)
         });
         if let Ok(logger) = logger {
@@ -73,10 +71,7 @@ pub fn shows_warnings_on_stderr() -> bool {
 /// Logs why a reload was rejected. In nginx's format, each problem is an `[emerg]` line.
 pub fn rejected_config(report: &Report) {
     for logger in process_log().iter() {
-        let write = |message| {
-            let severity = LogLevel::Emerg.into();
-            logger.write(&Record { severity, message, fields: Vec::new(), nginx_text: None });
-        };
+        let write = |message| logger.write(&Record::new(LogLevel::Emerg.into(), message));
         if logger.format() == ErrorLogFormat::Nginx {
             report.nginx_messages().for_each(write);
         } else {
@@ -90,9 +85,7 @@ pub fn rejected_config(report: &Report) {
 
 /// Logs the error that has ended the command, unless the caller prints it where the log goes.
 pub fn log_fatal_error(error: &dyn fmt::Display) {
-    let severity = LogLevel::Emerg.into();
-    let record =
-        Record { severity, message: error.to_string(), fields: Vec::new(), nginx_text: None };
+    let record = Record::new(LogLevel::Emerg.into(), error.to_string());
     for logger in process_log().iter().filter(|logger| !is_on_stderr(logger)) {
         logger.write(&record);
     }
@@ -124,9 +117,10 @@ fn flush(timeout: Duration) {
 
 /// Returns the logger for `log`. It shares the sink of one of `open` that has the same destination.
 fn open_logger(log: &ErrorLog, open: &[ErrorLogger]) -> io::Result<ErrorLogger> {
-    let target = target_of(log);
+    let target = LogTarget::of_main_error_log(log);
     let style = if target == LogTarget::Stderr { style() } else { Style::Plain };
-    let sink = match open.iter().find(|other| target_of(&other.config) == target) {
+    let sink = match open.iter().find(|other| LogTarget::of_main_error_log(&other.config) == target)
+    {
         Some(other) => other.sink.clone(),
         // All threads share one buffer, which keeps the lines in order.
         None => {
@@ -136,16 +130,12 @@ fn open_logger(log: &ErrorLog, open: &[ErrorLogger]) -> io::Result<ErrorLogger> 
     Ok(ErrorLogger { sink, config: log.clone(), style })
 }
 
-fn target_of(log: &ErrorLog) -> LogTarget {
-    LogTarget::of_error_log(log, Path::new(""))
-}
-
 fn stderr_logger() -> Option<ErrorLogger> {
     process_log().iter().find(|logger| is_on_stderr(logger)).cloned()
 }
 
 fn is_on_stderr(logger: &ErrorLogger) -> bool {
-    target_of(&logger.config) == LogTarget::Stderr
+    LogTarget::of_main_error_log(&logger.config) == LogTarget::Stderr
 }
 
 /// Colours are used only on a terminal, and only if `NO_COLOR` is not set.
@@ -173,12 +163,7 @@ impl Subscriber for ProcessLog {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut visitor = RecordVisitor(Record {
-            severity: severity(event.metadata()),
-            message: String::new(),
-            fields: Vec::new(),
-            nginx_text: None,
-        });
+        let mut visitor = RecordVisitor(Record::new(severity(event.metadata()), String::new()));
         event.record(&mut visitor);
         for logger in process_log().iter() {
             logger.write(&visitor.0);

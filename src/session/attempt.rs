@@ -49,6 +49,14 @@ pub struct Download {
     pub is_truncated: Cell<bool>,
 }
 
+impl Attempt {
+    /// Returns the status that the upstream has sent. If it has sent none, `status` is the one that
+    /// the client would have got.
+    pub fn received_status(&self) -> Option<u16> {
+        self.header_time.and(self.status).map(|status| status.as_u16())
+    }
+}
+
 impl Session {
     /// Ends the current attempt, if there is one, and starts another.
     #[inline]

@@ -148,8 +148,7 @@ impl Serialize for Attempts<'_> {
         serializer.collect_seq(self.0.iter().filter_map(|attempt| {
             Some(AttemptFields {
                 upstream: AsString(attempt.upstream.as_ref()?),
-                // Without a header, the status is our own, for `$upstream_status`.
-                status: attempt.header_time.and(attempt.status).map(|status| status.as_u16()),
+                status: attempt.received_status(),
                 error: attempt.failure.map(FailureReason::label),
                 connect_seconds: attempt.connect_time.map(Seconds),
                 header_seconds: attempt.header_time.map(Seconds),

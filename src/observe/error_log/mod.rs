@@ -44,6 +44,13 @@ pub enum FieldValue {
     Scalar(serde_json::Value),
 }
 
+impl Record {
+    /// Returns a record without fields, for which nginx has no wording of its own.
+    pub fn new(severity: Severity, message: String) -> Self {
+        Self { severity, message, fields: Vec::new(), nginx_text: None }
+    }
+}
+
 impl ErrorLogger {
     /// Returns whether a record of this severity is written.
     pub fn accepts(&self, severity: Severity) -> bool {
@@ -87,9 +94,15 @@ impl LogTarget {
             (None, None) => Self::Stderr,
         }
     }
+
+    /// Like [`Self::of_error_log`], for the main error log. A relative path starts in the working
+    /// directory.
+    pub fn of_main_error_log(log: &ErrorLog) -> Self {
+        Self::of_error_log(log, Path::new(""))
+    }
 }
 
-/// Returns the destinations of the process's log. There are none in a program that embeds the
+/// Returns the destinations of the main error log. There are none in a program that embeds the
 /// library, whose lines go to its own tracing subscriber.
 pub fn process_log() -> Guard<Arc<Vec<ErrorLogger>>> {
     PROCESS_LOG.load()

@@ -5,7 +5,6 @@ use std::{
     collections::VecDeque,
     io::{self, Write},
     os::fd::BorrowedFd,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -13,7 +12,7 @@ use std::{
 use memchr::{memchr, memchr_iter, memrchr};
 
 use super::{LogTarget, target::Destination};
-use crate::observe::{Counter, ErrorLogger, process_log, warn_throttled};
+use crate::observe::{Counter, process_log, warn_throttled};
 
 pub struct Output {
     target: LogTarget,
@@ -144,8 +143,7 @@ impl Output {
 }
 
 fn is_main_error_log(target: &LogTarget) -> bool {
-    let target_of = |logger: &ErrorLogger| LogTarget::of_error_log(&logger.config, Path::new(""));
-    process_log().iter().any(|logger| target_of(logger) == *target)
+    process_log().iter().any(|logger| LogTarget::of_main_error_log(&logger.config) == *target)
 }
 
 /// Makes one write of `batch`, after ending a truncated line. Returns how much of `batch` was

@@ -40,7 +40,7 @@ pub struct AnswerSummary {
 }
 
 impl<'a> ForwardedQuery<'a> {
-    /// Returns a query that no upstream has been sent.
+    /// Returns a query that has not been sent to any upstream.
     pub fn unsent(
         query: &'a [u8],
         removal: Option<Removal>,

@@ -523,13 +523,8 @@ impl<C, T: Target> Query<C, T> {
     /// `attempt_index` is the index of the attempt that was answered, or else that of the last one.
     fn finish(mut self, attempt_index: usize) -> Option<Finished<C, T>> {
         let began = self.attempts.first()?.sent;
-        let earlier = match attempt_index {
-            0 => Vec::new(),
-            _ => self.attempts[..=attempt_index]
-                .windows(2)
-                .map(|pair| pair[0].followed_by(&pair[1]))
-                .collect(),
-        };
+        let pairs = self.attempts[..=attempt_index].windows(2);
+        let earlier = pairs.map(|pair| pair[0].followed_by(&pair[1])).collect();
         let Attempt { target, sent, .. } = self.attempts.swap_remove(attempt_index);
         dns::set_id(&mut self.message, self.client_id);
         Some(Finished {

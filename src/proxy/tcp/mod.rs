@@ -45,7 +45,7 @@ pub fn serve(
     }
 }
 
-/// Counts and logs a reset from `upstream`. It does not count towards ejection.
+/// Logs a reset from `upstream`, and counts it in the metrics but not towards ejection.
 #[cold]
 fn report_reset(relay: &mut Relay, upstream: &Upstream, live: &Weak<LiveListener>) {
     let reason = FailureReason::ConnectionClosed;

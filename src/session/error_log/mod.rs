@@ -91,12 +91,7 @@ impl ErrorContext {
 pub fn log_suppressed_counts(now: Instant) {
     for ((key, route), count) in THROTTLE.with_borrow_mut(|throttle| throttle.close_windows(now)) {
         let noun = if count == 1 { "line" } else { "lines" };
-        let record = Record {
-            severity: key.severity,
-            message: format!("suppressed {count} similar {noun}"),
-            fields: Vec::new(),
-            nginx_text: None,
-        };
+        let record = Record::new(key.severity, format!("suppressed {count} similar {noun}"));
         let fields = Fields {
             listener: Some(key.listener.to_string()),
             upstream: key.upstream.map(|upstream| upstream.to_string()),

@@ -37,12 +37,16 @@ impl Session {
     /// first decision holds after an internal redirect, and for subrequests.
     #[cold]
     pub fn start_trace(&mut self) {
-        let Some(trace) = self.trace() else { return self.details().is_untraced.set(true) };
+        let Some(trace) = self.trace() else {
+            self.details().is_untraced.set(true);
+            return;
+        };
         if trace.is_sampled.get().is_some() {
             return;
         }
         if self.route_context().tracer.is_none() {
-            return trace.is_sampled.set(Some(false));
+            trace.is_sampled.set(Some(false));
+            return;
         }
         let context = self.span_context(trace);
         let has_parent = trace.parent.is_some();

@@ -163,8 +163,7 @@ impl Session {
         if resends > 0 {
             attributes.push(Attribute::number("http.request.resend_count", resends));
         }
-        // An attempt that got no response has the status that the client would have got.
-        let status = attempt.header_time.and(attempt.status).map(|status| status.as_u16());
+        let status = attempt.received_status();
         attributes.extend(status.map(|code| Attribute::number("http.response.status_code", code)));
         let error = match status {
             Some(code @ 400..) => Some(code.to_string()),

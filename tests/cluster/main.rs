@@ -17,6 +17,7 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+mod chart;
 mod control;
 mod failures;
 mod installs;

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: {{ include "evenkeel.name" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "evenkeel.selector" . | nindent 4 }}
+  labels: {{ include "evenkeel.controllerLabels" (list .) }}
 spec:
   replicas: {{ .Values.replicas }}
   # With one replica, Helm would otherwise take an upgrade whose pod never starts for a success.
@@ -12,9 +12,15 @@ spec:
     matchLabels: {{- include "evenkeel.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "evenkeel.selector" . | nindent 8 }}
+      labels: {{ include "evenkeel.controllerLabels" (list . .Values.podLabels) }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ include "evenkeel.strings" (list .) }}
+      {{- end }}
     spec:
-      serviceAccountName: {{ include "evenkeel.name" . }}
+      serviceAccountName: {{ include "evenkeel.serviceAccountName" . | quote }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
@@ -24,7 +30,10 @@ spec:
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- range $key, $value := pick .Values "nodeSelector" "tolerations" "affinity" }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{ include "evenkeel.strings" (list .) }}
+      {{- end }}
+      {{- range $key, $value := pick .Values "tolerations" "affinity" }}
       {{- with $value }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
@@ -43,6 +52,31 @@ spec:
             {{- end }}
             {{- if .Values.allowCustomImage }}
             - --allow-custom-image
+            {{- end }}
+            {{- if .Values.allowHostNetwork }}
+            - --allow-host-network
+            {{- end }}
+            {{- if .Values.allowDaemonSet }}
+            - --allow-daemon-set
+            {{- end }}
+            {{- if .Values.allowFastPath }}
+            - --allow-fast-path
+            {{- end }}
+            {{- with (.Values.log).level }}
+            - --log-level={{ . }}
+            {{- end }}
+            {{- with (.Values.log).format }}
+            - --log-format={{ . }}
+            {{- end }}
+            {{- $defaults := .Values.balancerDefaults | default dict }}
+            {{- range $flag, $maps := dict
+              "label" (list .Values.commonLabels $defaults.labels)
+              "request" (list ($defaults.resources).requests)
+              "limit" (list ($defaults.resources).limits)
+            }}
+            {{- range $key, $value := include "evenkeel.strings" $maps | fromJson }}
+            - {{ printf "--default-%s=%s=%s" $flag $key $value | quote }}
+            {{- end }}
             {{- end }}
           env:
             - {name: WATCH_NAMESPACE, value: {{ .Values.watchNamespace | quote }}}

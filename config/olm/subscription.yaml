@@ -16,4 +16,4 @@ spec: {}
 apiVersion: operators.coreos.com/v1alpha1
 kind: Subscription
 metadata: {name: evenkeel, namespace: evenkeel-system}
-spec: {name: evenkeel, channel: alpha, source: evenkeel, sourceNamespace: evenkeel-system}
+spec: {name: evenkeel, channel: candidate, source: evenkeel, sourceNamespace: evenkeel-system}

@@ -74,6 +74,7 @@ mod nginx_tls;
 mod nginx_upstreams;
 mod nginx_warnings;
 mod ntp;
+mod olm;
 mod pools;
 mod proxy_protocol;
 mod reload;

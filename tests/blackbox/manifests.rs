@@ -6,15 +6,15 @@ use serde_json::Value;
 
 use crate::kit::*;
 
-fn file(path: &str) -> String {
+pub fn file(path: &str) -> String {
     fs::read_to_string(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-fn yaml(path: &str) -> Value {
+pub fn yaml(path: &str) -> Value {
     serde_saphyr::from_str(&file(path)).unwrap()
 }
 
-const CSV: &str = "config/olm/bundle/manifests/evenkeel.clusterserviceversion.yaml";
+pub const CSV: &str = "config/olm/bundle/manifests/evenkeel.clusterserviceversion.yaml";
 
 #[test]
 fn every_copy_of_the_crd_is_the_generated_one() {
@@ -70,6 +70,48 @@ fn every_copy_of_the_roles_is_the_same_and_has_no_wildcard_and_no_secrets() {
         "copy the rules into {CSV}"
     );
     assert!(!rules.to_string().contains('*') && !rules.to_string().contains("secrets"));
+}
+
+#[test]
+fn every_copy_of_the_alerts_is_the_same() {
+    let alerts = "config/monitoring/alerts.yaml";
+    assert!(
+        file("config/helm/evenkeel/monitoring/alerts.yaml") == file(alerts)
+            && yaml("config/monitoring/prometheus-rule.yaml")["spec"] == yaml(alerts),
+        "run `config/generate`"
+    );
+}
+
+#[test]
+fn the_pod_monitor_and_the_network_policy_select_a_balancers_pods_and_their_admin_port() {
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/config/samples/dns.yaml");
+    let printed = Process::run(evenkeel().args(["render", "--manifests", sample])).output();
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&printed).unwrap();
+    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+    let pod = &deployment["spec"]["template"];
+    let (monitor, policy) = (
+        yaml("config/monitoring/pod-monitor.yaml")["spec"].take(),
+        yaml("config/samples/network-policy.yaml")["spec"].take(),
+    );
+    let assert_selects = |selector: &Value, pod: &Value| {
+        for (key, value) in selector["matchLabels"].as_object().unwrap() {
+            assert_eq!(&pod["metadata"]["labels"][key], value, "{key}");
+        }
+    };
+    assert_selects(&monitor["selector"], pod);
+    assert_selects(&policy["podSelector"], pod);
+    assert_selects(
+        &policy["ingress"][1]["from"][0]["podSelector"],
+        &yaml("config/manager/deployment.yaml")["spec"]["template"],
+    );
+    assert_eq!(pod["metadata"]["labels"][monitor["podTargetLabels"][0].as_str().unwrap()], "dns");
+
+    let ports = pod["spec"]["containers"][0]["ports"].as_array().unwrap();
+    for name in
+        [&monitor["podMetricsEndpoints"][0]["port"], &policy["ingress"][1]["ports"][0]["port"]]
+    {
+        assert!(ports.iter().any(|port| port["name"] == *name), "{name}");
+    }
 }
 
 #[test]

@@ -24,6 +24,9 @@ spec:
   minKubeVersion: 1.29.0
   keywords: [load-balancer, dns, ntp, nginx]
   provider: {name: evenkeel}
+  icon:
+    - mediatype: image/svg+xml
+      base64data: PHN2ZyB4bWxucz0iaHR0cDovL3d3dy53My5vcmcvMjAwMC9zdmciIHZpZXdCb3g9IjAgMCA2NCA2NCI+PHBhdGggZmlsbD0iIzFmNmY4YiIgZD0iTTMwIDZ2MjZIMTJ6bTQgMCAxOCAyNkgzNHpNNCAzNmg1Nkw1MCA0OEgzNmwtNCAxMi00LTEySDE0eiIvPjwvc3ZnPg==
   installModes:
     - {type: OwnNamespace, supported: true}
     - {type: SingleNamespace, supported: true}
@@ -40,6 +43,7 @@ spec:
         description: Ports, and the upstreams behind each.
         resources:
           - {kind: Deployment, version: v1, name: ""}
+          - {kind: DaemonSet, version: v1, name: ""}
           - {kind: Service, version: v1, name: ""}
           - {kind: ConfigMap, version: v1, name: ""}
           - {kind: Route, version: v1, name: ""}
@@ -51,6 +55,17 @@ spec:
           - path: loadbalancers
             displayName: Entries
             description: One for each port and protocol.
+          - path: service
+            displayName: Service
+            description: One Service for all ports, so that the entries share an address.
+          - path: hostNetwork
+            displayName: Host network
+            description: Whether the pods listen on their nodes' own addresses. The controller has to allow it.
+            x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:booleanSwitch"]
+          - path: daemonSet
+            displayName: DaemonSet
+            description: Whether one pod runs on each selected node. The controller has to allow it.
+            x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:booleanSwitch"]
           - path: resources
             displayName: Resources
             description: The requests and limits of each pod.
@@ -64,13 +79,17 @@ spec:
             displayName: Conditions
             description: Whether every pod serves the current config, and whether the upstreams are up.
             x-descriptors: ["urn:alm:descriptor:io.kubernetes.conditions"]
+          - path: address
+            displayName: Address
+            description: The address at which clients reach the balancer.
+            x-descriptors: ["urn:alm:descriptor:text"]
           - path: readyReplicas
             displayName: Pods
             description: The pods that take traffic.
             x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:podCount"]
           - path: healthyUpstreams
             displayName: Healthy upstreams
-            description: Those that no pod has found to be down.
+            description: The upstreams that are checked, and that no pod has found to be down.
   install:
     strategy: deployment
     spec:
@@ -81,12 +100,14 @@ spec:
             - {apiGroups: [fcloudy.com], resources: [nginxlbs], verbs: [list, watch]}
             - {apiGroups: [fcloudy.com], resources: [nginxlbs/status], verbs: [patch]}
             - {apiGroups: [""], resources: [configmaps, services], verbs: [get, list, watch, create, patch, delete]}
-            - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch, create, patch, delete]}
+            - {apiGroups: [apps], resources: [deployments, daemonsets], verbs: [get, list, watch, create, patch, delete]}
             - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
             - {apiGroups: [networking.k8s.io], resources: [ingresses], verbs: [get, list, watch, create, patch, delete]}
             - {apiGroups: [route.openshift.io], resources: [routes], verbs: [get, list, watch, create, patch, delete]}
             - {apiGroups: [route.openshift.io], resources: [routes/custom-host], verbs: [create, update]}
             - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+            - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+            - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
             - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
             - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
       deployments:

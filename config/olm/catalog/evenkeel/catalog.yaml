@@ -1,7 +1,16 @@
 schema: olm.package
 name: evenkeel
-defaultChannel: alpha
+defaultChannel: candidate
+icon:
+  mediatype: image/svg+xml
+  base64data: PHN2ZyB4bWxucz0iaHR0cDovL3d3dy53My5vcmcvMjAwMC9zdmciIHZpZXdCb3g9IjAgMCA2NCA2NCI+PHBhdGggZmlsbD0iIzFmNmY4YiIgZD0iTTMwIDZ2MjZIMTJ6bTQgMCAxOCAyNkgzNHpNNCAzNmg1Nkw1MCA0OEgzNmwtNCAxMi00LTEySDE0eiIvPjwvc3ZnPg==
 ---
+schema: olm.channel
+package: evenkeel
+name: candidate
+entries: [{name: evenkeel.v0.1.0}]
+---
+# OLM cannot resolve a Subscription whose channel is missing, and existing ones may name this channel.
 schema: olm.channel
 package: evenkeel
 name: alpha
@@ -11,9 +20,94 @@ schema: olm.bundle
 package: evenkeel
 name: evenkeel.v0.1.0
 image: evenkeel-bundle:0.1.0
-properties:
-  - {type: olm.package, value: {packageName: evenkeel, version: 0.1.0}}
-  - {type: olm.gvk, value: {group: fcloudy.com, version: v1alpha1, kind: NginxLB}}
 relatedImages:
+  - {name: "", image: "evenkeel-bundle:0.1.0"}
   - {name: evenkeel, image: "evenkeel:0.1.0"}
-  - {name: bundle, image: "evenkeel-bundle:0.1.0"}
+properties:
+  - {type: olm.gvk, value: {group: fcloudy.com, version: v1alpha1, kind: NginxLB}}
+  - {type: olm.package, value: {packageName: evenkeel, version: 0.1.0}}
+  # OLM builds the PackageManifest from this property. config/generate copies its value from the ClusterServiceVersion.
+  - type: olm.csv.metadata
+    value:
+      apiServiceDefinitions: {}
+      annotations:
+        capabilities: Seamless Upgrades
+        categories: Networking
+        containerImage: evenkeel:0.1.0
+        description: Load balancers for TCP, UDP, HTTP, DNS and NTP
+        features.operators.openshift.io/disconnected: "true"
+        operatorframework.io/suggested-namespace: evenkeel-system
+        alm-examples: |
+          [
+            {"apiVersion": "fcloudy.com/v1alpha1", "kind": "NginxLB", "metadata": {"name": "dns"},
+             "spec": {"size": 2, "loadbalancers": [{"protocol": "DNS", "port": 53, "upstreams": ["192.0.2.2", "192.0.2.3"]}]}}
+          ]
+      displayName: evenkeel
+      description: |
+        Turns NginxLB resources into load balancers for TCP, UDP, HTTP, DNS and NTP. They check their upstreams, and take
+        changes without a restart. Resources and objects of the nginx-based NginxLB operator are taken over in place.
+      maturity: alpha
+      minKubeVersion: 1.29.0
+      keywords: [load-balancer, dns, ntp, nginx]
+      provider: {name: evenkeel}
+      installModes:
+        - {type: OwnNamespace, supported: true}
+        - {type: SingleNamespace, supported: true}
+        - {type: MultiNamespace, supported: false}
+        - {type: AllNamespaces, supported: true}
+      crdDescriptions:
+        owned:
+          - name: nginxlbs.fcloudy.com
+            version: v1alpha1
+            kind: NginxLB
+            displayName: Load balancer
+            description: Ports, and the upstreams behind each.
+            resources:
+              - {kind: Deployment, version: v1, name: ""}
+              - {kind: DaemonSet, version: v1, name: ""}
+              - {kind: Service, version: v1, name: ""}
+              - {kind: ConfigMap, version: v1, name: ""}
+              - {kind: Route, version: v1, name: ""}
+            specDescriptors:
+              - path: size
+                displayName: Size
+                description: The number of pods.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:podCount"]
+              - path: loadbalancers
+                displayName: Entries
+                description: One for each port and protocol.
+              - path: service
+                displayName: Service
+                description: One Service for all ports, so that the entries share an address.
+              - path: hostNetwork
+                displayName: Host network
+                description: Whether the pods listen on their nodes' own addresses. The controller has to allow it.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:booleanSwitch"]
+              - path: daemonSet
+                displayName: DaemonSet
+                description: Whether one pod runs on each selected node. The controller has to allow it.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:booleanSwitch"]
+              - path: resources
+                displayName: Resources
+                description: The requests and limits of each pod.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:resourceRequirements"]
+              - path: imagePullPolicy
+                displayName: Pull policy
+                description: When the image is pulled.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:imagePullPolicy"]
+            statusDescriptors:
+              - path: conditions
+                displayName: Conditions
+                description: Whether every pod serves the current config, and whether the upstreams are up.
+                x-descriptors: ["urn:alm:descriptor:io.kubernetes.conditions"]
+              - path: address
+                displayName: Address
+                description: The address at which clients reach the balancer.
+                x-descriptors: ["urn:alm:descriptor:text"]
+              - path: readyReplicas
+                displayName: Pods
+                description: The pods that take traffic.
+                x-descriptors: ["urn:alm:descriptor:com.tectonic.ui:podCount"]
+              - path: healthyUpstreams
+                displayName: Healthy upstreams
+                description: The upstreams that are checked, and that no pod has found to be down.

@@ -65,7 +65,7 @@ pub async fn run(server: Server, mut commands: mpsc::Receiver<Command>) {
                 None => break None,
             },
             event = control.server.next_event() => match event {
-                ServerEvent::Outdated => control.server.refresh().await,
+                ServerEvent::Outdated(change) => control.server.refresh(change).await,
                 ServerEvent::WorkerDied => {
                     tracing::error!("a worker thread has panicked, so the server stops");
                     break None;

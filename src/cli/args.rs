@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::{
         self, Admin, Config, ConfigDuration, ErrorLog, ErrorLogFormat, Listen, ListenAddress,
-        Listener, Protocol, UpstreamAddress,
+        Listener, NonZeroDuration, Protocol, UpstreamAddress,
     },
     loader::{ConfigInput, Format},
 };
@@ -301,6 +301,10 @@ pub struct Run {
     /// Where the log goes: stderr, a file, or syslog:server=ADDRESS [default: stderr]
     #[arg(long, env = "EVENKEEL_LOG_OUTPUT", value_name = "DESTINATION", value_parser = ErrorLog::for_destination)]
     log_output: Option<ErrorLog>,
+    /// The age at which a kept connection to an HTTP upstream is closed, unless its pool sets
+    /// `keep_alive.max_age` [default: no limit]
+    #[arg(long, env = "EVENKEEL_KEEP_ALIVE_MAX_AGE", value_name = "DURATION", value_parser = parse::<NonZeroDuration>)]
+    keep_alive_max_age: Option<NonZeroDuration>,
 
     #[arg(
         help = "Serve one listener without a config file, such as tcp://:5432 or http://127.0.0.1:8080"
@@ -324,6 +328,7 @@ impl Run {
         ConfigInput {
             admin: self.admin.clone(),
             fallback_admin: admin_from_environment(),
+            default_max_age: self.keep_alive_max_age,
             ..self.file.input()
         }
     }
@@ -334,7 +339,12 @@ impl Run {
         let (protocol, listen) = self.listen.clone()?;
         let upstreams = self.upstream.iter().cloned().map(Into::into).collect();
         let listeners = vec![Listener::new(protocol, listen, upstreams)];
-        Some(Config { listeners, admin: self.admin.clone().map(Admin::new), ..Config::default() })
+        Some(Config {
+            listeners,
+            admin: self.admin.clone().map(Admin::new),
+            default_max_age: self.keep_alive_max_age,
+            ..Config::default()
+        })
     }
 }
 

@@ -17,7 +17,10 @@ use crate::{
     config::ListenAddress,
     controller::{self, Settings},
     loader::ConfigInput,
-    nginxlb::{self, Exposure, PullPolicy, RenderOptions, crd},
+    nginxlb::{
+        self, Exposure, IntOrString, Permission, PullPolicy, RenderOptions, Resources, StringMap,
+        crd, names,
+    },
 };
 
 #[derive(clap::Subcommand)]
@@ -26,7 +29,7 @@ pub enum Command {
         about = "Run the Kubernetes controller for NginxLB resources, in a pod or with $KUBECONFIG"
     )]
     #[command(after_help = examples(&["evenkeel controller --image registry.example/evenkeel:0.1.0"]))]
-    Controller(Controller),
+    Controller(Box<Controller>),
     #[command(
         about = "Print the TOML config or the Kubernetes objects for an NginxLB resource; needs no cluster"
     )]
@@ -38,6 +41,7 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Controller {
     /// The image that the balancer pods run
     #[arg(long, env = "RELATED_IMAGE_EVENKEEL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -54,6 +58,31 @@ pub struct Controller {
     /// Let a resource set its own image, which can then read any TLS Secret in its namespace
     #[arg(long)]
     allow_custom_image: bool,
+
+    /// Let a resource use the host's network, and so any port of a node and whatever listens on its loopback
+    #[arg(long, env = "EVENKEEL_ALLOW_HOST_NETWORK")]
+    allow_host_network: bool,
+
+    /// Let a resource run a pod on every node
+    #[arg(long, env = "EVENKEEL_ALLOW_DAEMON_SET")]
+    allow_daemon_set: bool,
+
+    /// Let a resource forward in the nodes' kernels, with CAP_BPF and CAP_NET_ADMIN and past their firewalls
+    #[arg(long, env = "EVENKEEL_ALLOW_FAST_PATH")]
+    #[expect(clippy::doc_markdown, reason = "the comment is read in a terminal")]
+    allow_fast_path: bool,
+
+    /// A label for every object and pod that the controller creates; may be repeated
+    #[arg(long, env = "EVENKEEL_DEFAULT_LABELS", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    default_label: Vec<(String, String)>,
+
+    /// A request, such as cpu=50m, for pods that have no request or limit of that name; may be repeated
+    #[arg(long, env = "EVENKEEL_DEFAULT_REQUESTS", value_name = "NAME=QUANTITY", value_delimiter = ',', value_parser = quantity)]
+    default_request: Vec<(String, String)>,
+
+    /// A limit, such as memory=256Mi, for pods that have no request or limit of that name; may be repeated
+    #[arg(long, env = "EVENKEEL_DEFAULT_LIMITS", value_name = "NAME=QUANTITY", value_delimiter = ',', value_parser = quantity)]
+    default_limit: Vec<(String, String)>,
 
     /// Watch only this namespace [default: all namespaces]
     #[arg(long, env = "WATCH_NAMESPACE", default_value = "", hide_default_value = true, value_parser = namespace)]
@@ -94,11 +123,28 @@ impl Command {
 
 impl Controller {
     async fn run(self) -> Result<(), Error> {
+        let flags = [
+            (self.allow_custom_image, Permission::CustomImage),
+            (self.allow_host_network, Permission::HostNetwork),
+            (self.allow_daemon_set, Permission::DaemonSet),
+            (self.allow_fast_path, Permission::FastPath),
+        ];
+        let quantities = |list: Vec<(String, String)>| {
+            Some(list.into_iter().map(|(name, text)| (name, IntOrString(text.into()))).collect())
+        };
         let options = RenderOptions {
             image: self.image,
             pull_policy: self.image_pull_policy,
             pull_secrets: self.image_pull_secret,
-            allows_custom_image: self.allow_custom_image,
+            permissions: flags
+                .into_iter()
+                .filter_map(|(is_set, own)| is_set.then_some(own))
+                .collect(),
+            default_labels: self.default_label.into_iter().collect(),
+            default_resources: Resources {
+                requests: quantities(self.default_request),
+                limits: quantities(self.default_limit),
+            },
             exposure: Exposure::Ingress,
         };
         let namespace = if self.namespace.is_empty() { None } else { Some(self.namespace) };
@@ -126,7 +172,9 @@ impl Render {
             image: self.image,
             pull_policy: None,
             pull_secrets: Vec::new(),
-            allows_custom_image: true,
+            permissions: Permission::ALL.to_vec(),
+            default_labels: StringMap::new(),
+            default_resources: Resources::default(),
             exposure,
         };
         let mut manifests = Vec::new();
@@ -152,4 +200,37 @@ fn namespace(text: &str) -> Result<String, &'static str> {
     } else {
         Err("expected the name of one namespace, or an empty value for all namespaces")
     }
+}
+
+/// Parses a value of `--default-label`. An invalid label would make the API server refuse every
+/// object, and the Lease too.
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = key_and_value(text).ok_or("expected KEY=VALUE, such as team=network")?;
+    if names::is_reserved_label(&key) {
+        return Err("the controller finds its objects by this label, so it cannot be set");
+    }
+    if !names::is_valid_label(&key, &value) {
+        return Err(
+            "expected a key and a value of up to 63 letters, digits, `-`, `_` and `.`; the key may begin with a domain and `/`",
+        );
+    }
+    Ok((key, value))
+}
+
+/// Parses a value of `--default-request` or `--default-limit`.
+fn quantity(text: &str) -> Result<(String, String), &'static str> {
+    const SUFFIXES: [&str; 14] =
+        ["", "m", "k", "M", "G", "T", "P", "E", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
+    let expected = "expected NAME=QUANTITY, such as cpu=50m or memory=64Mi";
+    let (name, quantity) = key_and_value(text).ok_or(expected)?;
+    let number = quantity.trim_end_matches(char::is_alphabetic);
+    let is_valid = number.parse::<f64>().is_ok_and(|number| number >= 0.0)
+        && SUFFIXES.contains(&&quantity[number.len()..]);
+    if is_valid { Ok((name, quantity)) } else { Err(expected) }
+}
+
+fn key_and_value(text: &str) -> Option<(String, String)> {
+    let (key, value) = text.split_once('=')?;
+    let key = key.trim();
+    if key.is_empty() { None } else { Some((key.to_owned(), value.trim().to_owned())) }
 }

@@ -31,6 +31,7 @@ mod table;
 mod tail;
 mod traffic_args;
 mod upgrade;
+mod upstream_lists;
 mod user;
 
 use std::{

@@ -126,36 +126,36 @@ impl Process {
             let allows_reload = upgrades.allows_reload();
             let next_reload = async { reloader.as_mut()?.next().await };
             tokio::select! {
-                           requested = stop.next() => {
-                               if upgrades.handle_stop(requested, &mut server).await == Next::Stop {
-                                   break Some(requested);
-                               }
-                           }
-                           signal = reopen.next() => {
-                               server.reopen_logs();
-            log::reopen();
-                               upgrades.handle_reopen(signal, &server).await;
-                           }
-                           event = upgrades.next() => {
-                               if upgrades.handle(event, &mut server).await == Next::Stop {
-                                   break None;
-                               }
-                           }
-                           event = server.next_event() => match event {
-                               ServerEvent::Outdated => server.refresh().await,
-                               ServerEvent::WorkerDied => {
-                                   upgrades.handle_stop(StopMode::Fast, &mut server).await;
-                                   server.stop(StopMode::Fast);
-                                   return Err(Error::WorkerDied);
-                               }
-                           },
-                           Some(request) = next_reload, if allows_reload => {
-                               if let Some(reloader) = &mut reloader {
-                                   reloader.apply(request, &mut server).await;
-                                   release_free_memory();
-                               }
-                           }
-                       }
+                requested = stop.next() => {
+                    if upgrades.handle_stop(requested, &mut server).await == Next::Stop {
+                        break Some(requested);
+                    }
+                }
+                signal = reopen.next() => {
+                    server.reopen_logs();
+                    log::reopen();
+                    upgrades.handle_reopen(signal, &server).await;
+                }
+                event = upgrades.next() => {
+                    if upgrades.handle(event, &mut server).await == Next::Stop {
+                        break None;
+                    }
+                }
+                event = server.next_event() => match event {
+                    ServerEvent::Outdated(change) => server.refresh(change).await,
+                    ServerEvent::WorkerDied => {
+                        upgrades.handle_stop(StopMode::Fast, &mut server).await;
+                        server.stop(StopMode::Fast);
+                        return Err(Error::WorkerDied);
+                    }
+                },
+                Some(update) = next_reload, if allows_reload => {
+                    if let Some(reloader) = &mut reloader {
+                        reloader.apply(update, &mut server).await;
+                        release_free_memory();
+                    }
+                }
+            }
         };
         shut_down(server, requested, stop, reopen, upgrades).await;
         Ok(())

@@ -22,6 +22,12 @@ pub enum UpstreamAddress {
     Unix(UnixPath),
 }
 
+impl UpstreamAddress {
+    pub fn is_unix(&self) -> bool {
+        matches!(self, Self::Unix(_))
+    }
+}
+
 impl TryFrom<String> for UpstreamAddress {
     type Error = &'static str;
 

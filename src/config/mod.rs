@@ -30,6 +30,8 @@ mod listen;
 mod listen_list;
 mod listen_set;
 mod listener;
+#[cfg(feature = "controller")]
+mod local_paths;
 mod lookalike;
 mod name;
 mod networks;
@@ -56,6 +58,7 @@ mod tls;
 pub mod toml;
 mod tracing;
 mod units;
+mod upstream_line;
 mod validate;
 mod variable;
 

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
-    Balance, ClientSubnet, DnsTransport, HashOn, Health, ListenSet, Name, NameServer, Networks,
-    Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive, Template, TlsSetting,
+    Balance, ClientSubnet, DnsTransport, FilePath, HashOn, Health, ListenSet, Name, NameServer,
+    Networks, Passive, Protocol, Retry, SourceAddress, Sticky, TcpKeepalive, Template, TlsSetting,
     UpstreamAddress, UpstreamTls,
     forms::{
         FromShorthand, OneOrMany, OrFalse, Shorthand, TextOrTable, default_if_true, is_default,
@@ -23,9 +23,14 @@ pub struct Pool {
     /// The pool's upstreams (backend servers). Each is an address, or a table with an `address` and
     /// settings of its own.
     ///
-    /// Required: unless there is an `address` or `may_be_empty`.
+    /// Required: unless there is an `upstreams_from`, an `address` or `may_be_empty`.
     #[serde(skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
+    /// A file that [lists more upstreams](pools.md#upstreams-from-a-file), one on each line. A change
+    /// to it applies without a reload.
+    ///
+    /// Default: none.
+    pub upstreams_from: Option<FilePath>,
     /// Whether the pool may have no upstreams, as one does whose [upstreams are set at run
     /// time](embedding.md#upstreams). Its traffic then fails as if all of them were down.
     ///
@@ -215,6 +220,14 @@ impl Pool {
         }
     }
 
+    /// Sets `keep_alive.max_age`, if the pool keeps connections and has no such limit.
+    pub(super) fn default_max_age_to(&mut self, max_age: NonZeroDuration) {
+        if let Some(settings) = self.keep_alive() {
+            let max_age = settings.max_age.or(Some(max_age));
+            self.keep_alive = Some(OrFalse(Some(Shorthand(KeepAlive { max_age, ..settings }))));
+        }
+    }
+
     /// Returns the TLS settings for traffic, or `None` if it is not encrypted.
     pub fn tls(&self) -> Option<UpstreamTls> {
         self.tls.as_ref()?.settings()
@@ -264,7 +277,7 @@ pub struct KeepAlive {
     pub idle_timeout: Option<NonZeroDuration>,
     /// A connection that has reached this age is closed after its request, and not reused.
     ///
-    /// Default: no limit.
+    /// Default: no limit, or the value of `evenkeel run --keep-alive-max-age`.
     pub max_age: Option<NonZeroDuration>,
     /// The maximum number of requests on one connection.
     ///

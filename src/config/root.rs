@@ -16,7 +16,7 @@ use super::{
     VariableName,
     forms::{OneOrMany, is_default, without_defaults},
     rules::Reference,
-    units::{Bounded, ConfigDuration},
+    units::{Bounded, ConfigDuration, NonZeroDuration},
     variable::{UsedVariables, VariableDefinition},
 };
 
@@ -86,6 +86,9 @@ pub struct Config {
     /// The directory that relative paths are resolved against.
     #[serde(skip)]
     pub directory: PathBuf,
+    /// The default of each pool's `keep_alive.max_age`, which comes from the command line.
+    #[serde(skip)]
+    pub default_max_age: Option<NonZeroDuration>,
     /// The [listeners](#listener) that accept clients. A config needs at least one.
     #[serde(rename = "listener", skip_serializing_if = "is_default")]
     pub listeners: Vec<Listener>,
@@ -206,6 +209,11 @@ impl Config {
                 if let Some((_, protocol)) = pools.get_mut(name) {
                     *protocol = Some(listener.protocol);
                 }
+            }
+        }
+        if let Some(max_age) = self.default_max_age {
+            for (pool, _) in pools.values_mut() {
+                pool.to_mut().default_max_age_to(max_age);
             }
         }
         pools

@@ -10,11 +10,10 @@ use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::{
-    cluster,
-    conditions::SyncError,
-    managed_fields,
+    cluster, managed_fields,
     object::{self, CachedObject},
     owner::Owner,
+    sync_error::SyncError,
 };
 use crate::nginxlb::{DesiredObject, DesiredState, Kind};
 
@@ -70,10 +69,8 @@ impl ApplyHistory {
 
         // Read the live object, because the cache may be stale and holds only objects with our
         // label.
-        let live = cluster::with_timeout(owner.api(object.kind).get_opt(&object.name))
-            .await
-            .map_err(|error| SyncError::apply_failed(object, &error))?;
-        let live = live.as_ref().map(cluster::to_json);
+        let live = owner.get(object.kind, &object.name).await;
+        let live = live.map_err(|error| SyncError::apply_failed(object, &error))?;
         if let Some(live) = &live {
             let current = CachedObject::new(object.kind, live);
             if current.owner_uid != owner.uid {

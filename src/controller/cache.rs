@@ -1,5 +1,5 @@
-//! The cache of child objects, indexed by the resource that owns them. It holds only objects that
-//! have our `managed-by` label. The informers write it, and reconciles read it.
+//! The cache of child objects, indexed by the resource that owns them. Apart from autoscalers, it
+//! holds only objects that have our `managed-by` label. The informers write it, and reconciles read it.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},

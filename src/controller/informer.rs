@@ -1,11 +1,12 @@
 //! One informer for each kind of child. It lists and watches the objects that have our label,
 //! keeps the cache up to date, and queues a reconcile for the owner of each object that changes.
+//! Autoscalers have no such label, so all of them are watched.
 
 use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use kube::{
-    ResourceExt,
+    Api, ResourceExt,
     api::DynamicObject,
     runtime::{
         WatchStreamExt,
@@ -27,7 +28,7 @@ use crate::{
     runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
 };
 
-type ReconcileQueue = mpsc::Sender<ObjectRef<DynamicObject>>;
+pub type ReconcileQueue = mpsc::Sender<ObjectRef<DynamicObject>>;
 
 struct Informer {
     kind: Kind,
@@ -63,15 +64,29 @@ pub async fn start(cluster: &Cluster, cache: &Arc<Cache>, queue: &ReconcileQueue
     tasks
 }
 
+/// Lists and then watches the objects that `config` selects, and starts again after an error.
+pub fn watch(
+    api: Api<DynamicObject>,
+    config: watcher::Config,
+) -> impl Stream<Item = watcher::Result<Event<DynamicObject>>> {
+    watcher(api, config.page_size(cluster::PAGE_SIZE)).backoff(NoResetBackoff::default())
+}
+
+pub async fn request_reconcile(queue: &ReconcileQueue, namespace: &str, name: &str) {
+    let resource = ObjectRef::new_with(name, cluster::nginxlb_resource());
+    let _ = queue.send(resource.within(namespace)).await;
+}
+
 impl Informer {
     async fn watch(&mut self) {
         let kind = self.kind;
-        let (label, value) = names::MANAGED_BY;
-        let config = watcher::Config::default()
-            .labels(&format!("{label}={value}"))
-            .page_size(cluster::PAGE_SIZE);
+        let mut config = watcher::Config::default();
+        if kind != Kind::HorizontalPodAutoscaler {
+            let (label, value) = names::MANAGED_BY;
+            config = config.labels(&format!("{label}={value}"));
+        }
         let api = self.cluster.watched(&cluster::api_resource(kind));
-        let mut events = pin!(watcher(api, config).backoff(NoResetBackoff::default()));
+        let mut events = pin!(watch(api, config));
         // The objects of the list in progress. Any other cached object has been deleted.
         let mut listed = HashSet::new();
         while let Some(event) = events.next().await {
@@ -92,6 +107,12 @@ impl Informer {
                 }
                 Err(error) => {
                     warn_throttled!(%kind, "the watch failed, and will be retried: {error}");
+                    // The roles of the first release lack these kinds, and most resources need neither.
+                    let is_optional =
+                        matches!(kind, Kind::DaemonSet | Kind::HorizontalPodAutoscaler);
+                    if is_optional && is_forbidden(&error) {
+                        self.initial_sync = None;
+                    }
                     continue;
                 }
             };
@@ -100,8 +121,7 @@ impl Informer {
                 continue;
             }
             for (namespace, name) in affected {
-                let owner = ObjectRef::new_with(&name, cluster::nginxlb_resource());
-                let _ = self.queue.send(owner.within(&namespace)).await;
+                request_reconcile(&self.queue, &namespace, &name).await;
             }
         }
     }
@@ -152,6 +172,10 @@ impl Informer {
             name: object.name_any(),
         }
     }
+}
+
+fn is_forbidden(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(error) if cluster::status_code(error) == Some(403))
 }
 
 /// Returns whether the cluster has the Route API, or `None` if discovery fails. This reads the list

@@ -16,7 +16,7 @@ use kube::{Api, api::PostParams};
 use tokio::time::{sleep, timeout, timeout_at};
 
 use super::cluster::{self, Cluster};
-use crate::observe::warn_throttled;
+use crate::{nginxlb::StringMap, observe::warn_throttled};
 
 pub struct LeaderElector<'a> {
     cluster: &'a Cluster,
@@ -25,6 +25,8 @@ pub struct LeaderElector<'a> {
     name: String,
     /// This replica's `holderIdentity`: its host name and a random suffix.
     identity: String,
+    /// The labels that the cluster may require of the Lease.
+    labels: StringMap,
 }
 
 /// The Lease's latest resource version, and when this replica first saw it.
@@ -36,7 +38,7 @@ struct Observation {
 impl<'a> LeaderElector<'a> {
     /// The Lease is in the controller's own namespace. A controller that watches a single namespace
     /// adds it to the Lease's name, so that controllers for different namespaces do not compete.
-    pub fn new(cluster: &'a Cluster) -> Self {
+    pub fn new(cluster: &'a Cluster, labels: StringMap) -> Self {
         let name = match &cluster.namespace {
             Some(namespace) => format!("{LEASE_NAME}-{namespace}"),
             None => LEASE_NAME.to_owned(),
@@ -46,7 +48,13 @@ impl<'a> LeaderElector<'a> {
             rustix::system::uname().nodename().to_string_lossy(),
             rand::random::<u32>()
         );
-        Self { cluster, leases: Api::default_namespaced(cluster.client.clone()), name, identity }
+        Self {
+            cluster,
+            leases: Api::default_namespaced(cluster.client.clone()),
+            name,
+            identity,
+            labels,
+        }
     }
 
     /// Waits until this replica holds the Lease. Returns the time when the successful attempt
@@ -141,6 +149,7 @@ impl<'a> LeaderElector<'a> {
         let now = Some(MicroTime(Timestamp::now()));
         let mut lease = stored.unwrap_or_default();
         lease.metadata.name = Some(self.name.clone());
+        lease.metadata.labels.get_or_insert_default().extend(self.labels.clone());
         let spec = lease.spec.get_or_insert_default();
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             spec.holder_identity = Some(self.identity.clone());

@@ -45,12 +45,12 @@ pub fn claim(kind: Kind, managed_fields: &Value) -> Option<Value> {
 fn exclusive_fields(kind: Kind) -> &'static [&'static str] {
     match kind {
         Kind::ConfigMap => &["/f:data"],
-        Kind::Deployment => {
+        Kind::Deployment | Kind::DaemonSet => {
             &["/f:spec/f:template/f:spec/f:containers", "/f:spec/f:template/f:spec/f:volumes"]
         }
         Kind::Service => &["/f:spec/f:ports"],
         Kind::PodDisruptionBudget => &["/f:spec/f:minAvailable"],
-        Kind::Route | Kind::Ingress | Kind::Pod => &[],
+        Kind::Route | Kind::Ingress | Kind::Pod | Kind::HorizontalPodAutoscaler => &[],
     }
 }
 

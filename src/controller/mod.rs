@@ -3,23 +3,29 @@
 //!
 //! This file elects a leader and starts the watches. `informer.rs` keeps `cache.rs` up to date and
 //! queues a reconcile for each change. `reconcile.rs` runs that reconcile and schedules the next,
-//! and `sync.rs` has its steps. Migration from the earlier, nginx-based operator is in `takeover/`.
+//! and `sync.rs` has its steps. `endpoints/` follows the Services that are upstreams. Migration from
+//! the earlier, nginx-based operator is in `takeover/`.
 
 mod admin;
 mod apply;
 mod cache;
 mod cluster;
 mod conditions;
+mod endpoints;
 mod informer;
 mod leader;
 mod managed_fields;
 mod metrics;
+mod name_check;
 mod object;
 mod owner;
 mod pods;
 mod reconcile;
+mod refresh;
+mod report;
 mod status;
 mod sync;
+mod sync_error;
 mod takeover;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
@@ -36,7 +42,8 @@ use kube::{
 use tokio::sync::mpsc;
 
 use self::{
-    cache::Cache, cluster::Cluster, leader::LeaderElector, metrics::Metrics, reconcile::Reconciler,
+    cache::Cache, cluster::Cluster, endpoints::EndpointWatches, leader::LeaderElector,
+    metrics::Metrics, reconcile::Reconciler, sync::Shared,
 };
 use crate::{
     config::ListenAddress, nginxlb::RenderOptions, observe::warn_throttled, runtime::catch_panic,
@@ -71,7 +78,7 @@ pub async fn run(settings: Settings, stop: impl Future<Output = ()>) -> Result<(
     };
     let client = cluster::connect().await.map_err(|error| Error::NoCluster(error.into()))?;
     let cluster = Cluster { client, namespace: settings.namespace, metrics };
-    let elector = LeaderElector::new(&cluster);
+    let elector = LeaderElector::new(&cluster, settings.options.default_labels.clone());
     let lead = async {
         let acquired_at = elector.acquire().await;
         tokio::select! {
@@ -101,7 +108,9 @@ async fn run_controller(cluster: &Cluster, options: RenderOptions) {
     .with_config(controller::Config::default().concurrency(CONCURRENCY))
     .reconcile_on(stream::poll_fn(move |cx| queued.poll_recv(cx)));
     let resources = controller.store();
-    let reconciler = Arc::new(Reconciler::new(cluster.clone(), cache, options));
+    let endpoints = EndpointWatches::new(queue.clone());
+    let shared = Shared { cluster: cluster.clone(), cache, endpoints, options };
+    let reconciler = Arc::new(Reconciler::new(shared));
     tracing::info!(namespace = cluster.namespace.as_deref().unwrap_or("all"), "watching");
 
     // The reconciler chooses its own backoff, so it reports no error to kube. After a panic, the

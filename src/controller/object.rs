@@ -1,9 +1,13 @@
 //! The summary that the cache keeps of each child object. Whole objects are not kept, which saves
 //! memory, and a change that leaves the summary as it is causes no reconcile.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::nginxlb::{Kind, crd, names};
@@ -15,7 +19,8 @@ pub const REFRESH_ANNOTATION: &str = "fcloudy.com/config";
 #[derive(Clone, PartialEq)]
 pub struct CachedObject {
     pub uid: String,
-    /// The name of the `NginxLB` that the object belongs to, or empty if there is none.
+    /// The name of the `NginxLB` that the object belongs to, or empty if there is none. For an
+    /// autoscaler, it is the name of the Deployment that it scales.
     pub owner: String,
     /// The uid of the `NginxLB` in the object's owner references. It is empty for a pod, which a
     /// `ReplicaSet` owns.
@@ -34,15 +39,45 @@ pub enum ObjectStatus {
     None,
     Rollout(Rollout),
     Pod(PodStatus),
-    /// A Route that no router has admitted, with a router's explanation.
-    RouteRejected(String),
+    ConfigFiles(ConfigFiles),
+    Addresses(ObjectAddresses),
+    Route(Admission),
 }
 
-/// The status of a Deployment.
+/// The SHA-256 of each file in a resource's `ConfigMap`, as a pod reports it on `/status`.
+#[derive(Clone, Default, PartialEq)]
+pub struct ConfigFiles {
+    pub config: String,
+    /// The lists of upstreams, by their keys.
+    pub upstream_lists: BTreeMap<String, String>,
+}
+
+/// The addresses of a Service or of an Ingress.
+#[derive(Clone, PartialEq)]
+pub struct ObjectAddresses {
+    pub external: Vec<String>,
+    /// This is empty for a `LoadBalancer`, whose cluster IP is not what its clients need.
+    pub cluster_ips: Vec<String>,
+}
+
+/// What the routers have said of a Route's current host.
+#[derive(Clone, PartialEq)]
+pub enum Admission {
+    Pending,
+    Admitted {
+        host: String,
+    },
+    /// A router has refused the Route for this reason, and none has admitted it.
+    Rejected(String),
+}
+
+/// The status of a Deployment or of a `DaemonSet`.
 #[derive(Clone, Default, PartialEq)]
 pub struct Rollout {
-    /// Whether the counts describe the Deployment's current generation.
+    /// Whether the counts describe the object's current generation.
     pub is_current: bool,
+    pub uses_host_network: bool,
+    /// For a `DaemonSet`, the number of nodes that should have a pod.
     pub replicas: i32,
     pub updated: i32,
     pub ready: i32,
@@ -75,10 +110,10 @@ impl CachedObject {
             owner["kind"] == crd::KIND && text(&owner["apiVersion"]).starts_with(crd::GROUP)
         };
         let owner = items(&metadata["ownerReferences"]).find(is_nginxlb).unwrap_or(&Value::Null);
-        let owner_name = if kind == Kind::Pod {
-            &metadata["annotations"][names::OWNER_ANNOTATION]
-        } else {
-            &owner["name"]
+        let owner_name = match kind {
+            Kind::Pod => &metadata["annotations"][names::OWNER_ANNOTATION],
+            Kind::HorizontalPodAutoscaler => scaled_deployment(object),
+            _ => &owner["name"],
         };
         let fingerprint = hash(&[
             &metadata["uid"],
@@ -91,10 +126,12 @@ impl CachedObject {
         let has_finished =
             matches!(object["status"]["phase"].as_str(), Some("Failed" | "Succeeded"));
         let status = match kind {
-            Kind::Deployment => ObjectStatus::Rollout(Rollout::new(object)),
+            Kind::ConfigMap => ObjectStatus::ConfigFiles(ConfigFiles::new(object)),
+            Kind::Deployment | Kind::DaemonSet => ObjectStatus::Rollout(Rollout::new(kind, object)),
+            Kind::Service | Kind::Ingress => ObjectStatus::Addresses(ObjectAddresses::new(object)),
             Kind::Pod => ObjectStatus::Pod(PodStatus::new(object)),
-            Kind::Route => route_status(object),
-            _ => ObjectStatus::None,
+            Kind::Route => ObjectStatus::Route(Admission::new(object)),
+            Kind::PodDisruptionBudget | Kind::HorizontalPodAutoscaler => ObjectStatus::None,
         };
         Self {
             uid: text(&metadata["uid"]),
@@ -107,19 +144,89 @@ impl CachedObject {
     }
 }
 
+impl ConfigFiles {
+    fn new(config_map: &Value) -> Self {
+        let mut files = Self::default();
+        for (key, content) in config_map["data"].as_object().into_iter().flatten() {
+            let hash = sha256(content.as_str().unwrap_or_default());
+            if key == names::CONFIG_KEY {
+                files.config = hash;
+            } else {
+                files.upstream_lists.insert(key.clone(), hash);
+            }
+        }
+        files
+    }
+
+    /// Returns a short text that differs whenever one of the files does.
+    pub fn version(&self) -> String {
+        format!("{:016x}", hash(&(&self.config, &self.upstream_lists)))
+    }
+}
+
+impl ObjectAddresses {
+    fn new(object: &Value) -> Self {
+        let spec = &object["spec"];
+        let assigned = items(&object["status"]["loadBalancer"]["ingress"])
+            .filter_map(|ingress| ingress.get("ip").or(ingress.get("hostname")));
+        let cluster_ips =
+            if spec["type"] == "LoadBalancer" { &Value::Null } else { &spec["clusterIPs"] };
+        Self {
+            external: assigned.chain(items(&spec["externalIPs"])).map(text).collect(),
+            cluster_ips: items(cluster_ips).map(text).filter(|ip| ip != "None").collect(),
+        }
+    }
+}
+
 impl Rollout {
-    fn new(deployment: &Value) -> Self {
-        let status = &deployment["status"];
+    /// Returns whether there are exactly `size` pods, all of them up to date and ready. Without a
+    /// `size`, there has to be one on each node that should have one, and at least one in all.
+    pub fn is_complete(&self, size: Option<u32>) -> bool {
+        let size = size.map_or(i64::from(self.replicas.max(1)), i64::from);
+        let counts = [self.replicas, self.updated, self.ready];
+        self.is_current && counts.into_iter().all(|count| i64::from(count) == size)
+    }
+
+    fn new(kind: Kind, workload: &Value) -> Self {
+        let status = &workload["status"];
+        let [replicas, updated, ready] = if kind == Kind::DaemonSet {
+            ["desiredNumberScheduled", "updatedNumberScheduled", "numberReady"]
+        } else {
+            ["replicas", "updatedReplicas", "readyReplicas"]
+        };
         let count = |key| status[key].as_i64().and_then(|count| count.try_into().ok()).unwrap_or(0);
         let failure = items(&status["conditions"]).find(|condition| {
             condition["type"] == "ReplicaFailure" && condition["status"] == "True"
         });
         Self {
-            is_current: status["observedGeneration"] == deployment["metadata"]["generation"],
-            replicas: count("replicas"),
-            updated: count("updatedReplicas"),
-            ready: count("readyReplicas"),
+            is_current: status["observedGeneration"] == workload["metadata"]["generation"],
+            uses_host_network: workload["spec"]["template"]["spec"]["hostNetwork"] == true,
+            replicas: count(replicas),
+            updated: count(updated),
+            ready: count(ready),
             failure: failure.map(|failure| text(&failure["message"])),
+        }
+    }
+}
+
+impl Admission {
+    fn new(route: &Value) -> Self {
+        let host = &route["spec"]["host"];
+        let admissions: Vec<_> = items(&route["status"]["ingress"])
+            .filter(|router| router["host"] == *host)
+            .flat_map(|router| items(&router["conditions"]))
+            .filter(|condition| condition["type"] == "Admitted")
+            .collect();
+        if admissions.iter().any(|admission| admission["status"] == "True") {
+            return Self::Admitted { host: text(host) };
+        }
+        match admissions.iter().find(|admission| admission["status"] == "False") {
+            Some(refusal) => Self::Rejected(format!(
+                "{} ({})",
+                text(&refusal["message"]),
+                text(&refusal["reason"])
+            )),
+            None => Self::Pending,
         }
     }
 }
@@ -191,21 +298,14 @@ fn our_container(list: &Value) -> &Value {
     items(list).find(|container| container["name"] == names::CONTAINER).unwrap_or(&Value::Null)
 }
 
-/// A Route counts as rejected if a router has refused its current host, and none has admitted it.
-fn route_status(route: &Value) -> ObjectStatus {
-    let admissions: Vec<_> = items(&route["status"]["ingress"])
-        .filter(|router| router["host"] == route["spec"]["host"])
-        .flat_map(|router| items(&router["conditions"]))
-        .filter(|condition| condition["type"] == "Admitted")
-        .collect();
-    if admissions.iter().any(|admission| admission["status"] == "True") {
-        return ObjectStatus::None;
-    }
-    let Some(refusal) = admissions.iter().find(|admission| admission["status"] == "False") else {
-        return ObjectStatus::None;
-    };
-    let cause = format!("{} ({})", text(&refusal["message"]), text(&refusal["reason"]));
-    ObjectStatus::RouteRejected(cause)
+/// Returns the name of the Deployment that an autoscaler scales, or null if it scales something else.
+fn scaled_deployment(autoscaler: &Value) -> &Value {
+    let target = &autoscaler["spec"]["scaleTargetRef"];
+    if target["kind"] == "Deployment" { &target["name"] } else { &Value::Null }
+}
+
+pub fn sha256(content: &str) -> String {
+    hex::encode(Sha256::digest(content))
 }
 
 /// Returns a hash of the JSON form of `value`.
@@ -219,6 +319,6 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// Returns a JSON string, or an empty string if `value` is anything else.
-fn text(value: &Value) -> String {
+pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }

@@ -5,6 +5,8 @@ use kube::{
     api::{DeleteParams, DynamicObject, Preconditions},
 };
 
+use serde_json::Value;
+
 use super::cluster::{self, Cluster};
 use crate::nginxlb::Kind;
 
@@ -31,6 +33,12 @@ impl<'a> Owner<'a> {
     /// Returns a client for the objects of `kind` in the owner's namespace.
     pub fn api(self, kind: Kind) -> Api<DynamicObject> {
         self.cluster.namespaced(self.namespace, &cluster::api_resource(kind))
+    }
+
+    /// Reads an object from the API server. Returns `None` if it does not exist.
+    pub async fn get(self, kind: Kind, name: &str) -> kube::Result<Option<Value>> {
+        let object = cluster::with_timeout(self.api(kind).get_opt(name)).await?;
+        Ok(object.as_ref().map(cluster::to_json))
     }
 
     /// Deletes an object if it still has this `uid`. It is not an error if the object is already

@@ -1,23 +1,18 @@
-//! Asks the balancer pods which config they serve, and has the kubelet refresh a stale one.
+//! Asks the balancer pods which config they serve, and what they know of their upstreams.
 
-use std::{error::Error, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, error::Error, net::SocketAddr, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use http::{Request, StatusCode};
-use kube::api::Patch;
 use serde::Deserialize;
-use serde_json::json;
 
 use super::{
     cache::Children,
-    cluster,
-    object::{ObjectStatus, PodStatus, REFRESH_ANNOTATION},
-    owner::Owner,
+    object::{ConfigFiles, ObjectStatus, PodStatus},
 };
 use crate::{
     config::Endpoint,
     net::{dial, fetch::fetch},
-    nginxlb::Kind,
 };
 
 /// What Kubernetes and the pod itself report about one pod.
@@ -30,18 +25,35 @@ pub struct PodReport {
 
 /// The fields of `/status` that the controller reads. A pod may run any release of evenkeel, so
 /// this does not use the server's own types.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct AdminStatus {
     pub config: Config,
+    #[serde(default)]
+    pub listeners: Vec<Listener>,
     pub pools: Vec<Pool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Config {
     /// The SHA-256 of the config that the pod serves.
     pub sha256: Option<String>,
+    /// The SHA-256 of each list of upstreams that the pod uses.
+    #[serde(default)]
+    pub upstream_lists: BTreeMap<String, String>,
     /// Why the pod rejected its last reload, if it did.
     pub error: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Listener {
+    pub name: String,
+    pub fast_path: Option<FastPath>,
+}
+
+#[derive(Deserialize)]
+pub struct FastPath {
+    /// Why the listener stays on sockets, if it does.
+    pub reason: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -54,19 +66,23 @@ pub struct Pool {
 pub struct Upstream {
     pub address: String,
     pub state: String,
+    #[serde(default)]
+    pub has_passed_check: bool,
+}
+
+/// Returns the name and the status of each pod among `children` that is not terminating.
+pub fn live_pods(children: &Children) -> impl Iterator<Item = (&String, &PodStatus)> {
+    children.iter().filter_map(|((_, name), child)| match &child.status {
+        ObjectStatus::Pod(pod) if !child.is_terminating => Some((name, pod)),
+        _ => None,
+    })
 }
 
 /// Queries every pod among `children` that is not terminating.
 pub async fn query_all(children: &Children) -> Vec<PodReport> {
-    let mut queries = Vec::new();
-    for ((_, name), child) in children {
-        if let ObjectStatus::Pod(pod) = &child.status
-            && !child.is_terminating
-        {
-            queries.push(query(name.clone(), pod.clone()));
-        }
-    }
-    stream::iter(queries).buffered(MAX_CONCURRENT_QUERIES).collect().await
+    let queries: Vec<_> =
+        live_pods(children).map(|(name, pod)| query(name.clone(), pod.clone())).collect();
+    stream::iter(queries).buffered(MAX_CONCURRENT_REQUESTS).collect().await
 }
 
 async fn query(name: String, pod: PodStatus) -> PodReport {
@@ -97,45 +113,15 @@ impl PodReport {
         self.admin_status().is_some_and(|status| status.config.sha256.as_deref() == Some(sha256))
     }
 
-    /// Returns the next value of the pod's refresh annotation, or `None` if no refresh is due. The
-    /// value is a prefix of the config's hash, a dot, and the number of the attempt.
-    pub fn next_refresh(&self, sha256: &str) -> Option<String> {
-        let prefix = format!("{}.", sha256.get(..HASH_PREFIX_LEN)?);
-        let attempts: u8 = match self.pod.last_refresh.strip_prefix(&prefix) {
-            Some(count) => count.parse().unwrap_or(0),
-            None => 0,
-        };
-        let is_due = match self.response.as_ref()? {
-            Ok(_) => !self.serves(sha256) && attempts < MAX_REFRESHES,
-            Err(_) => self.pod.is_ready && attempts < MAX_UNCONFIRMED_REFRESHES,
-        };
-        is_due.then(|| format!("{prefix}{}", attempts + 1))
+    /// Returns whether the pod reports that it uses the config and the lists of `files`.
+    pub fn has_loaded(&self, files: &ConfigFiles) -> bool {
+        let has_lists = |status: &AdminStatus| status.config.upstream_lists == files.upstream_lists;
+        self.serves(&files.config) && self.admin_status().is_some_and(has_lists)
     }
 }
 
-/// Sets the refresh annotation of `pod` to `value`. The kubelet refreshes a pod's volumes whenever
-/// the pod changes, and otherwise only about once a minute.
-pub async fn request_refresh(owner: Owner<'_>, pod: &str, value: &str) -> kube::Result<()> {
-    let patch =
-        Patch::Merge(json!({ "metadata": { "annotations": { REFRESH_ANNOTATION: value } } }));
-    let api = owner.api(Kind::Pod);
-    owner.cluster.write(api.patch_metadata(pod, &cluster::patch_params(), &patch)).await?;
-    Ok(())
-}
-
-/// The refreshes that one pod gets for one config. One may not be enough, because the kubelet may
-/// not have the new `ConfigMap` yet. The limit stops the writes for a pod that rejects the config.
-const MAX_REFRESHES: u8 = 4;
-
-/// The limit for a ready pod that cannot be queried. It is lower, because such a pod can never
-/// confirm a config, and so always gets the maximum.
-const MAX_UNCONFIRMED_REFRESHES: u8 = 2;
-
-/// The hex digits of the config's hash in the annotation. 64 bits tell any two configs apart.
-const HASH_PREFIX_LEN: usize = 16;
-
 /// Bounds the connections that one reconcile has open.
-const MAX_CONCURRENT_QUERIES: usize = 16;
+pub const MAX_CONCURRENT_REQUESTS: usize = 16;
 
 /// Bounds how long an unresponsive pod delays a reconcile.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);

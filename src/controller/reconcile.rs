@@ -11,20 +11,14 @@ use std::{
 use kube::{ResourceExt, api::DynamicObject};
 
 use super::{
-    cache::Cache,
-    cluster::{self, Cluster},
-    sync::{ResourceSync, SyncState},
+    cluster,
+    sync::{Progress, ResourceSync, Shared, SyncState},
     takeover::Takeover,
 };
-use crate::{
-    nginxlb::{RenderOptions, status::ConditionStatus},
-    observe::warn_throttled,
-};
+use crate::observe::warn_throttled;
 
 pub struct Reconciler {
-    cluster: Cluster,
-    cache: Arc<Cache>,
-    options: RenderOptions,
+    shared: Shared,
     /// The state of each resource, by uid. A reconcile removes its entry while it runs.
     states: Mutex<HashMap<String, ResourceState>>,
 }
@@ -45,8 +39,8 @@ struct NotReady {
 }
 
 impl Reconciler {
-    pub fn new(cluster: Cluster, cache: Arc<Cache>, options: RenderOptions) -> Self {
-        Self { cluster, cache, options, states: Mutex::default() }
+    pub fn new(shared: Shared) -> Self {
+        Self { shared, states: Mutex::default() }
     }
 
     /// Reconciles one resource, and returns the delay after which to requeue it. A change to the
@@ -59,15 +53,14 @@ impl Reconciler {
         let uid = object.uid().unwrap_or_default();
         let mut state = self.states().remove(&uid).unwrap_or_default();
 
-        let sync =
-            ResourceSync::new(&self.cluster, &self.cache, &self.options, object, &mut state.sync);
+        let sync = ResourceSync::new(&self.shared, object, &mut state.sync).await;
         // This is `ResourceSync::run`, unless the earlier operator has left something to migrate.
         let outcome = state.takeover.run(sync).await;
 
         match &outcome {
-            Ok(_) => self.cluster.metrics.successful_reconciles.add(1),
+            Ok(_) => self.shared.cluster.metrics.successful_reconciles.add(1),
             Err(error) => {
-                self.cluster.metrics.failed_reconciles.add(1);
+                self.shared.cluster.metrics.failed_reconciles.add(1);
                 warn_throttled!(
                     namespace = object.namespace(),
                     name = object.name_any(),
@@ -76,7 +69,7 @@ impl Reconciler {
                 );
             }
         }
-        let delay = if matches!(outcome, Ok(ConditionStatus::True)) {
+        let delay = if matches!(outcome, Ok(Progress::Done)) {
             state.not_ready = None;
             RESYNC_PERIOD
         } else {
@@ -91,7 +84,7 @@ impl Reconciler {
         let uids: HashSet<_> =
             resources.iter().filter_map(|resource| resource.metadata.uid.as_ref()).collect();
         self.states().retain(|uid, _| uids.contains(uid));
-        self.cluster.metrics.set_resources(resources.len());
+        self.shared.cluster.metrics.set_resources(resources.len());
     }
 
     fn states(&self) -> MutexGuard<'_, HashMap<String, ResourceState>> {

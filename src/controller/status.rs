@@ -35,6 +35,8 @@ pub struct StatusWriter {
     /// One recorder for each message. A recorder treats all Events with the same reason as repeats
     /// of the first, and keeps only the first one's message.
     recorders: HashMap<String, Recorder>,
+    /// The warnings of the last call to [`Self::warn_once`].
+    standing_warnings: Vec<Warning>,
 }
 
 /// An Event to record once the status has been written.
@@ -79,15 +81,36 @@ impl StatusWriter {
         self.stale_versions.extend(updated.resource_version());
 
         for event in events {
-            tracing::info!(namespace, name, reason = event.reason, "{}", event.message);
             self.record(cluster, object, event).await;
         }
         Ok(())
     }
 
+    /// Records an Event for each of `warnings` that the last call did not have. These are about
+    /// other objects, and so can appear without a change to the spec.
+    pub async fn warn_once(
+        &mut self,
+        cluster: &Cluster,
+        object: &DynamicObject,
+        warnings: Vec<Warning>,
+    ) {
+        for warning in &warnings {
+            if !self.standing_warnings.contains(warning) {
+                self.record(cluster, object, warning.into()).await;
+            }
+        }
+        self.standing_warnings = warnings;
+    }
+
     /// Records one Event. A failure is logged, and the Event is not retried.
     async fn record(&mut self, cluster: &Cluster, object: &DynamicObject, event: PendingEvent) {
         let PendingEvent { r#type, reason, message } = event;
+        tracing::info!(
+            namespace = object.namespace(),
+            name = object.name_any(),
+            reason,
+            "{message}"
+        );
         if self.recorders.len() >= MAX_RECORDERS {
             self.recorders.clear();
         }
@@ -109,6 +132,16 @@ impl StatusWriter {
     }
 }
 
+impl From<&Warning> for PendingEvent {
+    fn from(warning: &Warning) -> Self {
+        Self {
+            r#type: EventType::Warning,
+            reason: warning.reason.to_owned(),
+            message: warning.message.clone(),
+        }
+    }
+}
+
 /// Sets each condition's generation and transition time. A condition keeps its previous transition
 /// time unless its status has changed.
 fn stamp_conditions(status: &mut Status, previous: &Status) {
@@ -126,11 +159,7 @@ fn stamp_conditions(status: &mut Status, previous: &Status) {
 fn events(status: &Status, previous: &Status, warnings: &[Warning]) -> Vec<PendingEvent> {
     let mut events = Vec::new();
     if status.observed_generation != previous.observed_generation {
-        events.extend(warnings.iter().map(|warning| PendingEvent {
-            r#type: EventType::Warning,
-            reason: warning.reason.to_owned(),
-            message: warning.message.clone(),
-        }));
+        events.extend(warnings.iter().map(PendingEvent::from));
     }
     for condition in &status.conditions {
         let has_changed = find_condition(previous, &condition.r#type)

@@ -1,36 +1,54 @@
 //! The steps of one reconcile: render the desired state, delete the children that are not in it,
 //! apply the rest, query the pods, and write the status.
 //!
-//! If the spec is invalid, no child is changed and only the status is written.
+//! If the spec is invalid, only the lists of upstreams and the status are written.
 
-use std::time::{Duration, Instant};
+use std::{collections::BTreeSet, sync::Arc};
 
-use kube::api::DynamicObject;
+use kube::api::{DynamicObject, Patch};
+use serde_json::{Map, json};
 
 use super::{
     apply::ApplyHistory,
     cache::{Cache, Children},
     cluster::{self, Cluster},
-    conditions::{self, SyncError},
-    object::{ObjectStatus, Rollout},
+    endpoints::{EndpointWatches, Subscription, UpstreamLists},
+    name_check::NameCheck,
+    object::{self, CachedObject, ConfigFiles, ObjectStatus},
     owner::Owner,
-    pods::{self, PodReport},
+    pods,
+    refresh::Refresher,
+    report::{self, Findings},
     status::StatusWriter,
+    sync_error::SyncError,
 };
-use crate::nginxlb::{
-    DesiredState, Exposure, Kind, RenderOptions, Resource, SourceCheck, Warning, names,
-    status::{ConditionStatus, Status},
+use crate::{
+    nginxlb::{
+        DesiredState, Exposure, InvalidSpec, Kind, RenderOptions, Resource, ServicePort,
+        SourceCheck, Warning, names, status::ConditionStatus,
+    },
+    runtime,
 };
+
+/// What the reconciles of all resources share.
+pub struct Shared {
+    pub cluster: Cluster,
+    pub cache: Arc<Cache>,
+    pub endpoints: EndpointWatches,
+    pub options: RenderOptions,
+}
 
 /// One reconcile of one resource.
 pub struct ResourceSync<'a> {
     pub owner: Owner<'a>,
-    /// The rendered children, or the error if the spec is invalid.
+    /// The rendered children, or the reason why none may be applied.
     pub desired: Result<DesiredState, SyncError>,
     /// The children that exist. They are copied from the cache, and updated by each apply.
     pub children: Children,
     pub exposure: Exposure,
     object: &'a DynamicObject,
+    name_check: NameCheck,
+    upstream_lists: UpstreamLists,
     warnings: Vec<Warning>,
     source_checks: Vec<SourceCheck>,
     state: &'a mut SyncState,
@@ -41,61 +59,85 @@ pub struct ResourceSync<'a> {
 pub struct SyncState {
     history: ApplyHistory,
     status_writer: StatusWriter,
-    /// When the kubelet was last asked to refresh the config of one of the resource's pods.
-    last_refresh: Option<Instant>,
+    refresher: Refresher,
+    /// Present while the resource has a Service as an upstream.
+    subscription: Option<Subscription>,
 }
 
 /// The result of a reconcile that got as far as writing the status.
 pub struct SyncOutcome {
     /// The status of the `Ready` condition.
     pub ready: ConditionStatus,
-    /// The result of asking the kubelet to refresh the pods' config.
-    pub refresh_result: kube::Result<()>,
+    /// This is an error if the lists of upstreams could not be written, or the pods not refreshed.
+    pub progress: kube::Result<Progress>,
+}
+
+/// Whether a resource needs another reconcile soon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    /// The resource is ready, and its pods have all the current lists of upstreams.
+    Done,
+    Pending,
 }
 
 impl<'a> ResourceSync<'a> {
     /// Renders the desired state of `object`, and reads its children from the cache.
-    pub fn new(
-        cluster: &'a Cluster,
-        cache: &Cache,
-        options: &RenderOptions,
+    pub async fn new(
+        shared: &'a Shared,
         object: &'a DynamicObject,
         state: &'a mut SyncState,
     ) -> Self {
-        let owner = Owner::new(cluster, object);
-        let children = cache.children(&(owner.namespace.to_owned(), owner.name.to_owned()));
-        let exposure = cache.exposure();
-        let options = RenderOptions { exposure, ..options.clone() };
+        let owner = Owner::new(&shared.cluster, object);
+        let exposure = shared.cache.exposure();
         let resource = Resource::new(&cluster::to_json(object));
         let warnings = resource.as_ref().map(Resource::warnings).unwrap_or_default();
         let source_checks = resource.as_ref().map(Resource::source_checks).unwrap_or_default();
-        let desired =
-            resource.and_then(|resource| resource.desired_state(&options)).map_err(SyncError::from);
-        Self { owner, desired, children, exposure, object, warnings, source_checks, state }
+        let desired = match resource {
+            Ok(resource) => {
+                render(resource, RenderOptions { exposure, ..shared.options.clone() }).await
+            }
+            Err(invalid) => Err(invalid),
+        };
+        let mut sync = Self {
+            owner,
+            desired: desired.map_err(SyncError::from),
+            children: shared.cache.children(&(owner.namespace.to_owned(), owner.name.to_owned())),
+            exposure,
+            object,
+            name_check: NameCheck::default(),
+            upstream_lists: UpstreamLists::new(),
+            warnings,
+            source_checks,
+            state,
+        };
+        if let Ok(desired) = &sync.desired {
+            sync.name_check = NameCheck::run(owner, desired, &sync.children).await;
+        }
+        sync.read_upstream_lists(&shared.endpoints).await;
+        sync
     }
 
-    /// Runs every step, and returns the status of the `Ready` condition. If pruning or a refresh
-    /// fails, the status is still written before the error is returned.
-    pub async fn run(mut self) -> kube::Result<ConditionStatus> {
+    /// Runs every step. If pruning or a refresh fails, the status is still written before the error
+    /// is returned.
+    pub async fn run(mut self) -> kube::Result<Progress> {
         // Pruning comes first, because a node port may be moving from one Service to another.
         let pruned = self.prune().await;
         let outcome = self.apply_and_report().await?;
         pruned?;
-        outcome.refresh_result?;
-        Ok(outcome.ready)
+        outcome.progress
+    }
+
+    /// Returns the desired state, unless it cannot be reached. Nothing may be deleted then.
+    pub fn desired_for_pruning(&self) -> Option<&DesiredState> {
+        if self.name_check.clashes.is_empty() { self.desired.as_ref().ok() } else { None }
     }
 
     /// Deletes the children that are not in the desired state.
     pub async fn prune(&self) -> kube::Result<()> {
-        let Ok(desired) = &self.desired else { return Ok(()) };
-        // When the Route API appears, the Ingresses stay until all the Routes exist.
-        let lacks_route = desired.objects.iter().any(|object| {
-            object.kind == Kind::Route
-                && !self.children.contains_key(&(Kind::Route, object.name.clone()))
-        });
+        let Some(desired) = self.desired_for_pruning() else { return Ok(()) };
         for ((kind, name), child) in &self.children {
             let is_needed =
-                desired.contains(*kind, name) || (*kind == Kind::Ingress && lacks_route);
+                desired.contains(*kind, name) || self.awaits_successor(desired, *kind, child);
             if child.owner_uid == self.owner.uid && !child.is_terminating && !is_needed {
                 self.owner.delete(*kind, name, &child.uid).await?;
             }
@@ -103,22 +145,93 @@ impl<'a> ResourceSync<'a> {
         Ok(())
     }
 
+    /// Returns whether `child` has to keep serving, because what replaces it is not there yet.
+    fn awaits_successor(&self, desired: &DesiredState, kind: Kind, child: &CachedObject) -> bool {
+        // When the Route API appears, the Ingresses stay until all the Routes exist.
+        if kind == Kind::Ingress {
+            let mut routes = desired.objects.iter().filter(|object| object.kind == Kind::Route);
+            return routes
+                .any(|route| !self.children.contains_key(&(Kind::Route, route.name.clone())));
+        }
+        let ObjectStatus::Rollout(old) = &child.status else { return false };
+        let blocks_successor = old.uses_host_network && desired.uses_host_network;
+        let successor = report::rollout(&self.children, desired.workload_kind(), self.owner.name);
+        !blocks_successor && !successor.is_some_and(|own| own.is_complete(desired.size))
+    }
+
     /// Runs the steps that follow pruning. Fails only if the status cannot be written.
     pub async fn apply_and_report(&mut self) -> kube::Result<SyncOutcome> {
+        let old_files = self.config_files().cloned();
         let errors = self.apply().await;
+        let mut written = self.write_upstream_lists().await;
+        let files = self.config_files().cloned();
+        // The pods are told before they are queried, because a query can take seconds.
+        if let Some(files) = &files
+            && old_files.is_some_and(|old| old != *files)
+        {
+            written =
+                written.and(self.state.refresher.announce(self.owner, &self.children, files).await);
+        }
         let pods = pods::query_all(&self.children).await;
-        // If the ConfigMap was not applied, there is no new config for the pods to load.
-        let config_failed = errors.iter().any(|error| error.kind == Some(Kind::ConfigMap));
-        let refresh_result = if config_failed { Ok(()) } else { self.refresh_pods(&pods).await };
-        let ready = self.write_status(&errors, &pods).await?;
-        Ok(SyncOutcome { ready, refresh_result })
+        if let Some(files) = &files {
+            written = written.and(self.state.refresher.retry(self.owner, &pods, files).await);
+        }
+
+        let findings = Findings {
+            owner: self.owner,
+            generation: self.object.metadata.generation.unwrap_or_default(),
+            desired: self.desired.as_ref(),
+            children: &self.children,
+            errors: &errors,
+            pods: &pods,
+            upstream_lists: &self.upstream_lists,
+            source_checks: &self.source_checks,
+        };
+        let (status, ready) = findings.status();
+        let writer = &mut self.state.status_writer;
+        writer.publish(self.owner.cluster, self.object, status, &self.warnings).await?;
+        writer.warn_once(self.owner.cluster, self.object, findings.autoscaler_warnings()).await;
+
+        let are_pods_current =
+            files.is_some_and(|files| pods.iter().all(|pod| pod.has_loaded(&files)));
+        let is_done = ready == ConditionStatus::True && are_pods_current;
+        let progress = if is_done { Progress::Done } else { Progress::Pending };
+        Ok(SyncOutcome { ready, progress: written.map(|()| progress) })
+    }
+
+    /// Gets the lists of upstreams for both the desired config and the one in the `ConfigMap`, and
+    /// puts them into the desired state.
+    async fn read_upstream_lists(&mut self, endpoints: &EndpointWatches) {
+        let mut ports: BTreeSet<_> = self.stored_lists().map(|(port, _)| port).collect();
+        ports.extend(self.desired.iter().flat_map(|desired| desired.service_ports.clone()));
+        if ports.is_empty() {
+            self.state.subscription = None;
+            return;
+        }
+        let subscription =
+            self.state.subscription.get_or_insert_with(|| endpoints.subscribe(self.owner));
+        let lists = subscription.lists(self.owner.name, ports).await;
+        match (lists, &mut self.desired) {
+            (Ok(lists), desired) => {
+                if let Ok(desired) = desired {
+                    for (port, list) in &lists {
+                        desired.set_upstream_list(port, &list.text);
+                    }
+                }
+                self.upstream_lists = lists;
+            }
+            (Err(cause), Ok(desired)) if !desired.service_ports.is_empty() => {
+                self.desired = Err(SyncError::endpoints_unknown(&cause));
+            }
+            (Err(_), _) => {}
+        }
     }
 
     /// Applies the desired objects in order, and returns an error for each that was not applied.
     async fn apply(&mut self) -> Vec<SyncError> {
         let Ok(desired) = &self.desired else { return Vec::new() };
         self.state.history.retain(desired);
-        let mut errors = Vec::new();
+        let mut errors = self.name_check.clashes.clone();
         for object in &desired.objects {
             // A Route or an Ingress waits for our Service. A Service of the same name may belong
             // to someone else, and must not be exposed outside the cluster.
@@ -129,76 +242,79 @@ impl<'a> ResourceSync<'a> {
                 continue;
             }
             let key = (object.kind, object.name.clone());
-            match self.state.history.ensure(self.owner, object, self.children.get(&key)).await {
-                Ok(child) => {
-                    self.children.insert(key, child);
+            let mut is_applied = false;
+            if self.name_check.allows(object) {
+                match self.state.history.ensure(self.owner, object, self.children.get(&key)).await {
+                    Ok(child) => {
+                        self.children.insert(key, child);
+                        is_applied = true;
+                    }
+                    Err(error) => errors.push(error),
                 }
-                // Nothing else is applied without the ConfigMap. The pods could mount someone
-                // else's config, and a Service could send to a port that they do not serve.
-                Err(error) if object.kind == Kind::ConfigMap => return vec![error],
-                Err(error) => errors.push(error),
+            }
+            // Nothing else is applied without the ConfigMap. The pods could mount someone else's
+            // config, and a Service could send to a port that they do not serve.
+            if object.kind == Kind::ConfigMap && !is_applied {
+                break;
             }
         }
         errors
     }
 
-    /// Asks the kubelet to refresh the config volume of each pod that may have an old config.
-    async fn refresh_pods(&mut self, pods: &[PodReport]) -> kube::Result<()> {
-        let Ok(desired) = &self.desired else { return Ok(()) };
-        if self.state.last_refresh.is_some_and(|time| time.elapsed() < REFRESH_INTERVAL) {
-            return Ok(());
-        }
-        for pod in pods {
-            if let Some(annotation) = pod.next_refresh(&desired.sha256) {
-                self.state.last_refresh = Some(Instant::now());
-                pods::request_refresh(self.owner, &pod.name, &annotation).await?;
+    /// Brings the lists in the `ConfigMap` up to date, if the apply has not. The pods keep their
+    /// last config while the spec is invalid, and its upstreams still come and go.
+    async fn write_upstream_lists(&mut self) -> kube::Result<()> {
+        let mut data = Map::new();
+        for (port, stored_hash) in self.stored_lists() {
+            if let Some(list) = self.upstream_lists.get(&port)
+                && object::sha256(&list.text) != *stored_hash
+            {
+                data.insert(port.list_key(), list.text.as_str().into());
             }
         }
+        let key = self.config_map_key();
+        let Some(stored) = self.children.get(&key) else { return Ok(()) };
+        if data.is_empty() {
+            return Ok(());
+        }
+        let patch = Patch::Merge(json!({ "metadata": { "uid": stored.uid }, "data": data }));
+        let api = self.owner.api(Kind::ConfigMap);
+        let patched =
+            self.owner.cluster.write(api.patch(&key.1, &cluster::patch_params(), &patch)).await?;
+        self.children.insert(key, CachedObject::new(Kind::ConfigMap, &cluster::to_json(&patched)));
         Ok(())
     }
 
-    /// Computes and writes the resource's status. Returns the status of the `Ready` condition.
-    async fn write_status(
-        &mut self,
-        errors: &[SyncError],
-        pods: &[PodReport],
-    ) -> kube::Result<ConditionStatus> {
-        let rollout = self.rollout();
-        let readiness = match (&self.desired, errors.first()) {
-            (Err(error), _) | (_, Some(error)) => conditions::not_ready(error),
-            (Ok(desired), None) => conditions::readiness(desired, &rollout, pods),
-        };
-        let ready = readiness.status;
-        let (health, upstreams) = conditions::health(pods);
-        let mut conditions = vec![readiness, health];
-        if let Ok(desired) = &self.desired {
-            conditions.extend(conditions::exposure(desired, &self.children, errors));
-            conditions.extend(conditions::sources(&self.source_checks));
-        }
-        let status = Status {
-            observed_generation: self.object.metadata.generation.unwrap_or_default(),
-            replicas: rollout.replicas,
-            ready_replicas: rollout.ready,
-            selector: format!("{}={}", names::SELECTOR_LABEL, names::label(self.owner.name)),
-            upstreams: upstreams.map(|counts| counts.total),
-            healthy_upstreams: upstreams.map(|counts| counts.healthy),
-            conditions,
-        };
-        let writer = &mut self.state.status_writer;
-        writer.publish(self.owner.cluster, self.object, status, &self.warnings).await?;
-        Ok(ready)
+    /// Returns the port and the hash of each list in the `ConfigMap`.
+    fn stored_lists(&self) -> impl Iterator<Item = (ServicePort, &String)> {
+        let lists = self.config_files().into_iter().flat_map(|files| &files.upstream_lists);
+        lists.filter_map(|(key, hash)| Some((ServicePort::from_list_key(key)?, hash)))
     }
 
-    /// Returns the status of the resource's Deployment, or zero counts if there is no Deployment.
-    fn rollout(&self) -> Rollout {
-        let deployment = self.children.get(&(Kind::Deployment, self.owner.name.to_owned()));
-        match deployment.map(|deployment| &deployment.status) {
-            Some(ObjectStatus::Rollout(rollout)) => rollout.clone(),
-            _ => Rollout::default(),
+    /// Returns the files in the resource's own `ConfigMap`, if it has one.
+    fn config_files(&self) -> Option<&ConfigFiles> {
+        let config_map = self.children.get(&self.config_map_key())?;
+        match &config_map.status {
+            ObjectStatus::ConfigFiles(files) if config_map.owner_uid == self.owner.uid => {
+                Some(files)
+            }
+            _ => None,
         }
+    }
+
+    fn config_map_key(&self) -> (Kind, String) {
+        (Kind::ConfigMap, names::config_map(self.owner.name))
     }
 }
 
-/// The shortest time between two rounds of refresh requests. The kubelet takes about a second to
-/// act on one, so an earlier round would use up a pod's attempts for nothing.
-const REFRESH_INTERVAL: Duration = Duration::from_millis(1500);
+/// Renders `resource`. One with fragments is rendered on another thread, because their regexes
+/// could keep this one from renewing the Lease and from serving other resources.
+async fn render(resource: Resource, options: RenderOptions) -> Result<DesiredState, InvalidSpec> {
+    if !resource.has_fragments() {
+        return resource.desired_state(&options);
+    }
+    let rendered = runtime::run_blocking(move || resource.desired_state(&options)).await;
+    rendered.unwrap_or_else(|| {
+        Err(InvalidSpec(vec!["spec: rendering it panicked; this is a bug".to_owned()]))
+    })
+}

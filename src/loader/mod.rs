@@ -5,7 +5,6 @@
 //! gives a [`LoadedConfig`], with the certificates, passwords and token that the config names. All
 //! reads block.
 
-use crate::config::{FileLine, Setting};
 mod crypt;
 mod format;
 mod htpasswd;
@@ -14,12 +13,14 @@ mod referenced_files;
 #[cfg(test)]
 mod tests;
 mod token;
+mod upstream_list;
 #[cfg(feature = "cli")]
 mod watch;
 mod zone_list;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet, HashMap},
     ffi::OsString,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
@@ -30,13 +31,15 @@ pub use format::Format;
 pub use htpasswd::Passwords;
 use sha2::{Digest, Sha256};
 pub use token::Token;
+pub use upstream_list::{UpstreamList, UpstreamLists};
 #[cfg(feature = "cli")]
 pub use watch::Watcher;
 
 use self::referenced_files::{FileContents, ReferencedFiles};
 use crate::{
     config::{
-        self, Admin, Config, FilePath, FileProblem, ListenAddress, Problem, Report, UsedBy, Zone,
+        self, Admin, Config, FileLine, FilePath, FileProblem, ListenAddress, Name, NonZeroDuration,
+        Pool, Problem, Protocol, Report, Setting, UsedBy, Zone,
     },
     nginx::{self, Severity, Translation},
     tls::Credentials,
@@ -55,6 +58,8 @@ pub struct ConfigInput {
     /// The admin address for an nginx.conf or a resource, which have no setting for one. `admin`
     /// overrides it, and a TOML file ignores it.
     pub fallback_admin: Option<ListenAddress>,
+    /// The default of each pool's `keep_alive.max_age`.
+    pub default_max_age: Option<NonZeroDuration>,
 }
 
 /// A config, as it was when it was read.
@@ -89,6 +94,7 @@ pub struct LoadedConfig {
     pub passwords: HashMap<FilePath, Arc<Passwords>>,
     /// The zones in each file that a `zones_from` names.
     pub zone_lists: HashMap<FilePath, Arc<[Zone]>>,
+    pub upstream_lists: UpstreamLists,
     /// The SHA-256 of the main file, by which the admin listener identifies the config.
     pub sha256: Option<String>,
 }
@@ -97,10 +103,30 @@ pub struct LoadedConfig {
 pub struct LoadResult {
     pub outcome: Result<LoadedConfig, Report>,
     /// The files that the config names, whether they could be read or not. A change to any of them
-    /// is a change of config.
+    /// is a change of config, so the valid lists of upstreams are not among them.
     pub files: Vec<PathBuf>,
     /// A hash of the config and all those files. If it is unchanged, so is their content.
     pub digest: [u8; 32],
+}
+
+impl LoadedConfig {
+    /// Like [`Config::all_pools`], but each pool also has the upstreams of its `upstreams_from`.
+    pub fn pools(&self) -> BTreeMap<Name, (Cow<'_, Pool>, Option<Protocol>)> {
+        let mut pools = self.config.all_pools();
+        for (pool, _) in pools.values_mut() {
+            let file = pool.upstreams_from.as_ref();
+            if let Some(list) = file.and_then(|file| self.upstream_lists.get(file)) {
+                pool.to_mut().upstreams.extend_from_slice(&list.upstreams);
+            }
+        }
+        pools
+    }
+
+    /// Returns the SHA-256 of each list of upstreams, by the path that the config gives.
+    pub fn upstream_list_hashes(&self) -> BTreeMap<String, String> {
+        let lists = self.upstream_lists.iter();
+        lists.map(|(file, list)| (file.to_string(), list.sha256.clone())).collect()
+    }
 }
 
 impl ConfigInput {
@@ -235,6 +261,7 @@ impl ConfigSource {
                 self.validate(Config::clone(config), used_by)?
             }
         };
+        config.default_max_age = self.input.default_max_age;
         let Some(address) = self.admin_override() else { return Ok(config) };
         let mut admin = Admin::new(address.clone());
         admin.token_file = config.admin.take().and_then(|own| own.token_file);
@@ -256,6 +283,17 @@ impl ConfigSource {
         });
         let digest = self.digest(&files.contents);
         LoadResult { outcome, digest, files: files.contents.into_keys().collect() }
+    }
+
+    /// Returns the digest that [`Self::load`] would give if the config named `files`. This parses
+    /// nothing, so it is a cheap way to learn that a TOML config has not changed.
+    pub fn digest_with(&self, files: &[PathBuf]) -> [u8; 32] {
+        let mut referenced =
+            ReferencedFiles { directory: self.input.directory(), contents: FileContents::new() };
+        for file in files {
+            let _ = referenced.read_path(file);
+        }
+        self.digest(&referenced.contents)
     }
 
     /// Like [`Self::load`], but reads only the files that routing depends on.

@@ -57,6 +57,13 @@ pub fn text(file: &str, mut bytes: Vec<u8>) -> Result<String, Report> {
     }
 }
 
+/// Returns the lines of a list that are not empty, each with its number. `#` starts a comment.
+pub fn lines_without_comments(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let lines = lines.map(|line| line.split('#').next().unwrap_or_default().trim());
+    (1..).zip(lines).filter(|(_, line)| !line.is_empty())
+}
+
 /// Recognises a byte order mark, or else the zero bytes with which ASCII is padded.
 fn is_utf16_or_utf32(bytes: &[u8]) -> bool {
     matches!(

@@ -1,5 +1,5 @@
 //! Reads the files that a config names: certificates, passwords, the admin token, lists of zones
-//! and nginx includes.
+//! and of upstreams, and nginx includes.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{LoadedConfig, Passwords, Token, read, zone_list};
+use super::{LoadedConfig, Passwords, Token, UpstreamList, UpstreamLists, read, zone_list};
 use crate::{
     config::{self, BlockKind, Config, FilePath, KeyPath, Problem, Zone},
     nginx,
@@ -33,10 +33,17 @@ impl ReferencedFiles<'_> {
         let token = self.token(&config, &mut problems);
         let passwords = self.passwords(&config, &mut problems);
         let zone_lists = self.zone_lists(&config, &mut problems);
+        let upstream_lists = self.upstream_lists(&config, &mut problems);
         match Credentials::load(&config, &mut |file| self.read(file)) {
-            Ok(credentials) if problems.is_empty() => {
-                Ok(LoadedConfig { config, credentials, token, passwords, zone_lists, sha256: None })
-            }
+            Ok(credentials) if problems.is_empty() => Ok(LoadedConfig {
+                config,
+                credentials,
+                token,
+                passwords,
+                zone_lists,
+                upstream_lists,
+                sha256: None,
+            }),
             Ok(_) => Err(problems),
             Err(tls_problems) => {
                 problems.extend(tls_problems);
@@ -45,8 +52,8 @@ impl ReferencedFiles<'_> {
         }
     }
 
-    /// Reads only the lists of zones and the passwords. A password file that cannot be read admits
-    /// nobody, so that a config can be explained on a host that lacks its secrets.
+    /// Reads only the lists and the passwords. A password file that cannot be read admits nobody,
+    /// so that a config can be explained on a host that lacks its secrets.
     pub fn load_for_routing(&mut self, mut config: Config) -> Result<LoadedConfig, Vec<Problem>> {
         self.resolve_relative_paths(&mut config);
         let mut passwords = self.passwords(&config, &mut Vec::new());
@@ -58,10 +65,17 @@ impl ReferencedFiles<'_> {
         }
         let mut problems = Vec::new();
         let zone_lists = self.zone_lists(&config, &mut problems);
+        let upstream_lists = self.upstream_lists(&config, &mut problems);
         if !problems.is_empty() {
             return Err(problems);
         }
-        Ok(LoadedConfig { config, passwords, zone_lists, ..LoadedConfig::default() })
+        Ok(LoadedConfig {
+            config,
+            passwords,
+            zone_lists,
+            upstream_lists,
+            ..LoadedConfig::default()
+        })
     }
 
     fn resolve_relative_paths(&self, config: &mut Config) {
@@ -141,6 +155,33 @@ impl ReferencedFiles<'_> {
         zone_list::parse(&bytes).map_err(|error| format!("{file}: {error}"))
     }
 
+    /// Reads the file of each `upstreams_from`.
+    ///
+    /// A valid list is not recorded, because a change to it is no change of the config. An invalid
+    /// one is, so that the config is loaded again once the list has been mended.
+    fn upstream_lists(&mut self, config: &Config, problems: &mut Vec<Problem>) -> UpstreamLists {
+        let mut lists = UpstreamLists::new();
+        for (name, pool) in &config.pools {
+            let Some(file) = &pool.upstreams_from else { continue };
+            if lists.contains_key(file) {
+                continue;
+            }
+            let path = file.relative_to(self.directory);
+            match UpstreamList::read(path.as_path()) {
+                Ok(list) => {
+                    lists.insert(file.clone(), Arc::new(list));
+                }
+                Err(error) => {
+                    let message = format!("{path}: {error}");
+                    self.contents.insert(path.as_path().to_owned(), Ok(message.as_bytes().into()));
+                    let key = KeyPath::of("pool").key(name.as_str()).key("upstreams_from");
+                    problems.push(key.problem(message));
+                }
+            }
+        }
+        lists
+    }
+
     /// Returns the file's contents, or an error that begins with its path.
     fn read(&mut self, file: &FilePath) -> Result<Arc<[u8]>, String> {
         self.read_without_naming(file)
@@ -151,7 +192,7 @@ impl ReferencedFiles<'_> {
         self.read_path(file.relative_to(self.directory).as_path())
     }
 
-    fn read_path(&mut self, path: &Path) -> Result<Arc<[u8]>, String> {
+    pub fn read_path(&mut self, path: &Path) -> Result<Arc<[u8]>, String> {
         let read = || read::bytes(path).map(Arc::from).map_err(|error| error.to_string());
         self.contents.entry(path.to_owned()).or_insert_with(read).clone()
     }

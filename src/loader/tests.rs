@@ -6,7 +6,12 @@ fn every_sample_nginx_conf_and_resource_loads_the_same_from_its_printed_toml() {
     let mut patterns = vec!["tests/compatibility/fixtures/import/*.conf"];
     if cfg!(feature = "controller") {
         patterns.push("tests/compatibility/fixtures/resources/*/resource.yaml");
-        patterns.push("config/samples/[dhn]*.yaml");
+        patterns.extend([
+            "config/samples/dns.yaml",
+            "config/samples/http.yaml",
+            "config/samples/ntp.yaml",
+            "config/samples/services.yaml",
+        ]);
     }
     for pattern in patterns {
         let paths: Vec<_> = glob::glob(pattern).unwrap().map(Result::unwrap).collect();

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::read;
 use crate::config::Zone;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,11 +23,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Zone>, ZoneListError> {
     if text.is_empty() {
         return Err(ZoneListError::Empty);
     }
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     let mut zones = Vec::new();
-    for (line, text) in (1..).zip(lines) {
-        let without_comment = text.split('#').next().unwrap_or_default();
-        let words: Vec<_> = without_comment.split_whitespace().collect();
+    for (line, text) in read::lines_without_comments(text) {
+        let words: Vec<_> = text.split_whitespace().collect();
         for name in names(&words).map_err(|cause| ZoneListError::Zone { line, cause })? {
             let zone = Zone::try_from(name.to_owned());
             zones.push(zone.map_err(|cause| ZoneListError::Zone { line, cause })?);
@@ -44,7 +43,7 @@ fn names<'a>(words: &[&'a str]) -> Result<Vec<&'a str>, &'static str> {
             Ok(hosts.iter().copied().filter(is_domain).collect())
         }
         [address] if is_address(address) => Err("expected a zone, but this is an IP address"),
-        [] | [_] => Ok(words.to_vec()),
+        [_] => Ok(words.to_vec()),
         _ => Err("expected one zone on each line, or an IP address and then host names"),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     resource::Resource,
-    services,
+    services::{self, ServiceGroup},
     spec::{LoadBalancerEntry, Protocol, ServiceType, TrafficPolicy},
     status::ConditionStatus,
 };
@@ -17,22 +17,23 @@ pub struct SourceCheck {
 impl Resource {
     /// Returns a check for each entry that limits its sources.
     pub fn source_checks(&self) -> Vec<SourceCheck> {
-        let entries = &self.spec.loadbalancers;
         let mut checks = Vec::new();
-        for entry in entries.iter().filter(|entry| entry.limits_sources()) {
-            let on_port: Vec<_> = entries.iter().filter(|other| other.port == entry.port).collect();
-            checks.push(check(entry, &on_port));
+        for group in services::groups(self) {
+            let limited = group.entries.iter().filter(|entry| entry.limits_sources());
+            checks.extend(limited.map(|entry| check(entry, &group)));
         }
         checks
     }
 }
 
-/// Checks `entry`, given all the entries that share its Service.
-fn check(entry: &LoadBalancerEntry, on_port: &[&LoadBalancerEntry]) -> SourceCheck {
-    let limit = if entry.protocol == Protocol::Dns && entry.allowed_sources.is_none() {
+/// Checks `entry`, which is in `group`.
+fn check(entry: &LoadBalancerEntry, group: &ServiceGroup<'_>) -> SourceCheck {
+    let limit = if entry.allowed_sources.is_some() {
+        "`allowedSources`"
+    } else if entry.protocol == Protocol::Dns {
         "the limit to private addresses"
     } else {
-        "`allowedSources`"
+        "the limit on client addresses in `config`"
     };
     let found = |enforced, reason, cause: &str| SourceCheck {
         enforced,
@@ -42,8 +43,8 @@ fn check(entry: &LoadBalancerEntry, on_port: &[&LoadBalancerEntry]) -> SourceChe
     let accepted_proxies =
         entry.proxy_protocol.as_ref().and_then(|proxy| proxy.accept_from.as_ref());
     let has_proxy_header = accepted_proxies.is_some_and(|networks| !networks.is_empty());
-    let is_masqueraded = services::traffic_policy(on_port) == Some(TrafficPolicy::Cluster);
-    let is_load_balancer = services::service_type(on_port) == ServiceType::LoadBalancer;
+    let is_masqueraded = group.traffic_policy() == Some(TrafficPolicy::Cluster);
+    let is_load_balancer = group.service_type() == ServiceType::LoadBalancer;
 
     if entry.host().is_some() {
         found(
@@ -65,7 +66,7 @@ fn check(entry: &LoadBalancerEntry, on_port: &[&LoadBalancerEntry]) -> SourceChe
             ConditionStatus::False,
             "SourceNat",
             "cannot be enforced: with `externalTrafficPolicy: Cluster` the pods see a node's address, and so admit \
-             every outside client or none; set `Local` on all entries of this port",
+             every outside client or none; set `Local` wherever this Service's policy is set",
         )
     } else if is_load_balancer && !has_proxy_header {
         found(

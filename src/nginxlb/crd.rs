@@ -36,10 +36,12 @@ pub fn generate() -> Value {
                 "additionalPrinterColumns": [
                     column("Ready", "string", &ready("status"), 0),
                     column("Reason", "string", &ready("reason"), 0),
+                    column("Address", "string", ".status.address", 0),
                     column("Size", "integer", ".spec.size", 0),
                     column("Pods", "integer", ".status.readyReplicas", 0),
                     column("Upstreams", "integer", ".status.upstreams", 0),
                     column("Healthy", "integer", ".status.healthyUpstreams", 0),
+                    column("Unchecked", "integer", ".status.uncheckedUpstreams", 0),
                     column("Age", "date", ".metadata.creationTimestamp", 0),
                     column("Message", "string", &ready("message"), 1),
                 ],

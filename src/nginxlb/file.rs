@@ -45,6 +45,7 @@ impl ResourceFile {
     /// Renders one config that serves all the resources.
     pub fn config(&self) -> Result<Config, Report> {
         config::render(&self.resources.iter().collect::<Vec<_>>(), RunLocation::Local)
+            .map(|rendered| rendered.config)
             .map_err(|invalid| self.report(invalid))
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{crd, kind::Kind, names, resource::Resource};
+use super::{crd, kind::Kind, names, options::RenderOptions, resource::Resource, spec::StringMap};
 
 /// One child object, as it should be applied.
 pub struct DesiredObject {
@@ -16,7 +16,13 @@ pub struct DesiredObject {
 impl Resource {
     /// Completes `manifest` with its type and metadata, and removes its null fields. Of the
     /// metadata that it already has, only the annotations are kept.
-    pub(super) fn object(&self, kind: Kind, name: String, mut manifest: Value) -> DesiredObject {
+    pub(super) fn object(
+        &self,
+        options: &RenderOptions,
+        kind: Kind,
+        name: String,
+        mut manifest: Value,
+    ) -> DesiredObject {
         manifest["apiVersion"] = kind.api_version().into();
         manifest["kind"] = kind.to_string().into();
         // `blockOwnerDeletion` is not set, because it needs permission to update our finalizers.
@@ -33,7 +39,7 @@ impl Resource {
         manifest["metadata"] = json!({
             "name": name,
             "namespace": self.namespace,
-            "labels": self.labels(),
+            "labels": self.labels(options),
             "annotations": annotations,
             "ownerReferences": owner_references,
         });
@@ -48,14 +54,24 @@ impl Resource {
 
     /// Returns the labels of the pods. They omit `app`, because the Service of an application with
     /// the same name as the resource would otherwise select our pods.
-    pub(super) fn pod_labels(&self) -> Value {
-        let (key, value) = names::MANAGED_BY;
-        json!({ names::SELECTOR_LABEL: names::label(&self.name), key: value })
+    pub(super) fn pod_labels(&self, options: &RenderOptions) -> StringMap {
+        let mut labels = self.common_labels(options);
+        labels.extend(self.spec.pod_labels.clone());
+        labels
     }
 
-    fn labels(&self) -> Value {
-        let mut labels = self.pod_labels();
-        labels["app"] = names::label(&self.name).into();
+    fn labels(&self, options: &RenderOptions) -> StringMap {
+        let mut labels = self.common_labels(options);
+        labels.entry("app".to_owned()).or_insert_with(|| names::label(&self.name));
+        labels
+    }
+
+    fn common_labels(&self, options: &RenderOptions) -> StringMap {
+        let mut labels = options.default_labels.clone();
+        labels.extend(self.spec.common_labels.clone());
+        let (key, value) = names::MANAGED_BY;
+        labels.insert(key.to_owned(), value.to_owned());
+        labels.insert(names::SELECTOR_LABEL.to_owned(), names::label(&self.name));
         labels
     }
 }

@@ -1,25 +1,29 @@
 //! The `NginxLB` custom resource: its schema, and its rendering into a config and into the
 //! Kubernetes objects that run that config. No I/O.
 //!
-//! `resource.rs` parses a resource, `config.rs` renders its config, and `desired.rs` renders all its
-//! objects. `crd.rs` generates the CRD from the types in `spec.rs` and `status.rs`.
+//! `resource.rs` parses a resource, `config/` renders its config, and `desired.rs` renders all its
+//! objects. `crd.rs` generates the CRD from the types in `spec/` and `status.rs`.
 
 mod allowed_sources;
+mod checks;
 mod config;
 pub mod crd;
 mod desired;
 mod field;
 mod file;
+mod fragment;
+mod hostname;
 mod kind;
 mod manifest;
+mod mounts;
 pub mod names;
 mod options;
+mod pod;
 mod resource;
+mod service_port;
 mod services;
 mod spec;
 pub mod status;
-
-mod upstream;
 mod validation;
 mod warnings;
 mod workload;
@@ -30,8 +34,9 @@ pub use self::{
     file::{ResourceFile, to_yaml},
     kind::Kind,
     manifest::DesiredObject,
-    options::{Exposure, RenderOptions},
+    options::{Exposure, Permission, RenderOptions},
     resource::{InvalidSpec, Resource},
-    spec::PullPolicy,
+    service_port::{PortName, ServicePort},
+    spec::{IntOrString, PullPolicy, Resources, StringMap},
     warnings::Warning,
 };

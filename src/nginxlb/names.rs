@@ -13,20 +13,56 @@ pub const SELECTOR_LABEL: &str = "nginxlb";
 /// The pod annotation with the resource's full name, which may be too long for a label.
 pub const OWNER_ANNOTATION: &str = "fcloudy.com/nginxlb";
 
+/// The pod annotation with the fast path's interfaces. A pod reads those only when it starts, so a
+/// change has to replace it.
+pub(super) const FAST_PATH_ANNOTATION: &str = "fcloudy.com/fast-path";
+
+/// The key of the config in the resource's `ConfigMap`.
+pub const CONFIG_KEY: &str = "evenkeel.toml";
+
 /// The name of the pods' one container.
 pub const CONTAINER: &str = "evenkeel";
+
+/// Returns whether only the controller may set the label with this key.
+pub fn is_reserved_label(key: &str) -> bool {
+    key == SELECTOR_LABEL || key == MANAGED_BY.0
+}
+
+/// Returns whether Kubernetes accepts a label with this key and this value.
+pub fn is_valid_label(key: &str, value: &str) -> bool {
+    let is_word = |text: &str, max_len: usize| {
+        let is_alphanumeric = |letter: char| letter.is_ascii_alphanumeric();
+        text.len() <= max_len
+            && text.starts_with(is_alphanumeric)
+            && text.ends_with(is_alphanumeric)
+            && text.chars().all(|letter| is_alphanumeric(letter) || "-_.".contains(letter))
+    };
+    let is_domain = |text: &str| {
+        is_word(text, 253)
+            && !text.contains(|letter: char| letter == '_' || letter.is_ascii_uppercase())
+    };
+    let has_valid_key = match key.split_once('/') {
+        Some((domain, name)) => is_domain(domain) && is_word(name, 63),
+        None => is_word(key, 63),
+    };
+    has_valid_key && (value.is_empty() || is_word(value, 63))
+}
 
 /// Returns a resource's name as a label value.
 pub fn label(resource: &str) -> String {
     valid_name(resource, "", NameRule::Label)
 }
 
-pub(super) fn config_map(resource: &str) -> String {
+pub fn config_map(resource: &str) -> String {
     valid_name(resource, "-evenkeel", NameRule::Subdomain)
 }
 
 pub(super) fn service(resource: &str, port: u16) -> String {
     valid_name(resource, &format!("-{port}-nginx-service"), NameRule::Service)
+}
+
+pub(super) fn shared_service(resource: &str) -> String {
+    valid_name(resource, "-evenkeel", NameRule::Service)
 }
 
 pub(super) fn route(resource: &str, port: u16) -> String {
@@ -39,6 +75,10 @@ pub(super) fn ingress(resource: &str, port: u16) -> String {
 
 pub(super) fn secret_volume(secret: &str) -> String {
     valid_name(&format!("tls-{secret}"), "", NameRule::Service)
+}
+
+pub(super) fn config_map_volume(config_map: &str) -> String {
+    valid_name(&format!("ca-{config_map}"), "", NameRule::Service)
 }
 
 /// The rule that Kubernetes applies to a name.

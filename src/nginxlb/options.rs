@@ -1,6 +1,6 @@
 //! The inputs of rendering that do not come from the resource.
 
-use super::spec::PullPolicy;
+use super::spec::{PullPolicy, Resources, StringMap};
 
 /// The controller's flags and the cluster's capabilities, as far as they affect the objects.
 #[derive(Clone)]
@@ -9,9 +9,21 @@ pub struct RenderOptions {
     pub image: String,
     pub pull_policy: Option<PullPolicy>,
     pub pull_secrets: Vec<String>,
-    /// Whether a resource may set `spec.image`.
-    pub allows_custom_image: bool,
+    pub permissions: Vec<Permission>,
+    /// The labels of every object and pod, unless the resource gives them other values.
+    pub default_labels: StringMap,
+    /// The requests and limits for the names that a resource has neither for.
+    pub default_resources: Resources,
     pub exposure: Exposure,
+}
+
+/// A field that a resource may set only if a flag of the controller allows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Permission {
+    CustomImage,
+    HostNetwork,
+    DaemonSet,
+    FastPath,
 }
 
 /// The kind of object that exposes an entry's `hostname`.
@@ -19,4 +31,9 @@ pub struct RenderOptions {
 pub enum Exposure {
     Route,
     Ingress,
+}
+
+impl Permission {
+    pub const ALL: [Self; 4] =
+        [Self::CustomImage, Self::HostNetwork, Self::DaemonSet, Self::FastPath];
 }

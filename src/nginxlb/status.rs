@@ -19,10 +19,17 @@ pub struct Status {
     pub selector: String,
     /// The number of upstreams in all entries. A host name counts once for each of its addresses.
     pub upstreams: Option<u32>,
-    /// The number of upstreams that no pod reports as down.
+    /// The number of upstreams that have passed a health check, and that no pod reports as down or draining.
     pub healthy_upstreams: Option<u32>,
-    /// Ready is true if every pod serves the current config. UpstreamsHealthy is true if no upstream is down. Exposed is true if
-    /// every hostname has its Route or Ingress. SourcesEnforced is true if allowedSources is checked against the real client's address.
+    /// The number of upstreams that get traffic without having passed a health check.
+    pub unchecked_upstreams: Option<u32>,
+    /// The IP addresses and host names at which clients reach the load balancer. Those for clients outside the cluster come first.
+    pub addresses: Vec<String>,
+    /// The first two addresses, separated by a comma. They are cluster IPs only if there are no others.
+    pub address: Option<String>,
+    /// Ready is true if every pod serves the current config. UpstreamsHealthy is true if every upstream is checked and none is down. Exposed is true if
+    /// every Route is admitted, and every Ingress and LoadBalancer has an address. SourcesEnforced is true if allowedSources is checked against the real client's address.
+    /// FastPathActive is true if every pod forwards its UDP, DNS and NTP in the kernel.
     pub conditions: Vec<Condition>,
 }
 

@@ -1,6 +1,11 @@
 //! Finds settings that are valid, but probably do not do what their author expects.
 
-use super::{resource::Resource, spec::Protocol, status::ConditionStatus};
+use super::{
+    resource::Resource,
+    services::{self, ServiceGroup},
+    spec::{LoadBalancerEntry, Protocol},
+    status::ConditionStatus,
+};
 
 /// A warning about a resource. The controller records it as an Event, and the commands print it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,26 +29,16 @@ impl Resource {
             );
             warn("UnknownField", message);
         }
-        let entries = &self.spec.loadbalancers;
-        for entry in entries {
-            if entry.protocol == Protocol::Tcp && entry.port.get() == NTP_PORT {
-                let message = format!(
-                    "{entry}: NTP runs over UDP, so NTP clients cannot reach this entry; use `protocol: NTP`"
-                );
-                warn("NtpOverTcp", message);
-            }
-            if entry.hostname.is_some() && entry.host().is_none() {
-                let message = format!("{entry}: `hostname` is only for HTTP, and has no effect");
-                warn("HostnameUnused", message);
-            }
-            let is_port_exposed =
-                entries.iter().any(|other| other.port == entry.port && other.is_exposed());
-            if is_port_exposed && !entry.is_exposed() {
-                let message = format!(
-                    "{entry}: this entry is exposed outside the cluster, because it shares its Service with an exposed \
-                     entry on the same port; give it another port to keep it internal"
-                );
-                warn("SharedService", message);
+        if self.spec.daemon_set && self.spec.size != 1 {
+            let message =
+                "`size` has no effect with `daemonSet`; choose the nodes with `nodeSelector`";
+            warn("SizeUnused", message.to_owned());
+        }
+        for group in services::groups(self) {
+            for entry in &group.entries {
+                for (reason, text) in entry_warnings(entry, &group) {
+                    warn(reason, format!("{entry}: {text}"));
+                }
             }
         }
         for check in self.source_checks() {
@@ -53,6 +48,48 @@ impl Resource {
         }
         warnings
     }
+}
+
+/// Returns the reason and the text of each warning about `entry`, which is in `group`.
+fn entry_warnings(
+    entry: &LoadBalancerEntry,
+    group: &ServiceGroup<'_>,
+) -> Vec<(&'static str, &'static str)> {
+    let mut warnings = Vec::new();
+    if entry.protocol == Protocol::Tcp && entry.port.get() == NTP_PORT {
+        warnings.push((
+            "NtpOverTcp",
+            "NTP runs over UDP, so NTP clients cannot reach this entry; use `protocol: NTP`",
+        ));
+    }
+    if entry.hostname.is_some() && entry.host().is_none() {
+        warnings.push(("HostnameUnused", "`hostname` is only for HTTP, and has no effect"));
+    }
+    let has_annotations =
+        !entry.ingress_annotations.is_empty() || !entry.route_annotations.is_empty();
+    if has_annotations && entry.host().is_none() {
+        warnings.push((
+            "AnnotationsUnused",
+            "`ingressAnnotations` and `routeAnnotations` have no effect without a `hostname`",
+        ));
+    }
+    if group.exposes_unasked(entry) {
+        warnings.push((
+            "SharedService",
+            "this entry is exposed outside the cluster, because it shares its Service with an exposed entry; \
+             to keep it internal, give it a Service of its own, on another port or in another resource",
+        ));
+    }
+    let has_forwarding_fields =
+        entry.forwarding_headers.is_some() || entry.trusted_proxies.is_some();
+    if entry.protocol == Protocol::Http && entry.tls.is_some() && !has_forwarding_fields {
+        warnings.push((
+            "ForwardingHeadersUnset",
+            "this entry terminates TLS, but sets neither X-Forwarded-For nor X-Forwarded-Proto, and passes on those that \
+             a client sends; write `forwardingHeaders: set`, or `pass` if that is intended",
+        ));
+    }
+    warnings
 }
 
 const NTP_PORT: u16 = 123;

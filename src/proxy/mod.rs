@@ -49,9 +49,10 @@ use crate::{
 };
 
 /// A listener as one config generation defines it, with everything that a proxy needs to serve it.
+#[derive(Clone)]
 pub struct Listener {
     pub name: Name,
-    pub config: config::Listener,
+    pub config: Arc<config::Listener>,
     /// The pool for traffic that matches no route. A listener that has only routes has an empty
     /// pool here, which is never used.
     pub pool: Arc<Pool>,

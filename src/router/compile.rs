@@ -9,6 +9,7 @@ use std::{
 use super::{
     contexts::{Position, RouteContexts},
     header_plan::HeaderPlan,
+    pools::Pools,
     proxy::Proxy,
     route::{Access, Filter, Handler, MediaTypes, Route},
     steps::CompiledStep,
@@ -42,6 +43,7 @@ pub struct RouterInputs<'a> {
 pub(super) struct Compiler<'a> {
     pub listener: &'a config::Listener,
     pub inputs: &'a RouterInputs<'a>,
+    pub pools: &'a Pools,
     pub contexts: &'a RouteContexts<'a>,
     /// Whether the block is an `internal` route, or is nested in one.
     pub is_internal: bool,
@@ -154,7 +156,7 @@ impl Compiler<'_> {
             (_, Some(redirect), _) => Handler::Redirect(redirect.0.clone()),
             (.., Some(files)) => Handler::Files(files.clone()),
             _ => {
-                let proxy = Arc::new(Proxy::new(rules, self.listener, self.inputs.pools));
+                let proxy = Arc::new(Proxy::new(rules, self.listener, self.pools));
                 match (&rules.php, &rules.try_files) {
                     (Some(php), _) => Handler::Php(php.clone(), proxy),
                     (_, Some(files)) => Handler::TryFiles(files.clone(), proxy),

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Handler, Proxy, Route, RouteKey, Router};
+use super::{Handler, Pools, Proxy, Route, RouteKey, Router};
 use crate::{
     config::Respond,
     limits::LimitGrants,
@@ -32,7 +32,7 @@ impl Router {
         grants: &mut LimitGrants,
         now: Instant,
     ) -> Decision<'_> {
-        let mut route = &self.root;
+        let mut route = &*self.root;
         let mut respond = run_steps(&mut route, session);
         if respond.is_none()
             && let Some(routes) = &self.root.routes
@@ -55,7 +55,7 @@ impl Router {
         session.route = route.id;
         let decision = match respond {
             Some(respond) => Ok(render_response(respond, session)),
-            None => route.serve(session, grants, now),
+            None => route.serve(&self.pools, session, grants, now),
         };
         if let Some(error) = session.evaluation_error() {
             session
@@ -83,12 +83,13 @@ impl Route {
     }
 
     /// Applies the route's limits and access lists, and then its action.
-    fn serve(
-        &self,
+    fn serve<'a>(
+        &'a self,
+        pools: &'a Pools,
         session: &Session,
         grants: &mut LimitGrants,
         now: Instant,
-    ) -> Result<Decision<'_>, DropReason> {
+    ) -> Result<Decision<'a>, DropReason> {
         session.explain(|explanation| self.explain_guards(session, explanation));
         let delay = grants.apply(&self.limiters, session, now).map_err(|excess| excess.reason)?;
         if !self.access.admits(session.connection.client.ip()) {
@@ -97,7 +98,7 @@ impl Route {
         }
         match &self.handler {
             Handler::Proxy(proxy) => {
-                let pool = proxy.pool_selector.pick(session).ok_or(DropReason::NoRoute)?;
+                let pool = proxy.pool_selector.pick(pools, session).ok_or(DropReason::NoRoute)?;
                 Ok(Decision::Forward(proxy, pool, delay))
             }
             Handler::Respond(respond) => Ok(render_response(respond, session)),

@@ -7,11 +7,10 @@ use std::{net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::{compile::Compiler, contexts::Position};
+use super::{compile::Compiler, contexts::Position, pools::PoolIndex};
 use crate::{
     config::{self, FixedAnswer, Networks, OneOrMany, RecordType, Rules, Zone},
     session::RouteId,
-    upstream::Pool,
     wire::dns::{self, MAX_NAME_LENGTH, Message},
 };
 
@@ -34,7 +33,7 @@ pub struct DnsRoute {
 }
 
 pub enum DnsAction {
-    Forward(Arc<Pool>),
+    Forward(PoolIndex),
     Answer(Arc<OneOrMany<FixedAnswer>>),
     /// The listener has neither a pool nor an answer.
     None,
@@ -100,10 +99,10 @@ impl DnsRouter {
 impl DnsRoute {
     /// Returns a route without conditions.
     fn new(compiler: Compiler<'_>, rules: &Rules, id: RouteId) -> Self {
-        let pool = rules.pool.as_ref().and_then(|name| compiler.inputs.pools.get(name));
+        let pool = rules.pool.as_ref().and_then(|name| compiler.pools.index_of(name));
         let action = match (&rules.answer, pool) {
             (Some(answer), _) => DnsAction::Answer(answer.clone()),
-            (None, Some(pool)) => DnsAction::Forward(pool.clone()),
+            (None, Some(pool)) => DnsAction::Forward(pool),
             (None, None) => DnsAction::None,
         };
         Self { action, id, query_types: None, clients: None }

@@ -12,12 +12,13 @@ mod explain;
 mod header_plan;
 pub mod path;
 mod pool_selector;
+mod pools;
 mod proxy;
 mod route;
 mod steps;
 mod table;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use compile::Compiler;
 pub use compile::RouterInputs;
@@ -27,6 +28,7 @@ pub use decision::Decision;
 pub use dns::{DnsAction, DnsRoute, DnsRouter};
 pub use explain::{POOL_KEYS, explain_pool};
 pub use header_plan::{HeaderPlan, HeaderValue};
+pub use pools::Pools;
 pub use proxy::{Proxy, RequestPlan, ResponsePlan};
 pub use route::{Filter, Handler, Route};
 pub use table::RouteKey;
@@ -42,18 +44,18 @@ use crate::{
     upstream::{Pool, PoolId},
 };
 
-/// The compiled sites and routes of one listener.
+/// The compiled sites and routes of one listener. Its clones share them.
+#[derive(Clone)]
 pub struct Router {
     /// The listener's own rules, with its routes.
-    pub root: Route,
+    pub root: Arc<Route>,
     /// The routes of a dns listener, which `root` does not have.
-    pub dns: DnsRouter,
+    pub dns: Arc<DnsRouter>,
     /// The sites (virtual hosts), in the order of the config.
-    pub sites: Vec<Site>,
-    site_table: SiteTable,
+    pub sites: Arc<[Site]>,
+    site_table: Arc<SiteTable>,
     /// Every pool that the listener can forward to.
-    pub pools: HashMap<Name, Arc<Pool>>,
-    pools_by_id: foldhash::HashMap<PoolId, Arc<Pool>>,
+    pub pools: Pools,
     /// The pool for traffic that matches no route.
     pub default_pool: Option<Arc<Pool>>,
     /// The context of each route, by its `RouteId`.
@@ -88,14 +90,16 @@ impl Router {
         let variables = inputs.config.variables_for(listener);
         let needs = Needs::of(inputs.config, listener, &variables);
         let contexts = RouteContexts::new(state, needs);
+        let inline_pool = listener.upstreams.as_ref().map(|_| name);
+        let pools = Pools::new(listener.named_pools().chain(inline_pool), inputs.pools);
         let compiler = Compiler {
             listener,
             inputs,
+            pools: &pools,
             contexts: &contexts,
             is_internal: false,
             proxy_protocol_trusted: None,
         };
-        let inline_pool = listener.upstreams.as_ref().map(|_| name);
         let rules = Rules {
             pool: listener.rules.pool.as_ref().or(inline_pool).cloned(),
             ..listener.rules.clone()
@@ -118,28 +122,23 @@ impl Router {
         });
         let sites = sites.collect();
 
-        let pools = listener
-            .named_pools()
-            .chain(inline_pool)
-            .filter_map(|name| Some((name.clone(), inputs.pools.get(name)?.clone())));
-        let pools: HashMap<_, _> = pools.collect();
         let blocks = listener.rule_blocks(&KeyPath::default());
         let needs_client_hello = || {
             let routes_by_tls = blocks.iter().any(|block| {
                 matches!(block.kind, BlockKind::Route(route) if route.host.is_some() || route.alpn.is_some())
             });
             routes_by_tls
-                || pools.values().any(|pool| pool.config.hash_on == Some(HashOn::Host))
+                || pools.iter().any(|pool| pool.config.hash_on == Some(HashOn::Host))
                 || [Builtin::TlsServerName, Builtin::TlsAlpn, Builtin::TlsVersion]
                     .iter()
                     .any(|builtin| variables.builtins.contains(builtin))
         };
         Self {
-            root,
-            dns,
+            root: Arc::new(root),
+            dns: Arc::new(dns),
             sites,
-            site_table: SiteTable::new(&listener.sites),
-            default_pool: rules.pool.as_ref().and_then(|name| pools.get(name)).cloned(),
+            site_table: Arc::new(SiteTable::new(&listener.sites)),
+            default_pool: rules.pool.as_ref().and_then(|name| pools.named(name)).cloned(),
             has_reported_routes: contexts.has_reported_routes.get(),
             route_counters: contexts.counters.take(),
             contexts: contexts.finish(),
@@ -149,16 +148,22 @@ impl Router {
             has_limits: blocks
                 .iter()
                 .any(|block| block.rules.limits.as_ref().is_some_and(|limits| !limits.is_empty())),
-            pools_by_id: pools.values().map(|pool| (pool.id(), pool.clone())).collect(),
             pools,
         }
+    }
+
+    /// Replaces each pool with its generation in `pools`, which may differ only in its upstreams.
+    pub fn update_pools(&mut self, pools: &BTreeMap<Name, Arc<Pool>>) {
+        self.pools.update(pools);
+        self.default_pool =
+            self.default_pool.as_ref().and_then(|pool| self.pools.named(pool.name())).cloned();
     }
 
     /// Returns this generation of a pool, if the listener still uses it.
     pub fn pool_with_id(&self, id: PoolId) -> Option<&Arc<Pool>> {
         match &self.default_pool {
             Some(pool) if pool.id() == id => Some(pool),
-            _ => self.pools_by_id.get(&id),
+            _ => self.pools.with_id(id),
         }
     }
 
@@ -172,7 +177,7 @@ impl Router {
     /// Returns whether all traffic goes to the default pool, unchecked, uncounted and unlogged. A
     /// flow then has nothing to remember from its route.
     pub fn has_only_default_pool(&self) -> bool {
-        let Route { routes, steps, access, handler, .. } = &self.root;
+        let Route { routes, steps, access, handler, .. } = &*self.root;
         routes.is_none()
             && steps.is_empty()
             && access.allow.is_none()

@@ -1,11 +1,11 @@
 //! The compiled settings of a route that forwards its traffic to a pool.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::Method;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{header_plan::HeaderPlan, pool_selector::PoolSelector};
+use super::{header_plan::HeaderPlan, pool_selector::PoolSelector, pools::Pools};
 use crate::{
     config::{
         self, BufferBody, BufferResponse, Caching, Cgi, Condition, CookieRules, ForwardingHeaders,
@@ -78,11 +78,7 @@ pub struct ResponsePlan {
 }
 
 impl Proxy {
-    pub(super) fn new(
-        rules: &Rules,
-        listener: &config::Listener,
-        pools: &BTreeMap<config::Name, Arc<Pool>>,
-    ) -> Self {
+    pub(super) fn new(rules: &Rules, listener: &config::Listener, pools: &Pools) -> Self {
         Self {
             pool_selector: PoolSelector::new(rules, pools),
             retry: rules.retry.clone(),

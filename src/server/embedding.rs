@@ -1,14 +1,13 @@
 //! What only a program that embeds the library can give to a server, or ask of it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     Server,
     admin::drain::{self, DrainAction, DrainError},
-    host_names,
 };
 use crate::{
-    config::{Config, Name, Pool, Problem},
+    config::{Config, Problem},
     proxy::http::hook::AnyHook,
     tls::CertificateSupplier,
 };
@@ -34,16 +33,6 @@ impl Embedding {
 impl Server {
     pub fn config(&self) -> &Config {
         &self.loaded.config
-    }
-
-    /// Swaps in `pools`, which must be valid, and may differ from the running ones only in their
-    /// upstreams. This does not count as a reload.
-    pub async fn replace_pools(&mut self, pools: BTreeMap<Name, Pool>) {
-        self.loaded.config.pools = pools;
-        let names = host_names(&self.loaded.config);
-        self.resolver.watch(&self.loaded.config.resolver, &names).await;
-        self.refresh().await;
-        self.resolver.retain(&self.loaded.config.resolver, &names);
     }
 
     pub fn drain_upstream(

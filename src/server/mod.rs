@@ -24,11 +24,12 @@ mod span_export;
 mod state;
 pub mod status;
 mod tails;
+mod upstreams;
 mod watchdog;
 mod worker;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io,
     num::NonZeroUsize,
     sync::Arc,
@@ -45,6 +46,7 @@ use self::{
     snapshot::{ProcessLimits, Services, Snapshot},
     sockets::ListenSockets,
     span_export::SpanExporter,
+    upstreams::host_names,
     worker::{Command, Workers},
 };
 pub use self::{
@@ -68,7 +70,7 @@ use crate::{
     runtime::{Task, Thread},
     session::Maps,
     tls::Credentials,
-    upstream::{DnsTarget, PoolContext, Resolver},
+    upstream::{PoolContext, Resolver},
 };
 
 /// Owns the workers, the listening sockets, the access logs, the health checks and the admin
@@ -109,11 +111,19 @@ pub enum StartError {
 
 /// An event that the server's owner has to act on.
 pub enum ServerEvent {
-    /// An upstream's host name may have new addresses, or a tail has started or ended. Call
-    /// [`Server::refresh`].
-    Outdated,
+    /// Call [`Server::refresh`].
+    Outdated(Change),
     /// A worker thread has died. End the process, so that its supervisor restarts it.
     WorkerDied,
+}
+
+/// What has changed since the workers got their snapshot.
+#[derive(Clone, Copy)]
+pub enum Change {
+    /// A host name may have new addresses.
+    Addresses,
+    /// A tail has started or ended.
+    Tails,
 }
 
 /// How long [`Server::stop`] waits for the access logs to be written.
@@ -192,7 +202,7 @@ impl Server {
     /// Applies a new config, and returns once every worker uses it. After an error, the old config
     /// keeps serving unchanged.
     pub async fn apply(&mut self, mut loaded: LoadedConfig) -> Result<(), Problem> {
-        self.resolver.watch(&loaded.config.resolver, &host_names(&loaded.config)).await;
+        self.resolver.watch(&loaded.config.resolver, &host_names(&loaded)).await;
         let outcome = match self.prepare(&mut loaded.config) {
             Ok(changes) => {
                 warn_of_expired(&loaded.credentials);
@@ -211,7 +221,7 @@ impl Server {
         };
         // Release the names and the logs that only the old, or the rejected, config needed.
         let config = &self.loaded.config;
-        self.resolver.retain(&config.resolver, &host_names(config));
+        self.resolver.retain(&config.resolver, &host_names(&self.loaded));
         self.logs.close_all_but(config);
         outcome
     }
@@ -232,15 +242,18 @@ impl Server {
     /// Waits for the next event. It is cancel-safe: no event is lost if the future is dropped.
     pub async fn next_event(&self) -> ServerEvent {
         tokio::select! {
-            () = self.resolver.changed() => ServerEvent::Outdated,
-            () = self.state.tails.changed.notified() => ServerEvent::Outdated,
+            () = self.resolver.changed() => ServerEvent::Outdated(Change::Addresses),
+            () = self.state.tails.changed.notified() => ServerEvent::Outdated(Change::Tails),
             () = self.workers.until_one_dies() => ServerEvent::WorkerDied,
         }
     }
 
-    /// Compiles and commits the running config again, with the latest addresses and tails.
-    pub async fn refresh(&mut self) {
-        self.commit(sockets::SocketChanges::default()).await;
+    /// Brings the workers up to date with `change`. This does not count as a reload.
+    pub async fn refresh(&mut self, change: Change) {
+        match change {
+            Change::Addresses => self.commit_upstreams().await,
+            Change::Tails => self.commit(sockets::SocketChanges::default()).await,
+        }
     }
 
     /// Shuts down gracefully. Fails the readiness check, keeps serving for `shutdown.delay`, stops
@@ -292,17 +305,12 @@ impl Server {
     /// no longer needs.
     async fn commit(&mut self, mut changes: sockets::SocketChanges) {
         let previous = self.state.snapshot.load_full();
-        let pool_context = PoolContext {
-            resolver: &self.resolver,
-            credentials: &self.loaded.credentials,
-            workers: self.limits.workers,
-        };
         let (tails, new_tails) = self.state.tails.for_commit();
-        let snapshot = Arc::new(Snapshot::new(
+        let snapshot = Snapshot::new(
             &self.loaded,
             &previous,
             &self.maps,
-            pool_context,
+            self.pool_context(),
             &self.logs,
             self.limits,
             Services {
@@ -312,13 +320,9 @@ impl Server {
                 spans: &self.state.spans,
                 embedding: &self.embedding,
             },
-        ));
-        self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
-        self.state.snapshot.store(snapshot.clone());
-        self.workers.broadcast(|worker| Command::Reload(changes.take_opened(worker))).await;
-        let listeners = snapshot.listeners.iter();
-        self.fast_path
-            .set_listeners(listeners.filter_map(|listener| listener.fast_listener().cloned()));
+        );
+        let snapshot = Arc::new(snapshot);
+        self.switch_to(&snapshot, &mut changes).await;
         for started in new_tails {
             let _ = started.send(());
         }
@@ -329,6 +333,24 @@ impl Server {
         }
         if !changes.closing.is_empty() {
             self.workers.broadcast(|_| Command::Close(changes.closing.clone())).await;
+        }
+    }
+
+    /// Makes the health checks, the workers and the fast path use `snapshot`.
+    async fn switch_to(&mut self, snapshot: &Arc<Snapshot>, changes: &mut sockets::SocketChanges) {
+        self.health_checker.set_pools(snapshot.pools.values().map(Arc::as_ref));
+        self.state.snapshot.store(snapshot.clone());
+        self.workers.broadcast(|worker| Command::Reload(changes.take_opened(worker))).await;
+        let listeners = snapshot.listeners.iter();
+        self.fast_path
+            .set_listeners(listeners.filter_map(|listener| listener.fast_listener().cloned()));
+    }
+
+    fn pool_context(&self) -> PoolContext<'_> {
+        PoolContext {
+            resolver: &self.resolver,
+            credentials: &self.loaded.credentials,
+            workers: self.limits.workers,
         }
     }
 
@@ -374,13 +396,6 @@ fn worker_count(config: &Config) -> NonZeroUsize {
     // The standard library takes CPU affinity and the cgroup quota into account.
     let configured = config.workers.and_then(|workers| NonZeroUsize::new(workers.get() as usize));
     configured.or_else(|| std::thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN)
-}
-
-/// Returns the upstream names in `config` that have to be resolved by DNS.
-fn host_names(config: &Config) -> HashSet<DnsTarget> {
-    let inline = config.listeners.iter().filter_map(|listener| listener.upstreams.as_ref());
-    let upstreams = config.pools.values().map(|pool| &pool.upstreams).chain(inline).flatten();
-    upstreams.filter_map(|upstream| DnsTarget::of(&upstream.address)).collect()
 }
 
 /// Warns of each expired certificate. It is still served, because rejecting the config would take

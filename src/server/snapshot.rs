@@ -70,7 +70,7 @@ impl ProcessLimits {
 impl Snapshot {
     /// Compiles a validated config, and takes over the state of `previous` where it still applies.
     pub fn new(
-        LoadedConfig { config, passwords, zone_lists, .. }: &LoadedConfig,
+        loaded: &LoadedConfig,
         previous: &Self,
         maps: &Arc<Maps>,
         pool_context: PoolContext<'_>,
@@ -78,13 +78,14 @@ impl Snapshot {
         limits: ProcessLimits,
         Services { fast_path, acme, tails, spans, embedding }: Services<'_>,
     ) -> Self {
+        let LoadedConfig { config, passwords, zone_lists, .. } = loaded;
         let mut snapshot = Self {
             expiries: pool_context.credentials.expiries.clone(),
             acme_certificates: acme.certificates,
             ..Self::default()
         };
         let renamed = previous.renamed_by(config);
-        snapshot.pools = previous.next_pools(config, &renamed, pool_context);
+        snapshot.pools = previous.next_pools(loaded, &renamed, pool_context);
         let limit_zones = config.limits.iter().map(|(name, limit)| {
             (name.clone(), LimitZone::reuse_or_new(previous.limit_zones.get(name), limit))
         });
@@ -120,6 +121,7 @@ impl Snapshot {
         let http_counters: Arc<_> = http_listeners.map(|(counters, _)| counters.clone()).collect();
         let flow_budget = FlowBudget::new(config, limits);
 
+        let mut listeners = Vec::new();
         for (index, ((name, config), counters)) in
             config.named_listeners().zip(counters).enumerate()
         {
@@ -135,7 +137,7 @@ impl Snapshot {
             let router = Router::new(config, &state, &inputs);
             let mut listener = Listener {
                 name: name.clone(),
-                config: config.clone(),
+                config: Arc::new(config.clone()),
                 needs_local_address: needs_local_address(config, &router),
                 pool: router
                     .default_pool
@@ -176,12 +178,49 @@ impl Snapshot {
                 fast_path: None,
             };
             set_fast_path(&mut listener, old, fast_path);
-            let listener = Arc::new(listener);
-            snapshot.by_name.insert(name, listener.clone());
-            snapshot.by_socket.extend(config.sockets().map(|socket| (socket, listener.clone())));
-            snapshot.listeners.push(listener);
+            listeners.push(listener);
         }
-        snapshot
+        snapshot.with_listeners(listeners)
+    }
+
+    /// Returns a copy whose pools have the current upstreams of `loaded`. Nothing is compiled, so
+    /// the rest of `loaded` must be as it was for this snapshot.
+    pub fn with_current_upstreams(
+        &self,
+        loaded: &LoadedConfig,
+        pool_context: PoolContext<'_>,
+        fast_path: &Runner,
+    ) -> Self {
+        let snapshot = Self {
+            pools: self.next_pools(loaded, &HashMap::new(), pool_context),
+            expiries: self.expiries.clone(),
+            acme_certificates: self.acme_certificates.clone(),
+            caches: self.caches.clone(),
+            limit_zones: self.limit_zones.clone(),
+            buffer_quotas: self.buffer_quotas.clone(),
+            ..Self::default()
+        };
+        let mut listeners = Vec::new();
+        for old in &self.listeners {
+            let mut listener = Listener::clone(old);
+            listener.router.update_pools(&snapshot.pools);
+            if let Some(pool) = &listener.router.default_pool {
+                listener.pool = pool.clone();
+            }
+            set_fast_path(&mut listener, Some(old), fast_path);
+            listeners.push(listener);
+        }
+        snapshot.with_listeners(listeners)
+    }
+
+    fn with_listeners(mut self, listeners: Vec<Listener>) -> Self {
+        for listener in listeners.into_iter().map(Arc::new) {
+            let sockets = listener.config.sockets();
+            self.by_socket.extend(sockets.map(|socket| (socket, listener.clone())));
+            self.by_name.insert(listener.name.clone(), listener.clone());
+            self.listeners.push(listener);
+        }
+        self
     }
 
     /// Returns the caches of `config`. One with a directory keeps its content even if it is
@@ -198,17 +237,17 @@ impl Snapshot {
         Arc::new(caches.collect())
     }
 
-    /// Builds the pools of `config`. Each takes over the state of its predecessor in this snapshot.
+    /// Builds the pools of `loaded`. Each takes over the state of its predecessor in this snapshot.
     fn next_pools(
         &self,
-        config: &Config,
+        loaded: &LoadedConfig,
         renamed: &HashMap<Name, &Arc<Listener>>,
         pool_context: PoolContext<'_>,
     ) -> BTreeMap<Name, Arc<Pool>> {
-        let pools = config.all_pools();
+        let pools = loaded.pools();
         let mut next = BTreeMap::new();
         let mut listen_addresses = HashMap::<_, Vec<_>>::new();
-        for (name, listener) in config.named_listeners() {
+        for (name, listener) in loaded.config.named_listeners() {
             let inline = listener.upstreams.as_ref().map(|_| name);
             for pool in listener.named_pools().cloned().chain(inline) {
                 listen_addresses.entry(pool).or_default().extend(listener.listen.entries());
@@ -308,7 +347,7 @@ fn needs_local_address(config: &config::Listener, router: &Router) -> bool {
     config.protocol == Protocol::Http
         || router.needs.local_address
         || config.sites.iter().any(|site| site.address.is_some())
-        || router.pools.values().any(uses_local_address)
+        || router.pools.iter().any(uses_local_address)
 }
 
 /// Returns the pool for a listener that has none.

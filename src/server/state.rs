@@ -109,12 +109,21 @@ impl State {
     pub(super) fn record_applied_config(&self, loaded: &LoadedConfig, needs_restart: Vec<String>) {
         self.token.store(loaded.token.clone().map(Arc::new));
         let generation = self.config().generation + 1;
-        *self.config() =
-            ConfigStatus { generation, sha256: loaded.sha256.clone(), error: None, needs_restart };
+        *self.config() = ConfigStatus {
+            generation,
+            sha256: loaded.sha256.clone(),
+            upstream_lists: loaded.upstream_list_hashes(),
+            error: None,
+            needs_restart,
+        };
         if generation > 1 {
             self.reloads().record(generation, None);
         }
         tracing::info!(generation, "config applied");
+    }
+
+    pub(super) fn record_upstream_lists(&self, loaded: &LoadedConfig) {
+        self.config().upstream_lists = loaded.upstream_list_hashes();
     }
 
     pub(super) fn config(&self) -> MutexGuard<'_, ConfigStatus> {

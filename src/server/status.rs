@@ -1,6 +1,6 @@
 //! The status document. `/status`, the library and `evenkeel status` all return it.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ pub use super::{
     events::{Reload, StateChange, UpstreamError},
 };
 use crate::{
-    config::{self, HostName, Protocol, UpstreamAddress},
+    config::{self, Check, HostName, Protocol, UpstreamAddress},
     observe::DropReason,
     proxy::Listener,
     upstream::{Member, Pool},
@@ -46,6 +46,9 @@ pub struct ConfigStatus {
     pub generation: u64,
     /// The SHA-256 hash of the config's text, in hex.
     pub sha256: Option<String>,
+    /// The SHA-256 hash of each file of an `upstreams_from`, by its path as the config gives it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub upstream_lists: BTreeMap<String, String>,
     /// Why the latest config was rejected. It is cleared when a config is applied, or when the
     /// source returns to the running one.
     pub error: Option<String>,
@@ -118,6 +121,10 @@ pub struct UpstreamStatus {
     pub state: UpstreamState,
     /// Why it is down or draining.
     pub reason: Option<String>,
+    /// Whether its pool has active health checks, and it has passed at least one. An upstream that
+    /// is up without that is only assumed to be healthy.
+    #[serde(default)]
+    pub has_passed_check: bool,
     /// How long it has been in that state. `None` for a name that does not resolve.
     pub seconds_in_state: Option<u64>,
     /// Its weight in load balancing.
@@ -250,7 +257,10 @@ impl PoolStatus {
             .unresolved
             .iter()
             .map(|(config, reason)| UpstreamStatus::unresolved(config, reason));
-        let upstreams = pool.distinct_members().map(UpstreamStatus::of).chain(unresolved);
+        let upstreams = pool
+            .distinct_members()
+            .map(|member| UpstreamStatus::of(pool, member))
+            .chain(unresolved);
         Self {
             name: pool.name().to_string(),
             upstreams: upstreams.collect(),
@@ -260,7 +270,8 @@ impl PoolStatus {
 }
 
 impl UpstreamStatus {
-    pub(super) fn of(Member { upstream, config, host, weight, priority, .. }: &Member) -> Self {
+    pub(super) fn of(pool: &Pool, member: &Member) -> Self {
+        let Member { upstream, config, host, weight, priority, .. } = member;
         let (state, reason) = match (upstream.drain_source(), upstream.reason()) {
             (Some(source), None) => (UpstreamState::Draining, Some(source.reason().to_owned())),
             (Some(source), Some(fault)) => {
@@ -276,6 +287,8 @@ impl UpstreamStatus {
             host: host.as_ref().map(HostName::as_str).map(str::to_owned),
             state,
             reason,
+            has_passed_check: pool.check != Check::None
+                && upstream.counters.sum(|counters| counters.checks_passed.get()) > 0,
             seconds_in_state: Some(upstream.time_in_state().as_secs()),
             weight: *weight,
             backup: config.backup,
@@ -302,6 +315,7 @@ impl UpstreamStatus {
             },
             state: UpstreamState::Down,
             reason: Some(reason.to_owned()),
+            has_passed_check: false,
             seconds_in_state: None,
             weight: config.weight.get(),
             backup: config.backup,

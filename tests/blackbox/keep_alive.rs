@@ -128,6 +128,22 @@ fn a_busy_connection_is_replaced_at_its_age() {
 }
 
 #[test]
+fn the_command_line_gives_an_age_to_the_pools_that_have_none() {
+    let upstream = Numbering::new("", 1);
+    for (flag, config) in [("200ms", None), ("1h", Some("keep_alive.max_age = '200ms'"))] {
+        let (front, mut launch) = (free_address(), Launch::new());
+        launch.command.args(["--keep-alive-max-age", flag]);
+        let _balancer = launch.start(&match config {
+            None => listener("http", front, &[upstream.address]),
+            Some(key) => pooled_listener("http", front) + &pool(&[upstream.address]) + key,
+        });
+        let mut client = HttpClient::connect(front);
+        let first = client.get("/").text();
+        until("another connection is used", || client.get("/").text() != first);
+    }
+}
+
+#[test]
 fn only_so_many_idle_connections_are_kept() {
     in_both_forms("keep_alive.max_idle = 2", "keepalive 2;", |upstream, front| {
         run(async {

@@ -25,6 +25,7 @@ fn check(config: &str) -> Finished {
     fs::write(launch.directory.path().join("admin.token"), "0123456789abcdef").unwrap();
     fs::write(launch.directory.path().join("users.htpasswd"), "a:{PLAIN}b").unwrap();
     fs::write(launch.directory.path().join("blocked.txt"), "ads.example").unwrap();
+    fs::write(launch.directory.path().join("app.upstreams"), "192.0.2.7:8080").unwrap();
     fs::write(launch.path(), config).unwrap();
     Process::run(
         evenkeel()

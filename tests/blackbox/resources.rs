@@ -6,18 +6,34 @@ use serde_json::{Value, json};
 
 use crate::kit::*;
 
-fn resource(name: &str, entries: &Value) -> Value {
+pub fn resource(name: &str, entries: &Value) -> Value {
     json!({ "apiVersion": "fcloudy.com/v1alpha1", "kind": "NginxLB", "metadata": { "name": name }, "spec": { "loadbalancers": entries } })
 }
 
-fn render(file: &impl ToString, flags: &[&str]) -> Finished {
+pub fn render(file: &impl ToString, flags: &[&str]) -> Finished {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("lb.yaml"), file.to_string()).unwrap();
     Process::run(evenkeel().current_dir(&directory).args(["render", "lb.yaml"]).args(flags))
 }
 
-fn objects(resource: &Value) -> Vec<Value> {
+pub fn objects(resource: &Value) -> Vec<Value> {
     serde_saphyr::from_multiple(&render(resource, &["--manifests"]).output()).unwrap()
+}
+
+/// Serves `resource` from the directory of `launch`.
+#[track_caller]
+pub fn serve(mut launch: Launch, resource: &Value) -> Balancer {
+    fs::write(launch.path(), resource.to_string()).unwrap();
+    launch.command.args(["--format", "json", "--admin", &launch.admin.to_string()]);
+    launch.start_on_existing_file()
+}
+
+/// Returns the error with which `resource` is refused.
+#[track_caller]
+pub fn refusal(resource: &Value) -> String {
+    let finished = render(resource, &["--manifests"]);
+    assert_eq!(finished.status.code(), Some(1), "{resource} was accepted");
+    finished.stderr
 }
 
 #[test]
@@ -156,14 +172,8 @@ fn a_list_of_resources_is_served_with_the_headers_and_the_log_that_nginx_had() {
             &json!([{ "protocol": "TCP", "port": ports[1].port(), "allowedSources": ["127.0.0.1"], "upstreams": [tcp.address] }]),
         ),
     ];
-    let mut launch = Launch::new();
-    fs::write(
-        launch.path(),
-        json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string(),
-    )
-    .unwrap();
-    launch.command.args(["--format", "json", "--admin", &launch.admin.to_string()]);
-    let balancer = launch.start_on_existing_file();
+    let balancer =
+        serve(Launch::new(), &json!({ "apiVersion": "v1", "kind": "List", "items": items }));
 
     let seen =
         ask(ports[0], "GET /a/../b", "Host: shop\r\nX-Forwarded-Proto: https\r\n").mirrored();
@@ -189,11 +199,15 @@ fn the_samples_and_the_manuals_resource_are_valid_together_with_other_objects() 
         .map(|name| read(&format!("config/samples/{name}.yaml")))
         .join("---\n");
     assert_eq!(render(&samples, &[]).output().matches("[[listener]]").count(), 3);
-    let manual = read("docs/kubernetes.md");
-    let example = manual.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
-    assert!(
-        render(&example, &["--manifests", "--routes"])
-            .output()
-            .contains("name: infra-80-nginx-route")
-    );
+    for page in ["kubernetes", "kubernetes-backends", "kubernetes-exposing"] {
+        let manual = read(&format!("docs/{page}.md"));
+        let blocks = manual.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+        let examples: Vec<_> = blocks.filter(|block| block.starts_with("apiVersion")).collect();
+        assert!(!examples.is_empty(), "{page}");
+        for example in examples {
+            let finished = render(&example, &["--manifests", "--routes"]);
+            assert_eq!(finished.stderr, "", "{example}");
+            assert!(finished.output().contains("kind: Service"));
+        }
+    }
 }

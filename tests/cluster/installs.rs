@@ -138,6 +138,51 @@ fn helm_can_keep_to_one_namespace_and_follow_the_earlier_operators_crd() {
     assert!(rig.kubectl_with("apply -f -", &resource("bad", "size: -1")).is_err());
 }
 
+/// Returns a policy that refuses every object without the label `team` in `namespace`, and a quota
+/// that refuses every pod without requests and a memory limit.
+fn label_policy_and_quota(namespace: &str) -> String {
+    // Helm keeps its record of a release in a Secret, and Kubernetes labels the rest by itself.
+    let kinds = "pods, services, configmaps, serviceaccounts, deployments, poddisruptionbudgets, ingresses, leases, roles, rolebindings, nginxlbs";
+    format!(
+        "---
+{{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {{name: team}}, spec: {{
+  matchConstraints: {{resourceRules: [{{apiGroups: ['*'], apiVersions: ['*'], operations: [CREATE], scope: Namespaced, resources: [{kinds}]}}]}},
+  validations: [{{expression: \"has(object.metadata.labels) && 'team' in object.metadata.labels\", message: the label team is required}}]}}}}
+---
+{{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicyBinding, metadata: {{name: team}}, spec: {{policyName: team,
+  validationActions: [Deny], matchResources: {{namespaceSelector: {{matchLabels: {{kubernetes.io/metadata.name: {namespace}}}}}}}}}}}
+---
+{{apiVersion: v1, kind: ResourceQuota, metadata: {{name: quota}}, spec: {{hard: {{requests.cpu: 1, requests.memory: 1Gi, limits.memory: 2Gi}}}}}}"
+    )
+}
+
+#[test]
+fn helm_installs_and_serves_where_a_label_is_required_and_there_is_a_quota() {
+    let (mut rig, upstream) = (Rig::empty(), named_upstream("a"));
+    eventually("the namespace has its CA", || rig.exists("configmap/kube-root-ca.crt"));
+    rig.install(&label_policy_and_quota(&rig.namespace));
+    eventually("the policy is in force", || {
+        rig.kubectl_with("create configmap bare --dry-run=server", "").is_err()
+    });
+    let release = Release(rig.namespace.clone());
+    let entries = web(upstream.address).replace("port: 80", "port: 80, hostname: a.example");
+    let values = format!("commonLabels: {{team: platform}}\nbalancers: {{lb: {{{entries}}}}}\n");
+    release.upgrade("--timeout 2m", &values).unwrap();
+    assert!(rig.await_reason("lb", "Ready", "PodsRefused").contains("must specify"));
+
+    let defaults = "balancerDefaults: {resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 256Mi}}}";
+    release.upgrade("--timeout 2m", &(values + defaults)).unwrap();
+    rig.ready("lb");
+    assert_eq!(get(rig.node_port("lb-80-nginx-service"), "/").text(), "a");
+
+    let own = r#"{"spec":{"commonLabels":{"team":"shop"},"podLabels":{"tier":"edge"},"log":{"format":"json"}}}"#;
+    rig.kubectl(&format!("patch nginxlb/lb --type merge -p {own}"));
+    rig.ready("lb");
+    assert_eq!(rig.pods("team=shop,tier=edge").len(), 1);
+    assert_eq!(rig.kubectl("get configmaps,deployments,poddisruptionbudgets,services,ingresses -l team=shop -o name").lines().count(), 5);
+    assert!(rig.kubectl("logs -l tier=edge").starts_with('{'));
+}
+
 #[test]
 fn helm_takes_a_number_for_an_images_tag() {
     let chart = format!("{ROOT}/config/helm/evenkeel");

@@ -30,8 +30,9 @@ fn mistakes_are_refused_at_apply_and_what_the_earlier_operator_took_is_not() {
         (&["protocol: SCTP, port: 1"], "supported values"),
         (&["protocol: TCP, port: 1, upstreams: []"], "at least 1 items"),
         (&["protocol: TCP, port: 1, upstreams: [db]"], "needs a port"),
-        (&["protocol: TCP, port: 1, upstreams: ['db:65536']"], "should match"),
-        (&["protocol: TCP, port: 1, upstreams: ['db:1; }']"], "should match"),
+        (&["protocol: TCP, port: 1, upstreams: ['db:65536']"], "an upstream must be host:port"),
+        (&["protocol: TCP, port: 1, upstreams: ['db:1; }']"], "an upstream must be host:port"),
+        (&["protocol: HTTP, port: 1, upstreams: [a, 'http://b']"], "with no scheme"),
         (&["protocol: TCP, port: 80", "protocol: HTTP, port: 80"], "the same port"),
         (&["protocol: UDP, port: 53", "protocol: DNS, port: 53"], "the same port"),
         (
@@ -42,15 +43,19 @@ fn mistakes_are_refused_at_apply_and_what_the_earlier_operator_took_is_not() {
         (&["protocol: TCP, port: 1, timeouts: {idle: '5'}"], "should match"),
     ] {
         let error = apply(entries).unwrap_err();
-        assert!(error.contains(cause), "{entries:?}: {error}");
+        assert!(error.contains(cause) && !error.contains("A-Za-z"), "{entries:?}: {error}");
     }
+    let without_backend = resource("lb", "loadbalancers: [{protocol: TCP, port: 1}]");
+    assert!(
+        rig.kubectl_with("apply -f -", &without_backend).unwrap_err().contains("needs upstreams")
+    );
     apply(&[
         "protocol: TCP, port: 53, nodeport: 30053, hostname: a.example, upstreams: ['a:53 weight=2 backup', '[::1]:53 max_fails=3 fail_timeout=30s']",
         "protocol: UDP, port: 53, nodeport: 30053",
         "protocol: HTTP, port: 80, upstreams: [app_1]",
     ])
     .unwrap();
-    for sample in ["dns", "ntp", "http"] {
+    for sample in ["dns", "ntp", "http", "services", "bare-metal"] {
         rig.kubectl(&format!("apply --dry-run=server -f {ROOT}/config/samples/{sample}.yaml"));
     }
     eventually("it is explained", || {
@@ -136,11 +141,14 @@ fn drift_is_repaired_and_what_others_have_added_beside_it_stays() {
 fn a_hostname_has_an_ingress_until_there_are_routes() {
     let mut rig = Rig::with_controller();
     rig.serve("lb", &spec(&["protocol: HTTP, port: 80, hostname: App.Example.com"]));
+    assert!(rig.await_reason("lb", "Exposed", "NoAddress").contains("ingress controller"));
+    rig.assign_address("ingress/lb-80-ingress", "192.0.2.80");
     assert!(rig.await_reason("lb", "Exposed", "Ingress").contains("no Route API"));
+    assert_eq!(rig.get("nginxlb/lb")["status"]["address"], "192.0.2.80");
     assert_eq!(rig.get("ingress/lb-80-ingress")["spec"]["rules"][0]["host"], "app.example.com");
 
     rig.install_crd("routes.crd.yaml", "route.openshift.io/v1", "Route");
-    rig.await_reason("lb", "Exposed", "Route");
+    rig.await_reason("lb", "Exposed", "NotAdmitted");
     assert_eq!(rig.get("route/lb-80-nginx-route")["spec"]["to"]["name"], "lb-80-nginx-service");
     eventually("the Ingress is gone", || !rig.exists("ingresses"));
     rig.serve("lb", &spec(&["protocol: HTTP, port: 80"]));
@@ -181,10 +189,12 @@ fn a_hostname_is_not_said_to_be_exposed_without_its_own_service_or_against_the_r
         rig.await_reason(name, "Ready", "NameTaken");
         rig.await_reason(name, "Exposed", "Waiting");
     }
-    assert!(!rig.exists("routes,ingresses"));
+    assert!(!rig.exists(
+        "routes,ingresses,configmaps,deployments,poddisruptionbudgets,services -l nginxlb"
+    ));
 
     rig.kubectl("delete service/second-80-nginx-service");
-    rig.await_reason("second", "Exposed", "Route");
+    rig.await_reason("second", "Exposed", "NotAdmitted");
     let say = |admitted: &str| {
         let condition = serde_json::json!({ "type": "Admitted", "status": admitted, "reason": "HostAlreadyClaimed", "message": "taken" });
         let status = serde_json::json!({ "status": { "ingress": [{ "host": "a.example", "conditions": [condition] }] } });
@@ -212,4 +222,30 @@ fn the_status_says_whether_allowed_sources_is_applied_to_the_real_client() {
         assert!(rig.await_reason("lb", "SourcesEnforced", reason).starts_with("HTTP 80: "));
     }
     rig.await_event("BehindRouter");
+}
+
+#[test]
+fn an_edit_that_meets_a_taken_name_creates_and_deletes_nothing() {
+    let rig = Rig::with_controller();
+    let entries = spec(&["protocol: TCP, port: 1"]);
+    rig.serve("lb", &entries);
+    rig.kubectl("create service clusterip lb-evenkeel --tcp 80");
+    rig.apply(&resource("lb", &format!("service: {{}}, {entries}")));
+    assert!(rig.await_reason("lb", "Ready", "NameTaken").starts_with("the Service lb-evenkeel"));
+    assert!(rig.exists("service/lb-1-nginx-service"));
+
+    rig.kubectl("delete service/lb-evenkeel");
+    rig.ready("lb");
+    assert_eq!(rig.kubectl("get services -o name"), "service/lb-evenkeel\n");
+}
+
+#[test]
+fn an_autoscaler_on_the_deployment_is_pointed_to_the_resource() {
+    let rig = Rig::with_controller();
+    rig.serve("lb", &spec(&["protocol: TCP, port: 1"]));
+    rig.kubectl("autoscale deployment lb --name wrong --max 3");
+    rig.await_event("AutoscalerOnDeployment");
+    let events = rig.kubectl("get events --field-selector reason=AutoscalerOnDeployment");
+    assert!(events.contains("wrong") && events.contains("kind: NginxLB, name: lb"), "{events}");
+    assert!(rig.exists("horizontalpodautoscaler/wrong"));
 }

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::kit::*;
 
@@ -58,9 +58,14 @@ impl Rig {
 
     /// Returns the manifests of `config/default`, for this namespace and the image under test.
     pub fn kustomized(&self) -> String {
+        self.kustomized_from(ROOT, &setting("EVENKEEL_IMAGE"))
+    }
+
+    /// Like [`Self::kustomized`], for the source in `root` and for `image`.
+    pub fn kustomized_from(&self, root: &str, image: &str) -> String {
         let overlay = tempfile::tempdir().unwrap();
-        let (base, (name, tag)) =
-            (format!("{}{ROOT}/config/default", "/..".repeat(16).trim_start_matches('/')), image());
+        let base = format!("{}{root}/config/default", "/..".repeat(16).trim_start_matches('/'));
+        let (name, tag) = image.rsplit_once(':').unwrap();
         let text = format!(
             "namespace: {}\nresources: ['{base}']\nimages: [{{name: evenkeel, newName: '{name}', newTag: '{tag}'}}]",
             self.namespace
@@ -156,6 +161,25 @@ impl Rig {
         pods
     }
 
+    /// Waits until the pods with `label` are `count` in all, so that none is still terminating.
+    #[track_caller]
+    pub fn await_pod_count(&self, label: &str, count: usize) {
+        eventually("the old pods have ended", || {
+            self.get(&format!("pods -l {label}"))["items"].as_array().unwrap().len() == count
+        });
+    }
+
+    /// Gives a Service or an Ingress an address, as its load balancer would.
+    pub fn assign_address(&self, object: &str, ip: &str) {
+        let status = json!({ "status": { "loadBalancer": { "ingress": [{ "ip": ip }] } } });
+        self.kubectl(&format!("patch {object} --subresource status --type merge -p {status}"));
+    }
+
+    pub fn cluster_ip(&self, service: &str, port: u16) -> SocketAddr {
+        let ip = &self.get(&format!("service/{service}"))["spec"]["clusterIP"];
+        SocketAddr::new(ip.as_str().unwrap().parse().unwrap(), port)
+    }
+
     /// Waits until a condition has this reason, and returns its message.
     #[track_caller]
     pub fn await_reason(&self, name: &str, condition: &str, reason: &str) -> String {
@@ -185,13 +209,8 @@ impl Rig {
         let port = &self.get(&format!("service/{service}"))["spec"]["ports"][0];
         let address =
             SocketAddr::new(node_ip(), port["nodePort"].as_u64().unwrap().try_into().unwrap());
-        let probe = || {
-            let client = udp_client(address);
-            client.send(&dns::query(1, "probe", 1));
-            client.receive_within(Duration::from_millis(300)).is_some()
-        };
         eventually("the node port is open", || {
-            if port["protocol"] == "TCP" { is_open(address) } else { probe() }
+            if port["protocol"] == "TCP" { is_open(address) } else { answers_dns(address) }
         });
         address
     }
@@ -211,7 +230,7 @@ impl Drop for Rig {
                 println!("{}", attempt(arguments, ""));
             }
         }
-        attempt("delete deployments,pods,services --all --wait=false", "");
+        attempt("delete deployments,daemonsets,pods,services --all --wait=false", "");
         attempt(&format!("delete {CRD} --ignore-not-found"), "");
         for manifests in &self.installed {
             attempt("delete --ignore-not-found --wait=false -f -", manifests);
@@ -298,6 +317,12 @@ pub fn named_upstream(name: &'static str) -> HttpUpstream {
     HttpUpstream::scripted_at(outside(), move |_| response(200, name))
 }
 
+pub fn clock_upstream(name: &'static str) -> UdpUpstream {
+    UdpUpstream::scripted_at(outside(), move |request| {
+        request.reply(&ntp::Clock::good(name).reply(&request.payload))
+    })
+}
+
 pub fn udp_client(target: SocketAddr) -> UdpClient {
     UdpClient::between(node_ip(), target)
 }
@@ -308,6 +333,12 @@ pub fn pod_address(pod: &Value, port: u16) -> SocketAddr {
 
 pub fn is_open(address: SocketAddr) -> bool {
     std::net::TcpStream::connect_timeout(&address, Duration::from_secs(1)).is_ok()
+}
+
+pub fn answers_dns(address: SocketAddr) -> bool {
+    let client = udp_client(address);
+    client.send(&dns::query(1, "probe", 1));
+    client.receive_within(Duration::from_millis(300)).is_some()
 }
 
 /// Starts a load that opens a new connection each round, which the node may send to any pod that it

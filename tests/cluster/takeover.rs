@@ -106,20 +106,10 @@ fn two_resources_of_one_namespace_are_taken_over_in_place_and_no_request_is_lost
     rig.kubectl("create deployment stranger --image none");
     rig.kubectl(r#"patch deployment/stranger -p {"spec":{"template":{"spec":{"volumes":[{"name":"a","configMap":{"name":"nginx"}}]}}}}"#);
 
-    let cluster_ip = |service: &str, port| {
-        SocketAddr::new(
-            rig.get(&format!("service/{service}"))["spec"]["clusterIP"]
-                .as_str()
-                .unwrap()
-                .parse()
-                .unwrap(),
-            port,
-        )
-    };
     let (front, stream, datagrams) = (
-        cluster_ip("one-80-nginx-service", 80),
+        rig.cluster_ip("one-80-nginx-service", 80),
         rig.node_port("two-53-nginx-service"),
-        cluster_ip("two-123-nginx-service", 123),
+        rig.cluster_ip("two-123-nginx-service", 123),
     );
     eventually("every old pod serves", || {
         rig.pods("nginxlb").iter().all(|pod| is_open(pod_address(pod, 80))) && is_open(front)
@@ -148,9 +138,7 @@ fn two_resources_of_one_namespace_are_taken_over_in_place_and_no_request_is_lost
     }
     assert_eq!(identities(&rig), before);
     assert_eq!(rig.get("route/one-80-nginx-route")["spec"]["tls"]["termination"], "edge");
-    eventually("the old pods have ended", || {
-        rig.get("pods -l nginxlb")["items"].as_array().unwrap().len() == 4
-    });
+    rig.await_pod_count("nginxlb", 4);
     load.finish();
     assert_eq!(
         rig.get("service/one-80-nginx-service")["spec"]["selector"],

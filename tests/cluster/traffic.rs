@@ -15,9 +15,7 @@ fn every_protocol_passes_through_pods_and_node_ports_and_all_goes_with_the_resou
         dns::DnsUpstream::named_at(outside(), "dns"),
     );
     let udp = UdpUpstream::scripted_at(outside(), |request| request.reply(b"udp"));
-    let clock = UdpUpstream::scripted_at(outside(), |request| {
-        request.reply(&ntp::Clock::good("ntp").reply(&request.payload))
-    });
+    let clock = clock_upstream("ntp");
     let entries = [("HTTP", 80, web.address), ("TCP", 5432, tcp.address), ("UDP", 514, udp.address), ("DNS", 53, names.address), ("NTP", 123, clock.address)]
         .map(|(protocol, port, upstream)| format!("{{protocol: {protocol}, port: {port}, serviceType: NodePort, upstreams: ['{upstream}']}}"));
     rig.serve(
@@ -50,14 +48,14 @@ fn every_protocol_passes_through_pods_and_node_ports_and_all_goes_with_the_resou
 
     rig.kubectl("scale nginxlb/lb --replicas 1");
     rig.ready("lb");
-    let status = rig.get("nginxlb/lb")["status"].take();
-    assert_eq!(
-        (
-            rig.pods("nginxlb=lb").len(),
-            [&status["replicas"], &status["upstreams"], &status["healthyUpstreams"]]
-        ),
-        (1, [&1.into(), &5.into(), &5.into()])
-    );
+    assert_eq!(rig.pods("nginxlb=lb").len(), 1);
+    eventually("the upstreams of TCP and UDP, which have no check, are counted apart", || {
+        let status = rig.get("nginxlb/lb")["status"].take();
+        ["replicas", "upstreams", "healthyUpstreams", "uncheckedUpstreams"]
+            .map(|key| status[key].as_u64())
+            == [1, 5, 3, 2].map(Some)
+    });
+    assert!(rig.await_reason("lb", "UpstreamsHealthy", "Unchecked").contains("of tcp-5432"));
     eventually("the last pod may be evicted", || {
         rig.get("poddisruptionbudget/lb")["status"]["disruptionsAllowed"] == 1
     });
@@ -109,9 +107,7 @@ fn an_edit_restarts_no_pod_and_neither_it_nor_a_rolling_restart_loses_a_request(
     // Set an arbitrary UID, as OpenShift does. This also replaces every pod.
     rig.kubectl(r#"patch deployment/lb -p {"spec":{"template":{"spec":{"securityContext":{"runAsUser":1000680000}}}}}"#);
     rig.rolled_out("lb");
-    eventually("the old pods have ended", || {
-        rig.get("pods -l nginxlb=lb")["items"].as_array().unwrap().len() == 2
-    });
+    rig.await_pod_count("nginxlb=lb", 2);
     load.finish();
     assert!(
         rig.pods("nginxlb=lb")
@@ -127,6 +123,7 @@ fn a_missing_secret_is_named_and_tls_works_once_it_is_there() {
     rig.apply(&resource("lb", &format!("loadbalancers: [{{protocol: HTTP, port: 443, tls: {{secretName: shop.tls}}, upstreams: ['{}']}}]", upstream.address)));
     let message = rig.await_reason("lb", "Ready", "CrashLoopBackOff");
     assert!(message.contains("shop.tls/tls.crt"), "{message}");
+    rig.await_event("ForwardingHeadersUnset");
 
     let pair = authority.issue("shop.test");
     let secret = serde_json::json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "shop.tls" }, "stringData": { "tls.crt": pair.cert, "tls.key": pair.key } });

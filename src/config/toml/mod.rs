@@ -23,6 +23,8 @@ use super::{
 pub use env::Environment;
 pub use lines::lines_of;
 pub use print::print;
+#[cfg(feature = "controller")]
+pub use table::{decode_table, to_table};
 pub use table::{from_table, from_value};
 
 /// Parses and validates a config. `file` is only used in messages.

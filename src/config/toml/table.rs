@@ -26,6 +26,39 @@ pub fn from_table(name: &str, table: Table, used_by: UsedBy) -> Result<Config, R
     })
 }
 
+/// Like [`from_table`], but does not validate the config, and stops at the first problem.
+#[cfg(feature = "controller")]
+pub fn decode_table(table: Table) -> Result<Config, Problem> {
+    let root = DeValue::Table(Paths::default().table(table, &KeyPath::default()));
+    decode(&root, &|_| None).map_err(|error| match error.known_keys {
+        Some(known) => {
+            let path = error.problem.path;
+            let message = super::suggest::unknown_key(&root, &path.0, &known, &|_| None);
+            path.problem(message)
+        }
+        None => error.problem,
+    })
+}
+
+/// Returns the table that [`decode_table`] reads as `config`.
+#[cfg(feature = "controller")]
+pub fn to_table(config: &Config) -> Result<Table, toml::ser::Error> {
+    /// Moves the rules of each listener, site or route in `list` to the table that they belong to.
+    fn flatten_rules(list: Option<&mut Value>) {
+        let items = list.and_then(Value::as_array_mut).into_iter().flatten();
+        for table in items.filter_map(Value::as_table_mut) {
+            if let Some(Value::Table(rules)) = table.remove(crate::config::forms::FLATTENED_KEYS) {
+                table.extend(rules);
+            }
+            flatten_rules(table.get_mut("site"));
+            flatten_rules(table.get_mut("route"));
+        }
+    }
+    let mut table = Table::try_from(config)?;
+    flatten_rules(table.get_mut("listener"));
+    Ok(table)
+}
+
 /// Decodes one value. The path of a problem starts at that value.
 pub fn from_value<T: DeserializeOwned>(value: Value) -> Result<T, Problem> {
     let value = Paths::default().value(value, KeyPath::default());

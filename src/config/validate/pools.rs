@@ -80,7 +80,7 @@ impl<'a> Validator<'a> {
                 let message = format!("{address} is listed twice; give it a `weight` instead");
                 self.reject(path.index(index), message);
             }
-            if is_unix(address) && transports.contains(&Transport::Udp) {
+            if address.is_unix() && transports.contains(&Transport::Udp) {
                 self.reject(
                     path.index(index),
                     "a listener sends this pool datagrams, which cannot go to a Unix socket; \
@@ -100,6 +100,12 @@ impl<'a> Validator<'a> {
         }
         if !pool.upstreams.is_empty() {
             self.reject(path.key("address"), "a pool takes `upstreams` or `address`, not both");
+        }
+        if pool.upstreams_from.is_some() {
+            self.reject(
+                path.key("address"),
+                "a pool takes `upstreams_from` or `address`, not both",
+            );
         }
         if transports.contains(&Transport::Udp) {
             self.reject(
@@ -130,7 +136,8 @@ impl<'a> Validator<'a> {
 
     /// Checks a pool with `upstreams`.
     fn static_pool(&mut self, path: &KeyPath, pool: &Pool, transports: &[Transport]) {
-        if !(pool.may_be_empty && pool.upstreams.is_empty()) {
+        let may_be_empty = pool.may_be_empty || pool.upstreams_from.is_some();
+        if !(may_be_empty && pool.upstreams.is_empty()) {
             self.upstreams(&path.key("upstreams"), &pool.upstreams, transports);
         }
         if pool.allow.is_some() {
@@ -314,9 +321,5 @@ pub(super) fn has_http_only_keys(retry: &Retry) -> bool {
 }
 
 pub(super) fn has_unix_upstream(pool: &Pool) -> bool {
-    pool.upstreams.iter().any(|upstream| is_unix(&upstream.address))
-}
-
-fn is_unix(address: &UpstreamAddress) -> bool {
-    matches!(address, UpstreamAddress::Unix(_))
+    pool.upstreams.iter().any(|upstream| upstream.address.is_unix())
 }

@@ -27,7 +27,8 @@ pub fn adapt(desired: &mut DesiredState, children: &Children) {
     let ready_pods = children.values().filter(|child| {
         !child.is_terminating && matches!(&child.status, ObjectStatus::Pod(pod) if pod.is_ready)
     });
-    let are_all_ready = u32::try_from(ready_pods.count()).is_ok_and(|ready| ready >= desired.size);
+    let size = desired.size.unwrap_or(1);
+    let are_all_ready = u32::try_from(ready_pods.count()).is_ok_and(|ready| ready >= size);
     for object in &mut desired.objects {
         match object.kind {
             Kind::Deployment => {

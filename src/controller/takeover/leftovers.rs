@@ -31,11 +31,10 @@ pub async fn prune(owner: Owner<'_>, kind: Kind, desired: &DesiredState) -> kube
 /// Deletes the shared `ConfigMap` if this resource owns it and no pod mounts it. Returns `false`
 /// if a pod still mounts it, in which case the caller should try again later.
 pub async fn delete_shared_config(owner: Owner<'_>) -> kube::Result<bool> {
-    let config_maps = owner.api(Kind::ConfigMap);
-    let Some(shared) = cluster::with_timeout(config_maps.get_opt(SHARED_CONFIG_MAP)).await? else {
+    let Some(shared) = owner.get(Kind::ConfigMap, SHARED_CONFIG_MAP).await? else {
         return Ok(true);
     };
-    let shared = CachedObject::new(Kind::ConfigMap, &cluster::to_json(&shared));
+    let shared = CachedObject::new(Kind::ConfigMap, &shared);
     if shared.owner_uid != owner.uid {
         return Ok(true);
     }

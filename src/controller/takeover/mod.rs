@@ -17,7 +17,7 @@ mod leftovers;
 
 use std::collections::HashSet;
 
-use super::sync::ResourceSync;
+use super::sync::{Progress, ResourceSync};
 use crate::nginxlb::{Exposure, Kind, status::ConditionStatus};
 
 /// The progress of one resource's takeover.
@@ -30,9 +30,8 @@ pub struct Takeover {
 }
 
 impl Takeover {
-    /// Runs `sync` together with the takeover steps that have not finished. Returns the status of
-    /// the `Ready` condition.
-    pub async fn run(&mut self, mut sync: ResourceSync<'_>) -> kube::Result<ConditionStatus> {
+    /// Runs `sync` together with the takeover steps that have not finished.
+    pub async fn run(&mut self, mut sync: ResourceSync<'_>) -> kube::Result<Progress> {
         if self.is_finished(sync.exposure) {
             return sync.run().await;
         }
@@ -43,8 +42,7 @@ impl Takeover {
             self.is_shared_config_gone = leftovers::delete_shared_config(sync.owner).await?;
         }
         pruned?;
-        outcome.refresh_result?;
-        Ok(outcome.ready)
+        outcome.progress
     }
 
     fn is_finished(&self, exposure: Exposure) -> bool {
@@ -70,7 +68,7 @@ impl Takeover {
     /// Prunes our own children, and then the earlier operator's obsolete objects.
     async fn prune(&mut self, sync: &ResourceSync<'_>) -> kube::Result<()> {
         sync.prune().await?;
-        let Ok(desired) = &sync.desired else { return Ok(()) };
+        let Some(desired) = sync.desired_for_pruning() else { return Ok(()) };
         for &kind in kinds_to_prune(sync.exposure) {
             if !self.pruned_kinds.contains(&kind) {
                 leftovers::prune(sync.owner, kind, desired).await?;

@@ -56,7 +56,7 @@ impl<'a> QueryContext<'a> {
     /// Returns the pool that the current config has for `query`.
     pub fn pool_for(self, query: &[u8]) -> Option<&'a Arc<Pool>> {
         match &self.route(Message::parse(query)?).action {
-            DnsAction::Forward(pool) => Some(pool),
+            DnsAction::Forward(index) => Some(&self.listener.router.pools[*index]),
             DnsAction::Answer(_) | DnsAction::None => None,
         }
     }

@@ -62,7 +62,9 @@ impl<'a> QueryContext<'a> {
         }
         listener.counters.local().queries.add(1);
         match &self.route(query).action {
-            DnsAction::Forward(pool) => self.forward_or_find_in_cache(query, pool),
+            DnsAction::Forward(index) => {
+                self.forward_or_find_in_cache(query, &listener.router.pools[*index])
+            }
             DnsAction::Answer(answers) => self.answer(query, fixed_response(query, answers)),
             DnsAction::None => {
                 listener.count_drops(DropReason::NoRoute, 1);

@@ -81,6 +81,6 @@ impl<'a> PollContext<'a> {
         let Some(admission) = admission else {
             return Some(PollContext { pool: &self.listener.pool, ..self });
         };
-        Some(PollContext { pool: self.listener.router.pools.get(&admission.pool)?, ..self })
+        Some(PollContext { pool: self.listener.router.pools.named(&admission.pool)?, ..self })
     }
 }

@@ -80,7 +80,7 @@ pub fn apply_to(
         let unresolved = pool.selected_unresolved(&selector);
         let upstreams = pool
             .selected(&selector)
-            .map(UpstreamStatus::of)
+            .map(|member| UpstreamStatus::of(pool, member))
             .chain(unresolved.map(|(entry, reason)| UpstreamStatus::unresolved(entry, reason)));
         affected.extend(
             upstreams.map(|upstream| AffectedUpstream { pool: pool.name().to_string(), upstream }),

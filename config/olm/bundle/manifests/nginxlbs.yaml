@@ -21,6 +21,10 @@ spec:
       name: Reason
       priority: 0
       type: string
+    - jsonPath: .status.address
+      name: Address
+      priority: 0
+      type: string
     - jsonPath: .spec.size
       name: Size
       priority: 0
@@ -35,6 +39,10 @@ spec:
       type: integer
     - jsonPath: .status.healthyUpstreams
       name: Healthy
+      priority: 0
+      type: integer
+    - jsonPath: .status.uncheckedUpstreams
+      name: Unchecked
       priority: 0
       type: integer
     - jsonPath: .metadata.creationTimestamp
@@ -53,10 +61,49 @@ spec:
           spec:
             description: The ports to load-balance, and the settings of the pods that serve them.
             properties:
+              adminPort:
+                description: >-
+                  The port for the pods' probes, status and metrics. The default is 9900, or with
+                  hostNetwork a port from 20000 to 29999 that follows from the resource's name.
+                maximum: 65535
+                minimum: 1
+                type: integer
               affinity:
                 description: The pods' affinity, as in a pod's spec.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              commonLabels:
+                additionalProperties:
+                  type: string
+                description: Labels for every object of this resource, and for its pods.
+                type: object
+              daemonSet:
+                description: >-
+                  Whether one pod runs on each node that matches, regardless of size. The
+                  controller must run with --allow-daemon-set.
+                type: boolean
+              fastPath:
+                description: >-
+                  Forwards UDP, DNS and NTP in the kernel. This needs hostNetwork, and the
+                  controller must run with --allow-fast-path.
+                properties:
+                  interfaces:
+                    description: >-
+                      The node's network interfaces that face the clients and the upstreams, such as
+                      eth0.
+                    items:
+                      type: string
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                required:
+                - interfaces
+                type: object
+              hostNetwork:
+                description: >-
+                  Whether the pods listen on their nodes' own addresses. The controller must run
+                  with --allow-host-network.
+                type: boolean
               image:
                 description: >-
                   The evenkeel image to run instead of the controller's default. The controller
@@ -115,6 +162,10 @@ spec:
                       - least-latency
                       - client-ip
                       type: string
+                    config:
+                      description: "More settings, in evenkeel's TOML: a [listener] table, and any [pool.NAME], [limit.NAME], [variable.NAME] and [cache.NAME] tables. They cannot name files or environment variables."
+                      maxLength: 16384
+                      type: string
                     externalTrafficPolicy:
                       description: >-
                         The Service's external traffic policy. Local preserves the client's address,
@@ -122,6 +173,12 @@ spec:
                       enum:
                       - Cluster
                       - Local
+                      type: string
+                    forwardingHeaders:
+                      description: "For HTTP: set writes X-Forwarded-For and X-Forwarded-Proto, and removes a client's own forwarding headers. pass leaves those of every client as they are, and adds none. The default is set if there are trustedProxies, and pass otherwise."
+                      enum:
+                      - set
+                      - pass
                       type: string
                     healthCheck:
                       description: >-
@@ -187,6 +244,11 @@ spec:
                       description: "For HTTP: the host name under which to expose this entry, with a Route on OpenShift and with an Ingress elsewhere."
                       maxLength: 253
                       type: string
+                    ingressAnnotations:
+                      additionalProperties:
+                        type: string
+                      description: Annotations for the Ingress that is created for hostname.
+                      type: object
                     nodeport:
                       description: The node port that exposes this entry on every node.
                       maximum: 65535
@@ -225,6 +287,161 @@ spec:
                           - v2
                           type: string
                       type: object
+                    routeAnnotations:
+                      additionalProperties:
+                        type: string
+                      description: Annotations for the OpenShift Route that is created for hostname.
+                      type: object
+                    routes:
+                      description: "For HTTP, TCP and DNS: other backends, chosen by host, path or zone. The most specific route wins, and the entry's own upstreams get the rest."
+                      items:
+                        description: A part of an entry's traffic, and the upstream servers behind it.
+                        properties:
+                          balance:
+                            description: The load-balancing method. The default is round-robin.
+                            enum:
+                            - round-robin
+                            - least-conn
+                            - random-two
+                            - least-latency
+                            - client-ip
+                            type: string
+                          healthCheck:
+                            description: >-
+                              Active health checks of the route's upstreams, with the same defaults as for an
+                              entry.
+                            properties:
+                              expect:
+                                description: Text that the reply must contain.
+                                type: string
+                              fall:
+                                description: >-
+                                  The number of consecutive failed checks that mark an upstream as down. The
+                                  default is 2.
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              host:
+                                description: "For http checks: the Host header to send."
+                                type: string
+                              interval:
+                                description: The time between checks. The default is 2s, or 16s for NTP.
+                                pattern: ^([0-9]+(ms|s|m|h|d) ?)+$
+                                type: string
+                              path:
+                                description: "For http checks: the path to request."
+                                type: string
+                              port:
+                                description: The port to check, if it is not the upstream's own.
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              queryName:
+                                description: "For dns checks: the name to query."
+                                type: string
+                              rise:
+                                description: >-
+                                  The number of consecutive successful checks that mark an upstream as up again.
+                                  The default is 2.
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              send:
+                                description: "For tcp and udp checks: the text to send."
+                                type: string
+                              timeout:
+                                description: The time after which a check fails. The default is 1s.
+                                pattern: ^([0-9]+(ms|s|m|h|d) ?)+$
+                                type: string
+                              type:
+                                description: >-
+                                  The type of check. The default is http if path is set, and otherwise depends on
+                                  the entry's protocol.
+                                enum:
+                                - none
+                                - tcp
+                                - http
+                                - udp
+                                - dns
+                                - ntp
+                                type: string
+                            type: object
+                          host:
+                            description: "For HTTP: the host to match. For TCP: the TLS server name (SNI) to match. It may be a wildcard, such as *.example.com."
+                            type: string
+                          name:
+                            description: >-
+                              The route's name, which follows the entry's in the name of its pool, as in
+                              http-80-api. The default is route-N, where N is its index.
+                            type: string
+                          path:
+                            description: "For HTTP: the path prefix to match, by whole segments. The path is passed on unchanged."
+                            type: string
+                          upstreamHost:
+                            description: "For HTTP: the Host header to send to the route's upstreams instead of the client's."
+                            type: string
+                          upstreamService:
+                            description: A Service in this namespace whose ready pods are the route's upstreams.
+                            properties:
+                              name:
+                                description: The name of a Service in this namespace.
+                                type: string
+                              port:
+                                description: The number or the name of one of the Service's ports.
+                                x-kubernetes-int-or-string: true
+                            required:
+                            - name
+                            - port
+                            type: object
+                          upstreamTls:
+                            description: Uses TLS to the route's upstreams.
+                            properties:
+                              ca:
+                                description: >-
+                                  The certificate authorities that the upstreams are verified against. The
+                                  default is the public ones.
+                                properties:
+                                  configMapName:
+                                    description: >-
+                                      The name of a ConfigMap in this namespace that has the certificates. Use it
+                                      instead of secretName.
+                                    type: string
+                                  key:
+                                    description: The key that has the certificates, in PEM. The default is ca.crt.
+                                    type: string
+                                  secretName:
+                                    description: The name of a Secret in this namespace that has the certificates.
+                                    type: string
+                                type: object
+                              clientSecretName:
+                                description: >-
+                                  The name of a Secret in this namespace with the tls.crt and tls.key to present
+                                  to the upstreams.
+                                type: string
+                              insecureSkipVerify:
+                                description: Whether any certificate is accepted.
+                                type: boolean
+                              serverName:
+                                description: >-
+                                  The name that is sent as SNI, and that the upstreams' certificates must match.
+                                  The default is NAME.NAMESPACE.svc with upstreamService, and otherwise each
+                                  upstream's host.
+                                type: string
+                            type: object
+                          upstreams:
+                            description: The route's backend servers, written like those of an entry.
+                            items:
+                              maxLength: 300
+                              type: string
+                            maxItems: 256
+                            minItems: 1
+                            type: array
+                          zone:
+                            description: "For DNS: the zone to match, which includes all names below it."
+                            type: string
+                        type: object
+                      maxItems: 128
+                      type: array
                     serviceAnnotations:
                       additionalProperties:
                         type: string
@@ -260,6 +477,29 @@ spec:
                     tls:
                       description: Terminates TLS for HTTP, TCP or DNS. With TLS, DNS listens only on TCP.
                       properties:
+                        additionalSecretNames:
+                          description: >-
+                            More such Secrets, for other host names. Each client gets the certificate that
+                            matches the name it asks for.
+                          items:
+                            type: string
+                          maxItems: 64
+                          type: array
+                        clientCa:
+                          description: "Turns on mutual TLS: each client needs a certificate from one of these certificate authorities."
+                          properties:
+                            configMapName:
+                              description: >-
+                                The name of a ConfigMap in this namespace that has the certificates. Use it
+                                instead of secretName.
+                              type: string
+                            key:
+                              description: The key that has the certificates, in PEM. The default is ca.crt.
+                              type: string
+                            secretName:
+                              description: The name of a Secret in this namespace that has the certificates.
+                              type: string
+                          type: object
                         secretName:
                           description: >-
                             The name of a Secret in this namespace with tls.crt and tls.key. A renewed
@@ -270,20 +510,76 @@ spec:
                       required:
                       - secretName
                       type: object
+                    trustedProxies:
+                      description: "For HTTP: the addresses and CIDR networks of proxies, such as the ingress controller, whose forwarding headers are kept and extended."
+                      items:
+                        type: string
+                      maxItems: 1024
+                      minItems: 1
+                      type: array
                     upstreamHost:
                       description: "For HTTP: the Host header to send to upstreams instead of the client's."
                       maxLength: 300
                       pattern: ^[A-Za-z0-9._-]+(:[0-9]+)?$
                       type: string
+                    upstreamService:
+                      description: >-
+                        A Service in this namespace whose ready pods are the upstreams, together with
+                        any that are listed. Pods that are terminating are drained.
+                      properties:
+                        name:
+                          description: The name of a Service in this namespace.
+                          type: string
+                        port:
+                          description: The number or the name of one of the Service's ports.
+                          x-kubernetes-int-or-string: true
+                      required:
+                      - name
+                      - port
+                      type: object
+                    upstreamTls:
+                      description: "For HTTP, TCP and DNS: uses TLS to the upstreams. An empty object verifies them against the public certificate authorities."
+                      properties:
+                        ca:
+                          description: >-
+                            The certificate authorities that the upstreams are verified against. The
+                            default is the public ones.
+                          properties:
+                            configMapName:
+                              description: >-
+                                The name of a ConfigMap in this namespace that has the certificates. Use it
+                                instead of secretName.
+                              type: string
+                            key:
+                              description: The key that has the certificates, in PEM. The default is ca.crt.
+                              type: string
+                            secretName:
+                              description: The name of a Secret in this namespace that has the certificates.
+                              type: string
+                          type: object
+                        clientSecretName:
+                          description: >-
+                            The name of a Secret in this namespace with the tls.crt and tls.key to present
+                            to the upstreams.
+                          type: string
+                        insecureSkipVerify:
+                          description: Whether any certificate is accepted.
+                          type: boolean
+                        serverName:
+                          description: >-
+                            The name that is sent as SNI, and that the upstreams' certificates must match.
+                            The default is NAME.NAMESPACE.svc with upstreamService, and otherwise each
+                            upstream's host.
+                          type: string
+                      type: object
                     upstreams:
                       description: >-
                         The backend servers. Each is host:port, optionally followed by weight=N,
                         backup, down, max_conns=N, max_fails=N and fail_timeout=TIME. For HTTP, DNS and NTP,
-                        the port defaults to 80, 53 and 123.
+                        the port defaults to 80, 53 and 123. With upstreamTls, it defaults to 443 for HTTP
+                        and 853 for DNS.
                       items:
                         maxLength: 300
-                        pattern: >-
-                          ^\s*(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(\s+(backup|down|resolve|(weight|max_conns|max_fails)=[0-9]+|fail_timeout=[0-9a-z]+))*\s*$
                         type: string
                       maxItems: 256
                       minItems: 1
@@ -291,17 +587,40 @@ spec:
                   required:
                   - protocol
                   - port
-                  - upstreams
                   type: object
                   x-kubernetes-validations:
+                  - message: an entry needs upstreams, upstreamService, routes or config
+                    rule: >-
+                      has(self.upstreams) || has(self.upstreamService) || has(self.routes) ||
+                      has(self.config)
                   - message: a TCP or UDP upstream needs a port
-                    rule: "!(self.protocol in ['TCP', 'UDP']) || self.upstreams.all(upstream, upstream.contains(':'))"
+                    rule: "!has(self.upstreams) || !(self.protocol in ['TCP', 'UDP']) || self.upstreams.all(upstream, upstream.contains(':'))"
                   - message: tls needs protocol HTTP, TCP or DNS
                     rule: "!has(self.tls) || !(self.protocol in ['UDP', 'NTP'])"
                   - message: upstreamHost needs protocol HTTP
                     rule: "!has(self.upstreamHost) || self.protocol == 'HTTP'"
                   - message: nodeport needs serviceType NodePort or LoadBalancer
                     rule: "!has(self.nodeport) || !has(self.serviceType) || self.serviceType != 'ClusterIP'"
+                  - message: >-
+                      an upstream must be host:port, such as 192.0.2.1:8080, with no scheme and a
+                      port from 1 to 65535; only weight=N, backup, down, max_conns=N, max_fails=N and
+                      fail_timeout=TIME may follow it
+                    rule: "!has(self.upstreams) || [0, 1, 2, 3, 4, 5, 6, 7].all(i, i >= size(self.upstreams) || self.upstreams[i].matches(r'^\\s*(\\[[0-9A-Fa-f:.]+\\]|[A-Za-z0-9._-]+)(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(\\s+(backup|down|resolve|(weight|max_conns|max_fails)=[0-9]+|fail_timeout=[0-9a-z]+))*\\s*$'))"
+                  - message: >-
+                      an upstream must be host:port, such as 192.0.2.1:8080, with no scheme and a
+                      port from 1 to 65535; only weight=N, backup, down, max_conns=N, max_fails=N and
+                      fail_timeout=TIME may follow it
+                    rule: "!has(self.upstreams) || [8, 9, 10, 11, 12, 13, 14, 15].all(i, i >= size(self.upstreams) || self.upstreams[i].matches(r'^\\s*(\\[[0-9A-Fa-f:.]+\\]|[A-Za-z0-9._-]+)(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(\\s+(backup|down|resolve|(weight|max_conns|max_fails)=[0-9]+|fail_timeout=[0-9a-z]+))*\\s*$'))"
+                  - message: >-
+                      an upstream must be host:port, such as 192.0.2.1:8080, with no scheme and a
+                      port from 1 to 65535; only weight=N, backup, down, max_conns=N, max_fails=N and
+                      fail_timeout=TIME may follow it
+                    rule: "!has(self.upstreams) || [16, 17, 18, 19, 20, 21, 22, 23].all(i, i >= size(self.upstreams) || self.upstreams[i].matches(r'^\\s*(\\[[0-9A-Fa-f:.]+\\]|[A-Za-z0-9._-]+)(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(\\s+(backup|down|resolve|(weight|max_conns|max_fails)=[0-9]+|fail_timeout=[0-9a-z]+))*\\s*$'))"
+                  - message: >-
+                      an upstream must be host:port, such as 192.0.2.1:8080, with no scheme and a
+                      port from 1 to 65535; only weight=N, backup, down, max_conns=N, max_fails=N and
+                      fail_timeout=TIME may follow it
+                    rule: "!has(self.upstreams) || [24, 25, 26, 27, 28, 29, 30, 31].all(i, i >= size(self.upstreams) || self.upstreams[i].matches(r'^\\s*(\\[[0-9A-Fa-f:.]+\\]|[A-Za-z0-9._-]+)(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(\\s+(backup|down|resolve|(weight|max_conns|max_fails)=[0-9]+|fail_timeout=[0-9a-z]+))*\\s*$'))"
                 maxItems: 128
                 type: array
                 x-kubernetes-validations:
@@ -314,6 +633,34 @@ spec:
                   rule: >-
                     self.all(a, !has(a.nodeport) || self.all(b, !has(b.nodeport) || a.nodeport !=
                     b.nodeport || a.port == b.port))
+              log:
+                description: The settings of the pods' logs.
+                properties:
+                  access:
+                    description: >-
+                      The format of the access log of all entries. The default is combined for HTTP,
+                      and none otherwise.
+                    enum:
+                    - none
+                    - combined
+                    - json
+                    type: string
+                  format:
+                    description: The format of the error log. The default is text.
+                    enum:
+                    - text
+                    - json
+                    - nginx
+                    type: string
+                  level:
+                    description: The lowest severity that is written to the error log. The default is info.
+                    enum:
+                    - error
+                    - warn
+                    - info
+                    - debug
+                    type: string
+                type: object
               nginx_image:
                 description: >-
                   Ignored. It is accepted so that resources written for the nginx-based operator
@@ -323,6 +670,16 @@ spec:
                 additionalProperties:
                   type: string
                 description: Labels that a node must have to run the pods.
+                type: object
+              podAnnotations:
+                additionalProperties:
+                  type: string
+                description: Annotations for the pods.
+                type: object
+              podLabels:
+                additionalProperties:
+                  type: string
+                description: Labels for the pods.
                 type: object
               priorityClassName:
                 description: The pods' priority class.
@@ -343,9 +700,69 @@ spec:
                     description: "The resources to reserve, such as cpu: 100m and memory: 32Mi."
                     type: object
                 type: object
+              service:
+                description: >-
+                  Creates one Service for all ports, so that they share an address. Without it,
+                  each port has a Service of its own.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Annotations for the Service. They are added to the entries' serviceAnnotations.
+                    type: object
+                  clusterIP:
+                    description: A static cluster IP. It cannot be changed later.
+                    type: string
+                  externalIPs:
+                    description: More IP addresses for which the nodes accept the Service's traffic.
+                    items:
+                      type: string
+                    maxItems: 64
+                    type: array
+                  externalTrafficPolicy:
+                    description: The Service's external traffic policy. It overrides those of the entries.
+                    enum:
+                    - Cluster
+                    - Local
+                    type: string
+                  ipFamilies:
+                    description: The IP versions of the Service, with the primary one first.
+                    items:
+                      enum:
+                      - IPv4
+                      - IPv6
+                      type: string
+                    maxItems: 2
+                    type: array
+                  ipFamilyPolicy:
+                    description: Whether the Service has addresses of one IP version or of both.
+                    enum:
+                    - SingleStack
+                    - PreferDualStack
+                    - RequireDualStack
+                    type: string
+                  loadBalancerClass:
+                    description: The class of the load balancer. It cannot be changed later.
+                    type: string
+                  loadBalancerIP:
+                    description: The static IP address to ask the load balancer for.
+                    type: string
+                  type:
+                    description: >-
+                      The type of the Service. The default is LoadBalancer if loadBalancerIP or
+                      loadBalancerClass is set, and otherwise the most exposed type of the entries.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                type: object
+              serviceAccountName:
+                description: The pods' service account. Its token is never mounted.
+                type: string
               size:
                 default: 1
-                description: The number of balancer pods.
+                description: The number of balancer pods. It has no effect with daemonSet.
                 maximum: 10000
                 minimum: 0
                 type: integer
@@ -369,12 +786,25 @@ spec:
           status:
             description: The state of the load balancer, as the controller last observed it.
             properties:
+              address:
+                description: >-
+                  The first two addresses, separated by a comma. They are cluster IPs only if
+                  there are no others.
+                type: string
+              addresses:
+                description: >-
+                  The IP addresses and host names at which clients reach the load balancer. Those
+                  for clients outside the cluster come first.
+                items:
+                  type: string
+                type: array
               conditions:
                 description: >-
                   Ready is true if every pod serves the current config. UpstreamsHealthy is true
-                  if no upstream is down. Exposed is true if every hostname has its Route or
-                  Ingress. SourcesEnforced is true if allowedSources is checked against the real client's
-                  address.
+                  if every upstream is checked and none is down. Exposed is true if every Route is
+                  admitted, and every Ingress and LoadBalancer has an address. SourcesEnforced is
+                  true if allowedSources is checked against the real client's address.
+                  FastPathActive is true if every pod forwards its UDP, DNS and NTP in the kernel.
                 items:
                   properties:
                     lastTransitionTime:
@@ -402,7 +832,9 @@ spec:
                   type: object
                 type: array
               healthyUpstreams:
-                description: The number of upstreams that no pod reports as down.
+                description: >-
+                  The number of upstreams that have passed a health check, and that no pod
+                  reports as down or draining.
                 minimum: 0
                 type: integer
               observedGeneration:
@@ -417,6 +849,10 @@ spec:
               selector:
                 description: The label selector of the pods, for use by an autoscaler.
                 type: string
+              uncheckedUpstreams:
+                description: The number of upstreams that get traffic without having passed a health check.
+                minimum: 0
+                type: integer
               upstreams:
                 description: >-
                   The number of upstreams in all entries. A host name counts once for each of its

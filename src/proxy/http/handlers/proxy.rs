@@ -31,7 +31,8 @@ pub async fn run(
     settings: &Arc<Proxy>,
     changes: Option<&Changes>,
 ) -> Outcome {
-    let Some(pool) = settings.pool_selector.pick(context.session()) else {
+    let pools = &context.listener.router.pools;
+    let Some(pool) = settings.pool_selector.pick(pools, context.session()) else {
         let message = "answered 404: no route with a pool or another action matches the request";
         context.log_error(ErrorEntry::new(ErrorKind::NoRoute, &message));
         return Err(StatusCode::NOT_FOUND.into());

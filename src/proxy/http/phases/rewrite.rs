@@ -33,7 +33,7 @@ pub async fn find_route(context: &mut RequestContext<'_>, start: Start) -> Resul
         let found = server.named.get(&name).or(router.root.named.get(&name));
         named = Some(found.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?);
     } else {
-        for outer in [Some(&router.root), site] {
+        for outer in [Some(&*router.root), site] {
             if let Some(outer) = outer.filter(|outer| !outer.steps.is_empty()) {
                 context.set_route(server);
                 let method = &context.request().method;

@@ -59,8 +59,8 @@ pub enum Update {
 
 /// The files and the digest of a config that has lists of upstreams.
 ///
-/// The kubelet replaces all the files of a `ConfigMap` whenever one of them changes. These tell
-/// without parsing that only a list has changed.
+/// The kubelet replaces all the files of a `ConfigMap` whenever one of them changes. Comparing the
+/// digest shows, without parsing, that only a list has changed.
 #[derive(Clone)]
 struct LastLoad {
     files: Vec<PathBuf>,
@@ -187,7 +187,8 @@ impl Reloader {
 
 impl LastLoad {
     fn of(loaded: &LoadResult) -> Option<Self> {
-        let has_lists = loaded.outcome.as_ref().is_ok_and(|own| !own.upstream_lists.is_empty());
+        let has_lists =
+            loaded.outcome.as_ref().is_ok_and(|config| !config.upstream_lists.is_empty());
         has_lists.then(|| Self { files: loaded.files.clone(), digest: loaded.digest })
     }
 }

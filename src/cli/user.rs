@@ -69,19 +69,28 @@ fn look_up(setting: &str) -> io::Result<(CString, Uid, Gid)> {
             "there is no such {what} on this host; give a numeric id, or remove the setting"
         ))
     };
-    let user = User::from_name(name)?;
+    let user = unless_missing(User::from_name(name))?;
     let uid = match &user {
         Some(user) => user.uid,
         None => Uid::from_raw(name.parse().map_err(|_| missing("user"))?),
     };
     let gid = match group {
-        Some(group) => match Group::from_name(group)? {
+        Some(group) => match unless_missing(Group::from_name(group))? {
             Some(group) => group.gid,
             None => Gid::from_raw(group.parse().map_err(|_| missing("group"))?),
         },
         None => user.as_ref().map_or(Gid::from_raw(uid.as_raw()), |user| user.gid),
     };
     Ok((CString::new(name)?, uid, gid))
+}
+
+/// A lookup fails with `ENOENT` in an image that has no /etc/passwd or /etc/group, where numeric ids
+/// still work.
+fn unless_missing<T>(lookup: nix::Result<Option<T>>) -> nix::Result<Option<T>> {
+    match lookup {
+        Err(nix::Error::ENOENT) => Ok(None),
+        other => other,
+    }
 }
 
 /// Becomes the user `name`, and keeps those of the `wanted` capabilities that the process has.

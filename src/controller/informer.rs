@@ -174,8 +174,20 @@ impl Informer {
     }
 }
 
-fn is_forbidden(error: &watcher::Error) -> bool {
-    matches!(error, watcher::Error::InitialListFailed(error) if cluster::status_code(error) == Some(403))
+/// Returns the error of the request that was to start a list or a watch.
+pub fn request_error(error: &watcher::Error) -> Option<&kube::Error> {
+    match error {
+        watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => {
+            Some(error)
+        }
+        _ => None,
+    }
+}
+
+pub fn is_forbidden(error: &watcher::Error) -> bool {
+    // kube passes the refusal of a watch on as that watch's only event.
+    matches!(error, watcher::Error::WatchError(status) if status.code == 403)
+        || request_error(error).and_then(cluster::status_code) == Some(403)
 }
 
 /// Returns whether the cluster has the Route API, or `None` if discovery fails. This reads the list

@@ -7,10 +7,9 @@ use std::{
 };
 
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::nginxlb::{Kind, crd, names};
+use crate::nginxlb::{Kind, crd, file_hash, names};
 
 /// The pod annotation that the controller changes to make the kubelet refresh the pod's config. It
 /// records which config was asked for, and how many times.
@@ -56,8 +55,9 @@ pub struct ConfigFiles {
 #[derive(Clone, PartialEq)]
 pub struct ObjectAddresses {
     pub external: Vec<String>,
-    /// This is empty for a `LoadBalancer`, whose cluster IP is not what its clients need.
     pub cluster_ips: Vec<String>,
+    pub node_ports: Vec<u64>,
+    pub is_load_balancer: bool,
 }
 
 /// What the routers have said of a Route's current host.
@@ -90,6 +90,7 @@ pub struct PodStatus {
     /// The address of the pod's admin listener, or `None` if its container is not running.
     pub admin: Option<SocketAddr>,
     pub is_ready: bool,
+    pub uses_host_network: bool,
     pub failure: Option<PodFailure>,
     /// The value of [`REFRESH_ANNOTATION`], or empty if the pod does not have it.
     pub last_refresh: String,
@@ -148,7 +149,7 @@ impl ConfigFiles {
     fn new(config_map: &Value) -> Self {
         let mut files = Self::default();
         for (key, content) in config_map["data"].as_object().into_iter().flatten() {
-            let hash = sha256(content.as_str().unwrap_or_default());
+            let hash = file_hash(content.as_str().unwrap_or_default());
             if key == names::CONFIG_KEY {
                 files.config = hash;
             } else {
@@ -169,11 +170,11 @@ impl ObjectAddresses {
         let spec = &object["spec"];
         let assigned = items(&object["status"]["loadBalancer"]["ingress"])
             .filter_map(|ingress| ingress.get("ip").or(ingress.get("hostname")));
-        let cluster_ips =
-            if spec["type"] == "LoadBalancer" { &Value::Null } else { &spec["clusterIPs"] };
         Self {
             external: assigned.chain(items(&spec["externalIPs"])).map(text).collect(),
-            cluster_ips: items(cluster_ips).map(text).filter(|ip| ip != "None").collect(),
+            cluster_ips: items(&spec["clusterIPs"]).map(text).filter(|ip| ip != "None").collect(),
+            node_ports: node_ports(spec).collect(),
+            is_load_balancer: spec["type"] == "LoadBalancer",
         }
     }
 }
@@ -238,6 +239,7 @@ impl PodStatus {
         Self {
             admin: admin_address(pod),
             is_ready,
+            uses_host_network: pod["spec"]["hostNetwork"] == true,
             failure: if is_ready { None } else { PodFailure::find(pod) },
             last_refresh: text(&pod["metadata"]["annotations"][REFRESH_ANNOTATION]),
         }
@@ -304,8 +306,9 @@ fn scaled_deployment(autoscaler: &Value) -> &Value {
     if target["kind"] == "Deployment" { &target["name"] } else { &Value::Null }
 }
 
-pub fn sha256(content: &str) -> String {
-    hex::encode(Sha256::digest(content))
+/// Returns the node ports in the `spec` of a Service.
+pub fn node_ports(spec: &Value) -> impl Iterator<Item = u64> {
+    items(&spec["ports"]).filter_map(|port| port["nodePort"].as_u64())
 }
 
 /// Returns a hash of the JSON form of `value`.

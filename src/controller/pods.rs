@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, error::Error, net::SocketAddr, time::Duration};
 use futures_util::{StreamExt, stream};
 use http::{Request, StatusCode};
 use serde::Deserialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     cache::Children,
@@ -80,16 +81,18 @@ pub fn live_pods(children: &Children) -> impl Iterator<Item = (&String, &PodStat
 
 /// Queries every pod among `children` that is not terminating.
 pub async fn query_all(children: &Children) -> Vec<PodReport> {
+    let deadline = Instant::now() + ALL_QUERIES_TIMEOUT;
     let queries: Vec<_> =
-        live_pods(children).map(|(name, pod)| query(name.clone(), pod.clone())).collect();
+        live_pods(children).map(|(name, pod)| query(name.clone(), pod.clone(), deadline)).collect();
     stream::iter(queries).buffered(MAX_CONCURRENT_REQUESTS).collect().await
 }
 
-async fn query(name: String, pod: PodStatus) -> PodReport {
+async fn query(name: String, pod: PodStatus, deadline: Instant) -> PodReport {
     let Some(admin) = pod.admin else { return PodReport { name, pod, response: None } };
-    let response = match tokio::time::timeout(STATUS_TIMEOUT, get_status(admin)).await {
+    let deadline = deadline.min(Instant::now() + STATUS_TIMEOUT);
+    let response = match timeout_at(deadline, get_status(admin)).await {
         Ok(response) => response.map_err(|error| error.to_string()),
-        Err(_) => Err(format!("no response within {STATUS_TIMEOUT:?}")),
+        Err(_) => Err("no response in time".to_owned()),
     };
     PodReport { name, pod, response: Some(response) }
 }
@@ -115,7 +118,11 @@ impl PodReport {
 
     /// Returns whether the pod reports that it uses the config and the lists of `files`.
     pub fn has_loaded(&self, files: &ConfigFiles) -> bool {
-        let has_lists = |status: &AdminStatus| status.config.upstream_lists == files.upstream_lists;
+        // `files` may have more lists, which only pods with an older config use.
+        let has_lists = |status: &AdminStatus| {
+            let mut lists = status.config.upstream_lists.iter();
+            lists.all(|(key, hash)| files.upstream_lists.get(key) == Some(hash))
+        };
         self.serves(&files.config) && self.admin_status().is_some_and(has_lists)
     }
 }
@@ -125,6 +132,9 @@ pub const MAX_CONCURRENT_REQUESTS: usize = 16;
 
 /// Bounds how long an unresponsive pod delays a reconcile.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Bounds that delay for many such pods. A change to the resource's upstreams has to wait for it.
+const ALL_QUERIES_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Bounds the memory that one pod's response can take.
 const MAX_STATUS_BYTES: usize = 16 << 20;

@@ -69,11 +69,15 @@ impl Reconciler {
                 );
             }
         }
-        let delay = if matches!(outcome, Ok(Progress::Done)) {
-            state.not_ready = None;
-            RESYNC_PERIOD
-        } else {
-            state.backoff(object.metadata.generation.unwrap_or_default())
+        let delay = match outcome {
+            Ok(Progress::Done) => {
+                state.not_ready = None;
+                RESYNC_PERIOD
+            }
+            Ok(Progress::Refreshing) => MIN_REQUEUE_DELAY,
+            Ok(Progress::Pending) | Err(_) => {
+                state.backoff(object.metadata.generation.unwrap_or_default())
+            }
         };
         self.states().insert(uid, state);
         delay

@@ -70,6 +70,11 @@ impl Refresher {
         self.send(owner, requests).await
     }
 
+    /// Returns whether the last request is so recent that it may still have to be repeated.
+    pub fn is_in_progress(&self) -> bool {
+        self.last_round.is_some_and(|time| time.elapsed() < 2 * RETRY_INTERVAL)
+    }
+
     /// Sends all `requests`, and returns the first error.
     async fn send(&mut self, owner: Owner<'_>, requests: Vec<Request>) -> kube::Result<()> {
         if !requests.is_empty() {
@@ -85,7 +90,7 @@ impl Refresher {
 /// Returns how often `pod` has been asked for this version of the files.
 fn attempts(pod: &PodStatus, version: &str) -> u8 {
     match pod.last_refresh.split_once('.') {
-        Some((own, count)) if own == version => count.parse().unwrap_or(0),
+        Some((asked_version, count)) if asked_version == version => count.parse().unwrap_or(0),
         _ => 0,
     }
 }

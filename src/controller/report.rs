@@ -3,7 +3,7 @@
 use super::{
     cache::Children,
     conditions::{self, Addresses},
-    endpoints::UpstreamLists,
+    endpoints::ListFiles,
     object::{ObjectStatus, Rollout},
     owner::Owner,
     pods::PodReport,
@@ -23,7 +23,7 @@ pub struct Findings<'a> {
     /// The errors of the children that were not applied.
     pub errors: &'a [SyncError],
     pub pods: &'a [PodReport],
-    pub upstream_lists: &'a UpstreamLists,
+    pub upstream_lists: &'a ListFiles,
     pub source_checks: &'a [SourceCheck],
 }
 
@@ -99,7 +99,7 @@ impl Findings<'_> {
 }
 
 /// Returns the status of the Deployment or `DaemonSet` with this name, if it is among `children`.
-pub fn rollout<'a>(children: &'a Children, kind: Kind, name: &str) -> Option<&'a Rollout> {
+fn rollout<'a>(children: &'a Children, kind: Kind, name: &str) -> Option<&'a Rollout> {
     match &children.get(&(kind, name.to_owned()))?.status {
         ObjectStatus::Rollout(rollout) => Some(rollout),
         _ => None,

@@ -35,8 +35,9 @@ pub struct StatusWriter {
     /// One recorder for each message. A recorder treats all Events with the same reason as repeats
     /// of the first, and keeps only the first one's message.
     recorders: HashMap<String, Recorder>,
-    /// The warnings of the last call to [`Self::warn_once`].
+    /// The warnings of the last call to [`Self::warn_once`], and the generation that they were for.
     standing_warnings: Vec<Warning>,
+    warned_generation: Option<i64>,
 }
 
 /// An Event to record once the status has been written.
@@ -48,13 +49,11 @@ struct PendingEvent {
 
 impl StatusWriter {
     /// Writes `status` if it has changed, and records Events for the conditions that changed.
-    /// `warnings` become Events once for each generation of the spec.
     pub async fn publish(
         &mut self,
         cluster: &Cluster,
         object: &DynamicObject,
         mut status: Status,
-        warnings: &[Warning],
     ) -> kube::Result<()> {
         let version = object.resource_version().unwrap_or_default();
         let stored = Status::deserialize(&object.data["status"]).unwrap_or_default();
@@ -64,7 +63,7 @@ impl StatusWriter {
         if status == *previous {
             return Ok(());
         }
-        let events = events(&status, previous, warnings);
+        let events = events(&status, previous);
 
         // A merge patch replaces the whole list of conditions, which removes any that are not ours.
         let patch = Patch::Merge(json!({ "metadata": { "uid": object.uid() }, "status": status }));
@@ -86,14 +85,18 @@ impl StatusWriter {
         Ok(())
     }
 
-    /// Records an Event for each of `warnings` that the last call did not have. These are about
-    /// other objects, and so can appear without a change to the spec.
+    /// Records an Event for each of `warnings` that is new since the last call. All count as new
+    /// after a change to the spec, and after a start of the controller.
     pub async fn warn_once(
         &mut self,
         cluster: &Cluster,
         object: &DynamicObject,
         warnings: Vec<Warning>,
     ) {
+        if self.warned_generation != object.metadata.generation {
+            self.warned_generation = object.metadata.generation;
+            self.standing_warnings.clear();
+        }
         for warning in &warnings {
             if !self.standing_warnings.contains(warning) {
                 self.record(cluster, object, warning.into()).await;
@@ -156,11 +159,8 @@ fn stamp_conditions(status: &mut Status, previous: &Status) {
 }
 
 /// Returns the Events for a change from `previous` to `status`.
-fn events(status: &Status, previous: &Status, warnings: &[Warning]) -> Vec<PendingEvent> {
+fn events(status: &Status, previous: &Status) -> Vec<PendingEvent> {
     let mut events = Vec::new();
-    if status.observed_generation != previous.observed_generation {
-        events.extend(warnings.iter().map(PendingEvent::from));
-    }
     for condition in &status.conditions {
         let has_changed = find_condition(previous, &condition.r#type)
             .is_none_or(|old| old.reason != condition.reason || old.message != condition.message);

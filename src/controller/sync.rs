@@ -12,22 +12,21 @@ use super::{
     apply::ApplyHistory,
     cache::{Cache, Children},
     cluster::{self, Cluster},
-    endpoints::{EndpointWatches, Subscription, UpstreamLists},
+    endpoints::{EndpointWatches, ListFiles, Subscription},
     name_check::NameCheck,
-    object::{self, CachedObject, ConfigFiles, ObjectStatus},
+    object::{CachedObject, ConfigFiles, ObjectStatus},
     owner::Owner,
     pods,
     refresh::Refresher,
-    report::{self, Findings},
+    render::{Rendered, Renderer},
+    report::Findings,
     status::StatusWriter,
+    succession,
     sync_error::SyncError,
 };
-use crate::{
-    nginxlb::{
-        DesiredState, Exposure, InvalidSpec, Kind, RenderOptions, Resource, ServicePort,
-        SourceCheck, Warning, names, status::ConditionStatus,
-    },
-    runtime,
+use crate::nginxlb::{
+    DesiredState, Exposure, Kind, RenderOptions, ServicePort, SourceCheck, Warning, file_hash,
+    names, status::ConditionStatus,
 };
 
 /// What the reconciles of all resources share.
@@ -48,7 +47,7 @@ pub struct ResourceSync<'a> {
     pub exposure: Exposure,
     object: &'a DynamicObject,
     name_check: NameCheck,
-    upstream_lists: UpstreamLists,
+    upstream_lists: ListFiles,
     warnings: Vec<Warning>,
     source_checks: Vec<SourceCheck>,
     state: &'a mut SyncState,
@@ -57,9 +56,12 @@ pub struct ResourceSync<'a> {
 /// What these steps remember from one reconcile of a resource to the next.
 #[derive(Default)]
 pub struct SyncState {
+    renderer: Renderer,
     history: ApplyHistory,
     status_writer: StatusWriter,
     refresher: Refresher,
+    /// The SHA-256 of the desired config, if the last reconcile found no pod without it.
+    rolled_out_sha256: Option<String>,
     /// Present while the resource has a Service as an upstream.
     subscription: Option<Subscription>,
 }
@@ -77,6 +79,8 @@ pub struct SyncOutcome {
 pub enum Progress {
     /// The resource is ready, and its pods have all the current lists of upstreams.
     Done,
+    /// The kubelet has just been asked to refresh a pod.
+    Refreshing,
     Pending,
 }
 
@@ -89,28 +93,27 @@ impl<'a> ResourceSync<'a> {
     ) -> Self {
         let owner = Owner::new(&shared.cluster, object);
         let exposure = shared.cache.exposure();
-        let resource = Resource::new(&cluster::to_json(object));
-        let warnings = resource.as_ref().map(Resource::warnings).unwrap_or_default();
-        let source_checks = resource.as_ref().map(Resource::source_checks).unwrap_or_default();
-        let desired = match resource {
-            Ok(resource) => {
-                render(resource, RenderOptions { exposure, ..shared.options.clone() }).await
-            }
-            Err(invalid) => Err(invalid),
-        };
+        let options = RenderOptions { exposure, ..shared.options.clone() };
+        let Rendered { desired, warnings, source_checks } =
+            state.renderer.render(object, options).await;
         let mut sync = Self {
             owner,
-            desired: desired.map_err(SyncError::from),
+            desired,
             children: shared.cache.children(&(owner.namespace.to_owned(), owner.name.to_owned())),
             exposure,
             object,
             name_check: NameCheck::default(),
-            upstream_lists: UpstreamLists::new(),
+            upstream_lists: ListFiles::new(),
             warnings,
             source_checks,
             state,
         };
-        if let Ok(desired) = &sync.desired {
+        if let Ok(desired) = &mut sync.desired {
+            // A pod that is not on the host's network holds no port of its node. So it can serve
+            // until its replacement is ready, which Pod Security or a port in use may prevent.
+            if pods::live_pods(&sync.children).any(|(_, pod)| !pod.uses_host_network) {
+                desired.start_new_pods_first();
+            }
             sync.name_check = NameCheck::run(owner, desired, &sync.children).await;
         }
         sync.read_upstream_lists(&shared.endpoints).await;
@@ -127,54 +130,52 @@ impl<'a> ResourceSync<'a> {
         outcome.progress
     }
 
-    /// Returns the desired state, unless it cannot be reached. Nothing may be deleted then.
+    /// Returns the desired state, or `None` if the spec is invalid or a name is taken. Nothing may be
+    /// deleted then.
     pub fn desired_for_pruning(&self) -> Option<&DesiredState> {
         if self.name_check.clashes.is_empty() { self.desired.as_ref().ok() } else { None }
     }
 
-    /// Deletes the children that are not in the desired state.
-    pub async fn prune(&self) -> kube::Result<()> {
+    /// Deletes the children that are not in the desired state, unless they await a successor.
+    pub async fn prune(&mut self) -> kube::Result<()> {
         let Some(desired) = self.desired_for_pruning() else { return Ok(()) };
+        let mut obsolete = Vec::new();
         for ((kind, name), child) in &self.children {
-            let is_needed =
-                desired.contains(*kind, name) || self.awaits_successor(desired, *kind, child);
-            if child.owner_uid == self.owner.uid && !child.is_terminating && !is_needed {
-                self.owner.delete(*kind, name, &child.uid).await?;
+            // An autoscaler is the user's, even if the user has made the resource its owner.
+            if *kind != Kind::HorizontalPodAutoscaler
+                && child.owner_uid == self.owner.uid
+                && !child.is_terminating
+                && !desired.contains(*kind, name)
+                && !succession::awaits_successor(*kind, child, desired, &self.children)
+            {
+                obsolete.push((*kind, name.clone(), child.uid.clone()));
             }
         }
-        Ok(())
-    }
-
-    /// Returns whether `child` has to keep serving, because what replaces it is not there yet.
-    fn awaits_successor(&self, desired: &DesiredState, kind: Kind, child: &CachedObject) -> bool {
-        // When the Route API appears, the Ingresses stay until all the Routes exist.
-        if kind == Kind::Ingress {
-            let mut routes = desired.objects.iter().filter(|object| object.kind == Kind::Route);
-            return routes
-                .any(|route| !self.children.contains_key(&(Kind::Route, route.name.clone())));
+        for (kind, name, uid) in obsolete {
+            self.owner.delete(kind, &name, &uid).await?;
+            self.children.remove(&(kind, name));
         }
-        let ObjectStatus::Rollout(old) = &child.status else { return false };
-        let blocks_successor = old.uses_host_network && desired.uses_host_network;
-        let successor = report::rollout(&self.children, desired.workload_kind(), self.owner.name);
-        !blocks_successor && !successor.is_some_and(|own| own.is_complete(desired.size))
+        Ok(())
     }
 
     /// Runs the steps that follow pruning. Fails only if the status cannot be written.
     pub async fn apply_and_report(&mut self) -> kube::Result<SyncOutcome> {
         let old_files = self.config_files().cloned();
         let errors = self.apply().await;
-        let mut written = self.write_upstream_lists().await;
+        // The apply may have created the successors that some children were waiting for.
+        let mut result = self.prune().await;
+        result = result.and(self.write_upstream_lists().await);
         let files = self.config_files().cloned();
+        let refresher = &mut self.state.refresher;
         // The pods are told before they are queried, because a query can take seconds.
         if let Some(files) = &files
             && old_files.is_some_and(|old| old != *files)
         {
-            written =
-                written.and(self.state.refresher.announce(self.owner, &self.children, files).await);
+            result = result.and(refresher.announce(self.owner, &self.children, files).await);
         }
         let pods = pods::query_all(&self.children).await;
         if let Some(files) = &files {
-            written = written.and(self.state.refresher.retry(self.owner, &pods, files).await);
+            result = result.and(refresher.retry(self.owner, &pods, files).await);
         }
 
         let findings = Findings {
@@ -189,20 +190,35 @@ impl<'a> ResourceSync<'a> {
         };
         let (status, ready) = findings.status();
         let writer = &mut self.state.status_writer;
-        writer.publish(self.owner.cluster, self.object, status, &self.warnings).await?;
-        writer.warn_once(self.owner.cluster, self.object, findings.autoscaler_warnings()).await;
+        writer.publish(self.owner.cluster, self.object, status).await?;
+        let warnings = [self.warnings.clone(), findings.autoscaler_warnings()].concat();
+        writer.warn_once(self.owner.cluster, self.object, warnings).await;
 
+        if let Ok(desired) = &self.desired {
+            self.state.rolled_out_sha256 =
+                (ready != ConditionStatus::False).then(|| desired.sha256.clone());
+        }
         let are_pods_current =
             files.is_some_and(|files| pods.iter().all(|pod| pod.has_loaded(&files)));
-        let is_done = ready == ConditionStatus::True && are_pods_current;
-        let progress = if is_done { Progress::Done } else { Progress::Pending };
-        Ok(SyncOutcome { ready, progress: written.map(|()| progress) })
+        let progress = if ready == ConditionStatus::True && are_pods_current {
+            Progress::Done
+        } else if self.state.refresher.is_in_progress() {
+            Progress::Refreshing
+        } else {
+            Progress::Pending
+        };
+        Ok(SyncOutcome { ready, progress: result.map(|()| progress) })
     }
 
-    /// Gets the lists of upstreams for both the desired config and the one in the `ConfigMap`, and
-    /// puts them into the desired state.
+    /// Gets the lists of upstreams, and puts them into the desired state. The lists that are in the
+    /// `ConfigMap` stay until the desired config is rolled out, because a pod with an older config
+    /// still uses them.
     async fn read_upstream_lists(&mut self, endpoints: &EndpointWatches) {
-        let mut ports: BTreeSet<_> = self.stored_lists().map(|(port, _)| port).collect();
+        let rolled_out = self.state.rolled_out_sha256.as_ref();
+        let mut ports = BTreeSet::new();
+        if !self.desired.as_ref().is_ok_and(|desired| rolled_out == Some(&desired.sha256)) {
+            ports.extend(self.stored_lists().map(|(port, _)| port));
+        }
         ports.extend(self.desired.iter().flat_map(|desired| desired.service_ports.clone()));
         if ports.is_empty() {
             self.state.subscription = None;
@@ -267,7 +283,7 @@ impl<'a> ResourceSync<'a> {
         let mut data = Map::new();
         for (port, stored_hash) in self.stored_lists() {
             if let Some(list) = self.upstream_lists.get(&port)
-                && object::sha256(&list.text) != *stored_hash
+                && file_hash(&list.text) != *stored_hash
             {
                 data.insert(port.list_key(), list.text.as_str().into());
             }
@@ -305,16 +321,4 @@ impl<'a> ResourceSync<'a> {
     fn config_map_key(&self) -> (Kind, String) {
         (Kind::ConfigMap, names::config_map(self.owner.name))
     }
-}
-
-/// Renders `resource`. One with fragments is rendered on another thread, because their regexes
-/// could keep this one from renewing the Lease and from serving other resources.
-async fn render(resource: Resource, options: RenderOptions) -> Result<DesiredState, InvalidSpec> {
-    if !resource.has_fragments() {
-        return resource.desired_state(&options);
-    }
-    let rendered = runtime::run_blocking(move || resource.desired_state(&options)).await;
-    rendered.unwrap_or_else(|| {
-        Err(InvalidSpec(vec!["spec: rendering it panicked; this is a bug".to_owned()]))
-    })
 }

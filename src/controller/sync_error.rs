@@ -1,6 +1,6 @@
 //! The reasons for which a reconcile cannot bring a resource's children to the desired state.
 
-use super::{cluster, object::items};
+use super::{cluster, object::node_ports};
 use crate::nginxlb::{DesiredObject, InvalidSpec, Kind};
 
 /// Why a resource's children could not be brought to the desired state.
@@ -44,8 +44,7 @@ impl SyncError {
         error: &kube::Error,
     ) -> Self {
         let cause = cluster::error_message(error);
-        let taken_port = items(&manifest["spec"]["ports"])
-            .filter_map(|port| port["nodePort"].as_u64())
+        let taken_port = node_ports(&manifest["spec"])
             .find(|port| cause.contains(&format!("{port}: provided port is already allocated")));
         if let Some(port) = taken_port {
             let message = format!(

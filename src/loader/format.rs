@@ -25,6 +25,7 @@ impl Format {
         // Manifests are detected first, since a ConfigMap among them may hold a config of any
         // format.
         if (has_extension(&["yaml", "yml", "json"]) && !text.contains("[[listener"))
+            || text.trim_start_matches('\u{feff}').trim_start().starts_with('{')
             || text.lines().any(|line| line.starts_with("apiVersion:"))
         {
             return Self::Nginxlb;
@@ -61,6 +62,7 @@ mod tests {
             ("NGINX.CONF", "include a;", Format::Nginx),
             ("lb.YML", "broken", Format::Nginxlb),
             ("-", "apiVersion: v1\ndata:\n  a: |\n    http {", Format::Nginxlb),
+            ("lb.json", r#"{"config": "[[listener.route]]"}"#, Format::Nginxlb),
             ("lb", "server = { a = 1 }", Format::Toml),
         ] {
             assert_eq!(Format::guess(Path::new(name), text.as_bytes()), format, "{text}");

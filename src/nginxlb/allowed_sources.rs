@@ -1,11 +1,15 @@
 //! Works out whether the pods see their clients' addresses, which `allowedSources` depends on.
 
 use super::{
+    fragment::Fragment,
     resource::Resource,
     services::{self, ServiceGroup},
     spec::{LoadBalancerEntry, Protocol, ServiceType, TrafficPolicy},
     status::ConditionStatus,
 };
+
+/// The reason of a check whose result depends on a fragment's `real_ip`.
+pub const REAL_IP_REASON: &str = "RealIp";
 
 /// Whether an entry's allowed sources are checked against the real client's address, and why.
 pub struct SourceCheck {
@@ -67,6 +71,13 @@ fn check(entry: &LoadBalancerEntry, group: &ServiceGroup<'_>) -> SourceCheck {
             "SourceNat",
             "cannot be enforced: with `externalTrafficPolicy: Cluster` the pods see a node's address, and so admit \
              every outside client or none; set `Local` wherever this Service's policy is set",
+        )
+    } else if entry.config.as_ref().is_some_and(Fragment::uses_real_ip) {
+        found(
+            ConditionStatus::Unknown,
+            REAL_IP_REASON,
+            "is applied to the address that `real_ip` takes from a header, and so holds only if `real_ip.from` has \
+             nothing but your own proxies",
         )
     } else if is_load_balancer && !has_proxy_header {
         found(

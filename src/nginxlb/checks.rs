@@ -1,11 +1,13 @@
 //! Checks the fields that decide a resource's objects. Those that decide its config are checked as
 //! the config is rendered.
 
+use std::{collections::BTreeSet, net::IpAddr};
+
 use super::{
     hostname, names,
     options::{Permission, RenderOptions},
     resource::{InvalidSpec, Resource},
-    spec::{LoadBalancerEntry, ServiceType, SharedService, Spec},
+    spec::{LoadBalancerEntry, ServiceType, SharedService, Spec, TrafficPolicy},
 };
 
 pub fn check(resource: &Resource, options: &RenderOptions) -> Result<(), InvalidSpec> {
@@ -25,6 +27,13 @@ pub fn check(resource: &Resource, options: &RenderOptions) -> Result<(), Invalid
                 "spec.loadbalancers[{index}] ({entry}): the annotation {key} would conflict with allowedSources; remove one of them"
             ));
         }
+    }
+    let mut regexes = BTreeSet::new();
+    for fragment in spec.loadbalancers.iter().flat_map(|entry| &entry.config) {
+        fragment.collect_regexes(&mut regexes);
+    }
+    if regexes.len() > MAX_REGEXES {
+        errors.push(format!("spec.loadbalancers: the entries' `config` fields have more than {MAX_REGEXES} regexes in all"));
     }
     if errors.is_empty() { Ok(()) } else { Err(InvalidSpec(errors)) }
 }
@@ -62,7 +71,7 @@ fn check_pod_metadata(spec: &Spec, errors: &mut Vec<String>) {
         for (key, value) in labels.iter().filter(|(key, value)| !names::is_valid_label(key, value))
         {
             errors.push(format!(
-                "spec.{field}: {key:?}: {value:?} is no valid label; use up to 63 letters, digits, `-`, `_` and `.`"
+                "spec.{field}: {key:?}: {value:?} is not a valid label; use up to 63 letters, digits, `-`, `_` and `.`"
             ));
         }
     }
@@ -76,6 +85,25 @@ fn check_shared_service(
     entries: &[LoadBalancerEntry],
     errors: &mut Vec<String>,
 ) {
+    let cluster_ips =
+        service.cluster_ip.iter().filter(|ip| *ip != "None").map(|ip| ("clusterIP", ip));
+    let addresses = cluster_ips
+        .chain(service.load_balancer_ip.iter().map(|ip| ("loadBalancerIP", ip)))
+        .chain(service.external_ips.iter().map(|ip| ("externalIPs", ip)));
+    for (field, text) in addresses.filter(|(_, text)| text.parse::<IpAddr>().is_err()) {
+        errors.push(format!("spec.service.{field}: expected an IP address, but found {text:?}"));
+    }
+    let asks_for =
+        |policy| entries.iter().any(|entry| entry.external_traffic_policy == Some(policy));
+    if service.external_traffic_policy.is_none()
+        && asks_for(TrafficPolicy::Local)
+        && asks_for(TrafficPolicy::Cluster)
+    {
+        errors.push(
+            "spec.service: the entries differ in their externalTrafficPolicy; set it here instead"
+                .to_owned(),
+        );
+    }
     let Some(service_type) = service.requested_type() else { return };
     if service.needs_load_balancer() && service_type != ServiceType::LoadBalancer {
         errors.push(
@@ -85,8 +113,12 @@ fn check_shared_service(
     for (index, entry) in entries.iter().enumerate() {
         if entry.service_type() > service_type {
             errors.push(format!(
-                "spec.loadbalancers[{index}] ({entry}): its nodeport or serviceType needs a more exposed type than spec.service has; change one of them"
+                "spec.loadbalancers[{index}] ({entry}): this entry needs a Service of type {}, but spec.service.type is {service_type}; change one of them", entry.service_type()
             ));
         }
     }
 }
+
+/// A short regex can take tens of milliseconds to compile, and the controller does that for all its
+/// tenants. This bounds one resource to a few seconds.
+const MAX_REGEXES: usize = 100;

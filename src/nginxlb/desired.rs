@@ -18,12 +18,12 @@ use super::{
     service_port::ServicePort,
     services,
     spec::{Port, Transport},
-    workload,
+    workload::{self, UpdateOrder},
 };
 use crate::config::toml;
 
 /// What the cluster should contain for one resource.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DesiredState {
     /// The objects, in the order in which to apply them, which is the order of [`Kind`].
     pub objects: Vec<DesiredObject>,
@@ -47,15 +47,24 @@ impl DesiredState {
         if self.size.is_some() { Kind::Deployment } else { Kind::DaemonSet }
     }
 
-    /// Does nothing for a port that the config does not refer to.
-    pub fn set_upstream_list(&mut self, port: &ServicePort, list: &str) {
-        if !self.service_ports.contains(port) {
-            return;
+    /// Makes a rolling update start each new pod before it stops an old one.
+    pub fn start_new_pods_first(&mut self) {
+        let kind = self.workload_kind();
+        for object in self.objects.iter_mut().filter(|object| object.kind == kind) {
+            workload::set_update_order(kind, &mut object.manifest["spec"], UpdateOrder::StartFirst);
         }
+    }
+
+    pub fn set_upstream_list(&mut self, port: &ServicePort, list: &str) {
         for object in self.objects.iter_mut().filter(|object| object.kind == Kind::ConfigMap) {
             object.manifest["data"][port.list_key()] = list.into();
         }
     }
+}
+
+/// Returns the hash by which a pod identifies a file on `/status`.
+pub fn file_hash(content: &str) -> String {
+    hex::encode(Sha256::digest(content))
 }
 
 impl Resource {
@@ -83,7 +92,7 @@ impl Resource {
         }
         Ok(DesiredState {
             objects,
-            sha256: hex::encode(Sha256::digest(&text)),
+            sha256: file_hash(&text),
             size: if self.spec.daemon_set { None } else { Some(self.spec.size) },
             uses_host_network: self.spec.host_network,
             service_ports,

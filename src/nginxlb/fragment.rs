@@ -3,6 +3,8 @@
 //! Its author may be a tenant who cannot read the namespace's Secrets, which the pods mount. So a
 //! fragment may name no file and no environment variable.
 
+use std::{collections::BTreeSet, ops::Range};
+
 use serde::Deserialize;
 use toml::{Table, Value};
 
@@ -21,10 +23,16 @@ impl TryFrom<String> for Fragment {
         if text.chars().count() > MAX_FRAGMENT_LENGTH {
             return Err(format!("expected at most {MAX_FRAGMENT_LENGTH} characters"));
         }
-        let mut tables: Table = text.parse().map_err(|error: toml::de::Error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            format!("invalid TOML at line {}: {}", before.split('\n').count(), error.message())
-        })?;
+        let invalid = |span: Option<Range<usize>>, cause: &str| {
+            let before = span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("invalid TOML at line {}: {cause}", before.split('\n').count())
+        };
+        if let Some(span) = config::toml::find_too_deep(&text, MAX_DEPTH) {
+            return Err(invalid(Some(span), "keys and brackets are nested too deeply"));
+        }
+        let mut tables: Table = text
+            .parse()
+            .map_err(|error: toml::de::Error| invalid(error.span(), error.message()))?;
         if let Some(key) = tables.keys().find(|key| !TABLES.contains(&key.as_str())) {
             return Err(format!(
                 "expected only the tables `listener`, `pool`, `limit`, `variable` and `cache`, but found {key:?}; \
@@ -59,7 +67,7 @@ impl Fragment {
         let mut base = config::toml::to_table(generated).map_err(|error| error.to_string())?;
         let listener = base.get("listener").and_then(|list| list.get(0)).cloned();
         let listener = listener.unwrap_or_else(|| Table::new().into());
-        self.check_by_itself(&listener)?;
+        self.reject_forbidden_keys(&listener)?;
         base.insert("listener".to_owned(), listener);
 
         let mut merged = self.0.clone();
@@ -67,21 +75,35 @@ impl Fragment {
         decode(merged)
     }
 
-    /// Returns whether the listener has keys that depend on the client's address to guard access.
+    /// Returns whether the fragment has keys that depend on the client's address to guard access.
     pub fn limits_sources(&self) -> bool {
-        self.listener_has_any(&["allow", "deny", "allow_zone_operations", "client", "in"])
+        self.has_any("listener", &["allow", "deny", "allow_zone_operations", "client", "in"])
+            || self.has_any("variable", &["networks", "in"])
+    }
+
+    /// Returns whether a header may replace the client's address.
+    pub fn uses_real_ip(&self) -> bool {
+        self.has_any("listener", &["real_ip"])
+    }
+
+    /// Adds the text of each regex to `found`. It may add a few values that are not regexes.
+    pub fn collect_regexes<'a>(&'a self, found: &mut BTreeSet<&'a str>) {
+        for (key, value) in &self.0 {
+            collect_regexes(key, value, found);
+        }
     }
 
     pub fn uses_temporary_files(&self) -> bool {
-        self.listener_has_any(&["buffer_body", "buffer_response"])
+        self.has_any("listener", &["buffer_body", "buffer_response"])
     }
 
-    fn listener_has_any(&self, keys: &[&str]) -> bool {
-        self.0.get("listener").is_some_and(|listener| has_any_key(listener, keys))
+    /// Returns whether one of `keys` occurs at any depth in the top-level `table`.
+    fn has_any(&self, table: &str, keys: &[&str]) -> bool {
+        self.0.get(table).is_some_and(|table| has_any_key(table, keys))
     }
 
     /// Refuses what a tenant may not set. `listener` is the table that the entry's fields give.
-    fn check_by_itself(&self, listener: &Value) -> Result<(), String> {
+    fn reject_forbidden_keys(&self, listener: &Value) -> Result<(), String> {
         let mut tables = self.0.clone();
         if let Some(Value::Table(own)) = tables.get_mut("listener") {
             if own.contains_key("tls") && listener.get("tls").is_none() {
@@ -129,8 +151,7 @@ fn decode(mut tables: Table) -> Result<Config, String> {
     config::toml::decode_table(tables).map_err(|problem| describe(&problem))
 }
 
-/// Adds the `generated` keys to those of the `fragment`. No key may have a value in both, except
-/// that the generated routes follow the fragment's.
+/// Adds the `generated` keys to those of the `fragment`. No key may have a value in both.
 fn merge(fragment: &mut Table, generated: Table, path: &KeyPath) -> Result<(), Problem> {
     for (key, value) in generated {
         match (fragment.get_mut(&key), value) {
@@ -138,7 +159,9 @@ fn merge(fragment: &mut Table, generated: Table, path: &KeyPath) -> Result<(), P
                 fragment.insert(key, value);
             }
             (Some(Value::Table(own)), Value::Table(table)) => merge(own, table, &path.key(&key))?,
-            (Some(Value::Array(own)), Value::Array(routes)) if key == "route" => own.extend(routes),
+            (Some(Value::Array(own)), Value::Array(routes)) if key == "route" => {
+                merge_routes(own, routes, &path.key(&key))?
+            }
             _ => {
                 let message = "a field of the entry sets this key too; set it in one place";
                 return Err(path.key(&key).problem(message));
@@ -146,6 +169,52 @@ fn merge(fragment: &mut Table, generated: Table, path: &KeyPath) -> Result<(), P
         }
     }
     Ok(())
+}
+
+/// Puts the `generated` routes after the fragment's. A route of the fragment that matches the same
+/// traffic as a generated one is merged into that.
+fn merge_routes(
+    routes: &mut Vec<Value>,
+    generated: Vec<Value>,
+    path: &KeyPath,
+) -> Result<(), Problem> {
+    let mut merged = Vec::new();
+    for route in generated {
+        let twin = routes
+            .iter()
+            .position(|own| MATCH_KEYS.iter().all(|key| own.get(key) == route.get(key)));
+        match (twin.map(|index| routes.remove(index)), route) {
+            (Some(Value::Table(mut own)), Value::Table(route)) => {
+                own.retain(|key, _| !MATCH_KEYS.contains(&key));
+                merge(&mut own, route, path)?;
+                merged.push(own.into());
+            }
+            (_, route) => merged.push(route),
+        }
+    }
+    routes.extend(merged);
+    Ok(())
+}
+
+/// Adds the regexes in `value`, which belongs to `key`.
+fn collect_regexes<'a>(key: &str, value: &'a Value, found: &mut BTreeSet<&'a str>) {
+    // In a list of hosts or of referers, a `~` marks a regex.
+    let is_marked = |text: &str| text.contains('~');
+    match value {
+        Value::String(text) if ["regex", "matches"].contains(&key) || is_marked(text) => {
+            found.insert(text);
+        }
+        Value::Array(items) => items.iter().for_each(|item| collect_regexes(key, item, found)),
+        Value::Table(table) => {
+            for (inner_key, inner) in table {
+                if key == "patterns" || is_marked(inner_key) {
+                    found.insert(inner_key);
+                }
+                collect_regexes(inner_key, inner, found);
+            }
+        }
+        _ => {}
+    }
 }
 
 fn refers_to_environment(value: &Value) -> bool {
@@ -166,6 +235,27 @@ fn has_any_key(value: &Value, keys: &[&str]) -> bool {
         _ => false,
     }
 }
+
+/// This is deep enough for any condition that a person would write, and it keeps the recursion over
+/// a fragment far from the end of a thread's stack.
+const MAX_DEPTH: usize = 16;
+
+/// The keys that decide which traffic a route matches.
+const MATCH_KEYS: [&str; 13] = [
+    "host",
+    "path",
+    "zone",
+    "prefix",
+    "exact",
+    "regex",
+    "methods",
+    "headers",
+    "alpn",
+    "query_type",
+    "client",
+    "when",
+    "name",
+];
 
 /// The tables that a fragment may have.
 const TABLES: [&str; 5] = ["listener", "pool", "limit", "variable", "cache"];

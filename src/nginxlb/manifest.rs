@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{crd, kind::Kind, names, options::RenderOptions, resource::Resource, spec::StringMap};
 
 /// One child object, as it should be applied.
+#[derive(Clone)]
 pub struct DesiredObject {
     pub kind: Kind,
     pub name: String,

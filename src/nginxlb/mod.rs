@@ -30,7 +30,7 @@ mod workload;
 
 pub use self::{
     allowed_sources::SourceCheck,
-    desired::DesiredState,
+    desired::{DesiredState, file_hash},
     file::{ResourceFile, to_yaml},
     kind::Kind,
     manifest::DesiredObject,

@@ -8,8 +8,12 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{
-    fragment::Fragment, mounts::Mount, names, options::RenderOptions, resource::Resource,
-    spec::Resources,
+    fragment::Fragment,
+    mounts::Mount,
+    names,
+    options::RenderOptions,
+    resource::Resource,
+    spec::{Quantities, Resources},
 };
 
 pub struct PodTemplate<'a> {
@@ -113,7 +117,7 @@ impl PodTemplate<'_> {
     fn environment(&self) -> Vec<Value> {
         let log = &self.resource.spec.log;
         let variables = [
-            // This is no key of the config, because a pod of an older release would reject that.
+            // This is an environment variable, because an older pod would reject a new config key.
             ("EVENKEEL_KEEP_ALIVE_MAX_AGE", json!(KEEP_ALIVE_MAX_AGE)),
             ("EVENKEEL_LOG_LEVEL", json!(log.level)),
             ("EVENKEEL_LOG_FORMAT", json!(log.format)),
@@ -137,22 +141,21 @@ impl PodTemplate<'_> {
     /// Returns the resource's own requests and limits, with the controller's defaults for the names
     /// that it has neither for. A default beside one of its own could put a request above its limit.
     fn resources(&self) -> Option<Resources> {
-        let mut resources = self.resource.spec.resources.clone();
-        let own = resources.clone().unwrap_or_default();
+        let own = self.resource.spec.resources.clone().unwrap_or_default();
         let is_own = |name: &String| {
             own.requests.iter().chain(&own.limits).any(|set| set.contains_key(name))
         };
+        let with_defaults = |set: &Option<Quantities>, defaults: &Option<Quantities>| {
+            let mut set = set.clone();
+            for (name, quantity) in defaults.iter().flatten().filter(|(name, _)| !is_own(name)) {
+                set.get_or_insert_default().insert(name.clone(), quantity.clone());
+            }
+            set
+        };
         let defaults = &self.options.default_resources;
-        for (name, quantity) in defaults.requests.iter().flatten().filter(|(name, _)| !is_own(name))
-        {
-            let requests = resources.get_or_insert_default().requests.get_or_insert_default();
-            requests.insert(name.clone(), quantity.clone());
-        }
-        for (name, quantity) in defaults.limits.iter().flatten().filter(|(name, _)| !is_own(name)) {
-            let limits = resources.get_or_insert_default().limits.get_or_insert_default();
-            limits.insert(name.clone(), quantity.clone());
-        }
-        resources
+        let requests = with_defaults(&own.requests, &defaults.requests);
+        let limits = with_defaults(&own.limits, &defaults.limits);
+        (requests.is_some() || limits.is_some()).then_some(Resources { requests, limits })
     }
 
     fn volumes(&self) -> Vec<Volume> {

@@ -8,7 +8,7 @@ pub const HOST: &str = "^[A-Za-z0-9._-]+(:[0-9]+)?$";
 
 pub const OBJECT_NAME: &str = "^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$";
 
-/// The most characters in an entry's `config`. It bounds the controller's time for one entry.
+/// The most characters in an entry's `config`. Longer TOML belongs in a config of its own.
 pub const MAX_FRAGMENT_LENGTH: usize = 16 << 10;
 
 /// Matches a host, an optional port from 1 to 65535, and optional parameters.

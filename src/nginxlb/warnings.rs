@@ -1,6 +1,7 @@
 //! Finds settings that are valid, but probably do not do what their author expects.
 
 use super::{
+    allowed_sources::REAL_IP_REASON,
     resource::Resource,
     services::{self, ServiceGroup},
     spec::{LoadBalancerEntry, Protocol},
@@ -42,7 +43,7 @@ impl Resource {
             }
         }
         for check in self.source_checks() {
-            if check.enforced == ConditionStatus::False {
+            if check.enforced == ConditionStatus::False || check.reason == REAL_IP_REASON {
                 warn(check.reason, check.message);
             }
         }
@@ -80,9 +81,7 @@ fn entry_warnings(
              to keep it internal, give it a Service of its own, on another port or in another resource",
         ));
     }
-    let has_forwarding_fields =
-        entry.forwarding_headers.is_some() || entry.trusted_proxies.is_some();
-    if entry.protocol == Protocol::Http && entry.tls.is_some() && !has_forwarding_fields {
+    if entry.protocol == Protocol::Http && entry.tls.is_some() && !entry.has_forwarding_fields() {
         warnings.push((
             "ForwardingHeadersUnset",
             "this entry terminates TLS, but sets neither X-Forwarded-For nor X-Forwarded-Proto, and passes on those that \

@@ -5,6 +5,13 @@ use serde_json::{Value, json};
 
 use super::{kind::Kind, manifest::DesiredObject, pod::PodTemplate, resource::Resource};
 
+/// Whether a rolling update starts each new pod before it stops an old one.
+#[derive(Clone, Copy)]
+pub enum UpdateOrder {
+    StartFirst,
+    StopFirst,
+}
+
 pub fn objects(template: &PodTemplate<'_>) -> Vec<DesiredObject> {
     let resource = template.resource;
     let object =
@@ -13,28 +20,30 @@ pub fn objects(template: &PodTemplate<'_>) -> Vec<DesiredObject> {
         "selector": { "matchLabels": resource.selector() },
         "template": template.render(),
     });
-    if resource.spec.daemon_set {
-        spec["updateStrategy"] = rolling_update(resource);
+    let kind = if resource.spec.daemon_set { Kind::DaemonSet } else { Kind::Deployment };
+    // On the host's network, the old pod has to free the node's ports first.
+    let order =
+        if resource.spec.host_network { UpdateOrder::StopFirst } else { UpdateOrder::StartFirst };
+    set_update_order(kind, &mut spec, order);
+    if kind == Kind::DaemonSet {
         // A drain leaves the pods of a DaemonSet alone, so they need no budget.
-        return vec![object(Kind::DaemonSet, json!({ "spec": spec }))];
+        return vec![object(kind, json!({ "spec": spec }))];
     }
     spec["replicas"] = resource.spec.size.into();
-    spec["strategy"] = rolling_update(resource);
     vec![
-        object(Kind::Deployment, json!({ "spec": spec })),
+        object(kind, json!({ "spec": spec })),
         object(Kind::PodDisruptionBudget, disruption_budget(resource)),
     ]
 }
 
-/// Returns a strategy that starts each new pod before an old one stops. That is impossible on the
-/// host's network, where the old pod has to free the node's ports first.
-fn rolling_update(resource: &Resource) -> Value {
-    let limits = if resource.spec.host_network {
-        json!({ "maxUnavailable": 1, "maxSurge": 0 })
-    } else {
-        json!({ "maxUnavailable": 0, "maxSurge": "25%" })
+/// Sets the strategy in the `spec` of a Deployment or of a `DaemonSet`.
+pub fn set_update_order(kind: Kind, spec: &mut Value, order: UpdateOrder) {
+    let key = if kind == Kind::DaemonSet { "updateStrategy" } else { "strategy" };
+    let limits = match order {
+        UpdateOrder::StartFirst => json!({ "maxUnavailable": 0, "maxSurge": "25%" }),
+        UpdateOrder::StopFirst => json!({ "maxUnavailable": 1, "maxSurge": 0 }),
     };
-    json!({ "type": "RollingUpdate", "rollingUpdate": limits })
+    spec[key] = json!({ "type": "RollingUpdate", "rollingUpdate": limits });
 }
 
 /// Returns a budget that always lets one pod be evicted, so that a resource with a single pod does

@@ -1,4 +1,4 @@
-//! Changes the upstreams of the running pools. That is not a reload: the config is not compiled
+//! Changes the upstreams of the running pools. That does not count as a reload: the config is not compiled
 //! again, and its generation stays the same.
 
 use std::{

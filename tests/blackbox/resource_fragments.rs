@@ -12,6 +12,26 @@ fn with_fragment(fragment: &str) -> Value {
     resource("lb", &json!([entry]))
 }
 
+/// Returns TOML that stays within the parser's limits on keys and on brackets, and is 6,000 deep.
+fn deeply_nested() -> String {
+    let level = format!("{{{}=", ["a"; 78].join("."));
+    format!("[listener]\nx={}1{}", level.repeat(78), "}".repeat(78))
+}
+
+#[test]
+fn a_config_that_would_overflow_the_stack_is_refused_too() {
+    assert!(config_error(&deeply_nested()).contains("nested more than 100 deep"));
+}
+
+#[test]
+fn a_fragment_that_takes_the_clients_address_from_a_header_draws_a_warning_beside_allowed_sources()
+{
+    let mut lb = with_fragment("listener.real_ip.from = ['0.0.0.0/0']");
+    assert!(!render(&lb, &[]).stderr.contains("real_ip"));
+    lb["spec"]["loadbalancers"][0]["allowedSources"] = json!(["192.0.2.0/24"]);
+    assert!(render(&lb, &[]).stderr.contains("holds only if `real_ip.from`"));
+}
+
 #[test]
 fn a_fragment_adds_to_the_fields_and_replaces_the_defaults() {
     let ([upstream, api], other) =
@@ -21,7 +41,7 @@ fn a_fragment_adds_to_the_fields_and_replaces_the_defaults() {
         "[listener]
          request_headers.set.X-Zone = '$zone'
          access_log = 'json'
-         route = [{{ path = '/other', pool = 'other', limits = ['once'] }}]
+         route = [{{ path = '/other', pool = 'other', limits = ['once'] }}, {{ path = '/a' }}, {{ path = '/b', response_headers.set.X-B = '1' }}]
          [pool.other]
          upstreams = ['{}']
          [pool.http-{}]
@@ -34,14 +54,22 @@ fn a_fragment_adds_to_the_fields_and_replaces_the_defaults() {
         front.port()
     );
     let entry = json!({
-        "protocol": "HTTP", "port": front.port(), "upstreams": [upstream.address], "config": fragment,
-        "routes": [{ "path": "/api", "upstreams": [api.address], "upstreamHost": "api" }],
+        "protocol": "HTTP", "port": front.port(), "upstreams": [upstream.address], "config": fragment, "upstreamHost": "own",
+        "routes": [{ "path": "/api", "upstreams": [api.address], "upstreamHost": "api" }, { "path": "/b", "upstreams": [api.address] }],
     });
     let balancer = serve(Launch::new(), &resource("lb", &json!([entry])));
 
-    assert_eq!(get(front, "/").mirrored().header("x-zone"), Some("a"));
-    let seen = get(front, "/api").mirrored();
-    assert_eq!(["host", "x-zone"].map(|name| seen.header(name)), [Some("api"), Some("a")]);
+    for (path, host) in [("/", "own"), ("/a", "own"), ("/api", "api"), ("/b", "client")] {
+        let response = ask(front, &format!("GET {path}"), "Host: client\r\n");
+        let seen = response.mirrored();
+        assert_eq!(
+            ["host", "x-zone"].map(|name| seen.header(name)),
+            [Some(host), Some("a")],
+            "{path}"
+        );
+        assert_eq!(response.header("x-b").is_some(), path == "/b");
+    }
+    assert_eq!([&upstream, &api].map(HttpUpstream::requests), [2; 2]);
     assert_eq!([(); 2].map(|()| get(front, "/other").status()), [200, 429]);
     until("it is logged as JSON", || balancer.process.stdout().starts_with('{'));
     until("the route's upstream is checked", || {
@@ -138,6 +166,8 @@ fn no_key_of_a_fragment_reaches_a_file_or_a_unix_socket() {
 
 #[test]
 fn a_fragment_that_oversteps_or_is_mistyped_is_refused_with_the_cause() {
+    let regex = |index| format!("[[listener.route]]\nregex = 'a{index}'\nhost = '~b{index}'\n");
+    let many_regexes = (0..51).map(regex).collect::<Vec<_>>().concat();
     for (fragment, cause) in [
         ("[listener]\nrespond.body = '${HOME}'", "environment variables cannot be used"),
         ("[listener]\nrespond.body = \"\\u0024{HOME:-a}\"", "environment variables cannot be used"),
@@ -155,6 +185,8 @@ fn a_fragment_that_oversteps_or_is_mistyped_is_refused_with_the_cause() {
             "[[listener.route]]\npath = '/a'\npool = 'none'",
             "(HTTP 443): listener.route[0].pool: no pool is named `none`",
         ),
+        (&deeply_nested(), "nested too deeply"),
+        (&many_regexes, "more than 100 regexes"),
         (&"#".repeat(20_000), "at most 16384 characters"),
     ] {
         let error = refusal(&with_fragment(fragment));

@@ -73,6 +73,18 @@ fn a_shared_service_warns_of_what_it_exposes_and_of_addresses_that_it_hides() {
 }
 
 #[test]
+fn entries_that_share_a_service_cannot_ask_for_different_traffic_policies() {
+    let mut lb = with(
+        &json!({ "service": { "type": "NodePort" } }),
+        &json!({ "externalTrafficPolicy": "Local" }),
+    );
+    lb["spec"]["loadbalancers"][0]["externalTrafficPolicy"] = "Cluster".into();
+    assert!(refusal(&lb).contains("differ in their externalTrafficPolicy"));
+    lb["spec"]["service"]["externalTrafficPolicy"] = "Local".into();
+    assert_eq!(objects(&lb)[3]["spec"]["externalTrafficPolicy"], "Local");
+}
+
+#[test]
 fn labels_annotations_the_account_and_log_settings_reach_their_objects() {
     let fields = json!({
         "commonLabels": { "team": "net" }, "podLabels": { "tier": "edge" }, "podAnnotations": { "a": "1" },
@@ -143,7 +155,7 @@ fn fields_that_contradict_each_other_or_the_controller_are_refused() {
             &none,
             "spec.podLabels: the controller finds its objects by the label nginxlb",
         ),
-        (json!({ "commonLabels": { "team": "two words" } }), &none, "is no valid label"),
+        (json!({ "commonLabels": { "team": "two words" } }), &none, "is not a valid label"),
         (
             json!({ "podAnnotations": { "fcloudy.com/nginxlb": "other" } }),
             &none,
@@ -164,7 +176,12 @@ fn fields_that_contradict_each_other_or_the_controller_are_refused() {
         (
             json!({ "service": { "type": "ClusterIP" } }),
             &json!({ "nodeport": 30080 }),
-            "a more exposed type",
+            "needs a Service of type NodePort, but spec.service.type is ClusterIP",
+        ),
+        (
+            json!({ "service": { "externalIPs": ["192.0.2.300"] } }),
+            &none,
+            "spec.service.externalIPs: expected an IP address",
         ),
         (json!({}), &allow_list, "would conflict with allowedSources"),
     ] {

@@ -98,13 +98,18 @@ fn dns_and_ntp_are_served_on_the_hosts_network_only_if_the_controller_allows_it(
 }
 
 #[test]
-fn a_deployment_serves_until_the_daemon_set_that_replaces_it_is_ready() {
+fn a_pod_serves_until_a_replacement_on_the_hosts_network_or_in_a_daemon_set_is_ready() {
     let (rig, upstream) = (Rig::with_controller(), named_upstream("a"));
-    rig.kubectl("set env deployment/evenkeel-controller EVENKEEL_ALLOW_DAEMON_SET=true");
+    rig.kubectl("set env deployment/evenkeel-controller EVENKEEL_ALLOW_DAEMON_SET=true EVENKEEL_ALLOW_HOST_NETWORK=true");
     rig.rolled_out("evenkeel-controller");
     let entries = web(upstream.address);
     rig.serve("lb", &entries);
     let load = load_on(rig.node_port("lb-80-nginx-service"));
+
+    rig.apply(&resource("lb", &format!("hostNetwork: true, {entries}")));
+    assert!(rig.await_reason("lb", "Ready", "PodsRefused").contains("PodSecurity"));
+    assert_eq!(rig.pods("nginxlb=lb").len(), 1);
+    rig.serve("lb", &entries);
 
     rig.apply(&resource(
         "lb",

@@ -240,6 +240,19 @@ fn an_edit_that_meets_a_taken_name_creates_and_deletes_nothing() {
 }
 
 #[test]
+fn a_service_stays_until_its_successor_exists_and_can_hand_over_its_cluster_ip() {
+    let rig = Rig::with_controller();
+    let entries = spec(&["protocol: TCP, port: 1"]);
+    rig.serve("lb", &entries);
+    let address = rig.cluster_ip("lb-1-nginx-service", 1);
+    rig.apply(&resource("lb", &format!("service: {{clusterIP: 192.0.2.1}}, {entries}")));
+    rig.await_reason("lb", "Ready", "ApplyFailed");
+    assert_eq!(rig.cluster_ip("lb-1-nginx-service", 1), address);
+    rig.serve("lb", &format!("service: {{clusterIP: {}}}, {entries}", address.ip()));
+    assert_eq!(rig.cluster_ip("lb-evenkeel", 1), address);
+}
+
+#[test]
 fn an_autoscaler_on_the_deployment_is_pointed_to_the_resource() {
     let rig = Rig::with_controller();
     rig.serve("lb", &spec(&["protocol: TCP, port: 1"]));

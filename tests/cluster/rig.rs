@@ -3,7 +3,7 @@
 use std::{
     env,
     io::Write,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, SocketAddr, UdpSocket},
     path::Path,
     process::{Command, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
@@ -336,9 +336,11 @@ pub fn is_open(address: SocketAddr) -> bool {
 }
 
 pub fn answers_dns(address: SocketAddr) -> bool {
-    let client = udp_client(address);
-    client.send(&dns::query(1, "probe", 1));
-    client.receive_within(Duration::from_millis(300)).is_some()
+    let socket = UdpSocket::bind((node_ip(), 0)).unwrap();
+    socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+    // The send fails while kube-proxy still rejects the address.
+    socket.send_to(&dns::query(1, "probe", 1), address).is_ok()
+        && socket.recv(&mut [0; 512]).is_ok()
 }
 
 /// Starts a load that opens a new connection each round, which the node may send to any pod that it

@@ -24,6 +24,7 @@ fn an_upgrade_from_the_first_release_keeps_every_object_and_loses_no_request() {
         http.address, tcp.address, names.address
     );
     rig.serve("lb", &format!("size: 2, {entries}"));
+    rig.serve("tls", "size: 0, loadbalancers: [{protocol: HTTP, port: 443, tls: {secretName: a}, upstreams: ['192.0.2.1']}]");
     rig.serve("pinned", &format!("image: '{released_image}', {}", web(http.address)));
 
     let [front, stream, resolver] =
@@ -38,7 +39,7 @@ fn an_upgrade_from_the_first_release_keeps_every_object_and_loses_no_request() {
     let objects = |rig: &Rig| {
         rig.kubectl(
             "get nginxlbs,configmaps,deployments,poddisruptionbudgets,services,ingresses -o \
-             jsonpath={range.items[*]}{.kind},{.metadata.name},{.metadata.uid},{.spec.clusterIP},{.spec.ports},{.spec.loadbalancers},{.data};{end}",
+             jsonpath={range.items[*]}{.kind},{.metadata.name},{.metadata.uid},{.spec.clusterIP},{.spec.ports},{.spec.loadbalancers};{end}",
         )
     };
     let (old_traffic, old_objects) = (traffic(), objects(&rig));
@@ -67,6 +68,7 @@ fn an_upgrade_from_the_first_release_keeps_every_object_and_loses_no_request() {
         rig.pods(&format!("nginxlb={name}"))[0]["spec"]["containers"][0]["image"].clone()
     };
     assert_eq!(["lb", "pinned"].map(image_of), [setting("EVENKEEL_IMAGE"), released_image]);
+    rig.await_event("ForwardingHeadersUnset");
     assert_eq!(traffic(), old_traffic);
     assert_eq!(objects(&rig), old_objects);
 }

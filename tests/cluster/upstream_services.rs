@@ -109,7 +109,7 @@ fn a_rolling_update_of_the_app_loses_no_request_reloads_nothing_and_spreads_even
 }
 
 #[test]
-fn pods_are_followed_from_before_their_service_exists_and_while_the_spec_is_invalid() {
+fn pods_are_followed_from_before_their_service_exists_and_while_an_edit_cannot_be_applied() {
     let rig = Rig::with_controller();
     rig.serve("lb", ENTRY);
     assert_eq!(
@@ -118,7 +118,7 @@ fn pods_are_followed_from_before_their_service_exists_and_while_the_spec_is_inva
     );
     let balancer = rig.pods("nginxlb=lb").remove(0);
     assert_eq!(get(pod_address(&balancer, 80), "/").status(), 502);
-    start_app(&rig, 3);
+    start_app(&rig, 4);
     await_app_pods(&rig, &balancer);
     rig.await_reason("lb", "UpstreamsHealthy", "NoneDown");
 
@@ -133,11 +133,21 @@ fn pods_are_followed_from_before_their_service_exists_and_while_the_spec_is_inva
         println!("the change was live after {:.1?}", began.elapsed());
         await_app_pods(&rig, &balancer);
     };
-    scale_down_to(2);
+    scale_down_to(3);
     rig.apply(&resource("lb", &format!("hostNetwork: true, {ENTRY}")));
     assert!(rig.await_reason("lb", "Ready", "InvalidSpec").contains("--allow-host-network"));
+    scale_down_to(2);
+
+    // The pod rejects this config for its missing Secret, and so still needs the list for `app`.
+    let broken =
+        ENTRY.replace("name: app, port: 80}", "name: other, port: 80}, tls: {secretName: missing}");
+    rig.apply(&resource("lb", &broken));
+    rig.await_reason("lb", "Ready", "CrashLoopBackOff");
     scale_down_to(1);
     rig.serve("lb", ENTRY);
+    eventually("the list that no pod uses is gone", || {
+        !rig.get("configmap/lb-evenkeel")["data"].to_string().contains("other_80")
+    });
     assert_eq!(status_of(&balancer)["config"]["generation"], 1);
 }
 
@@ -152,4 +162,27 @@ fn connections_to_a_cluster_ip_are_replaced_so_that_requests_move_between_its_po
     let mut client = HttpClient::connect(pod_address(&rig.pods("nginxlb=lb")[0], 80));
     let first = client.get("/").text();
     eventually("another pod answers", || client.get("/").text() != first);
+}
+
+#[test]
+fn a_controller_that_may_not_list_endpoints_says_so_and_leaves_the_lists_as_they_are() {
+    let rig = Rig::with_controller();
+    start_app(&rig, 1);
+    rig.serve("lb", &format!("size: 0, {ENTRY}"));
+    let lists = || rig.get("configmap/lb-evenkeel")["data"]["app_80_tcp.upstreams"].take();
+    eventually("the pod is listed", || lists().as_str().unwrap().contains(":8080"));
+    let before = lists();
+
+    // The first release's role has no rule for EndpointSlices, DaemonSets or autoscalers.
+    rig.kubectl(&format!(
+        "apply --server-side --force-conflicts -f {}/config/rbac/controller.yaml",
+        setting("EVENKEEL_RELEASED")
+    ));
+    rig.kubectl("rollout restart deployment/evenkeel-controller");
+    assert!(rig.await_reason("lb", "Ready", "EndpointsUnknown").contains("forbidden"));
+    assert_eq!(lists(), before);
+    rig.serve(
+        "plain",
+        "size: 0, loadbalancers: [{protocol: TCP, port: 1, upstreams: ['192.0.2.1:1']}]",
+    );
 }

@@ -7,7 +7,10 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::decode::{DecodeError, ErrorTarget};
+use super::{
+    decode::{DecodeError, ErrorTarget},
+    nesting::find_too_deep,
+};
 use crate::config::{
     KeyPath, Problem, lookalike_hint, problem::PathSegment, report::SpannedMessage,
 };
@@ -26,6 +29,12 @@ type SpannedValue<'t> = Spanned<DeValue<'t>>;
 
 impl<'t> Document<'t> {
     pub fn parse(text: &'t str) -> Result<Self, SpannedMessage> {
+        if let Some(span) = find_too_deep(text, MAX_DEPTH) {
+            let message = format!(
+                "keys and brackets are nested more than {MAX_DEPTH} deep here; flatten them"
+            );
+            return Err(SpannedMessage { span: Some(span), message });
+        }
         let table = DeTable::parse(text).map_err(|error| {
             let span = error.span();
             let hint = span.as_ref().map_or("", |span| syntax_hint(text, span.start));
@@ -153,3 +162,7 @@ fn child_mut<'a, 't>(
 
 /// A placeholder for the span of the top-level table, which has no header to point at.
 const ROOT_SPAN: Range<usize> = usize::MAX..usize::MAX;
+
+/// The parser allows a depth of 80 to keys, and the same to brackets. This bounds their sum, a
+/// little above that.
+pub(super) const MAX_DEPTH: usize = 100;

@@ -9,19 +9,24 @@ mod document;
 mod encode;
 mod env;
 mod lines;
+mod nesting;
 mod print;
 mod suggest;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use self::{decode::decode, document::Document};
+use self::{
+    decode::decode,
+    document::{Document, MAX_DEPTH},
+};
 use super::{
     Admin, Config, Problem, Report, UsedBy,
     report::{MAX_DIAGNOSTICS, SpannedMessage},
 };
 pub use env::Environment;
 pub use lines::lines_of;
+pub use nesting::find_too_deep;
 pub use print::print;
 #[cfg(feature = "controller")]
 pub use table::{decode_table, to_table};
@@ -80,6 +85,9 @@ pub(super) fn decode_constant(text: &str) -> Option<Config> {
 
 /// Returns the `[admin]` table if it is valid by itself, whatever is wrong with the rest of `text`.
 pub fn admin(text: &str, environment: Environment<'_>) -> Option<Admin> {
+    if find_too_deep(text, MAX_DEPTH).is_some() {
+        return None;
+    }
     let (table, _) = toml::de::DeTable::parse_recoverable(text);
     decode(table.get_ref().get("admin")?.get_ref(), environment).ok()
 }

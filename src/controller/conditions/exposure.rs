@@ -93,19 +93,19 @@ fn problem_of(
 impl Addresses {
     pub fn of(children: &Children) -> Self {
         let mut all = Self::default();
-        let is_on_host_network = children.values().any(|child| {
-            matches!(&child.status, ObjectStatus::Rollout(rollout) if rollout.uses_host_network)
-        });
         for child in children.values().filter(|child| !child.is_terminating) {
             match &child.status {
-                ObjectStatus::Addresses(own) => {
-                    add_new(&mut all.external, own.external.iter().cloned());
-                    add_new(&mut all.cluster_ips, own.cluster_ips.iter().cloned());
+                ObjectStatus::Addresses(addresses) => {
+                    add_new(&mut all.external, addresses.external.iter().cloned());
+                    // The cluster IP of a LoadBalancer would pass for the address that it waits for.
+                    if !addresses.is_load_balancer {
+                        add_new(&mut all.cluster_ips, addresses.cluster_ips.iter().cloned());
+                    }
                 }
                 ObjectStatus::Route(Admission::Admitted { host }) => {
                     add_new(&mut all.external, [host.clone()])
                 }
-                ObjectStatus::Pod(pod) if is_on_host_network && pod.is_ready => {
+                ObjectStatus::Pod(pod) if pod.uses_host_network && pod.is_ready => {
                     add_new(&mut all.external, pod.admin.map(|admin| admin.ip().to_string()));
                 }
                 _ => {}

@@ -18,7 +18,8 @@ pub struct UpstreamCounts {
     pub unchecked: u32,
 }
 
-/// What a pod reports of an upstream. If pods disagree, the later variant counts.
+/// What a pod reports of an upstream. If pods disagree, the greatest value wins: one pod is enough
+/// to confirm that an upstream is healthy, and one is enough to say that it is down.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Health {
     Unchecked,
@@ -44,7 +45,7 @@ pub fn health(
             (False, "UpstreamsDown", format!("down: {down}"))
         } else if let Some(unchecked) = upstreams.names(Health::Unchecked) {
             let message = format!(
-                "no health check has passed for {unchecked}; TCP and UDP are checked only with `healthCheck`"
+                "no health check has passed for {unchecked}; if that lasts, see whether the entry has a `healthCheck`"
             );
             (Unknown, "Unchecked", message)
         } else {
@@ -98,7 +99,7 @@ impl<'a> Upstreams<'a> {
 
     /// Lists the first upstreams that have this `health`, or returns `None` if there are none.
     fn names(&self, health: Health) -> Option<String> {
-        let mut matching = self.0.iter().filter(|(_, own)| **own == health);
+        let mut matching = self.0.iter().filter(|(_, reported)| **reported == health);
         let named = matching.by_ref().take(MAX_NAMED_UPSTREAMS);
         let named: Vec<_> =
             named.map(|((pool, address), _)| format!("{address} of {pool}")).collect();

@@ -133,8 +133,13 @@ mod tests {
     };
 
     pub(super) fn ready_pod(response: Result<AdminStatus, String>) -> PodReport {
-        let pod =
-            PodStatus { admin: None, is_ready: true, failure: None, last_refresh: String::new() };
+        let pod = PodStatus {
+            admin: None,
+            is_ready: true,
+            uses_host_network: false,
+            failure: None,
+            last_refresh: String::new(),
+        };
         PodReport { name: "p".into(), pod, response: Some(response) }
     }
 

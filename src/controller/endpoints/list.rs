@@ -41,7 +41,7 @@ struct Port {
     protocol: String,
 }
 
-/// The state of an endpoint that can take traffic. If slices disagree, the later variant counts.
+/// The state of an endpoint that can take traffic. If slices disagree, `Ready` wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Readiness {
     Terminating,
@@ -49,7 +49,7 @@ enum Readiness {
 }
 
 /// The file for one port of a Service.
-pub struct UpstreamList {
+pub struct ListFile {
     pub text: String,
     /// Why the list has no upstreams, if it has none.
     pub problem: Option<String>,
@@ -110,7 +110,7 @@ impl Readiness {
     }
 }
 
-impl UpstreamList {
+impl ListFile {
     /// Lists the pods behind `port`. `slices` may include those of other Services.
     ///
     /// A terminating pod is drained. If no pod is ready, the terminating ones get the traffic
@@ -190,7 +190,7 @@ mod tests {
             Service::new(&json!({ "spec": { "ipFamilies": ["IPv4", "IPv6"], "ports": ports } }));
         let slices: Vec<_> = slices.iter().map(Slice::new).collect();
         let port = ServicePort::from_list_key(&format!("{key}.upstreams")).unwrap();
-        UpstreamList::new(&port, Some(&service), slices.iter()).text
+        ListFile::new(&port, Some(&service), slices.iter()).text
     }
 
     fn slice(web_port: u16, endpoints: &[(&str, Value)]) -> Value {

@@ -10,7 +10,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     pin::pin,
     sync::{Arc, Mutex, PoisonError, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::StreamExt;
@@ -22,7 +22,7 @@ use kube::{
 use serde_json::Value;
 use tokio::sync::watch;
 
-pub use self::list::UpstreamList;
+pub use self::list::ListFile;
 use self::list::{Service, Slice};
 use super::{
     cluster::{self, Cluster},
@@ -35,7 +35,7 @@ use crate::{
     runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
 };
 
-pub type UpstreamLists = BTreeMap<ServicePort, UpstreamList>;
+pub type ListFiles = BTreeMap<ServicePort, ListFile>;
 
 /// The watches of all namespaces.
 pub struct EndpointWatches {
@@ -62,11 +62,15 @@ struct State {
     slices: Objects<Slice>,
     /// The subscribed resources, by uid.
     subscribers: HashMap<String, Subscriber>,
-    last_error: Option<String>,
 }
 
-/// The objects of one kind, by name. It is `None` until they have been listed.
-type Objects<T> = Option<HashMap<String, T>>;
+/// The objects of one kind.
+struct Objects<T> {
+    /// It is `None` until they have been listed.
+    by_name: Option<HashMap<String, T>>,
+    /// The last error that keeps them from being current, and its time. Any event clears it.
+    error: Option<(String, Instant)>,
+}
 
 struct Subscriber {
     name: String,
@@ -120,13 +124,13 @@ impl Subscription {
     /// Returns the current list for each of `ports`. From now on, a change to one of their Services
     /// queues a reconcile of the resource `name`.
     ///
-    /// This fails if the namespace cannot be listed. An empty list in its place would stop all
+    /// This fails if the namespace cannot be listed or watched. An empty list in its place would stop all
     /// traffic.
     pub async fn lists(
         &self,
         name: &str,
         ports: BTreeSet<ServicePort>,
-    ) -> Result<UpstreamLists, String> {
+    ) -> Result<ListFiles, String> {
         let services = ports.iter().map(|port| port.service.clone()).collect();
         self.watch.state.send_modify(|state| {
             state
@@ -134,20 +138,14 @@ impl Subscription {
                 .insert(self.uid.clone(), Subscriber { name: name.to_owned(), services });
         });
         let mut receiver = self.watch.state.subscribe();
-        let has_result = |state: &State| {
-            (state.services.is_some() && state.slices.is_some()) || state.last_error.is_some()
-        };
+        let has_result = |state: &State| state.services.has_result() && state.slices.has_result();
         let _ = tokio::time::timeout(LIST_TIMEOUT, receiver.wait_for(has_result)).await;
 
         let state = self.watch.state.borrow();
-        let (Some(services), Some(slices)) = (&state.services, &state.slices) else {
-            return Err(state
-                .last_error
-                .clone()
-                .unwrap_or_else(|| "the API server has not answered".to_owned()));
-        };
+        let services = state.services.current()?;
+        let slices = state.slices.current()?;
         let with_list = |port: ServicePort| {
-            let list = UpstreamList::new(&port, services.get(&port.service), slices.values());
+            let list = ListFile::new(&port, services.get(&port.service), slices.values());
             (port, list)
         };
         Ok(ports.into_iter().map(with_list).collect())
@@ -159,6 +157,28 @@ impl Drop for Subscription {
         self.watch.state.send_modify(|state| {
             state.subscribers.remove(&self.uid);
         });
+    }
+}
+
+impl<T> Default for Objects<T> {
+    fn default() -> Self {
+        Self { by_name: None, error: None }
+    }
+}
+
+impl<T> Objects<T> {
+    fn has_result(&self) -> bool {
+        self.by_name.is_some() || self.error.is_some()
+    }
+
+    /// Returns the objects, or the reason why they are not known to be current.
+    fn current(&self) -> Result<&HashMap<String, T>, String> {
+        match (&self.by_name, &self.error) {
+            (None, Some((cause, _))) => Err(cause.clone()),
+            (_, Some((cause, time))) if time.elapsed() < ERROR_LIFETIME => Err(cause.clone()),
+            (Some(objects), _) => Ok(objects),
+            (None, None) => Err("the API server has not answered".to_owned()),
+        }
     }
 }
 
@@ -191,6 +211,9 @@ impl State {
         listed: &mut HashMap<String, T>,
     ) -> Vec<String> {
         let read = |object: &DynamicObject| T::from_json(&cluster::to_json(object));
+        if event.as_ref().is_ok_and(|event| !matches!(event, Event::Init)) {
+            T::objects(self).error = None;
+        }
         match event {
             Ok(Event::Apply(object)) => return self.put(object.name_any(), Some(read(&object))),
             Ok(Event::Delete(object)) => return self.put::<T>(object.name_any(), None),
@@ -199,18 +222,25 @@ impl State {
                 listed.insert(object.name_any(), read(&object));
             }
             Ok(Event::InitDone) => {
-                *T::objects(self) = Some(std::mem::take(listed));
-                return self.subscribers.values().map(|own| own.name.clone()).collect();
+                T::objects(self).by_name = Some(std::mem::take(listed));
+                return self
+                    .subscribers
+                    .values()
+                    .map(|subscriber| subscriber.name.clone())
+                    .collect();
             }
             Err(error) => {
                 warn_throttled!(
                     kind = T::api_resource().kind,
                     "the watch failed, and will be retried: {error}"
                 );
-                self.last_error = Some(match &error {
-                    watcher::Error::InitialListFailed(cause) => cluster::error_message(cause),
-                    other => other.to_string(),
-                });
+                // After the first list, other errors pass by themselves, as when the API server restarts.
+                let objects = T::objects(self);
+                if objects.by_name.is_none() || informer::is_forbidden(&error) {
+                    let cause = informer::request_error(&error)
+                        .map_or_else(|| error.to_string(), cluster::error_message);
+                    objects.error = Some((cause, Instant::now()));
+                }
             }
         }
         Vec::new()
@@ -218,16 +248,20 @@ impl State {
 
     /// Stores or removes one object, and returns the names of the resources that this affects.
     fn put<T: Watched>(&mut self, name: String, object: Option<T>) -> Vec<String> {
-        let Some(objects) = T::objects(self) else { return Vec::new() };
+        let Some(objects) = &mut T::objects(self).by_name else { return Vec::new() };
         let previous = objects.remove(&name);
         let mut services = BTreeSet::new();
         if previous != object {
-            services
-                .extend(previous.iter().chain(&object).map(|own| own.service_name().to_owned()));
+            services.extend(
+                previous.iter().chain(&object).map(|object| object.service_name().to_owned()),
+            );
         }
         objects.extend(object.map(|object| (name, object)));
-        let affected = self.subscribers.values().filter(|own| !own.services.is_disjoint(&services));
-        affected.map(|own| own.name.clone()).collect()
+        let affected = self
+            .subscribers
+            .values()
+            .filter(|subscriber| !subscriber.services.is_disjoint(&services));
+        affected.map(|subscriber| subscriber.name.clone()).collect()
     }
 }
 
@@ -270,3 +304,7 @@ impl Watched for Slice {
 /// How long a reconcile waits for the first list of a namespace. With a shorter wait, a slow API
 /// server would make resources that are ready report an error after each start of the controller.
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A watch that works again has no event to say so. One that keeps failing is retried within a
+/// minute, so an older error is over.
+const ERROR_LIFETIME: Duration = Duration::from_secs(70);

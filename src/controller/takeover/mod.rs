@@ -36,7 +36,7 @@ impl Takeover {
             return sync.run().await;
         }
         self.hand_over(&mut sync).await?;
-        let pruned = self.prune(&sync).await;
+        let pruned = self.prune(&mut sync).await;
         let outcome = sync.apply_and_report().await?;
         if outcome.ready != ConditionStatus::False && !self.is_shared_config_gone {
             self.is_shared_config_gone = leftovers::delete_shared_config(sync.owner).await?;
@@ -66,7 +66,7 @@ impl Takeover {
     }
 
     /// Prunes our own children, and then the earlier operator's obsolete objects.
-    async fn prune(&mut self, sync: &ResourceSync<'_>) -> kube::Result<()> {
+    async fn prune(&mut self, sync: &mut ResourceSync<'_>) -> kube::Result<()> {
         sync.prune().await?;
         let Some(desired) = sync.desired_for_pruning() else { return Ok(()) };
         for &kind in kinds_to_prune(sync.exposure) {

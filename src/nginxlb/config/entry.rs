@@ -1,8 +1,11 @@
 //! Renders one entry as a config of its own: its listener, its routes and their pools.
 
-use super::{References, RunLocation, listener};
+use super::{
+    context::{References, RunLocation},
+    listener, upstream_host,
+};
 use crate::{
-    config::{self, Check, Config, Health, Listener, Name, Pool, RoutePath},
+    config::{self, Check, Config, Health, Listener, Name, Pool},
     nginxlb::{
         field,
         resource::Resource,
@@ -38,7 +41,10 @@ impl EntryRenderer<'_> {
         };
 
         let mut config = Config::default();
-        self.add_own_backend(&mut config, &mut listener, &pool_name)?;
+        if entry.backend().has_upstreams() {
+            config.pools.insert(pool_name.clone(), self.pool(entry.backend())?);
+            listener.rules.pool = Some(pool_name.clone());
+        }
         let mut unchecked_pools = Vec::new();
         if entry.health_check.is_none() {
             unchecked_pools.push(pool_name.clone());
@@ -59,37 +65,13 @@ impl EntryRenderer<'_> {
             turn_off_default_checks(&mut config, &unchecked_pools);
         }
         for listener in &mut config.listeners {
+            upstream_host::add(listener, entry)?;
             listener::add_defaults(listener, &self.resource.spec.log);
         }
         if entry.config.is_none() {
             inline_plain_pool(&mut config, &pool_name);
         }
         Ok(config)
-    }
-
-    /// Adds the pool for the traffic that matches no route, if the entry has upstreams for it.
-    fn add_own_backend(
-        &mut self,
-        config: &mut Config,
-        listener: &mut Listener,
-        name: &Name,
-    ) -> Result<(), String> {
-        let backend = self.entry.backend();
-        if !backend.has_upstreams() {
-            return Ok(());
-        }
-        config.pools.insert(name.clone(), self.pool(backend)?);
-        listener.rules.pool = Some(name.clone());
-        let Some(host) = backend.host else { return Ok(()) };
-        if self.entry.routes.is_empty() {
-            return listener::set_upstream_host(&mut listener.rules, host);
-        }
-        // The routes would inherit the listener's rules, so the header is set in a route of its own.
-        let mut rest =
-            config::Route { path: Some(RoutePath(b"/".into())), ..config::Route::default() };
-        listener::set_upstream_host(&mut rest.rules, host)?;
-        listener.routes.push(rest);
-        Ok(())
     }
 
     /// Adds a route and its pool, and returns the name of that pool.
@@ -118,9 +100,6 @@ impl EntryRenderer<'_> {
             ..config::Route::default()
         };
         rendered.rules.pool = Some(name.clone());
-        if let Some(host) = &route.upstream_host {
-            listener::set_upstream_host(&mut rendered.rules, host)?;
-        }
         listener.routes.push(rendered);
         Ok(name)
     }
@@ -134,8 +113,6 @@ fn check_fields(entry: &LoadBalancerEntry) -> Result<(), &'static str> {
         || backend.balance.is_some()
         || backend.health_check.is_some();
     let is_datagram = matches!(entry.protocol, Protocol::Udp | Protocol::Ntp);
-    let has_forwarding_fields =
-        entry.forwarding_headers.is_some() || entry.trusted_proxies.is_some();
 
     if entry.nodeport.is_some() && entry.service_type == Some(ServiceType::ClusterIp) {
         Err("nodeport needs serviceType NodePort or LoadBalancer")
@@ -150,7 +127,7 @@ fn check_fields(entry: &LoadBalancerEntry) -> Result<(), &'static str> {
         Err("routes needs protocol HTTP, TCP or DNS")
     } else if is_datagram && backend.tls.is_some() {
         Err("upstreamTls needs protocol HTTP, TCP or DNS")
-    } else if entry.protocol != Protocol::Http && has_forwarding_fields {
+    } else if entry.protocol != Protocol::Http && entry.has_forwarding_fields() {
         Err("forwardingHeaders and trustedProxies need protocol HTTP")
     } else {
         Ok(())

@@ -6,10 +6,9 @@ use http::{HeaderValue, header};
 
 use crate::{
     config::{
-        self, AccessLog, CasedHeaderName, CertKeyPair, Compression, Condition, DotSegments,
-        FieldSource, ForwardingHeaders, HeaderRules, ListenAddress, Listener, ListenerTls,
-        LogFormat, MediaType, NonZeroDuration, OrFalse, OrderedMap, Replacement, Rules, Shorthand,
-        Size, Template, Variable,
+        self, AccessLog, CertKeyPair, Compression, Condition, DotSegments, FieldSource,
+        ForwardingHeaders, ListenAddress, Listener, ListenerTls, LogFormat, MediaType,
+        NonZeroDuration, OrFalse, Shorthand, Size, Variable,
     },
     nginxlb::{
         field,
@@ -85,22 +84,6 @@ fn gzip_for_html() -> Compression {
         vary: Some(false),
         r#if: Some(is_proxied.negated()),
     }
-}
-
-/// Sends `host` as the `Host` header, and keeps it out of the redirects that clients get.
-pub fn set_upstream_host(rules: &mut Rules, host: &str) -> Result<(), String> {
-    if host.contains('$') || host.parse::<http::uri::Authority>().is_err() {
-        return Err(format!(
-            "upstreamHost: expected a host with an optional port, but found {host:?}"
-        ));
-    }
-    let name = CasedHeaderName { name: header::HOST, written: "Host".into() };
-    let set = OrderedMap(vec![(name, Template::literal(host).into())]);
-    rules.request_headers = Some(Arc::new(HeaderRules { set, ..HeaderRules::default() }).into());
-    let from = Some(Template::literal(&format!("http://{host}/")));
-    rules.rewrite_location =
-        Some(Replacement { from, regex: None, to: Template::literal("/") }.into());
-    Ok(())
 }
 
 fn listener_tls(tls: &Tls, mounts: &mut Mounts) -> Result<ListenerTls, String> {

@@ -3,9 +3,11 @@
 //! Only settings that differ from the defaults are set, so that a pod of an older release can load
 //! the config as long as the resource uses no newer feature.
 
+mod context;
 mod entry;
 mod listener;
 mod pool;
+mod upstream_host;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -13,7 +15,8 @@ use std::{
     time::Duration,
 };
 
-use self::entry::EntryRenderer;
+pub use self::context::RunLocation;
+use self::{context::References, entry::EntryRenderer};
 use super::{
     field, fragment,
     mounts::{Mount, Mounts},
@@ -22,28 +25,12 @@ use super::{
 };
 use crate::config::{Admin, Config, ConfigDuration, KeyPath, ListenAddress, Name, UsedBy};
 
-/// Where the rendered config will run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum RunLocation {
-    /// Outside a cluster.
-    Local,
-    Pod {
-        admin_port: u16,
-    },
-}
-
 /// A valid config, and what its pods need beside it.
 pub struct Rendered {
     pub config: Config,
     pub mounts: BTreeSet<Mount>,
     /// The ports whose lists of upstreams the config refers to.
     pub service_ports: BTreeSet<ServicePort>,
-}
-
-/// What the entries that have been rendered so far refer to.
-struct References {
-    mounts: Mounts,
-    service_ports: BTreeSet<ServicePort>,
 }
 
 /// The field that a table of the config came from, for error messages.
@@ -117,18 +104,20 @@ fn add_pod_settings(
 
 impl Origin {
     /// Records this origin for the tables of `part`, whose listener gets `index` in the whole
-    /// config. The last `routes` of that listener come from the entry's field of that name.
+    /// config. That listener's routes end with the `field_route_count` from the entry's `routes`.
     fn record(
         &self,
         origins: &mut HashMap<KeyPath, Self>,
         part: &Config,
         index: usize,
-        routes: usize,
+        field_route_count: usize,
     ) {
         let path = KeyPath::of("listener").index(index);
         let all_routes = part.listeners.first().map_or(0, |listener| listener.routes.len());
-        for (own, position) in (all_routes.saturating_sub(routes)..all_routes).enumerate() {
-            let field = format!("{}: routes[{own}]", self.field);
+        for (field_index, position) in
+            (all_routes.saturating_sub(field_route_count)..all_routes).enumerate()
+        {
+            let field = format!("{}: routes[{field_index}]", self.field);
             origins.insert(path.key("route").index(position), Self { field, has_fragment: false });
         }
         origins.insert(path, self.clone());

@@ -1,6 +1,6 @@
 //! Renders the pool of an entry or of a route.
 
-use super::{RunLocation, entry::EntryRenderer};
+use super::{context::RunLocation, entry::EntryRenderer};
 use crate::{
     config::{self, Bounded, Check, Health, Pool, TlsSetting, Upstream, UpstreamAddress},
     nginxlb::{

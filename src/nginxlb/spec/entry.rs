@@ -69,7 +69,7 @@ pub struct LoadBalancerEntry {
         inner(length(max = 49), pattern("^[0-9a-fA-F.:]+(/[0-9]{1,3})?$"))
     )]
     pub allowed_sources: Option<Vec<String>>,
-    /// The type of the Service. The default is NodePort if nodeport is set, and ClusterIP otherwise. Entries with the same port share one Service.
+    /// The type of the Service. The default is NodePort if nodeport is set, and ClusterIP otherwise. Entries share a Service if they have the same port, or if the spec has service.
     pub service_type: Option<ServiceType>,
     /// Annotations for the Service.
     #[serde(default, deserialize_with = "or_default")]
@@ -241,6 +241,10 @@ impl LoadBalancerEntry {
         self.allowed_sources.is_some()
             || self.protocol == Protocol::Dns
             || self.config.as_ref().is_some_and(Fragment::limits_sources)
+    }
+
+    pub fn has_forwarding_fields(&self) -> bool {
+        self.forwarding_headers.is_some() || self.trusted_proxies.is_some()
     }
 
     /// Returns the normalised `hostname`, or `None` if it is empty or the entry is not HTTP.

@@ -16,7 +16,7 @@ use self::values::{number, or_default};
 pub use self::{
     backend::{Backend, Balance, CaSource, HealthCheck, UpstreamService, UpstreamTls},
     entry::{ForwardingHeaders, LoadBalancerEntry, Protocol, Route, Tls, Transport},
-    pod::{FastPath, LocalObjectReference, Log, PullPolicy, Resources},
+    pod::{FastPath, LocalObjectReference, Log, PullPolicy, Quantities, Resources},
     service::{ServiceType, SharedService, TrafficPolicy},
     values::{IntOrString, Port, RawObject, StringMap},
 };
@@ -82,7 +82,7 @@ pub struct Spec {
     pub daemon_set: bool,
     /// Forwards UDP, DNS and NTP in the kernel. This needs hostNetwork, and the controller must run with --allow-fast-path.
     pub fast_path: Option<FastPath>,
-    /// The port for the pods' probes, status and metrics. The default is 9900, or with hostNetwork a port from 20000 to 29999 that follows from the resource's name.
+    /// The port for the pods' probes, status and metrics. The default is 9900, or with hostNetwork a port from 20000 to 29999 that follows from the resource's namespace and name.
     pub admin_port: Option<Port>,
 }
 

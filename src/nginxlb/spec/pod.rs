@@ -25,10 +25,13 @@ pub struct LocalObjectReference {
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
 pub struct Resources {
     /// The resources to reserve, such as cpu: 100m and memory: 32Mi.
-    pub requests: Option<BTreeMap<String, IntOrString>>,
+    pub requests: Option<Quantities>,
     /// The most that a pod may use, such as memory: 128Mi.
-    pub limits: Option<BTreeMap<String, IntOrString>>,
+    pub limits: Option<Quantities>,
 }
+
+/// The quantity of each resource, such as `cpu`.
+pub type Quantities = BTreeMap<String, IntOrString>;
 
 #[derive(Default, Deserialize, JsonSchema)]
 pub struct Log {

@@ -1,5 +1,7 @@
 //! The fields of the spec that set up the Services in front of the pods.
 
+use std::fmt;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -71,5 +73,11 @@ impl SharedService {
 
     pub fn needs_load_balancer(&self) -> bool {
         self.load_balancer_ip.is_some() || self.load_balancer_class.is_some()
+    }
+}
+
+impl fmt::Display for ServiceType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
 }

@@ -64,7 +64,8 @@ spec:
               adminPort:
                 description: >-
                   The port for the pods' probes, status and metrics. The default is 9900, or with
-                  hostNetwork a port from 20000 to 29999 that follows from the resource's name.
+                  hostNetwork a port from 20000 to 29999 that follows from the resource's
+                  namespace and name.
                 maximum: 65535
                 minimum: 1
                 type: integer
@@ -450,7 +451,8 @@ spec:
                     serviceType:
                       description: >-
                         The type of the Service. The default is NodePort if nodeport is set, and
-                        ClusterIP otherwise. Entries with the same port share one Service.
+                        ClusterIP otherwise. Entries share a Service if they have the same port, or if the spec
+                        has service.
                       enum:
                       - ClusterIP
                       - NodePort

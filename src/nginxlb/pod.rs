@@ -94,6 +94,10 @@ impl PodTemplate<'_> {
                 "timeoutSeconds": 3,
             })
         };
+        // kube-proxy keeps a UDP client on a terminating pod until that pod's readiness fails. With
+        // the default of three failures, that would be after the 5 s of `shutdown.delay`.
+        let mut readiness_probe = probe("/readyz", 2);
+        readiness_probe["failureThreshold"] = json!(2);
         json!({
             "name": names::CONTAINER,
             "image": spec.image.as_ref().unwrap_or(&options.image),
@@ -101,7 +105,7 @@ impl PodTemplate<'_> {
             "args": ["run", "-c", format!("{CONFIG_DIRECTORY}/{}", names::CONFIG_KEY)],
             "env": self.environment(),
             "ports": [{ "name": "admin", "containerPort": admin_port, "protocol": "TCP" }],
-            "readinessProbe": probe("/readyz", 2),
+            "readinessProbe": readiness_probe,
             "livenessProbe": probe("/healthz", 10),
             "resources": self.resources(),
             "securityContext": {

@@ -2,11 +2,15 @@
 
 use std::{
     env,
-    io::Write,
+    io::{BufReader, Write},
     net::{IpAddr, SocketAddr, UdpSocket},
+    ops::Range,
     path::Path,
     process::{Command, Stdio},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -324,7 +328,17 @@ pub fn clock_upstream(name: &'static str) -> UdpUpstream {
 }
 
 pub fn udp_client(target: SocketAddr) -> UdpClient {
-    UdpClient::between(node_ip(), target)
+    UdpClient { socket: UdpSocket::bind(unused_source()).unwrap(), target }
+}
+
+/// Returns a client address that no recent connection has had. A reused one would match the node's
+/// conntrack entry for the earlier connection, which may lead to a pod that is gone.
+fn unused_source() -> SocketAddr {
+    // These ports lie between the node ports and the ephemeral ports that `cluster up` sets.
+    const PORTS: Range<u16> = 32_768..50_000;
+    static USED: AtomicU16 = AtomicU16::new(0);
+    let offset = USED.fetch_add(1, Relaxed) % (PORTS.end - PORTS.start);
+    SocketAddr::new(node_ip(), PORTS.start + offset)
 }
 
 pub fn pod_address(pod: &Value, port: u16) -> SocketAddr {
@@ -347,9 +361,10 @@ pub fn answers_dns(address: SocketAddr) -> bool {
 /// considers ready.
 pub fn load_on(front: SocketAddr) -> Load {
     Load::start(move || {
-        assert_eq!(ask(front, "GET /", "Connection: close\r\n").status(), 200);
-        // Pause, because a reused client port would hit the node's conntrack entry for its previous
-        // connection.
+        let mut client = HttpClient(BufReader::new(connect_between(unused_source(), front)));
+        client.write("GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n");
+        assert_eq!(client.response().status(), 200);
+        // At this pace, a conntrack entry expires before its client port is used again.
         let_pass(20);
     })
 }

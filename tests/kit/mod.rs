@@ -38,7 +38,9 @@ pub use ports::{free_address, free_port, free_ports};
 pub use process::{Finished, Process};
 pub use relay::{Direction, Relay};
 pub use servers::{NSD_KEY, Server, dnsperf_queries, find_tool, iperf3_bytes, tool, wrk_requests};
-pub use tcp::{BlackHole, TcpUpstream, connect, connect_from, greeting, is_refused, read_line};
+pub use tcp::{
+    BlackHole, TcpUpstream, connect, connect_between, connect_from, greeting, is_refused, read_line,
+};
 pub use udp::{Request, UdpClient, UdpUpstream};
 pub use upgrade::{Binary, Descendant, REAL_BINARY, Upgradable};
 

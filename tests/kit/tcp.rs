@@ -78,11 +78,14 @@ impl BlackHole {
 /// Connects from `source`, which is another address in 127.0.0.0/8.
 #[track_caller]
 pub fn connect_from(source: [u8; 4], address: SocketAddr) -> TcpStream {
+    connect_between(SocketAddr::from((source, 0)), address)
+}
+
+#[track_caller]
+pub fn connect_between(source: SocketAddr, address: SocketAddr) -> TcpStream {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    socket
-        .bind(&SocketAddr::from((source, 0)).into())
-        .and_then(|()| socket.connect(&address.into()))
-        .unwrap();
+    socket.bind(&source.into()).unwrap();
+    socket.connect(&address.into()).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.into()
 }

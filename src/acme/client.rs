@@ -63,15 +63,29 @@ impl Client {
         let retry_after = clamp_retry_after(&mut parts);
         let status = parts.status;
         let problem = || serde_json::from_slice::<Problem>(&body).ok();
-        if status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error() {
+        let is_rate_limit = status == StatusCode::TOO_MANY_REQUESTS
+            || (status.is_client_error()
+                && problem()
+                    .and_then(|problem| problem.r#type)
+                    .is_some_and(|urn| urn == RATE_LIMITED));
+        if is_rate_limit || status.is_server_error() {
             return Err(Overload { status, problem: problem(), retry_after }.into());
         }
         // A proxy in front of the server may answer with a page of its own.
         if !status.is_success() && problem().is_none() {
             return Err(format!("the response was {status}").into());
         }
+        if has_invalid_nonce_url(&body) {
+            return Err("the directory's `newNonce` is not a URL".into());
+        }
         Ok(BytesResponse { parts, body: Box::new(body) })
     }
+}
+
+/// Returns whether `body` is a directory at which instant-acme would panic.
+fn has_invalid_nonce_url(body: &[u8]) -> bool {
+    let json = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
+    json["newNonce"].as_str().is_some_and(|url| url.parse::<http::Uri>().is_err())
 }
 
 /// Returns the `Retry-After` of `response` in seconds, or 0. It also rewrites the header within
@@ -118,6 +132,8 @@ impl HttpClient for Client {
 
 /// RFC 8555, section 6.1, asks for the name and version of the ACME software.
 const PRODUCT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
+
+const RATE_LIMITED: &str = "urn:ietf:params:acme:error:rateLimited";
 
 /// The largest response is a certificate chain of a few KiB.
 const MAX_RESPONSE_SIZE: usize = 1 << 20;

@@ -93,8 +93,14 @@ impl Issuer {
                 if stored.contact == contact {
                     return Ok(known.insert(account).clone());
                 }
-                account.update_contacts(&self.contact()).await?;
-                (account, stored.credentials)
+                match account.update_contacts(&self.contact()).await.map_err(OrderError::from) {
+                    Ok(()) => (account, stored.credentials),
+                    Err(error) if error.is_unknown_account() => {
+                        store::set_aside(&file)?;
+                        self.register().await?
+                    }
+                    Err(error) => return Err(error),
+                }
             }
             None => self.register().await?,
         };

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     config::{AcmeChallenge, Config, KeyPath, Name, Problem},
     loader::LoadedConfig,
-    runtime::Task,
+    runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
     tls::{CertificateRequest, Identity, ManagedCertificate},
     upstream::Resolver,
 };
@@ -99,8 +99,12 @@ impl Manager {
             return;
         }
         for entry in self.entries.values_mut() {
-            let renewal = || Renewal::new(entry.certificate.clone(), entry.issuer.clone());
-            entry.task.get_or_insert_with(|| Task::spawn(renewal().run()));
+            let certificate = entry.certificate.clone();
+            let issuer = entry.issuer.clone();
+            let renew = async move || Renewal::new(certificate.clone(), issuer.clone()).run().await;
+            entry
+                .task
+                .get_or_insert_with(|| Task::spawn(restart_on_panic(LONG_RESTART_DELAY, renew)));
         }
     }
 

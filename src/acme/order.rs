@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
     path::PathBuf,
     sync::{Arc, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use instant_acme::{
@@ -69,11 +69,49 @@ pub async fn place(
         .ok_or(rcgen::Error::RingUnspecified)??;
     let mut params = CertificateParams::new(hosts.clone())?;
     params.distinguished_name = DistinguishedName::new();
-    order.finalize_csr(params.serialize_request(&key)?.der()).await?;
-    let pem = key.serialize_pem() + &order.poll_certificate(&POLLING).await?;
+    finalize(&mut order, params.serialize_request(&key)?.der()).await?;
+    let chain = fetch_chain(&mut order).await?;
+    // RFC 8555, section 11.4, asks for this check.
+    if chain.split("-----BEGIN").skip(1).any(|block| !block.starts_with(" CERTIFICATE-----")) {
+        return Err(OrderError::Unexpected("sent a chain with more than certificates".into()));
+    }
+    let pem = key.serialize_pem() + &chain;
     let identity = Identity::from_pem(pem.as_bytes(), pem.as_bytes())
         .map_err(|error| OrderError::Unexpected(format!("sent a chain that {error}")))?;
     Ok(Issued { identity, pem })
+}
+
+/// Sends the certificate request. The server may have accepted that even if its response is lost.
+async fn finalize(order: &mut Order, request: &[u8]) -> Result<(), OrderError> {
+    let Err(error) = order.finalize_csr(request).await else { return Ok(()) };
+    match order.refresh().await.map(|state| state.status) {
+        Ok(OrderStatus::Processing | OrderStatus::Valid) => Ok(()),
+        _ => Err(error.into()),
+    }
+}
+
+/// Waits for the certificate of a finalized order. It asks again after a failure, because a new
+/// order would count against the authority's rate limit.
+async fn fetch_chain(order: &mut Order) -> Result<String, OrderError> {
+    let deadline = Instant::now() + MAX_ISSUANCE_TIME;
+    let mut pause = Duration::from_secs(1);
+    loop {
+        let (error, asked_for) = match order.poll_certificate(&POLLING).await {
+            Ok(chain) => return Ok(chain),
+            Err(error @ instant_acme::Error::Api(_)) => return Err(error.into()),
+            Err(error @ instant_acme::Error::Timeout(next)) => (OrderError::from(error), next),
+            Err(error) => (error.into(), None),
+        };
+        let retry_after = Duration::from_secs(error.retry_after().cast_unsigned());
+        let next = asked_for.unwrap_or_else(|| Instant::now() + pause.max(retry_after));
+        if next > deadline || order.state().status == OrderStatus::Invalid {
+            return Err(OrderError::Unexpected(format!(
+                "has not delivered the certificate: {error}"
+            )));
+        }
+        tokio::time::sleep_until(next.into()).await;
+        pause = (2 * pause).min(Duration::from_mins(1));
+    }
 }
 
 async fn create(
@@ -131,7 +169,13 @@ async fn authorize(
         challenge.set_ready().await?;
     }
     let outcome = order.poll_ready(&POLLING).await;
-    if matches!(outcome, Ok(OrderStatus::Ready)) {
+    let is_ready = match outcome {
+        Ok(status) => status == OrderStatus::Ready,
+        // instant-acme gives up after its last pause without looking again.
+        Err(instant_acme::Error::Timeout(_)) => order.refresh().await?.status == OrderStatus::Ready,
+        Err(_) => false,
+    };
+    if is_ready {
         return Ok(());
     }
     // The order's own error, if it has one, seldom says more than that a validation has failed.
@@ -224,7 +268,7 @@ impl OrderError {
         if let Self::Overload(overload) = self { overload.retry_after } else { 0 }
     }
 
-    fn is_unknown_account(&self) -> bool {
+    pub(super) fn is_unknown_account(&self) -> bool {
         self.is_problem("accountDoesNotExist")
     }
 
@@ -261,11 +305,11 @@ fn problem_type(problem: &Problem) -> &str {
 }
 
 fn describe(problem: &Problem) -> String {
-    format!(
-        "{} ({})",
-        problem.detail.as_deref().unwrap_or("it gave no detail"),
-        problem_type(problem)
-    )
+    let detail = problem.detail.as_deref().unwrap_or("it gave no detail");
+    let mut parts = vec![format!("{detail} ({})", problem_type(problem))];
+    // A subproblem names the host that it is about.
+    parts.extend(problem.subproblems.iter().map(ToString::to_string));
+    parts.join("; ")
 }
 
 fn describe_overload(overload: &Overload) -> String {
@@ -292,3 +336,6 @@ fn reverse_name(address: IpAddr) -> String {
 
 /// Most validations take a second or two, but an authority may take minutes when it is busy.
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::from_secs(180));
+
+/// A few authorities check an order by other means before they issue, which can take many minutes.
+const MAX_ISSUANCE_TIME: Duration = Duration::from_mins(30);

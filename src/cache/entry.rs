@@ -65,7 +65,7 @@ pub struct Key {
 }
 
 /// Names a place in the cache, and a file in its directory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Id {
     /// The hash of the key's text.
     text: [u8; 16],
@@ -131,6 +131,16 @@ impl Key {
 }
 
 impl Id {
+    /// Returns one of 65,536 numbers, which depends only on the key's text.
+    pub fn bucket(self) -> u16 {
+        u16::from_be_bytes([self.text[0], self.text[1]])
+    }
+
+    /// Returns the range of all ids for the key's text.
+    pub fn with_same_text(self) -> std::ops::RangeInclusive<Self> {
+        Self { rest: [0; _], ..self }..=Self { rest: [0xff; _], ..self }
+    }
+
     /// Returns whether this is the id of some response whose key has this text.
     pub fn is_for(self, text: &[u8]) -> bool {
         self.text == xxh3_128(text).to_be_bytes()

@@ -2,7 +2,7 @@
 //! unused the longest. No I/O.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Instant, SystemTime},
 };
@@ -33,9 +33,13 @@ pub(super) struct Index {
     /// The files that are to be removed.
     evicted: VecDeque<Id>,
     latest: Version,
+    /// How often the keys in each bucket have been invalidated. There are 65,536 buckets, and a
+    /// collision only leaves one response unstored.
+    invalidations: foldhash::HashMap<u16, u64>,
 }
 
-/// Tells whether what is stored under an id has changed, and whether there has been a purge.
+/// Tells whether what is stored under an id has changed, and whether there has been a purge or an
+/// invalidation.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Version {
     /// It is 0 if nothing is stored.
@@ -60,6 +64,8 @@ pub struct Usage {
 
 struct Tier<T> {
     slots: LinkedHashMap<Id, Slot<T>>,
+    /// The keys of `slots` in order, which keeps the responses for one URL together.
+    ids: BTreeSet<Id>,
     size: u64,
 }
 
@@ -107,25 +113,41 @@ impl Index {
             (None, None) if self.is_scanning => (Found::OnDisk, 0),
             (None, None) => (Found::Nowhere, 0),
         };
-        (found, Version { serial, ..self.latest })
+        (found, Version { serial, ..self.latest_for(id) })
     }
 
     /// Returns whether the entry `id` is unchanged since `version`.
     pub fn is_current(&self, id: Id, version: Version) -> bool {
         let in_memory = self.memory.slots.get(&id).map(|slot| slot.serial);
         let serial = in_memory.or_else(|| Some(self.disk.slots.get(&id)?.serial));
-        version == Version { serial: serial.unwrap_or(0), ..self.latest }
+        version == Version { serial: serial.unwrap_or(0), ..self.latest_for(id) }
     }
 
     /// Removes what `id` has, and returns the version for its successor. Returns `None` if there
-    /// has been a purge since `looked_up`, because the new response might predate that.
+    /// has been a purge or an invalidation since `looked_up`, which the new response might predate.
     pub fn replace(&mut self, id: Id, looked_up: Version) -> Option<Version> {
-        if looked_up.purges != self.latest.purges {
+        if looked_up.purges != self.latest_for(id).purges {
             return None;
         }
         self.remove(id);
         self.latest.serial += 1;
-        Some(self.latest)
+        Some(self.latest_for(id))
+    }
+
+    /// Removes every response whose key has the same text as that of `id`, and stops those that are
+    /// being fetched from being stored.
+    pub fn invalidate(&mut self, id: Id) {
+        *self.invalidations.entry(id.bucket()).or_default() += 1;
+        let tiers = [&self.memory.ids, &self.disk.ids];
+        let stored = tiers.into_iter().flat_map(|ids| ids.range(id.with_same_text()));
+        for stored in stored.copied().chain([id]).collect::<Vec<_>>() {
+            self.remove(stored);
+        }
+    }
+
+    fn latest_for(&self, id: Id) -> Version {
+        let invalidations = self.invalidations.get(&id.bucket()).copied().unwrap_or(0);
+        Version { purges: self.latest.purges + invalidations, ..self.latest }
     }
 
     pub fn insert_in_memory(&mut self, id: Id, entry: Arc<Entry>, version: Version, now: Instant) {
@@ -224,7 +246,7 @@ impl Index {
 
 impl<T> Default for Tier<T> {
     fn default() -> Self {
-        Self { slots: LinkedHashMap::new(), size: 0 }
+        Self { slots: LinkedHashMap::new(), ids: BTreeSet::new(), size: 0 }
     }
 }
 
@@ -239,10 +261,12 @@ impl<T> Tier<T> {
         self.remove(id);
         self.size += slot.size;
         self.slots.insert(id, slot);
+        self.ids.insert(id);
     }
 
     /// Returns whether there was such a slot.
     fn remove(&mut self, id: Id) -> bool {
+        self.ids.remove(&id);
         self.slots.remove(&id).inspect(|slot| self.size -= slot.size).is_some()
     }
 

@@ -159,10 +159,9 @@ impl Cache {
         min_uses <= 1 || self.index.lock().count_use(lookup.id) >= min_uses
     }
 
-    /// Removes the response for `key`. Its other variants can no longer be found, and are evicted
-    /// in time.
+    /// Removes the responses for the text of `key`, in every variant and slice, and from every route.
     pub fn invalidate(&self, key: &Key) {
-        self.index.lock().remove(key.id());
+        self.index.lock().invalidate(key.id());
     }
 
     /// Removes the response that `lookup` has found, unless another has taken its place.

@@ -42,7 +42,7 @@ impl Directives {
 
     fn parse(headers: &Headers) -> Self {
         let mut all = Self::default();
-        for directive in headers.tokens(Header::CacheControl) {
+        for directive in headers.get_all(Header::CacheControl).flat_map(split_directives) {
             let mut parts = directive.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
             let name = parts.next().unwrap_or_default().to_ascii_lowercase();
             let argument = parts.next();
@@ -115,7 +115,12 @@ impl Freshness {
 
     /// Returns whether the response satisfies a request without asking the upstream.
     pub fn satisfies(&self, request: &Directives, now: UnixMillis) -> bool {
-        let max_stale = if self.must_revalidate { None } else { request.max_stale };
+        // With `stale-while-revalidate` or `stale-if-error`, the upstream has said when it allows a
+        // stale response. It may also have sent `s-maxage`, which forbids that in any other case.
+        let has_stale_rules =
+            self.while_revalidating_until.max(self.if_error_until) > self.fresh_until;
+        let max_stale =
+            if self.must_revalidate || has_stale_rules { None } else { request.max_stale };
         let usable_until = self.fresh_until.plus_seconds(max_stale.unwrap_or(0));
         self.is_young_enough(request, now)
             && now.plus_seconds(request.min_fresh.unwrap_or(0)) < usable_until
@@ -220,6 +225,17 @@ pub fn variant(vary: &[u8], request: &Headers) -> Vec<u8> {
 fn ignores(caching: &Caching, header: Header) -> bool {
     let name = header.as_bytes();
     caching.ignore_headers.iter().any(|other| other.written.as_bytes().eq_ignore_ascii_case(name))
+}
+
+/// Splits a `Cache-Control` line at each comma that is not in a quoted string.
+fn split_directives(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    // If a quote is never closed, a `private` after it must still count.
+    let has_pairs = memchr::memchr_iter(b'"', line).count().is_multiple_of(2);
+    let mut is_quoted = false;
+    line.split(move |&byte| {
+        is_quoted ^= has_pairs && byte == b'"';
+        byte == b',' && !is_quoted
+    })
 }
 
 /// Parses `X-Accel-Expires`, which is a number of seconds, or `@` and a Unix time.

@@ -102,6 +102,9 @@ fn cgi_headers(input: &[u8]) -> Result<Option<ResponseHead>, ParseError> {
         Some(value) => {
             let (code, phrase) = value.split_at_checked(3).ok_or(ParseError::CgiStatus)?;
             let status = StatusCode::from_bytes(code).map_err(|_| ParseError::CgiStatus)?;
+            if phrase.first().is_some_and(u8::is_ascii_digit) {
+                return Err(ParseError::CgiStatus);
+            }
             if let [b' ', phrase @ ..] = phrase
                 && !has_control_byte(phrase)
             {

@@ -128,8 +128,7 @@ impl DedicatedRequest {
         let mut length = 0;
         loop {
             while let Some(bytes) = upstream.take_message() {
-                let response =
-                    Message::parse(bytes).filter(|response| response.id() == request.id());
+                let response = Message::parse(bytes).filter(|&response| matches(response, request));
                 let response = response.ok_or(io::ErrorKind::InvalidData)?;
                 client.send(response.bytes());
                 length += response.bytes().len();
@@ -168,4 +167,13 @@ impl DedicatedConnection {
             && !self.framed.has_input()
             && self.framed.poll_read(&mut Context::from_waker(Waker::noop())).is_pending()
     }
+}
+
+/// Matches a response by its ID, and by its question if both messages have one (RFC 7766, section 7).
+/// The later messages of a zone transfer have none.
+fn matches(response: Message<'_>, request: Message<'_>) -> bool {
+    if response.question().is_empty() || request.question().is_empty() {
+        return response.id() == request.id();
+    }
+    response.id() == request.id() && response.is_response_to(request)
 }

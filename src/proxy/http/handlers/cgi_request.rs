@@ -119,6 +119,10 @@ impl Params<'_> {
         ] {
             value.clear();
             self.session.write_variable(&Variable::Builtin(builtin), &mut value);
+            // A request in HTTP/1.0 may name no host, but `SERVER_NAME` must have a value.
+            if builtin == Builtin::Host && value.is_empty() {
+                self.session.write_variable(&Variable::Builtin(Builtin::ListenerIp), &mut value);
+            }
             self.add(name.as_bytes(), &value);
         }
         self.add(b"REQUEST_SCHEME", scheme.as_str().as_bytes());
@@ -131,6 +135,7 @@ impl Params<'_> {
             value.clear();
             self.session.write_variable(&Variable::Builtin(Builtin::User), &mut value);
             self.add(b"REMOTE_USER", &value);
+            self.add(b"AUTH_TYPE", b"Basic");
         }
     }
 

@@ -18,7 +18,7 @@ use crate::{
     config::{Bounded, Caching, StaleCase},
     proxy::http::{context::RequestContext, error::Failure, response::Response},
     session::{CacheStatus, ErrorEntry, ErrorKind},
-    wire::http::Header,
+    wire::http::{Header, Kinds},
 };
 
 /// Returns the response from the route's cache if it has one, and else from the upstream.
@@ -81,6 +81,9 @@ async fn respond(
     let request_directives = Directives::of_request(&context.request().head.headers, caching);
     if request_directives.no_store || !may_share_response(context, fetch, caching) {
         context.request_mut().cache_status = Some(CacheStatus::Bypass);
+        if request_directives.only_if_cached {
+            return Err(Failure::Status(StatusCode::GATEWAY_TIMEOUT));
+        }
         return Box::pin(fetch.send(context)).await;
     }
     let mut lookup = request.look_up(context).await;
@@ -150,7 +153,12 @@ fn may_share_response(context: &RequestContext<'_>, fetch: &Fetch<'_>, caching: 
     let request = context.request();
     // The default key does not include the body.
     let has_unkeyed_body = caching.key.is_none() && !fetch.body.is_empty();
-    if caching.follows_rfc() && (request.is_for_auth_or_mirror || has_unkeyed_body) {
+    // Only the origin server may evaluate these (RFC 9111, section 4.3.2).
+    let has_preconditions =
+        request.head.headers.contains_any(Kinds::of(&[Header::IfMatch, Header::IfUnmodifiedSince]));
+    if caching.follows_rfc()
+        && (request.is_for_auth_or_mirror || has_unkeyed_body || has_preconditions)
+    {
         return false;
     }
     if !caching.caches_authorized() && has_credentials(context, fetch) {

@@ -150,6 +150,13 @@ impl CachedRequest<'_> {
         if let Some(stale) =
             revalidated.filter(|_| response.head.status == StatusCode::NOT_MODIFIED)
         {
+            if caching.follows_rfc() && has_other_etag(&stale.metadata.head, &response.head) {
+                // The 304 is about another version than the stored one (RFC 9111, section 4.3.4).
+                self.cache.remove(lookup);
+                let mut missing = lookup.clone();
+                missing.entry = None;
+                return Box::pin(self.update(context, &missing, lock)).await;
+            }
             let round_trip = RoundTrip { sent, received: now };
             return Ok(self.refresh(context, lookup, stale, response, round_trip).await);
         }
@@ -184,7 +191,8 @@ impl CachedRequest<'_> {
         let freshness = Freshness::of(&metadata.head, self.caching, round_trip);
         // With another `Vary`, the response is for other requests than it was stored for.
         let has_same_vary = policy::vary(&metadata.head.headers, self.caching) == metadata.vary;
-        if !has_same_vary {
+        let forbids_storing = freshness.is_none() && self.caching.follows_rfc();
+        if !has_same_vary || forbids_storing {
             self.cache.remove(lookup);
         }
         let is_stored = freshness.is_some() && has_same_vary && !self.is_excluded(context);
@@ -269,6 +277,13 @@ impl CachedRequest<'_> {
             if self.caching.ignore_headers.iter().any(|header| header.name == "set-cookie") {
                 headers.remove(Header::SetCookie);
             }
+            // RFC 9111, section 3.1, keeps a proxy's authentication out of a shared cache.
+            headers.remove_if(Kinds::ALL, |field| {
+                field
+                    .name()
+                    .get(..PROXY_AUTH.len())
+                    .is_some_and(|start| start.eq_ignore_ascii_case(PROXY_AUTH))
+            });
             if !headers.contains(Header::Date) {
                 with_date(std::time::Instant::now(), |date| headers.append(Header::Date, date));
             }
@@ -292,6 +307,15 @@ fn add_validators(stale: &Entry, conditions: &mut Headers) -> bool {
     has_validator
 }
 
+/// Returns whether both heads have an `ETag`, and these differ. An upstream that compresses makes
+/// only the tag of its 200 weak, so `W/` is ignored.
+fn has_other_etag(stored: &ResponseHead, new: &ResponseHead) -> bool {
+    let tags = [stored, new].map(|head| {
+        head.headers.get(Header::Etag).map(|tag| tag.strip_prefix(b"W/").unwrap_or(tag))
+    });
+    matches!(tags, [Some(stored), Some(new)] if stored != new)
+}
+
 fn stale_case(failure: &Failure) -> Option<StaleCase> {
     match failure {
         _ if failure.is_clients_fault() => None,
@@ -302,6 +326,9 @@ fn stale_case(failure: &Failure) -> Option<StaleCase> {
         _ => Some(StaleCase::Error),
     }
 }
+
+/// The start of `Proxy-Authenticate`, `Proxy-Authentication-Info` and `Proxy-Authorization`.
+const PROXY_AUTH: &[u8] = b"proxy-auth";
 
 /// A 304 cannot change these, because they say how to read the body that is stored.
 const BODY_HEADERS: Kinds = Kinds::of(&[

@@ -4,24 +4,38 @@ use bytes::Bytes;
 
 use crate::wire::{
     http::{Header, Headers},
-    http3::{self, ErrorCode, Frame, FrameDecoder, StreamKind},
+    http3::{self, DynamicTable, ErrorCode, Frame, FrameDecoder, StreamKind},
 };
 
-/// Checks that a stream has the same frames however it is split, that no accepted head could break
+/// Checks that a stream has the same frames and instructions however it is split, that no accepted head could break
 /// an HTTP/1 line, and that its fields are the same after they have been encoded again.
 pub fn http3(bytes: &[u8]) {
     for kind in [StreamKind::Control, StreamKind::Request] {
         assert_eq!(read(kind, bytes, 1), read(kind, bytes, usize::MAX));
     }
+    let (table, outcome) = fill_table(bytes, usize::MAX);
+    assert_eq!(outcome, fill_table(bytes, 1).1);
     let (sections, ..) = read(StreamKind::Request, bytes, usize::MAX);
-    for section in sections.iter().map(Vec::as_slice).chain([bytes]) {
-        let Ok(head) = http3::decode_request(section, MAX_SIZE) else { continue };
+    // The end of the input can be a section that refers to the entries which its start has inserted.
+    let ends = (0..bytes.len().min(32)).map(|length| &bytes[bytes.len() - length..]);
+    for section in sections.iter().map(Vec::as_slice).chain([bytes]).chain(ends) {
+        let Ok(head) = http3::decode_request(section, &table, MAX_SIZE) else { continue };
         assert!(!head.target().iter().any(|&byte| byte <= b' '));
         let encoded = http3::encode_trailers(&head.headers);
         let (sections, ..) = read(StreamKind::Request, &encoded, usize::MAX);
-        let decoded = http3::decode_trailers(&sections[0], 2 * MAX_SIZE).unwrap();
+        let decoded = http3::decode_trailers(&sections[0], &table, 2 * MAX_SIZE).unwrap();
         assert_eq!(lines(&decoded), lines(&head.headers));
     }
+}
+
+/// Reads `bytes` as an encoder stream. Also returns what the decoder answers, or its error.
+fn fill_table(bytes: &[u8], chunk_size: usize) -> (DynamicTable, Result<Vec<u8>, ErrorCode>) {
+    const SET_CAPACITY_TO_4096: &[u8] = b"\x3f\xe1\x1f";
+    let mut table = DynamicTable::default();
+    let mut chunks = [SET_CAPACITY_TO_4096].into_iter().chain(bytes.chunks(chunk_size));
+    let outcome =
+        chunks.try_for_each(|chunk| table.receive(chunk)).map(|()| table.take_instructions());
+    (table, outcome)
 }
 
 /// Returns the field sections, the body, and the error or else whether the stream may end.

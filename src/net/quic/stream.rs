@@ -39,6 +39,10 @@ impl RecvStream {
         Self { connection, id, end: None }
     }
 
+    pub fn id(&self) -> u64 {
+        self.id.into()
+    }
+
     pub fn connection(&self) -> &Connection {
         &self.connection
     }

@@ -199,17 +199,30 @@ impl From<u64> for StreamType {
             CONTROL_STREAM => Self::Control,
             1 => Self::Push,
             2 => Self::QpackEncoder,
-            3 => Self::QpackDecoder,
+            DECODER_STREAM => Self::QpackDecoder,
             _ => Self::Unknown,
         }
     }
 }
 
+/// Returns the start of the server's QPACK decoder stream, which is its type.
+pub fn decoder_preface() -> Bytes {
+    let mut preface = Vec::new();
+    write_varint(DECODER_STREAM, &mut preface);
+    preface.into()
+}
+
 /// Returns the start of the server's control stream: its type, and the SETTINGS frame.
 pub fn control_preface(max_field_section_size: usize) -> Bytes {
     let mut settings = Vec::new();
-    write_varint(MAX_FIELD_SECTION_SIZE, &mut settings);
-    write_varint(max_field_section_size as u64, &mut settings);
+    for (setting, value) in [
+        (QPACK_MAX_TABLE_CAPACITY, super::DynamicTable::MAX_CAPACITY),
+        (MAX_FIELD_SECTION_SIZE, max_field_section_size),
+        (RESERVED_SETTING, 0),
+    ] {
+        write_varint(setting, &mut settings);
+        write_varint(value as u64, &mut settings);
+    }
     let mut preface = Vec::new();
     write_varint(CONTROL_STREAM, &mut preface);
     preface.extend_from_slice(&encode(SETTINGS, &settings));
@@ -271,9 +284,15 @@ const GOAWAY: u64 = 7;
 const MAX_PUSH_ID: u64 = 0xd;
 
 const CONTROL_STREAM: u64 = 0;
+const DECODER_STREAM: u64 = 3;
 
 /// The identifier of a setting.
 const MAX_FIELD_SECTION_SIZE: u64 = 6;
+const QPACK_MAX_TABLE_CAPACITY: u64 = 1;
+
+/// A setting without meaning, which keeps clients able to ignore unknown ones (RFC 9114, section
+/// 7.2.4.1).
+const RESERVED_SETTING: u64 = 0x21;
 
 /// A type and a length take up to 8 bytes each.
 const MAX_FRAME_HEADER: usize = 16;

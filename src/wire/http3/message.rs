@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{Method, Version};
 use percent_encoding::{CONTROLS, percent_encode};
 
-use super::{frame, qpack};
+use super::{DynamicTable, frame, qpack};
 use crate::wire::http::{Header, Headers, Name, RequestHead, ResponseHead, with_date};
 
 /// Why a field section is refused.
@@ -29,9 +29,13 @@ struct PseudoHeaders<'a> {
 }
 
 /// Decodes a request's head. `:authority` becomes its `Host`, unless it has one.
-pub fn decode_request(section: &[u8], max_size: usize) -> Result<RequestHead, FieldError> {
+pub fn decode_request(
+    section: &[u8],
+    table: &DynamicTable,
+    max_size: usize,
+) -> Result<RequestHead, FieldError> {
     let (PseudoHeaders { method, scheme, authority, path }, mut headers) =
-        decode(section, max_size)?;
+        decode(section, table, max_size)?;
     let method = Method::from_bytes(&method.unwrap_or_default());
     let method = method.map_err(|_| FieldError::Malformed)?;
     let is_complete = if method == Method::CONNECT {
@@ -53,8 +57,12 @@ pub fn decode_request(section: &[u8], max_size: usize) -> Result<RequestHead, Fi
     Ok(RequestHead::new(method, Version::HTTP_3, authority.as_deref(), target, headers))
 }
 
-pub fn decode_trailers(section: &[u8], max_size: usize) -> Result<Headers, FieldError> {
-    match decode(section, max_size)? {
+pub fn decode_trailers(
+    section: &[u8],
+    table: &DynamicTable,
+    max_size: usize,
+) -> Result<Headers, FieldError> {
+    match decode(section, table, max_size)? {
         (PseudoHeaders { method: None, scheme: None, authority: None, path: None }, trailers) => {
             Ok(trailers)
         }
@@ -62,14 +70,18 @@ pub fn decode_trailers(section: &[u8], max_size: usize) -> Result<Headers, Field
     }
 }
 
-fn decode(section: &[u8], max_size: usize) -> Result<(PseudoHeaders<'_>, Headers), FieldError> {
-    let mut input = qpack::strip_prefix(section).ok_or(FieldError::Compression)?;
+fn decode<'a>(
+    section: &'a [u8],
+    table: &'a DynamicTable,
+    max_size: usize,
+) -> Result<(PseudoHeaders<'a>, Headers), FieldError> {
+    let mut input = qpack::Section::new(section, table).ok_or(FieldError::Compression)?;
     let mut pseudo = PseudoHeaders::default();
     let mut headers = Headers::with_capacity(USUAL_HEADER_COUNT, 2 * section.len());
     let mut has_headers = false;
     let mut size = 0;
     while !input.is_empty() {
-        let (name, value) = qpack::read_line(&mut input).ok_or(FieldError::Compression)?;
+        let (name, value) = input.read_line().ok_or(FieldError::Compression)?;
         size += name.len() + value.len() + LINE_OVERHEAD;
         if size > max_size {
             return Err(FieldError::TooLarge);
@@ -188,7 +200,7 @@ mod tests {
             section.push(value.len().try_into().unwrap());
             section.extend_from_slice(value.as_bytes());
         }
-        decode_request(&section, 300)
+        decode_request(&section, &DynamicTable::default(), 300)
     }
 
     const GET: &str = ":method=GET|:scheme=https|:authority=a.example|:path=/x?y";
@@ -246,7 +258,7 @@ mod tests {
         ) {
             // The section starts with GET, https and the path `/`.
             let section = [&[0, 0, 0xd1, 0xd7, 0xc1][..], &lines].concat();
-            if let Ok(head) = decode_request(&section, 4096) {
+            if let Ok(head) = decode_request(&section, &DynamicTable::default(), 4096) {
                 for field in head.headers.iter() {
                     let line = [field.name(), field.value()].concat();
                     prop_assert!(!line.iter().any(|byte| b"\r\n\0".contains(byte)));

@@ -1,18 +1,15 @@
 //! HTTP/3 (RFC 9114) as a server needs it: frames, and field sections in QPACK (RFC 9204).
-//!
-//! QPACK's dynamic table is not offered. So a connection keeps no state for headers, and a lost
-//! packet never holds up another stream's request.
 
 mod frame;
-mod huffman;
 mod message;
 mod qpack;
-mod static_table;
 
 pub use frame::{
-    Frame, FrameDecoder, StreamKind, StreamType, control_preface, data_header, go_away, read_varint,
+    Frame, FrameDecoder, StreamKind, StreamType, control_preface, data_header, decoder_preface,
+    go_away, read_varint,
 };
 pub use message::{FieldError, decode_request, decode_trailers, encode_response, encode_trailers};
+pub use qpack::DynamicTable;
 
 /// The code with which a stream is reset or a connection is closed (RFC 9114, section 8.1).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

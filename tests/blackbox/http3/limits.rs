@@ -30,7 +30,7 @@ fn connections_over_a_limit_or_from_a_denied_address_get_the_status_that_tcp_get
         assert_eq!(tls::get(&mut over_tcp, "/").unwrap().status(), 503);
 
         clients[1].move_to([127, 0, 0, 9]);
-        assert_eq!(close_code(&clients[1].quic).await, 0x10b);
+        assert_eq!(close_code(&clients[1].quic).await, 0x10c);
     });
     assert_eq!(upstream.requests(), 3);
 }

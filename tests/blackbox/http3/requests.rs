@@ -237,7 +237,7 @@ fn a_protocol_error_closes_the_connection_with_the_code_of_the_rfc() {
             (&b"\x01"[..], 0x103),
             (b"\x00\x04\x00", 0x104),
             (b"\x00\x07\x01\x00", 0x10a),
-            (b"\x02\x3f\x01", 0x201),
+            (b"\x02\x3f\xe2\x1f", 0x201),
             (b"\x03\x7f\x80\x01\x40\x80", 0x202),
         ] {
             let quic = edge.connector().raw(edge.front).await;

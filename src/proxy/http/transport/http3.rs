@@ -1,6 +1,10 @@
 //! Reads and writes the frames of HTTP/3 on QUIC streams, and adapts them to our bodies.
 
-use std::task::{Context, Poll, Waker, ready};
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    task::{Context, Poll, Waker, ready},
+};
 
 use bytes::{Bytes, BytesMut};
 
@@ -11,8 +15,8 @@ use crate::{
         error::TransferError,
     },
     wire::{
-        http::ParseError,
-        http3::{self, ErrorCode, FieldError, FrameDecoder, StreamKind},
+        http::{Headers, ParseError},
+        http3::{self, DynamicTable, ErrorCode, FieldError, FrameDecoder, StreamKind},
     },
 };
 
@@ -24,7 +28,17 @@ pub struct FrameReader {
     /// A result that has been taken from the decoder, and not returned yet.
     peeked: Option<ReadFrame>,
     max_header_size: usize,
+    table: SharedTable,
+    /// The number of field sections that have been read, and not acknowledged.
+    unacknowledged: u8,
+    has_ended: bool,
+    /// The trailers in `peeked`, if they have been decoded. The client may evict their entries from
+    /// the table after that, so they cannot be decoded again.
+    trailers: Option<Box<Headers>>,
 }
+
+/// The QPACK table of one connection.
+pub type SharedTable = Rc<RefCell<DynamicTable>>;
 
 /// `Ok(None)` is the end of the stream.
 type ReadFrame = Result<Option<http3::Frame>, StreamClosed>;
@@ -55,9 +69,20 @@ impl FrameReader {
         kind: StreamKind,
         unread: Bytes,
         max_header_size: usize,
+        table: SharedTable,
     ) -> Self {
         let decoder = FrameDecoder::new(kind, max_header_size);
-        Self { stream, decoder, unread, peeked: None, max_header_size }
+        Self {
+            stream,
+            decoder,
+            unread,
+            peeked: None,
+            max_header_size,
+            table,
+            unacknowledged: 0,
+            has_ended: false,
+            trailers: None,
+        }
     }
 
     /// Returns the next frame. An invalid one closes the connection.
@@ -68,12 +93,18 @@ impl FrameReader {
         let error = loop {
             match self.decoder.decode(&mut self.unread) {
                 Ok(None) => {}
-                Ok(frame) => return Poll::Ready(Ok(frame)),
+                Ok(frame) => {
+                    self.unacknowledged += u8::from(!matches!(frame, Some(http3::Frame::Data(_))));
+                    return Poll::Ready(Ok(frame));
+                }
                 Err(error) => break error,
             }
             match ready!(self.stream.poll_read(cx))? {
                 Some(bytes) => self.unread = bytes,
-                None if self.decoder.is_between_frames() => return Poll::Ready(Ok(None)),
+                None if self.decoder.is_between_frames() => {
+                    self.has_ended = true;
+                    return Poll::Ready(Ok(None));
+                }
                 None => break ErrorCode::FrameError,
             }
         };
@@ -92,12 +123,15 @@ impl FrameReader {
     pub fn decode_section<T>(
         &mut self,
         section: Option<&[u8]>,
-        decode: fn(&[u8], usize) -> Result<T, FieldError>,
+        decode: fn(&[u8], &DynamicTable, usize) -> Result<T, FieldError>,
     ) -> Result<T, FieldError> {
-        let section = section.ok_or(FieldError::TooLarge);
-        let decoded = section.and_then(|section| decode(section, self.max_header_size));
+        let decoded = section.ok_or(FieldError::TooLarge).and_then(|section| {
+            let decoded = decode(section, &self.table.borrow(), self.max_header_size)?;
+            self.table.borrow_mut().acknowledge_section(self.stream.id(), section);
+            Ok(decoded)
+        });
         match decoded {
-            Ok(_) => {}
+            Ok(_) => self.unacknowledged -= 1,
             Err(FieldError::Compression) => {
                 self.stream.connection().close(ErrorCode::QpackDecompressionFailed)
             }
@@ -118,7 +152,11 @@ impl FrameReader {
             Some(Ok(Some(http3::Frame::OversizedHeaders))) => None,
             _ => return true,
         };
-        self.decode_section(section.as_deref(), http3::decode_trailers).is_ok()
+        if self.trailers.is_none() {
+            let decoded = self.decode_section(section.as_deref(), http3::decode_trailers);
+            self.trailers = decoded.ok().map(Box::new);
+        }
+        self.trailers.is_some()
     }
 
     /// Returns the body that follows the head. `length` is the request's `Content-Length`.
@@ -151,6 +189,9 @@ impl FrameReader {
 impl Drop for FrameReader {
     fn drop(&mut self) {
         self.stream.stop(ErrorCode::NoError);
+        if !self.has_ended || self.unacknowledged > 0 {
+            self.table.borrow_mut().cancel_stream(self.stream.id());
+        }
     }
 }
 
@@ -198,10 +239,14 @@ impl Receiver {
             Some(http3::Frame::Headers(section)) => Some(section),
             Some(http3::Frame::OversizedHeaders) => None,
         };
-        let trailers = self.frames.decode_section(section.as_deref(), http3::decode_trailers);
-        let trailers = trailers.map_err(|_| ParseError::Header)?;
+        let trailers = if let Some(decoded) = self.frames.trailers.take() {
+            decoded
+        } else {
+            let decoded = self.frames.decode_section(section.as_deref(), http3::decode_trailers);
+            Box::new(decoded.map_err(|_| ParseError::Header)?)
+        };
         let _ = self.frames.poll_peek(cx);
-        Ok(Some(Frame::Trailers(Box::new(trailers))))
+        Ok(Some(Frame::Trailers(trailers)))
     }
 
     fn has_whole_length(&self) -> bool {

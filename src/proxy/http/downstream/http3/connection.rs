@@ -168,7 +168,8 @@ impl Connection<'_> {
             return Poll::Ready(ErrorCode::ExcessiveLoad);
         }
         if !self.admits_current_address(&listener) {
-            return Poll::Ready(ErrorCode::RequestRejected);
+            // `RequestRejected` would promise that no request has been processed.
+            return Poll::Ready(ErrorCode::RequestCancelled);
         }
         self.accept_streams();
         loop {
@@ -197,11 +198,15 @@ impl Connection<'_> {
                 {
                     sending.reset(ErrorCode::RequestRejected);
                     receiving.stop(ErrorCode::RequestRejected);
+                    self.control.table.borrow_mut().cancel_stream(sending.id());
                 }
                 Opened::Bidirectional(sending, receiving) => {
                     self.next_stream = sending.id() + STREAM_ID_STEP;
                     let stream = Stream::open(&self.client, &self.streams);
-                    runtime::spawn(pin_in_box(|| request::serve(stream, sending, receiving)));
+                    let table = self.control.table.clone();
+                    runtime::spawn(pin_in_box(|| {
+                        request::serve(stream, sending, receiving, table)
+                    }));
                 }
             }
         }
@@ -253,8 +258,7 @@ impl Connection<'_> {
 
     /// Records what the client has acknowledged since the last poll.
     fn record_acks(&mut self, now: Instant) {
-        // The control stream is never finished.
-        let is_all_acked = self.quic.unfinished_streams() <= 1;
+        let is_all_acked = self.quic.unfinished_streams() <= self.control.own_streams();
         self.all_acked_at = is_all_acked.then(|| self.all_acked_at.unwrap_or(now));
         let acked_bytes = self.quic.acked_bytes();
         if self.acked_bytes < acked_bytes {

@@ -1,4 +1,4 @@
-//! The unidirectional streams of an HTTP/3 connection: each side's control stream, and the client's
+//! The unidirectional streams of an HTTP/3 connection: each side's control stream, and the
 //! QPACK streams (RFC 9114, section 6.2).
 
 use std::{
@@ -10,12 +10,16 @@ use bytes::Bytes;
 
 use crate::{
     net::quic::{self, RecvStream, SendStream},
-    proxy::http::transport::http3::FrameReader,
+    proxy::http::transport::http3::{FrameReader, SharedTable},
     wire::http3::{self, ErrorCode, StreamKind, StreamType},
 };
 
 pub struct ControlStreams {
+    pub table: SharedTable,
+    quic: Rc<quic::Connection>,
     own: SendStream,
+    /// It is opened when the client first uses the dynamic table.
+    own_decoder: Option<SendStream>,
     /// The client's streams whose type is not known yet, with what has arrived of it. QUIC's limit
     /// on streams bounds them.
     untyped: Vec<(RecvStream, Vec<u8>)>,
@@ -38,13 +42,21 @@ impl ControlStreams {
         let mut own = quic.open_unidirectional()?;
         own.queue(http3::control_preface(max_header_size));
         Some(Self {
+            table: SharedTable::default(),
+            quic: quic.clone(),
             own,
+            own_decoder: None,
             untyped: Vec::new(),
             control: None,
             encoder: None,
             decoder: None,
             decoder_instructions: DecoderInstructions::default(),
         })
+    }
+
+    /// Returns how many of these streams are ours. They are never finished.
+    pub fn own_streams(&self) -> usize {
+        1 + usize::from(self.own_decoder.is_some())
     }
 
     pub fn add(&mut self, stream: RecvStream) {
@@ -80,11 +92,42 @@ impl ControlStreams {
             return Err(ErrorCode::ClosedCriticalStream);
         }
         while let Some(instructions) = read_critical(self.encoder.as_mut(), cx)? {
-            check_encoder_instructions(&instructions)?;
+            self.table.borrow_mut().receive(&instructions)?;
         }
         while let Some(instructions) = read_critical(self.decoder.as_mut(), cx)? {
             self.decoder_instructions.check(&instructions)?;
         }
+        self.send_acknowledgments(cx)
+    }
+
+    /// Writes the table's instructions to our decoder stream.
+    fn send_acknowledgments(&mut self, cx: &mut Context<'_>) -> Result<(), ErrorCode> {
+        let mut table = self.table.borrow_mut();
+        if let Some(stream) = &mut self.own_decoder {
+            if stream.poll_stopped(cx).is_ready() {
+                return Err(ErrorCode::ClosedCriticalStream);
+            }
+            if stream.poll_flush(cx).is_pending() {
+                let is_stalled = table.unsent_size() > MAX_UNSENT_INSTRUCTIONS;
+                return if is_stalled { Err(ErrorCode::ExcessiveLoad) } else { Ok(()) };
+            }
+        }
+        let instructions = table.take_instructions();
+        if instructions.is_empty() {
+            return Ok(());
+        }
+        let stream = match &mut self.own_decoder {
+            Some(stream) => stream,
+            unopened => {
+                let mut stream =
+                    self.quic.open_unidirectional().ok_or(ErrorCode::GeneralProtocolError)?;
+                stream.queue(http3::decoder_preface());
+                unopened.insert(stream)
+            }
+        };
+        stream.queue(instructions.into());
+        // The next call reports an error of this write.
+        let _ = stream.poll_flush(cx);
         Ok(())
     }
 
@@ -97,10 +140,16 @@ impl ControlStreams {
     ) -> Result<(), ErrorCode> {
         match kind {
             StreamType::Control if self.control.is_none() => {
-                self.control = Some(FrameReader::new(stream, StreamKind::Control, rest, 0));
+                self.control = Some(FrameReader::new(
+                    stream,
+                    StreamKind::Control,
+                    rest,
+                    0,
+                    SharedTable::default(),
+                ));
             }
             StreamType::QpackEncoder if self.encoder.is_none() => {
-                check_encoder_instructions(&rest)?;
+                self.table.borrow_mut().receive(&rest)?;
                 self.encoder = Some(stream);
             }
             StreamType::QpackDecoder if self.decoder.is_none() => {
@@ -143,14 +192,8 @@ fn read_critical(
     }
 }
 
-/// Without a dynamic table, the only valid instruction sets the table's capacity to 0.
-fn check_encoder_instructions(instructions: &[u8]) -> Result<(), ErrorCode> {
-    let is_valid = instructions.iter().all(|&byte| byte == SET_CAPACITY_TO_ZERO);
-    if is_valid { Ok(()) } else { Err(ErrorCode::QpackEncoderStreamError) }
-}
-
 impl DecoderInstructions {
-    /// Without a dynamic table, the only valid instruction is a Stream Cancellation.
+    /// Our responses use no dynamic table, so the only valid instruction is a Stream Cancellation.
     fn check(&mut self, bytes: &[u8]) -> Result<(), ErrorCode> {
         for &byte in bytes {
             self.is_in_integer = match byte {
@@ -164,4 +207,5 @@ impl DecoderInstructions {
     }
 }
 
-const SET_CAPACITY_TO_ZERO: u8 = 0x20;
+/// An instruction takes a few bytes, so a client that leaves this much unread has stopped reading.
+const MAX_UNSENT_INSTRUCTIONS: usize = 16 << 10;

@@ -18,7 +18,7 @@ use crate::{
         error::{Failure, TransferError},
         response::Response,
         transaction::{Transaction, record_invalid_request},
-        transport::http3::{FrameReader, Sender},
+        transport::http3::{FrameReader, Sender, SharedTable},
     },
     wire::{
         http::{Name, RequestHead, ResponseHead},
@@ -35,11 +35,11 @@ enum NoRequest {
     Refused(StatusCode),
 }
 
-pub async fn serve(stream: Stream, sending: SendStream, receiving: RecvStream) {
+pub async fn serve(stream: Stream, sending: SendStream, receiving: RecvStream, table: SharedTable) {
     let mut sender = Sender::new(sending);
     let max_header_size = stream.client.listener.get().config.max_header_size();
     let mut frames =
-        FrameReader::new(receiving, StreamKind::Request, Bytes::new(), max_header_size);
+        FrameReader::new(receiving, StreamKind::Request, Bytes::new(), max_header_size, table);
     let mut head = match read_head(&stream, &mut frames).await {
         Ok(head) => head,
         Err(NoRequest::Cancelled) => return stream.count_cancellation(),

@@ -23,7 +23,7 @@ use crate::{
     },
     router::{RouteKey, RouteTable, RouteTarget},
     tls::Credentials,
-    upstream::{Fallback, Pool, PoolContext, Resolver},
+    upstream::{Fallback, Pool, PoolContext, Resolver, SessionTables},
 };
 
 /// Picks one of `size` upstreams for a new client.
@@ -35,6 +35,7 @@ pub fn pick(balance: &str, size: u32) -> impl FnMut() + use<> {
     let pool_context = PoolContext {
         resolver: &Resolver::default(),
         credentials: &Credentials::default(),
+        session_tables: &SessionTables::default(),
         workers: NonZeroUsize::MIN,
     };
     let pool = Pool::new(&name, (&pool, protocol), &ListenSet::default(), None, pool_context);

@@ -1,4 +1,4 @@
-//! How a pool picks an upstream: `balance`, `hash_on` and `sticky`.
+//! How a pool picks an upstream: `balance` and `hash_on`.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Protocol, Template, http::is_token, units::NonZeroDuration};
+use super::{Protocol, Template, http::is_token};
 
 /// A load-balancing method.
 ///
@@ -112,26 +112,6 @@ impl fmt::Display for HashOn {
     }
 }
 
-/// `[pool.NAME.sticky]`: session affinity by a cookie.
-///
-/// The cookie is a keyed hash. An unkeyed hash would not hide the upstream's address, because there
-/// are few enough addresses to try them all.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Sticky {
-    /// The key that hides the upstream's address in the [cookie](pools.md#sticky-cookies). It must
-    /// have at least 16 characters, and be the same on every replica.
-    pub secret: Secret,
-    /// The name of the cookie.
-    ///
-    /// Default: `ek_` followed by eight digits that differ for each pool.
-    pub cookie: Option<CookieName>,
-    /// The lifetime of the cookie.
-    ///
-    /// Default: until the browser closes.
-    pub max_age: Option<NonZeroDuration>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(with = "String", inline)]
@@ -153,35 +133,3 @@ impl TryFrom<String> for CookieName {
             .ok_or("expected a cookie's name, with no spaces, commas, semicolons or equals signs")
     }
 }
-
-/// A secret key. Its `Debug` output does not show it.
-#[derive(Clone, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String", inline)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn expose(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
-}
-
-impl TryFrom<String> for Secret {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let secret = text.trim();
-        (secret.len() >= MIN_SECRET_LENGTH)
-            .then(|| Self(secret.to_owned()))
-            .ok_or("expected at least 16 characters, such as `openssl rand -hex 16` prints")
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Secret")
-    }
-}
-
-/// A client knows its own cookie, so it could find a short secret by brute force.
-const MIN_SECRET_LENGTH: usize = 16;

@@ -67,7 +67,10 @@ impl Found {
             self.add(&path.key("error_log"), keys);
         }
         if let Some(buffer) = enabled(rules.buffer_body.as_ref()) {
-            self.add(&path.key("buffer_body"), [("directory", buffer.directory.is_some())]);
+            self.add(
+                &path.key("buffer_body"),
+                [("directory", buffer.directory.is_some()), ("file", buffer.file.is_some())],
+            );
         }
         if let Some(buffer) = enabled(rules.buffer_response.as_ref()) {
             self.add(&path.key("buffer_response"), [("directory", buffer.directory.is_some())]);

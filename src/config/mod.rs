@@ -51,6 +51,7 @@ mod rules;
 pub mod schema;
 mod setting;
 mod site_table;
+mod sticky;
 mod syslog;
 mod tcp_keepalive;
 mod template;
@@ -65,7 +66,7 @@ mod variable;
 pub use access_log::{AccessLog, LogEscape, LogFormat};
 pub use acme::{AcmeCertificate, AcmeChallenge, AcmeIssuer, AcmeKeyType};
 pub use address::{Endpoint, HostName, SourceAddress, UnixClient, UnixPath, UpstreamAddress};
-pub use balance::{Balance, HashOn, Sticky};
+pub use balance::{Balance, HashOn};
 pub use cache::CacheZone;
 pub use defaults::{Defaults, nginx_default_rules};
 pub use dns::{DomainName, RecordType, ResponseCode, Zone};
@@ -102,21 +103,22 @@ pub use root::{Admin, Config, Shutdown};
 pub use route::{PathMatch, Route, RoutePath, Site};
 pub use rule_block::{BlockKind, RuleBlock};
 pub use rules::{
-    AfterStep, AllowedOrigin, Attribute, AuthRequest, BasicAuth, BodyEscape, BodyType, BufferBody,
-    BufferResponse, CachePolicy, Caching, CasedHeaderName, Cgi, Charset, Coding, Compression,
-    Condition, CookieFlags, CookieRules, Cors, ErrorFormat, ErrorPage, Expires, Expiry, FileKind,
-    Files, HasReferences, HeaderMatch, HeaderRules, InternalTarget, LimitRate, Listing,
-    ListingFormat, MediaType, MethodName, Mirror, PageStatus, ParamName, Php, PoolBy, Predicate,
-    RealIp, RealIpSource, Redirect, Referer, Replacement, Require, Respond, ResponseBuffers,
-    RuleKey, Rules, SecureLink, Ssi, StaleCase, Step, SubFilter, Symlinks, Templates, Ttl,
-    UpstreamUpgrade, enabled,
+    AfterStep, AllowedOrigin, Attribute, AuthRequest, BasicAuth, BodyEscape, BodyFile, BodyType,
+    BufferBody, BufferResponse, CachePolicy, Caching, CasedHeaderName, Cgi, Charset, Coding,
+    Compression, Condition, CookieFlags, CookieRules, Cors, ErrorFormat, ErrorPage, Expires,
+    Expiry, FileKind, Files, HasReferences, HeaderMatch, HeaderRules, InternalTarget, LimitRate,
+    Listing, ListingFormat, MediaType, MethodName, Mirror, PageStatus, ParamName, Php, PoolBy,
+    Predicate, RealIp, RealIpSource, Redirect, Referer, Replacement, Require, Respond,
+    ResponseBuffers, RuleKey, Rules, SecureLink, Ssi, StaleCase, Step, SubFilter, Symlinks,
+    Templates, Ttl, UpstreamUpgrade, enabled,
 };
 pub use setting::{Entry, FileLine, Setting};
 pub use site_table::SiteTable;
+pub use sticky::{Sticky, StickyMethod};
 pub use syslog::{Syslog, SyslogServer};
 pub use tcp_keepalive::TcpKeepalive;
 pub use template::{
-    Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, TraceVariable,
+    Builtin, FieldName, FieldSource, Template, TemplatePart, TlsVariable, Tlv, TraceVariable,
     UnreservedBuiltin, Variable, VariableName,
 };
 pub use tls::{

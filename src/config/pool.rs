@@ -48,12 +48,12 @@ pub struct Pool {
     ///
     /// Default: any.
     pub allow_ports: Option<OneOrMany<Bounded<1, 65_535>>>,
-    /// The name servers that resolve the host names from `address`. With these, the hosts file and
-    /// the search domains are not used.
+    /// The name servers that resolve the pool's host names. For the names from `address`, the hosts
+    /// file and the search domains are then not used.
     ///
     /// Default: those of `[resolver]`.
     pub name_servers: Option<Vec<NameServer>>,
-    /// How long a host name from `address` is cached before it is resolved again.
+    /// How long a host name is cached before it is resolved again.
     ///
     /// Default: the TTL of its records, kept between 1 s and 30 s.
     pub name_ttl: Option<NonZeroDuration>,
@@ -77,7 +77,7 @@ pub struct Pool {
     /// The key for balancing by hash: `"client"`, `"host"`, `"path"`, `"target"`, `"header:NAME"`,
     /// `"cookie:NAME"`, `"query:NAME"` or a template.
     pub hash_on: Option<HashOn>,
-    /// Turns on [session affinity](#poolnamesticky) by cookie.
+    /// Turns on [session affinity](#poolnamesticky).
     ///
     /// Default: off.
     pub sticky: Option<Sticky>,
@@ -180,7 +180,8 @@ impl Pool {
         } else {
             None
         };
-        self.address.iter().map(|address| ("address", address)).chain(key)
+        let sticky = self.sticky.iter().flat_map(Sticky::templates).map(|one| ("sticky", one));
+        self.address.iter().map(|address| ("address", address)).chain(key).chain(sticky)
     }
 
     /// Returns whether `allow` and `allow_ports` let the `address` template connect to
@@ -309,6 +310,8 @@ pub struct Upstream {
     pub failures: Option<Bounded<0, 1000>>,
     pub eject_for: Option<NonZeroDuration>,
     pub hash_as: Option<Name>,
+    pub route: Option<Name>,
+    pub sticky: Option<bool>,
 }
 
 type Weight = Bounded<1, 65_535>;
@@ -325,6 +328,8 @@ impl From<UpstreamAddress> for Upstream {
             failures: None,
             eject_for: None,
             hash_as: None,
+            route: None,
+            sticky: None,
         }
     }
 }
@@ -375,6 +380,15 @@ pub(super) struct UpstreamTable {
     ///
     /// Default: its address.
     hash_as: Option<Name>,
+    /// The name by which [session affinity](pools.md#the-applications-own-sessions) knows the
+    /// upstream, such as Tomcat's `jvmRoute`.
+    ///
+    /// Default: a hash of its address.
+    route: Option<Name>,
+    /// With `false`, session affinity never chooses this upstream.
+    ///
+    /// Default: `true`.
+    sticky: Option<bool>,
 }
 
 impl<'de> Deserialize<'de> for Upstream {
@@ -393,6 +407,8 @@ impl<'de> Deserialize<'de> for Upstream {
                 failures,
                 eject_for,
                 hash_as,
+                route,
+                sticky,
             }) => Ok(Self {
                 address,
                 weight,
@@ -403,6 +419,8 @@ impl<'de> Deserialize<'de> for Upstream {
                 failures,
                 eject_for,
                 hash_as,
+                route,
+                sticky,
             }),
         }
     }
@@ -423,6 +441,8 @@ impl Serialize for Upstream {
             failures,
             eject_for,
             hash_as,
+            route,
+            sticky,
         } = self.clone();
         let table = UpstreamTable {
             address,
@@ -434,6 +454,8 @@ impl Serialize for Upstream {
             failures,
             eject_for,
             hash_as,
+            route,
+            sticky,
         };
         table.serialize(serializer)
     }

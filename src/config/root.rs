@@ -244,7 +244,7 @@ pub struct Admin {
     /// addresses. Without an `[admin]` table, the admin listener is off. A change needs a restart.
     listen: OneOrMany<ListenAddress>,
     /// A file that holds the token which a client must send to [make
-    /// changes](operating.md#draining-an-upstream) through a TCP port. A client of a Unix socket
+    /// changes](operating.md#the-admin-token) through a TCP port. A client of a Unix socket
     /// needs no token.
     ///
     /// Default: none.

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Builtin, Condition, FieldSource, HostPattern, Pattern, Template, Variable, VariableName,
+    Builtin, Condition, FieldSource, HostPattern, Pattern, RealIp, Template, UnreservedBuiltin,
+    Variable, VariableName,
     forms::{FromShorthand, OrderedMap, Shorthand, is_default, templated},
     networks::Network,
     rules::{HasReferences, Reference},
@@ -39,8 +40,9 @@ impl From<Map> for VariableDefinition {
         let uses = UsedVariables::of(references.into_iter().filter_map(|reference| {
             if let Reference::Template(template) = reference { Some(template) } else { None }
         }));
-        let depends_on_evaluation_order =
-            sets_groups || !uses.builtins.iter().all(|builtin| builtin.is_fixed_before_transfer());
+        let depends_on_evaluation_order = sets_groups
+            || !uses.builtins.iter().all(|builtin| builtin.is_fixed_before_transfer())
+            || !uses.unreserved().all(UnreservedBuiltin::is_fixed_before_transfer);
         Self { map, uses, depends_on_evaluation_order }
     }
 }
@@ -67,6 +69,11 @@ impl UsedVariables {
         }
         used
     }
+
+    /// Returns the built-in variables among [`Self::custom`].
+    pub fn unreserved(&self) -> impl Iterator<Item = UnreservedBuiltin<'_>> {
+        self.custom.iter().filter_map(|name| UnreservedBuiltin::named(name.as_str()))
+    }
 }
 
 /// A lookup table. Its fields are tried in the order in which they are declared.
@@ -81,6 +88,11 @@ pub struct Map {
     pub cases: Vec<Case>,
     /// A template for the value to look up.
     pub from: Option<Template>,
+    /// If that value is the address of one of these trusted proxies, `networks` matches the address
+    /// that the proxy reports instead. It takes the keys of [`real_ip`](#real_ip).
+    ///
+    /// Default: none.
+    pub real_ip: Option<RealIp>,
     /// Matches the whole value, case-insensitively.
     ///
     /// Default: none.

@@ -88,12 +88,19 @@ pub fn ntp(bytes: &[u8]) {
 /// Checks that a PROXY header ends at the length that it reports, however its bytes arrive, and
 /// that its addresses survive being written as version 1 and 2 and parsed again.
 pub fn proxy_protocol(bytes: &[u8]) {
-    let Parsed::Complete(Header { length, addresses }) = parse_incrementally(bytes, proxy::parse)
+    let Parsed::Complete(Header { length, addresses, tlv_offset }) =
+        parse_incrementally(bytes, proxy::parse)
     else {
         return;
     };
     assert_eq!(proxy::parse(&bytes[..length - 1]), Parsed::Partial);
     assert_eq!(proxy::parse(&bytes[..length]), proxy::parse(bytes));
+    let tlvs = &bytes[tlv_offset..length];
+    if let [kind, high, low, rest @ ..] = tlvs {
+        let value = rest.get(..u16::from_be_bytes([*high, *low]).into());
+        assert_eq!(proxy::find_tlv(tlvs, *kind), value);
+        assert!(proxy::find_tlv(tlvs, !kind).is_none_or(|other| other.len() < rest.len()));
+    }
     let Some(addresses) = addresses else { return };
     let canonical = |AddressPair { client, listener }| {
         [client, listener].map(|address| (address.ip().to_canonical(), address.port()))

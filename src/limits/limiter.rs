@@ -14,7 +14,7 @@ use super::{RateTable, client_key};
 use crate::{
     config::{Bounded, Limit, LimitParams, LogLevel, Name, Rate, Template},
     observe::{DropReason, Severity},
-    session::{ErrorEntry, ErrorKind, Session},
+    session::{ErrorEntry, ErrorKind, LimitKind, LimitStatus, Session},
 };
 
 /// The shared state of one `[limit.NAME]`, like a zone in nginx.
@@ -103,7 +103,9 @@ impl LimitGrants {
             self.counted.push(limiter.name.clone());
             let Some(key) = limiter.key(session) else { continue };
             let is_dry_run = limiter.params.dry_run == Some(true);
-            if let Some(wait) = limiter.charge(key, now, &mut self.permits) {
+            let wait = limiter.charge(key, now, &mut self.permits);
+            session.record_limit_status(limiter.kind(), limiter.status(wait));
+            if let Some(wait) = wait {
                 if !wait.is_zero() {
                     limiter.log_delay(session, wait);
                 }
@@ -155,6 +157,22 @@ impl Limiter {
         *count += 1;
         permits.push(Permit { zone: self.zone.clone(), key });
         Some(Duration::ZERO)
+    }
+
+    fn kind(&self) -> LimitKind {
+        if self.zone.rate.is_some() { LimitKind::Rate } else { LimitKind::Concurrency }
+    }
+
+    /// Names a result of [`Self::charge`].
+    fn status(&self, wait: Option<Duration>) -> LimitStatus {
+        let is_dry_run = self.params.dry_run == Some(true);
+        match wait {
+            Some(Duration::ZERO) => LimitStatus::Passed,
+            Some(_) if is_dry_run => LimitStatus::DelayedDryRun,
+            Some(_) => LimitStatus::Delayed,
+            None if is_dry_run => LimitStatus::RejectedDryRun,
+            None => LimitStatus::Rejected,
+        }
     }
 
     /// Undoes [`Self::charge`] for a rate limit. A concurrency limit is released by its [`Permit`].

@@ -2,16 +2,19 @@
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
-use ipnet::{IpNet, Ipv4Subnets};
+use ipnet::IpNet;
 
 use super::{
     diagnostic::quote,
-    networks::{ALL_NETWORKS, is_ipv4_mapped, parse_network},
+    geo_ranges::{Ranges, parse_range},
+    maps::has_flag,
+    networks::{ALL_NETWORKS, is_ipv4_mapped, network_list, parse_network},
+    scope::Subsystem,
     syntax::Directive,
     template::TemplateContext,
     translator::Translator,
 };
-use crate::config::{Builtin, Map, Network, OrderedMap, Template};
+use crate::config::{Builtin, Map, Network, OrderedMap, RealIp, Template};
 
 /// The value for each network. The longest matching prefix wins.
 type Networks<'a> = BTreeMap<IpNet, &'a str>;
@@ -20,24 +23,31 @@ impl Translator {
     /// Returns the map for a `geo` block.
     pub(super) fn geo(&self, geo: &Directive, context: TemplateContext<'_>) -> Map {
         let mut networks = Networks::new();
-        let has_ranges = geo.children().iter().any(|entry| entry.name == "ranges");
+        let has_ranges = has_flag(geo, "ranges");
+        let mut ranges = Ranges::default();
         let mut default_of_ranges = "";
+        let mut proxies = Vec::new();
         for entry in geo.children() {
             match (entry.name.as_str(), &entry.args[..]) {
-                ("ranges", []) => {}
+                ("ranges" | "proxy_recursive" | "volatile", []) => {}
                 ("default", [value]) if has_ranges => default_of_ranges = value,
                 ("default", [value]) => networks.extend(ALL_NETWORKS.map(|all| (all, &**value))),
-                ("proxy" | "proxy_recursive", _) => self.error(
-                    entry,
-                    "is not supported in `geo`; use `set_real_ip_from` and `real_ip_header`",
-                ),
+                ("proxy", [text]) if context.subsystem == Subsystem::Http => {
+                    proxies.extend(self.parse_arg(entry, text, parse_network, "a network"));
+                }
+                ("delete", [text]) if let Some(range) = parse_range(text) => {
+                    if !ranges.delete(range) {
+                        self.warn(entry, format!("has {}, which is not a range of this block", quote(text)));
+                    }
+                }
                 ("delete", [text]) => {
-                    let expected = "a network, since a range cannot be deleted";
+                    let expected = "a network or a range";
                     if let Some(network) = self.parse_arg(entry, text, parse_network, expected) {
                         networks.remove(&network);
                     }
                 }
-                (_, [value]) => self.add_geo_entry(entry, value, &mut networks),
+                (key, [value]) if let Some(range) = parse_range(key) => ranges.insert(range, value),
+(_, [value]) => self.add_geo_network(entry, value, &mut networks),
                 _ => self.error_at(
                     entry.span,
                     "invalid number of the geo parameters, an entry is a network or a range, and one value",
@@ -45,6 +55,7 @@ impl Translator {
             }
         }
 
+        networks.extend(ranges.networks());
         // The map's `default` also applies to a value that is not an address. For such a value
         // nginx looks up 255.255.255.255, unless the block has `ranges`.
         let default = if has_ranges {
@@ -66,6 +77,12 @@ impl Translator {
             [address, _] => self.template(geo, address, context),
             _ => Builtin::ClientIp.into(),
         };
+        let real_ip = (!proxies.is_empty()).then(|| RealIp {
+            from: network_list(&proxies),
+            header: None,
+            recursive: Some(has_flag(geo, "proxy_recursive")),
+            first_line: false,
+        });
         let entries = networks
             .into_iter()
             .map(|(network, value)| (Network(network), Template::literal(value)));
@@ -73,12 +90,14 @@ impl Translator {
             from: Some(from),
             networks: OrderedMap(entries.collect()),
             default: Template::literal(default),
+            real_ip,
+            cache: has_flag(geo, "volatile").then_some(false),
             ..Map::default()
         }
     }
 
-    /// Adds an entry whose first word is a network or a range.
-    fn add_geo_entry<'a>(&self, entry: &Directive, value: &'a str, networks: &mut Networks<'a>) {
+    /// Adds an entry whose first word is a network.
+    fn add_geo_network<'a>(&self, entry: &Directive, value: &'a str, networks: &mut Networks<'a>) {
         let key = entry.name.as_str();
         if let Some(network) = parse_network(key) {
             if is_ipv4_mapped(network) {
@@ -90,17 +109,6 @@ impl Translator {
             } else {
                 networks.insert(network, value);
             }
-        } else if let Some(range) = parse_range(key) {
-            for network in range.map(IpNet::V4) {
-                // Unlike a network, a range replaces the earlier entries that it covers.
-                let following = networks.range(network..).map(|(other, _)| *other);
-                let covered: Vec<_> =
-                    following.take_while(|other| network.contains(other)).collect();
-                for other in covered {
-                    networks.remove(&other);
-                }
-                networks.insert(network, value);
-            }
         } else {
             let message = format!(
                 "invalid network {} in `geo`, it must be an address, a CIDR network, or a range from a lower IPv4 address to a higher one",
@@ -109,12 +117,4 @@ impl Translator {
             self.error_at(entry.span, message);
         }
     }
-}
-
-/// Parses `first-last` into the networks that make up that range.
-fn parse_range(text: &str) -> Option<Ipv4Subnets> {
-    let (first, last) = text.split_once('-')?;
-    let first: Ipv4Addr = first.parse().ok()?;
-    let last: Ipv4Addr = last.parse().ok()?;
-    (first <= last).then(|| Ipv4Subnets::new(first, last, 0))
 }

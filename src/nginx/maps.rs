@@ -157,6 +157,6 @@ impl Translator {
 }
 
 /// Returns whether `map` has a parameter such as `hostnames;`.
-fn has_flag(map: &Directive, flag: &str) -> bool {
+pub(super) fn has_flag(map: &Directive, flag: &str) -> bool {
     map.children().iter().any(|entry| entry.name == flag && entry.args.is_empty())
 }

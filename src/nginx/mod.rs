@@ -18,6 +18,7 @@ mod diagnostic;
 mod directives;
 mod error_log;
 mod geo;
+mod geo_ranges;
 mod http;
 mod input;
 mod limits;

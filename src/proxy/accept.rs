@@ -20,7 +20,7 @@ use crate::{
     },
     observe::{DropReason, ListenerCounters, PerWorker, Severity, warn_throttled},
     runtime::GroupMember,
-    session::{Connection, ErrorEntry, ErrorKind, Session, SessionOutcome, TlsInfo},
+    session::{Connection, ErrorEntry, ErrorKind, ProxyHeader, Session, SessionOutcome, TlsInfo},
     tls::CertificatePaths,
     wire::{
         Parsed, client_hello,
@@ -244,13 +244,17 @@ impl Handshake<'_> {
             .peek(MAX_PREREAD, proxy_protocol::parse)
             .await?
             .ok_or(io::ErrorKind::InvalidData)?;
-        stream.read_exact(&mut vec![0; header.length]).await?;
+        let mut bytes = vec![0; header.length];
+        stream.read_exact(&mut bytes).await?;
+        let needs_tlvs = self.listener.router.needs.proxy_protocol_tlvs;
+        let tlvs = if needs_tlvs { bytes[header.tlv_offset..].into() } else { Box::default() };
         let is_trusted = self.listener.config.trusts_proxy_header(self.addresses.client.ip());
         let addresses = match header.addresses {
             Some(addresses) if is_trusted => addresses,
             _ => self.addresses,
         };
-        self.connection.proxy_header = header.addresses.map(Rc::new);
+        self.connection.proxy_header =
+            header.addresses.map(|addresses| Rc::new(ProxyHeader { addresses, tlvs }));
         self.connection.client = addresses.client;
         self.addresses = addresses;
         Ok(())

@@ -76,9 +76,9 @@ impl Route {
     fn apply_trusted_proxy_header(&self, connection: &mut Connection) {
         if let Some(trusted) = &self.proxy_protocol_trusted
             && trusted.contains(connection.peer.ip())
-            && let Some(addresses) = &connection.proxy_header
+            && let Some(header) = &connection.proxy_header
         {
-            connection.client = addresses.client;
+            connection.client = header.addresses.client;
         }
     }
 

@@ -70,7 +70,7 @@ use crate::{
     runtime::{Task, Thread},
     session::Maps,
     tls::Credentials,
-    upstream::{PoolContext, Resolver},
+    upstream::{PoolContext, Resolver, SessionTables},
 };
 
 /// Owns the workers, the listening sockets, the access logs, the health checks and the admin
@@ -91,6 +91,7 @@ pub struct Server {
     assigned_ports: AssignedPorts,
     logs: Logs,
     resolver: Resolver,
+    session_tables: SessionTables,
     health_checker: HealthChecker,
     acme: acme::Manager,
     span_exporter: SpanExporter,
@@ -185,6 +186,7 @@ impl Server {
             assigned_ports: AssignedPorts::default(),
             logs: Logs::new(limits.workers, state.dropped_lines.clone()),
             resolver: Resolver::default(),
+            session_tables: SessionTables::default(),
             health_checker: HealthChecker::default(),
             acme: acme::Manager::default(),
             span_exporter: SpanExporter::new(state.spans.clone()),
@@ -349,6 +351,7 @@ impl Server {
     fn pool_context(&self) -> PoolContext<'_> {
         PoolContext {
             resolver: &self.resolver,
+            session_tables: &self.session_tables,
             credentials: &self.loaded.credentials,
             workers: self.limits.workers,
         }

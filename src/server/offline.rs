@@ -13,7 +13,7 @@ use crate::{
     loader::LoadedConfig,
     proxy::Listener,
     session::Maps,
-    upstream::{PoolContext, Resolver},
+    upstream::{PoolContext, Resolver, SessionTables},
 };
 
 /// Returns the listeners of `loaded`, in the order of the config. This binds no socket, opens no
@@ -24,8 +24,12 @@ pub fn compile_offline(mut loaded: LoadedConfig) -> Vec<Arc<Listener>> {
     }
     let workers = NonZeroUsize::MIN;
     let maps = Arc::new(Maps::default().reloaded(&Config::default(), &loaded.config));
-    let pool_context =
-        PoolContext { resolver: &Resolver::default(), credentials: &loaded.credentials, workers };
+    let pool_context = PoolContext {
+        resolver: &Resolver::default(),
+        credentials: &loaded.credentials,
+        session_tables: &SessionTables::default(),
+        workers,
+    };
     let services = Services {
         fast_path: &Runner::Off,
         acme: acme::Manager::default().view(),

@@ -10,7 +10,7 @@ use super::{Server, sockets::SocketChanges};
 use crate::{
     config::{Name, Pool},
     loader::{LoadedConfig, UpstreamLists},
-    upstream::DnsTarget,
+    upstream::WatchedName,
 };
 
 impl Server {
@@ -56,8 +56,12 @@ impl Server {
 }
 
 /// Returns the upstream names in `loaded` that have to be resolved by DNS.
-pub(super) fn host_names(loaded: &LoadedConfig) -> HashSet<DnsTarget> {
-    let pools = loaded.pools();
-    let upstreams = pools.values().flat_map(|(pool, _)| &pool.upstreams);
-    upstreams.filter_map(|upstream| DnsTarget::of(&upstream.address)).collect()
+pub(super) fn host_names(loaded: &LoadedConfig) -> HashSet<WatchedName> {
+    let mut names = HashSet::new();
+    for (pool, _) in loaded.pools().values() {
+        names.extend(
+            pool.upstreams.iter().filter_map(|entry| WatchedName::of(&entry.address, pool)),
+        );
+    }
+    names
 }

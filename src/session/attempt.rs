@@ -2,7 +2,7 @@
 //! recorded unless the listener's templates or logs read it.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -13,7 +13,7 @@ use super::{ErrorEntry, ErrorKind, Session};
 use crate::{
     config::{Endpoint, Name},
     observe::FailureReason,
-    wire::trace_context::SpanId,
+    wire::{http::Headers, trace_context::SpanId},
 };
 
 /// One attempt to use one upstream. Its durations are measured from `began`.
@@ -47,6 +47,8 @@ pub struct Download {
     pub bytes: Cell<u64>,
     pub ended: Cell<Option<Instant>>,
     pub is_truncated: Cell<bool>,
+    /// Set only if a template reads any trailer.
+    pub trailers: OnceCell<Box<Headers>>,
 }
 
 impl Attempt {
@@ -122,7 +124,7 @@ impl Session {
     pub fn end_attempt(&self) {
         self.update_attempt(|attempt, time| {
             attempt.response_time = Some(time);
-            let Some(download) = attempt.download.take() else { return };
+            let Some(download) = &attempt.download else { return };
             attempt.received = download.bytes.get();
             if download.is_truncated.get() {
                 attempt.failure = Some(FailureReason::IncompleteResponse);

@@ -11,7 +11,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    AbortReason, Attempt, CacheStatus, Connection, Request, Session, SessionOutcome,
+    AbortReason, Attempt, CacheStatus, Connection, LimitKind, Request, Session, SessionOutcome,
     fields::{basic_credentials, write_lines},
     time::{self, Zone},
 };
@@ -43,13 +43,17 @@ impl Session {
             }
             Builtin::ListenerPort => write_number(into, port(local)?),
             Builtin::Protocol => write_display(into, self.listener_context.protocol),
-            Builtin::ProxyProtocolIp => write_display(into, ip(&proxy_header.as_ref()?.client)),
-            Builtin::ProxyProtocolPort => write_display(into, proxy_header.as_ref()?.client.port()),
+            Builtin::ProxyProtocolIp => {
+                write_display(into, ip(&proxy_header.as_ref()?.addresses.client))
+            }
+            Builtin::ProxyProtocolPort => {
+                write_display(into, proxy_header.as_ref()?.addresses.client.port())
+            }
             Builtin::ProxyProtocolListenerIp => {
-                write_display(into, ip(&proxy_header.as_ref()?.listener))
+                write_display(into, ip(&proxy_header.as_ref()?.addresses.listener))
             }
             Builtin::ProxyProtocolListenerPort => {
-                write_display(into, proxy_header.as_ref()?.listener.port())
+                write_display(into, proxy_header.as_ref()?.addresses.listener.port())
             }
             Builtin::ConnectionId => write_number(into, *id),
             Builtin::RequestId => write_bytes(into, &*self.request_id()),
@@ -120,7 +124,7 @@ impl Session {
     /// Like [`Self::write_builtin`], for a variable whose name is not reserved.
     pub(super) fn write_unreserved(
         &self,
-        builtin: UnreservedBuiltin,
+        builtin: UnreservedBuiltin<'_>,
         into: &mut Vec<u8>,
     ) -> Option<()> {
         let request = self.request.as_ref();
@@ -136,6 +140,23 @@ impl Session {
             UnreservedBuiltin::CacheStatus => {
                 write_bytes(into, CacheStatus::ALL[request?.cache_status? as usize])
             }
+            UnreservedBuiltin::ConnectionTime => {
+                write_display(into, Seconds(self.details.get()?.connection_began.get()?.elapsed()))
+            }
+            UnreservedBuiltin::LimitConnStatus => {
+                write_bytes(into, self.limit_status(LimitKind::Concurrency)?.label())
+            }
+            UnreservedBuiltin::LimitReqStatus => {
+                write_bytes(into, self.limit_status(LimitKind::Rate)?.label())
+            }
+            UnreservedBuiltin::ProxyProtocolTlv(tlv) => {
+                write_bytes(into, self.connection.proxy_header.as_ref()?.value(tlv)?)
+            }
+            UnreservedBuiltin::RequestBodyFile => {
+                write_bytes(into, self.body_file()?.as_os_str().as_encoded_bytes())
+            }
+            UnreservedBuiltin::ResponseTrailer(name) => self.write_response_trailer(name, into),
+            UnreservedBuiltin::UpstreamTrailer(name) => self.write_upstream_trailer(name, into),
             UnreservedBuiltin::EarlyData => {
                 write_bytes(into, request?.is_early_data.then_some("1")?)
             }

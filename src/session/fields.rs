@@ -42,6 +42,28 @@ impl Session {
         into.extend_from_slice(value?);
         Some(())
     }
+
+    /// Records the trailers that the client is to get, if a template reads any.
+    pub fn record_response_trailers(&self, trailers: &Headers) {
+        if self.needs().trailers {
+            self.details().response_trailers.replace(Some(trailers.clone()));
+        }
+    }
+
+    /// Appends a trailer of the client's response. Unless the route adds any, the client gets those
+    /// of the upstream.
+    pub(super) fn write_response_trailer(&self, name: &str, into: &mut Vec<u8>) -> Option<()> {
+        match &*self.details().response_trailers.borrow() {
+            Some(trailers) => write_any_spelling(trailers, &name.to_ascii_lowercase(), into),
+            None => self.write_upstream_trailer(name, into),
+        }
+    }
+
+    pub(super) fn write_upstream_trailer(&self, name: &str, into: &mut Vec<u8>) -> Option<()> {
+        let attempts = self.attempts.borrow();
+        let trailers = attempts.last()?.download.as_ref()?.trailers.get()?;
+        write_any_spelling(trailers, &name.to_ascii_lowercase(), into)
+    }
 }
 
 /// Appends all lines of one header, joined into one value. Returns `None` if the header is absent.

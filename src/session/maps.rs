@@ -107,6 +107,7 @@ impl Map {
             config: config::Map {
                 cases: config.cases.clone(),
                 from: config.from.clone(),
+                real_ip: config.real_ip.clone(),
                 patterns: config.patterns.clone(),
                 shares: config.shares.clone(),
                 default: config.default.clone(),
@@ -122,7 +123,12 @@ impl Map {
         let by_host =
             || self.hosts.find(&key.bytes, |regex, host| session.text_matches(regex, host), Some);
         let by_network = || {
-            let ip = as_ip(&key.bytes)?;
+            let mut ip = as_ip(&key.bytes)?;
+            if let Some(rule) = &self.config.real_ip
+                && let Some(client) = session.client_behind(ip, rule)
+            {
+                ip = client.ip().to_canonical();
+            }
             self.prefix_lengths
                 .iter()
                 .find_map(|length| self.networks.get(&IpNet::new(ip, length.0).ok()?.trunc()))

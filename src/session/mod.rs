@@ -3,6 +3,7 @@
 
 mod access_log;
 mod attempt;
+mod body_file;
 mod builtins;
 mod condition;
 mod error;
@@ -11,11 +12,14 @@ mod escape;
 mod explanation;
 mod fields;
 mod json_log;
+mod limit_status;
 mod links;
 mod maps;
 mod marked_bytes;
 mod needs;
 pub mod pairs;
+mod proxy_header;
+mod real_ip;
 mod release;
 mod render;
 mod request;
@@ -40,6 +44,7 @@ use std::{
 
 pub use access_log::AccessLogger;
 pub use attempt::{Attempt, Download};
+use body_file::BodyFileGuard;
 pub use error::EvaluationError;
 pub use error_log::{
     ErrorContext, ErrorEntry, ErrorKind, Escaped, NginxErrno, NginxMessage,
@@ -51,9 +56,11 @@ pub use explanation::{
 };
 pub use fields::basic_credentials;
 use http::{Extensions, StatusCode};
+pub use limit_status::{LimitKind, LimitStatus};
 pub use maps::Maps;
 pub use marked_bytes::{MarkedBytes, encode_path};
 pub use needs::Needs;
+pub use proxy_header::ProxyHeader;
 pub use request::{CacheStatus, Request};
 pub use route::{RouteContext, RouteCounters, RouteId};
 pub use tail::{StatusFilter, Tail, TailFilter};
@@ -110,6 +117,13 @@ struct Details {
     trace: OnceCell<TraceState>,
     /// Whether the first route has turned tracing off.
     is_untraced: Cell<bool>,
+    /// When the client's connection began, if a template reads `$connection_time`.
+    connection_began: OnceCell<Instant>,
+    /// One status for each [`LimitKind`].
+    limit_statuses: [Cell<Option<LimitStatus>>; 2],
+    body_file: OnceCell<Rc<BodyFileGuard>>,
+    /// The response's trailers, once the route has begun to add its own.
+    response_trailers: RefCell<Option<Headers>>,
     /// The values that an embedding program's hook has stored.
     extensions: Extensions,
 }
@@ -143,8 +157,8 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// The socket's local address.
     pub local: SocketAddr,
-    /// The addresses in the PROXY protocol header, whether or not its sender is trusted.
-    pub proxy_header: Option<Rc<AddressPair>>,
+    /// The PROXY protocol header, whether or not its sender is trusted.
+    pub proxy_header: Option<Rc<ProxyHeader>>,
     pub tls: Option<Rc<TlsInfo>>,
     /// `$connection_id`: a serial number within the process.
     id: u64,
@@ -354,6 +368,14 @@ impl Session {
         }
     }
 
+    /// Records when the client's connection began, if a template reads `$connection_time`.
+    #[inline]
+    pub fn record_connection_start(&self, began: Instant) {
+        if self.needs().connection_time {
+            self.details().connection_began.get_or_init(|| began);
+        }
+    }
+
     pub fn keep_request_id(&self, id: &str) {
         self.details().request_id.get_or_init(|| id.into());
     }
@@ -369,6 +391,8 @@ impl Details {
             request_id: self.request_id.clone(),
             trace: self.trace.clone(),
             is_untraced: self.is_untraced.clone(),
+            connection_began: self.connection_began.clone(),
+            body_file: self.body_file.clone(),
             ..Self::default()
         }
     }

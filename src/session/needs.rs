@@ -2,7 +2,8 @@
 //! left out unless a template or a log reads it.
 
 use crate::config::{
-    self, Builtin, Config, FieldSource, KeyPath, LogFormat, Protocol, UsedVariables, enabled,
+    self, Builtin, Config, FieldSource, KeyPath, LogFormat, Protocol, UnreservedBuiltin,
+    UsedVariables, enabled,
 };
 
 #[derive(Clone, Copy, Default)]
@@ -18,6 +19,14 @@ pub struct Needs {
     pub local_address: bool,
     /// The request's ID, for the error log. It has that only if it can be found elsewhere too.
     pub request_id: bool,
+    /// The time at which the client's connection began.
+    pub connection_time: bool,
+    /// What the limits have decided.
+    pub limit_status: bool,
+    /// The type-length-value fields of a PROXY header.
+    pub proxy_protocol_tlvs: bool,
+    /// The trailers of the response.
+    pub trailers: bool,
     /// Whether any route of the listener is traced.
     pub traces: bool,
 }
@@ -30,6 +39,10 @@ impl Needs {
             UpstreamBytesReceived, UpstreamBytesSent, UpstreamConnectTime, UpstreamHeaderTime,
             UpstreamStatus, UpstreamTime,
         };
+        use UnreservedBuiltin::{
+            ConnectionTime, LimitConnStatus, LimitReqStatus, ProxyProtocolTlv, ResponseTrailer,
+            UpstreamTrailer,
+        };
         let reads = |builtins: &[Builtin]| builtins.iter().any(|one| used.builtins.contains(one));
         let blocks = listener.rule_blocks(&KeyPath::default());
         let logs = || blocks.iter().flat_map(|block| block.rules.logs());
@@ -41,9 +54,17 @@ impl Needs {
             && blocks.iter().all(|block| enabled(block.rules.trace.as_ref()).is_none());
         let traces =
             config.tracing.is_some() && listener.protocol == Protocol::Http && !is_off_everywhere;
+        let reads_any =
+            |is_wanted: fn(UnreservedBuiltin<'_>) -> bool| used.unreserved().any(is_wanted);
+        let trailers = reads_any(|one| matches!(one, ResponseTrailer(_) | UpstreamTrailer(_)));
         Self {
             traces,
+            trailers,
+            connection_time: reads_any(|one| one == ConnectionTime),
+            limit_status: reads_any(|one| matches!(one, LimitConnStatus | LimitReqStatus)),
+            proxy_protocol_tlvs: reads_any(|one| matches!(one, ProxyProtocolTlv(_))),
             attempts: logs_upstream
+                || trailers
                 || traces
                 || reads(&[Pool, Upstream, UpstreamStatus])
                 || reads(&[UpstreamConnectTime, UpstreamHeaderTime, UpstreamTime])

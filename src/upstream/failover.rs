@@ -9,7 +9,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{ActiveGuard, BadAddress, Fallback, HashKey, Member, Pool};
+use super::{ActiveGuard, BadAddress, Fallback, HashKey, Member, Pool, sticky::Affinity};
 use crate::{
     config::{Endpoint, HttpVersion, Retry},
     net::{
@@ -29,8 +29,7 @@ pub struct Failover<'p> {
     /// The port that the client connected to, for `same_port`.
     port: u16,
     hash_key: HashKey,
-    /// The member to try first, for session affinity.
-    preferred: Option<&'p Member>,
+    affinity: Affinity<'p>,
     tried: SmallVec<[&'p Member; 2]>,
     max_tries: usize,
     /// The number of connect attempts that have timed out.
@@ -86,7 +85,7 @@ impl<'p> Failover<'p> {
             addresses,
             port,
             hash_key,
-            preferred: None,
+            affinity: Affinity::default(),
             tried: SmallVec::new(),
             max_tries: retry.tries(),
             timeouts: 0,
@@ -95,10 +94,9 @@ impl<'p> Failover<'p> {
         }
     }
 
-    /// Tries `member` first, if it can still take traffic. This is the member that a sticky cookie
-    /// or connection-based authentication ties the client to.
-    pub fn preferring(self, member: Option<&'p Member>) -> Self {
-        Self { preferred: member.filter(|member| self.pool.keeps_affinity_to(member)), ..self }
+    /// Prefers the members that `sticky` or connection-based authentication ties the client to.
+    pub fn with_affinity(self, affinity: Affinity<'p>) -> Self {
+        Self { affinity, ..self }
     }
 
     pub fn with_first_bytes(self, first_bytes: FirstBytes) -> Self {
@@ -132,11 +130,17 @@ impl<'p> Failover<'p> {
     }
 
     fn next_member(&mut self, fallback: Fallback) -> Result<&'p Member, Unreachable> {
-        if let Some(member) = self.preferred.take() {
+        if let Some(member) = self.affinity.first.take() {
             return Ok(member);
         }
         let was_tried = |member: &Member| self.tried.iter().any(|&other| ptr::eq(other, member));
-        self.pool.pick(self.hash_key, fallback, was_tried)
+        let member = self.pool.pick(self.hash_key, fallback, was_tried)?;
+        if member.config.backup
+            && let Some(backup) = self.affinity.backup.take()
+        {
+            return Ok(backup);
+        }
+        Ok(member)
     }
 
     /// After [`Self::pick`] has failed, returns whether it left upstreams untried because they are

@@ -22,6 +22,8 @@ pub struct Member {
     /// The key for reusing idle connections. Members of any generation that have the same
     /// fingerprint can use each other's connections.
     pub fingerprint: u128,
+    /// The ID by which session affinity names this member.
+    pub(super) sticky_id: Option<Arc<str>>,
     pub(super) rendezvous_node: RendezvousNode,
 }
 

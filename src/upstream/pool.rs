@@ -1,7 +1,7 @@
 //! Builds one generation of a pool from its config, the resolved names and the previous generation.
 //!
 //! The other methods of [`Pool`] are in `pick/`, `passive.rs`, `drain.rs`, `dynamic.rs`,
-//! `first_check.rs` and `down_signal.rs`.
+//! `first_check.rs`, `down_signal.rs` and `sticky/`.
 
 use std::{
     hash::Hash,
@@ -21,7 +21,7 @@ use super::{
     dynamic::DynamicUpstreams,
     healthy_set::HealthySet,
     pool_state::PoolState,
-    sticky::Sticky,
+    sticky::{SessionTables, Sticky},
 };
 use crate::{
     config::{
@@ -48,7 +48,7 @@ pub struct Pool {
     pub members: Vec<Member>,
     /// The entries of `upstreams` whose names have no usable address, each with the reason.
     pub unresolved: Vec<(config::Upstream, String)>,
-    pub sticky: Option<Sticky>,
+    pub(super) sticky: Option<Sticky>,
     pub(super) balance: Balance,
     /// Present if `balance` is one of the nginx-compatible hashes.
     pub(super) nginx_hash: Option<nginx::NginxHash>,
@@ -72,6 +72,7 @@ pub struct PoolId(usize);
 pub struct PoolContext<'a> {
     pub resolver: &'a Resolver,
     pub credentials: &'a Credentials,
+    pub session_tables: &'a SessionTables,
     pub workers: NonZeroUsize,
 }
 
@@ -147,7 +148,10 @@ impl Pool {
         if config.address.is_some() {
             pool.dynamic = Some(DynamicUpstreams::new(&pool, listeners, previous, context));
         }
-        pool.sticky = config.sticky.as_ref().map(|sticky| Sticky::new(sticky, name, &pool.members));
+        if let Some(sticky) = &config.sticky {
+            pool.sticky =
+                Some(Sticky::new(sticky, name, &mut pool.members, context.session_tables));
+        }
         pool
     }
 
@@ -251,7 +255,7 @@ impl Pool {
             })
             .collect();
         for entry in &config.upstreams {
-            let addresses = context.resolver.addresses(&entry.address);
+            let addresses = context.resolver.addresses(&entry.address, config);
             let addresses = match addresses.and_then(|all| keep_usable(all, config, listeners)) {
                 Ok(addresses) => addresses,
                 Err(reason) => {
@@ -308,6 +312,7 @@ impl Pool {
             weight,
             priority,
             fingerprint,
+            sticky_id: None,
             rendezvous_node: RendezvousNode::new(&address, weight),
         });
         self.by_address.entry(address).or_insert(self.members.len() - 1);

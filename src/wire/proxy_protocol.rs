@@ -82,6 +82,20 @@ pub struct Header {
     pub length: usize,
     /// `None` if the connection is the sender's own, or its addresses are not IP addresses.
     pub addresses: Option<AddressPair>,
+    /// Where the type-length-value fields begin. It equals `length` if there are none.
+    pub tlv_offset: usize,
+}
+
+/// Returns the value of the first field of type `kind` in `tlvs`. A truncated field ends the search.
+pub fn find_tlv(mut tlvs: &[u8], kind: u8) -> Option<&[u8]> {
+    loop {
+        let (&[found, high, low], rest) = tlvs.split_first_chunk()?;
+        let (value, rest) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
+        if found == kind {
+            return Some(value);
+        }
+        tlvs = rest;
+    }
 }
 
 /// Parses the header at the start of `bytes`.
@@ -114,7 +128,7 @@ fn parse_v1_line(line: &[u8]) -> Option<Header> {
         }),
         _ => return None,
     };
-    Some(Header { length: line.len(), addresses })
+    Some(Header { length: line.len(), addresses, tlv_offset: line.len() })
 }
 
 fn parse_v1_address(family: &str, ip: &str, port: &str) -> Option<SocketAddr> {
@@ -138,29 +152,30 @@ fn parse_v2(bytes: &[u8]) -> Parsed<Header> {
     let Some(body) = rest.get(..u16::from_be_bytes([high, low]).into()) else {
         return Parsed::Partial;
     };
-    let addresses = match (command, family >> 4) {
-        (LOCAL, _) | (_, AF_UNSPEC | AF_UNIX) => Some(None),
-        (_, AF_INET) => parse_v2_addresses::<4>(body).map(Some),
-        (_, AF_INET6) => parse_v2_addresses::<16>(body).map(Some),
+    let parts = match (command, family >> 4) {
+        (LOCAL, _) | (_, AF_UNSPEC | AF_UNIX) => Some((None, &[][..])),
+        (_, AF_INET) => parse_v2_addresses::<4>(body),
+        (_, AF_INET6) => parse_v2_addresses::<16>(body),
         _ => None,
     };
-    addresses.map_or(Parsed::Invalid, |addresses| {
-        Parsed::Complete(Header { length: V2_FIXED_LENGTH + body.len(), addresses })
-    })
+    let Some((addresses, tlvs)) = parts else { return Parsed::Invalid };
+    let length = V2_FIXED_LENGTH + body.len();
+    Parsed::Complete(Header { length, addresses, tlv_offset: length - tlvs.len() })
 }
 
-/// Reads two IP addresses of `N` bytes each, and two ports. Any TLVs after them are ignored.
-fn parse_v2_addresses<const N: usize>(body: &[u8]) -> Option<AddressPair>
+/// Reads two IP addresses of `N` bytes each, and two ports. Also returns the bytes after them.
+fn parse_v2_addresses<const N: usize>(body: &[u8]) -> Option<(Option<AddressPair>, &[u8])>
 where
     IpAddr: From<[u8; N]>,
 {
     let (&from, rest) = body.split_first_chunk::<N>()?;
     let (&to, rest) = rest.split_first_chunk::<N>()?;
-    let &[a, b, c, d] = rest.first_chunk()?;
-    Some(AddressPair {
+    let (&[a, b, c, d], rest) = rest.split_first_chunk()?;
+    let addresses = AddressPair {
         client: SocketAddr::new(from.into(), u16::from_be_bytes([a, b])),
         listener: SocketAddr::new(to.into(), u16::from_be_bytes([c, d])),
-    })
+    };
+    Some((Some(addresses), rest))
 }
 
 /// Both IP addresses in the same family, because a header has only one family field.
@@ -254,7 +269,7 @@ mod tests {
             let followed = [&bytes[..], b"\r\nmore"].concat();
             assert_eq!(
                 parse(&followed),
-                Parsed::Complete(Header { length: bytes.len(), addresses })
+                Parsed::Complete(Header { length: bytes.len(), addresses, tlv_offset: bytes.len() })
             );
         }
     }

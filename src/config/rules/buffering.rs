@@ -20,6 +20,19 @@ pub struct BufferBody {
     ///
     /// Default: `$TMPDIR` or `/tmp`.
     pub directory: Option<FilePath>,
+    /// Writes every body to a file whose path is `$request_body_file`. With `"delete"`, the file is
+    /// deleted when the request ends. With `"keep"`, deleting it is up to the upstream.
+    ///
+    /// Default: none.
+    pub file: Option<BodyFile>,
+}
+
+/// What becomes of the file in `$request_body_file` when its request ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum BodyFile {
+    Delete,
+    Keep,
 }
 
 impl BufferBody {

@@ -26,7 +26,7 @@ pub use action::{
     Respond,
 };
 pub use body_filters::{LimitRate, Ssi, SubFilter};
-pub use buffering::{BufferBody, BufferResponse, ResponseBuffers};
+pub use buffering::{BodyFile, BufferBody, BufferResponse, ResponseBuffers};
 pub use caching::{CachePolicy, Caching, StaleCase, Ttl};
 pub use cgi::{Cgi, ParamName, Php};
 pub(super) use condition::ConditionTable;
@@ -303,11 +303,11 @@ rules! {
         ///
         /// Default: `false`. Protocols: http.
         [Http] gzip: OrFalse<Arc<Shorthand<Compression>>>,
-        /// Like `gzip`, with Brotli. A client that accepts both gets this.
+        /// Like `gzip`, with Brotli. A client that gives both the same weight gets Brotli.
         ///
         /// Default: `false`. Protocols: http.
         [Http] brotli: OrFalse<Arc<Shorthand<Compression>>>,
-        /// Like `gzip`, with Zstandard. A client that accepts several codings gets this.
+        /// Like `gzip`, with Zstandard. A client that gives several codings the same weight gets Zstandard.
         ///
         /// Default: `false`. Protocols: http.
         [Http] zstd: OrFalse<Arc<Shorthand<Compression>>>,

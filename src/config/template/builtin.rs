@@ -1,5 +1,6 @@
 //! The built-in variables. `docs/variables.md` describes each of them.
 
+use super::Tlv;
 use crate::config::Protocol::{self, Dns, Http, Ntp, Tcp, Udp};
 
 /// Defines [`Builtin`] from groups of variables. Each group starts with the protocols that have it.
@@ -90,10 +91,19 @@ impl Builtin {
 /// A built-in variable whose name a config may also use for one of its own, which then takes its
 /// place. Reserving these names would break the configs that already use them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum UnreservedBuiltin {
+pub enum UnreservedBuiltin<'a> {
     BodyLength,
     CacheStatus,
+    ConnectionTime,
     EarlyData,
+    LimitConnStatus,
+    LimitReqStatus,
+    ProxyProtocolTlv(Tlv),
+    RequestBodyFile,
+    /// A trailer that the client gets. It holds the trailer's name.
+    ResponseTrailer(&'a str),
+    /// A trailer that the upstream has sent. It holds the trailer's name.
+    UpstreamTrailer(&'a str),
     SliceRange,
     Tls(TlsVariable),
     Trace(TraceVariable),
@@ -108,8 +118,8 @@ pub enum TraceVariable {
     ParentSampled,
 }
 
-impl UnreservedBuiltin {
-    pub fn named(name: &str) -> Option<Self> {
+impl<'a> UnreservedBuiltin<'a> {
+    pub fn named(name: &'a str) -> Option<Self> {
         match name {
             "body_length" => Some(Self::BodyLength),
             "cache_status" => Some(Self::CacheStatus),
@@ -119,8 +129,26 @@ impl UnreservedBuiltin {
             "span_id" => Some(Self::Trace(TraceVariable::SpanId)),
             "parent_span_id" => Some(Self::Trace(TraceVariable::ParentSpanId)),
             "parent_sampled" => Some(Self::Trace(TraceVariable::ParentSampled)),
+            "connection_time" => Some(Self::ConnectionTime),
+            "limit_conn_status" => Some(Self::LimitConnStatus),
+            "limit_req_status" => Some(Self::LimitReqStatus),
+            "request_body_file" => Some(Self::RequestBodyFile),
+            _ if let Some(tlv) = name.strip_prefix("proxy_protocol_tlv_") => {
+                Tlv::named(tlv).map(Self::ProxyProtocolTlv)
+            }
+            _ if let Some(trailer) = name.strip_prefix("response_trailer_") => {
+                Some(Self::ResponseTrailer(trailer))
+            }
+            _ if let Some(trailer) = name.strip_prefix("upstream_trailer_") => {
+                Some(Self::UpstreamTrailer(trailer))
+            }
             _ => TlsVariable::named(name).map(Self::Tls),
         }
+    }
+
+    /// Like [`Builtin::is_fixed_before_transfer`].
+    pub fn is_fixed_before_transfer(self) -> bool {
+        !matches!(self, Self::ConnectionTime | Self::ResponseTrailer(_) | Self::UpstreamTrailer(_))
     }
 }
 

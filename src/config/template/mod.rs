@@ -3,6 +3,7 @@
 //! `$$` is a literal `$`, and so is a `$` that no name follows.
 
 mod builtin;
+mod tlv;
 
 use std::{fmt, sync::Arc};
 
@@ -11,6 +12,7 @@ use http::HeaderName;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 
+pub use self::tlv::Tlv;
 use super::forms::templated;
 
 /// A parsed template. No two literal parts are adjacent, and none is empty.

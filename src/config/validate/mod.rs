@@ -18,6 +18,7 @@ mod references;
 mod routes;
 mod rules;
 mod steps;
+mod sticky;
 mod tls;
 mod tracing;
 mod transparent;

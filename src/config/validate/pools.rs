@@ -33,6 +33,7 @@ impl<'a> Validator<'a> {
             self.close_on_down(&path, pool, &protocols);
             self.connection_settings(&path, pool, &transports);
             self.http_settings(&path, pool, &protocols);
+            self.sticky(&path, pool);
             self.gateway_settings(&path, pool);
             self.dns_pool(&path, pool, &protocols);
             self.passive_health(&path.key("passive"), &pool.passive);
@@ -150,20 +151,6 @@ impl<'a> Validator<'a> {
             self.reject(
                 path.key("allow_ports"),
                 "`allow_ports` needs `address`; remove it from a pool with `upstreams`",
-            );
-        }
-        if pool.name_servers.is_some() {
-            self.reject(
-                path.key("name_servers"),
-                "`name_servers` needs `address`; for the names in `upstreams`, \
-                 set `servers` in `[resolver]`",
-            );
-        }
-        if pool.name_ttl.is_some() {
-            self.reject(
-                path.key("name_ttl"),
-                "`name_ttl` needs `address`; remove it, since the names in `upstreams` \
-                 follow the TTLs of their records",
             );
         }
         if pool.lookup_timeout.is_some() {

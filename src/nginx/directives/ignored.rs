@@ -8,7 +8,7 @@ use super::spec::{
     Context::{Events, Http, If, Main, ServerIf, Stream},
     HTTP, HTTP_ANY_IF, HTTP_IF, HTTP_SERVERS, ONE, ONE_OR_MORE, STREAM, Spec,
     Support::{Harmless, Ignored, IgnoredUnless},
-    Syntax::{Flag, Simple},
+    Syntax::{Entries, Flag, Simple},
     TUNING, UNUSED, UPSTREAMS, cgi_names, spec, upstream_names,
 };
 
@@ -55,6 +55,9 @@ pub const IGNORED: &[Spec] = &[
     spec("chunked_transfer_encoding", HTTP, Flag, IgnoredUnless(&["on"], "has no effect: HTTP/1.1 clients always get chunked encoding when the length is unknown")),
     spec("source_charset", HTTP_IF, ONE, Ignored("has no effect: bodies are never converted to another character set")),
 
+    spec("charset_map", &[Http], Entries(2..=2), Ignored("has no effect: bodies are never converted to another character set")),
+    spec("proxy_pass_trailers", HTTP, Flag, IgnoredUnless(&["on"], "has no effect: an upstream's trailers are always passed on")),
+    spec("max_headers", HTTP_SERVERS, ONE, Ignored("has no effect: a request's header is limited by its size, in `large_client_header_buffers`")),
     spec("open_file_cache", HTTP, Simple(1..=2), Harmless("has no effect: evenkeel always keeps files open, and notices a change to one at once")),
     spec("if_modified_since", HTTP, ONE, IgnoredUnless(&["exact"], "has no effect: a client gets 304 only if it sends the file's exact date")),
 

@@ -34,6 +34,7 @@ pub const TABLE: &[Spec] = &[
     spec("server resolver", UPSTREAMS, ONE_OR_MORE, Supported),
     spec("keepalive", &[Upstream], Simple(1..=2), Supported),
     spec("keepalive_timeout keepalive_time keepalive_requests", &[Upstream], ONE, Supported),
+    spec("sticky", &[Upstream], Simple(2..=usize::MAX), Supported),
     spec("ntlm", &[Upstream], Simple(0..=0), Supported),
     spec("zone", UPSTREAMS, Simple(1..=2), Supported),
     spec("hash", UPSTREAMS, Simple(1..=2), Supported),
@@ -128,6 +129,7 @@ pub const TABLE: &[Spec] = &[
     spec("proxy_buffers", HTTP, Simple(2..=2), Supported),
     spec("proxy_buffer_size grpc_buffer_size proxy_max_temp_file_size", HTTP, ONE, Supported),
     spec("proxy_temp_path", HTTP, Simple(1..=4), Supported),
+    spec("client_body_in_file_only", HTTP, Keyword(&["on", "off", "clean"]), Supported),
     spec("lingering_close", HTTP, Keyword(&["on", "off", "always"]), Supported),
     spec("proxy_set_header grpc_set_header auth_request_set", HTTP, Simple(2..=2), Supported),
     spec("keepalive_timeout proxy_redirect proxy_cookie_domain proxy_cookie_path grpc_bind", HTTP, Simple(1..=2), Supported),
@@ -170,12 +172,11 @@ pub const TABLE: &[Spec] = &[
 
     spec(upstream_names!(store), HTTP, ONE, UnsupportedUnless(&["off"], "use a cache instead")),
     spec("memcached_pass", ANYWHERE, ANY_ARGS, Unsupported("have an application read from memcached, and use `proxy_pass`")),
-    spec("add_before_body add_after_body image_filter xslt_stylesheet charset_map", ANYWHERE, ANY_ARGS, Unsupported("do this in the application")),
+    spec("add_before_body add_after_body image_filter xslt_stylesheet", ANYWHERE, ANY_ARGS, Unsupported("do this in the application")),
     spec("disable_symlinks", HTTP, ONE_OR_MORE, UnsupportedUnless(&["off"], "convert the config with `evenkeel import`, and set `files.symlinks` in the TOML")),
     spec("merge_slashes", HTTP_SERVERS, ONE, UnsupportedUnless(&["on"], "repeated slashes are always merged for matching, but a `proxy_pass` without a URI passes them on unchanged")),
-    spec("client_body_in_file_only userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
+    spec("userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
     spec("ssl", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "write `listen … ssl`, as nginx has required since 1.25.1")),
-    spec("sticky", UPSTREAMS, ANY_ARGS, Unsupported("convert the config with `evenkeel import`, and set the pool's `sticky` in the TOML")),
     spec("mail pass queue state mp4 flv random_index", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
 ];
 

@@ -73,6 +73,7 @@ fn validate_directive(
     let error = match support {
         Support::Unsupported(_) => None,
         Support::Supported | Support::UnsupportedUnless(..) => syntax_error(),
+        Support::Ignored(_) if matches!(syntax, Some(Syntax::Entries(_))) => syntax_error(),
         Support::Harmless(_) | Support::Ignored(_) | Support::IgnoredUnless(..) => {
             syntax_error().or_else(|| check_missing_semicolon(directive))
         }

@@ -2,7 +2,7 @@
 
 use super::headers::ignores_header;
 use crate::{
-    config::{BufferBody, BufferResponse, FilePath, OrFalse, Rules, Shorthand, Size},
+    config::{BodyFile, BufferBody, BufferResponse, FilePath, OrFalse, Rules, Shorthand, Size},
     nginx::{
         origin::{Located, set},
         scope::Scope,
@@ -29,12 +29,17 @@ impl Translator {
         set!(settings.max_response_header_size = Some(size), scope.span_of(&name));
     }
 
-    /// Translates `client_body_buffer_size` and `client_body_temp_path`.
+    /// Translates `client_body_buffer_size`, `client_body_temp_path` and `client_body_in_file_only`.
     fn body_buffer(&self, scope: &Scope<'_>) -> BufferBody {
         let memory = self.size(scope, "client_body_buffer_size", 0).max(MIN_BODY_MEMORY);
         BufferBody {
             memory: Some(Size::clamped(memory)),
             directory: self.temp_path(scope, "client_body_temp_path", DEFAULT_BODY_DIRECTORY),
+            file: match scope.value("client_body_in_file_only") {
+                Some("on") => Some(BodyFile::Keep),
+                Some("clean") => Some(BodyFile::Delete),
+                _ => None,
+            },
         }
     }
 

@@ -9,6 +9,7 @@ mod health;
 mod pass;
 mod pool;
 mod resolver;
+mod sticky;
 mod upstream;
 
 pub use pass::{PassDirective, Scheme, VariableTarget};

@@ -35,11 +35,7 @@ impl Translator {
         pool.value.address = Some(self.parse_template(pass.span, address));
         pool.value.allow = Some(allowed);
         if let Some(resolver) = resolver {
-            set!(pool.name_servers = self.name_servers(resolver), resolver.span);
-            set!(
-                pool.name_ttl = self.valid_time(resolver).map(NonZeroDuration::clamped),
-                resolver.span
-            );
+            self.use_resolver(resolver, pool);
         }
         let timeout = self.timeout(scope, "resolver_timeout", 30);
         set!(pool.lookup_timeout = Some(timeout), scope.span_of("resolver_timeout"));
@@ -53,31 +49,27 @@ impl Translator {
         }
     }
 
-    /// Fills the `[resolver]` table, if `upstream` has a `server` with `resolve`. `top` is the
-    /// `http` or `stream` block.
-    ///
-    /// evenkeel has one resolver for all upstreams, so the first `upstream` that needs one chooses
-    /// it.
-    pub(super) fn use_resolver_for(&self, upstream: &Scope<'_>, top: &Scope<'_>) {
-        if !upstream.own("server").iter().any(|server| server.has_arg("resolve")) {
-            return;
+    /// Gives `pool` the `resolver` of `upstream`, if that has a `server` with `resolve`. `top` is
+    /// the `http` or `stream` block.
+    pub(super) fn upstream_resolver(
+        &self,
+        upstream: &Scope<'_>,
+        top: &Scope<'_>,
+        pool: &mut Located<Pool>,
+    ) {
+        if upstream.own("server").iter().any(|server| server.has_arg("resolve"))
+            && let Some(resolver) = upstream.get("resolver").or(top.get("resolver"))
+        {
+            self.use_resolver(resolver, pool);
         }
-        let Some(resolver) = upstream.get("resolver").or(top.get("resolver")) else { return };
-        if self.valid_time(resolver).is_some() {
-            self.warn(resolver, "has \"valid\", which has no effect on a `server` with `resolve`: its name is resolved again when the TTL expires, and after 30 s at the latest");
-        }
-        let Some(servers) = self.name_servers(resolver) else { return };
-        let mut pools = self.pools.borrow_mut();
-        let (chosen, chosen_span) = pools.resolver.get_or_insert((servers.clone(), resolver.span));
-        if *chosen != servers {
-            let line = self.describe_line(*chosen_span, resolver.span);
-            self.warn(
-                resolver,
-                format!(
-                    "is not used for `upstream` blocks: all of them use the resolver at {line}"
-                ),
-            );
-        }
+    }
+
+    fn use_resolver(&self, resolver: &Directive, pool: &mut Located<Pool>) {
+        set!(pool.name_servers = self.name_servers(resolver), resolver.span);
+        set!(
+            pool.name_ttl = self.valid_time(resolver).map(NonZeroDuration::clamped),
+            resolver.span
+        );
     }
 
     /// Returns the `valid=` time of `resolver`, unless that is zero, which tells nginx to use the

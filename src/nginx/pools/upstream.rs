@@ -53,7 +53,7 @@ impl Translator {
             .filter_map(|server| self.upstream_server(server, context.subsystem))
             .collect();
         let has_one_server = servers.len() == 1;
-        self.use_resolver_for(&scope, context.scope.top());
+        self.upstream_resolver(&scope, context.scope.top(), pool);
         // Servers that are `down` are removed, except under a hash, where that would move keys to
         // other servers.
         let is_hashed = method.is_some_and(|method| method.name.ends_with("hash"));
@@ -61,6 +61,12 @@ impl Translator {
             servers.retain(|server| !server.is_down);
         }
 
+        // A session stays on a server with `drain`, but not on one that is `down`.
+        if scope.has_own("sticky") {
+            for server in servers.iter_mut().filter(|server| server.is_down) {
+                server.entry.sticky = Some(false);
+            }
+        }
         let Some(first) = servers.first() else {
             let name = quote(upstream.arg(0));
             self.error_in(
@@ -77,6 +83,7 @@ impl Translator {
             self.balancing_method(method, pool, context);
         }
         if context.subsystem == Subsystem::Http {
+            set!(pool.sticky = self.sticky(&scope, context), scope.span_of("sticky"));
             let keep_alive = OrFalse(self.keep_alive(&scope).map(Shorthand));
             // The block with the `proxy_pass` may have turned keep-alive off already.
             if pool.value.keep_alive.is_none() {
@@ -184,6 +191,9 @@ impl Translator {
                 ("fail_timeout", _, Some(timeout)) => server.fail_timeout = timeout,
                 ("slow_start", _, Some(Duration::ZERO)) => server.slow_start = None,
                 ("slow_start", _, Some(time)) => server.slow_start = Some(time),
+                ("route", ..) if subsystem == Subsystem::Http => {
+                    server.entry.route = self.parse(span, value)
+                }
                 ("backup", ..) => server.entry.backup = true,
                 ("down" | "drain", ..) => {
                     server.entry.drain = true;

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{output::Output, unique_names::UniqueNames};
 use crate::{
-    config::{Check, Health, KeyPath, Listen, ListenSet, Name, NameServer, Pool, UpstreamAddress},
+    config::{Check, Health, Listen, ListenSet, Name, Pool, UpstreamAddress},
     nginx::{
         diagnostic::Span,
         origin::{Located, set},
@@ -26,8 +26,6 @@ pub struct PoolRegistry {
     /// The addresses of the HTTP listeners. A pool may lead back to one of them, as it may in
     /// nginx.
     pub http_listens: Vec<Listen>,
-    /// The name servers for the `[resolver]` table, and the `resolver` directive that lists them.
-    pub resolver: Option<(Vec<NameServer>, Span)>,
     /// The address of every `proxy_pass` and `grpc_pass` in `http` that has no variables. It is
     /// filled on first use.
     pub implicit_upstreams: Option<HashSet<UpstreamAddress>>,
@@ -68,7 +66,7 @@ impl PoolRegistry {
         name
     }
 
-    /// Adds the pools and the resolver to `output`.
+    /// Adds the pools to `output`.
     pub fn add_to(self, output: &mut Output) {
         let listens = ListenSet::from_iter(&self.http_listens);
         for (name, backend, mut pool) in self.pools {
@@ -87,10 +85,6 @@ impl PoolRegistry {
                     .any(|upstream| listens.is_reached_by(&upstream.address));
             pool.value.may_loop = may_loop && backend.subsystem == Subsystem::Http;
             output.add_pool(name, pool);
-        }
-        if let Some((servers, span)) = self.resolver {
-            output.config.resolver.servers = Some(servers);
-            output.origins.insert(KeyPath::of("resolver"), span.into());
         }
     }
 }

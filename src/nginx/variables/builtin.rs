@@ -21,6 +21,8 @@ pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
         "args" | "query_string" if is_http => Some(Mutability::QueryString),
         // An nginx that is built without HTTP/3 leaves the name `http3` free.
         "proxy_host" | "proxy_port" | "http3" if is_http => Some(Mutability::Changeable),
+        // A config for an nginx older than 1.29.3 may define these itself.
+        "request_port" | "is_request_port" if is_http => Some(Mutability::Changeable),
         // `slice_range` belongs to a module that nginx is often built without.
         "limit_rate"
         | "invalid_referer"
@@ -71,18 +73,25 @@ pub fn builtin_names() -> std::collections::BTreeSet<String> {
     let listed = [BOTH, HTTP, STREAM].concat().into_iter().map(|(name, _)| name);
     let computed = [COMPUTED_BOTH, COMPUTED_HTTP, COMPUTED_STREAM].concat();
     let prefixed = PREFIXES.map(|(prefix, _)| format!("{prefix}*"));
-    listed.chain(computed).map(str::to_owned).chain(prefixed).collect()
+    listed
+        .chain(computed)
+        .chain(["proxy_protocol_tlv_*"])
+        .map(str::to_owned)
+        .chain(prefixed)
+        .collect()
 }
 
 /// nginx's prefixes for variables that name a header, a cookie or an argument, each with
 /// evenkeel's.
-const PREFIXES: [(&str, &str); 6] = [
+const PREFIXES: [(&str, &str); 8] = [
     ("http_", "header"),
     ("cookie_", "cookie"),
     ("arg_", "param"),
     ("sent_http_", "response_header"),
     ("upstream_http_", "upstream_header"),
     ("upstream_cookie_", "upstream_cookie"),
+    ("sent_trailer_", "response_trailer"),
+    ("upstream_trailer_", "upstream_trailer"),
 ];
 
 // The variables without a direct equivalent. `Translator::builtin_variable` builds a template for
@@ -93,7 +102,7 @@ const COMPUTED_STREAM: &[&str] = &["protocol", "server_name"];
 const COMPUTED_HTTP: &[&str] = &[
     "https", "http2", "proxy_host", "proxy_port", "gzip_ratio", "http3", "limit_rate",
     "document_root", "realpath_root", "request_filename", "fastcgi_script_name", "fastcgi_path_info",
-    "invalid_referer", "secure_link", "secure_link_expires",
+    "invalid_referer", "secure_link", "secure_link_expires", "request_port", "is_request_port",
 ];
 
 // The variables with a direct equivalent: the name in nginx, and the template.
@@ -104,7 +113,8 @@ const BOTH: &[(&str, &str)] = &[
     ("server_addr", "$listener_ip"), ("server_port", "$listener_port"),
     ("proxy_protocol_addr", "$proxy_protocol_ip"), ("proxy_protocol_port", "$proxy_protocol_port"),
     ("proxy_protocol_server_addr", "$proxy_protocol_listener_ip"), ("proxy_protocol_server_port", "$proxy_protocol_listener_port"),
-    ("connection", "$connection_id"), ("hostname", "$hostname"), ("pid", "$pid"), ("status", "$status"),
+    ("connection", "$connection_id"), ("limit_conn_status", "$limit_conn_status"),
+    ("hostname", "$hostname"), ("pid", "$pid"), ("status", "$status"),
     ("nginx_version", VERSION),
     ("msec", "$time_unix"), ("time_iso8601", "$time"), ("time_local", "$time_clf"),
     ("upstream_addr", "$upstream"), ("upstream_connect_time", "$upstream_connect_time"),
@@ -126,7 +136,10 @@ const HTTP: &[(&str, &str)] = &[
     ("scheme", "$scheme"), ("request_method", "$method"), ("server_protocol", "$version"), ("host", "$host"), ("server_name", "$site"),
     ("uri", "$path"), ("document_uri", "$path"), ("args", "$query"), ("query_string", "$query"), ("is_args", "$query_mark"),
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
-    ("request_body", "$request_body"), ("date_gmt", "$time_http"),
+    ("request_body", "$request_body"),
+    ("request_body_file", "$request_body_file"),
+    ("connection_time", "$connection_time"),
+    ("limit_req_status", "$limit_req_status"), ("date_gmt", "$time_http"),
     ("upstream_cache_status", "$cache_status"), ("slice_range", "$slice_range"),
     ("ssl_early_data", "$early_data"),
     ("otel_trace_id", "$trace_id"), ("otel_span_id", "$span_id"), ("otel_parent_id", "$parent_span_id"),

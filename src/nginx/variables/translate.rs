@@ -5,7 +5,7 @@
 
 use super::builtin::{self};
 use crate::{
-    config::{CipherSuite, Map, OrderedMap, Step, Template},
+    config::{CipherSuite, Map, OrderedMap, Step, Template, UnreservedBuiltin},
     nginx::{
         diagnostic::{Span, quote},
         location_match::LocationMatch,
@@ -224,6 +224,13 @@ impl Translator {
                 map("$tls_cipher", &suites, "")
             }
 
+            _ if matches!(
+                UnreservedBuiltin::named(name),
+                Some(UnreservedBuiltin::ProxyProtocolTlv(_))
+            ) =>
+            {
+                format!("${name}")
+            }
             ("protocol", Subsystem::Stream) => map("$protocol", &[("udp", "UDP")], "TCP"),
             ("server_name", Subsystem::Stream) if is_at_top => {
                 self.variables.borrow_mut().is_server_name_read_at_top = true;
@@ -246,6 +253,10 @@ impl Translator {
             ("proxy_host", _) => context.proxy_host.unwrap_or(missing).to_owned(),
             ("proxy_port", _) => context.proxy_port.unwrap_or(missing).to_owned(),
             ("http3", _) => map("$version", &[("HTTP/3.0", "h3")], ""),
+            ("request_port", _) => self.capture_variable(name, span, "$header_host", r":(\d+)\z"),
+            ("is_request_port", _) => {
+                self.capture_variable(name, span, "$header_host", r"(:)\d+\z")
+            }
             ("gzip_ratio", _) => missing.to_owned(),
             ("limit_rate", _) => "0".to_owned(),
             ("fastcgi_script_name", _) => self.script_name(context.scope),

@@ -53,7 +53,7 @@ impl Client {
     pub fn connection(&self, bound: SocketAddr) -> Connection {
         let mut connection = Connection::new(Self { proxy_header: None, ..*self }.addresses(bound));
         connection.client = self.address();
-        connection.proxy_header = self.proxy_header.map(Rc::new);
+        connection.proxy_header = self.proxy_header.map(|addresses| Rc::new(addresses.into()));
         connection
     }
 

@@ -42,6 +42,7 @@ pub struct Client {
     pub private_upstream_connections: OnceCell<Rc<ConnectionCache>>,
     /// Whether a trusted PROXY header has given another local address than the socket's.
     has_proxied_local_address: bool,
+    pub began: Instant,
     /// When the connection reaches its `max_connection_age`.
     expiry: Option<Instant>,
 }
@@ -68,9 +69,11 @@ impl Client {
         listener: Rc<LiveListener>,
         worker: Rc<WorkerState>,
     ) -> Self {
+        let began = Instant::now();
         Self {
+            began,
             has_proxied_local_address: addresses.listener != connection.local,
-            expiry: listener.get().config.max_connection_age.map(|age| Instant::now() + age.get()),
+            expiry: listener.get().config.max_connection_age.map(|age| began + age.get()),
             connection,
             listener,
             worker,
@@ -83,7 +86,7 @@ impl Client {
     /// Returns the addresses for a PROXY header to an upstream.
     pub fn addresses(&self) -> AddressPair {
         let listener = match &self.connection.proxy_header {
-            Some(header) if self.has_proxied_local_address => header.listener,
+            Some(header) if self.has_proxied_local_address => header.addresses.listener,
             _ => self.connection.local,
         };
         AddressPair { client: self.connection.client, listener }

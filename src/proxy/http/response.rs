@@ -39,7 +39,7 @@ pub struct FromUpstream {
     /// Whether the body comes from a cache or a buffer already, so that no upstream waits for it.
     pub is_buffered: bool,
     /// The `Set-Cookie` of `sticky`. It is kept apart, because no cache may store it.
-    pub sticky_cookie: Option<Box<str>>,
+    pub sticky_cookie: Option<Box<[u8]>>,
     /// Set after `101 Switching Protocols`.
     pub tunnel: Option<Box<Tunnel>>,
 }

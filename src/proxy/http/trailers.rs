@@ -61,9 +61,12 @@ impl AddedTrailers {
             State::Wanted(trailers) => trailers,
             other => return self.state.set(other),
         };
+        session.record_response_trailers(&trailers);
         for (name, value) in self.lines() {
             if let HeaderValue::Template(template) = value {
                 trailers.append_with(name, |into| session.render_header(template, into));
+                // The template of a later trailer may read this one.
+                session.record_response_trailers(&trailers);
             }
         }
         self.state.set(State::Supplied(trailers));

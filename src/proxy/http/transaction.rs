@@ -57,6 +57,7 @@ impl Transaction {
             client.listener.get().session(client.connection.clone(), Instant::now(), outcome);
         session.request =
             Some(Box::write(Box::new_uninit(), Request::new(head, client.requests.get())));
+        session.record_connection_start(client.began);
         session.counters().open_requests.increment();
         Self {
             session,

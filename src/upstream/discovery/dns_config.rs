@@ -35,7 +35,7 @@ pub struct DnsConfig {
     /// One client for each name server. With several servers in one client, hickory would stop at
     /// the first that answers with an error.
     pub clients: Vec<Result<TokioResolver, String>>,
-    hosts: HashMap<String, Vec<IpAddr>>,
+    hosts: Rc<HashMap<String, Vec<IpAddr>>>,
     search: Vec<String>,
     ndots: usize,
 }
@@ -72,6 +72,16 @@ impl DnsConfig {
         Self::new(&settings, "", "")
     }
 
+    /// Returns a config that queries `servers`, and keeps the hosts file and the search domains.
+    pub fn with_other_servers(&self, servers: &[config::NameServer]) -> Self {
+        Self {
+            clients: servers.iter().map(|server| client(server.0)).collect(),
+            hosts: self.hosts.clone(),
+            search: self.search.clone(),
+            ndots: self.ndots,
+        }
+    }
+
     fn new(settings: &config::Resolver, resolv_conf: &str, hosts: &str) -> Self {
         // Like the C library, this skips the lines that it does not understand.
         let (conf, _) = resolv_conf::Config::parse_with_errors(resolv_conf.as_bytes());
@@ -88,7 +98,7 @@ impl DnsConfig {
         };
         Self {
             clients: servers.into_iter().map(client).collect(),
-            hosts: parse_hosts(hosts),
+            hosts: Rc::new(parse_hosts(hosts)),
             search: search
                 .into_iter()
                 .map(|domain| domain.trim_matches('.').to_owned())

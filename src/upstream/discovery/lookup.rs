@@ -58,7 +58,7 @@ pub struct LastFqdn(Option<String>);
 
 /// Resolves `target`. If part of the lookup fails temporarily, such as one address family or one
 /// SRV target, the records in `old` are kept for that part.
-pub async fn resolve(
+pub(super) async fn resolve(
     dns: &DnsConfig,
     target: &DnsTarget,
     last_fqdn: &mut LastFqdn,

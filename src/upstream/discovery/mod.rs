@@ -25,22 +25,31 @@ use self::{
     lookup::{LastFqdn, LookupError, Record},
 };
 use crate::{
-    config::{self, Endpoint, HostName, UpstreamAddress},
+    config::{self, Endpoint, HostName, NameServer, NonZeroDuration, UpstreamAddress},
     runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
 };
 
 /// Keeps the addresses of the config's names up to date, with one task for each name.
 #[derive(Default)]
 pub struct Resolver {
-    names: HashMap<DnsTarget, (Rc<RefCell<NameState>>, Task)>,
+    names: HashMap<WatchedName, (Rc<RefCell<NameState>>, Task)>,
     shared: Rc<Shared>,
     /// It is started when the first pool with a dynamic `address` needs it.
     on_demand: OnceCell<(OnDemandResolver, Task)>,
 }
 
+/// A name that is kept resolved. Pools that differ in `name_servers` or `name_ttl` resolve it
+/// separately.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct WatchedName {
+    target: DnsTarget,
+    servers: Option<Vec<NameServer>>,
+    ttl: Option<NonZeroDuration>,
+}
+
 /// A name to resolve, with the kind of record to ask for.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub enum DnsTarget {
+enum DnsTarget {
     Host(HostName),
     Srv(HostName),
 }
@@ -86,16 +95,19 @@ impl Default for Shared {
     }
 }
 
-impl DnsTarget {
+impl WatchedName {
     /// Returns `None` for an address that needs no lookup.
-    pub fn of(address: &UpstreamAddress) -> Option<Self> {
-        match address {
-            UpstreamAddress::Host(name, _) => Some(Self::Host(name.clone())),
-            UpstreamAddress::Srv(name) => Some(Self::Srv(name.clone())),
-            UpstreamAddress::Ip(_) | UpstreamAddress::Unix(_) => None,
-        }
+    pub fn of(address: &UpstreamAddress, pool: &config::Pool) -> Option<Self> {
+        let target = match address {
+            UpstreamAddress::Host(name, _) => DnsTarget::Host(name.clone()),
+            UpstreamAddress::Srv(name) => DnsTarget::Srv(name.clone()),
+            UpstreamAddress::Ip(_) | UpstreamAddress::Unix(_) => return None,
+        };
+        Some(Self { target, servers: pool.name_servers.clone(), ttl: pool.name_ttl })
     }
+}
 
+impl DnsTarget {
     fn name(&self) -> &HostName {
         let (Self::Host(name) | Self::Srv(name)) = self;
         name
@@ -112,7 +124,7 @@ impl Resolver {
     /// Starts resolving those of `names` that are new, and waits up to [`FIRST_ANSWER_WAIT`] for
     /// their first answers. So new upstreams usually have addresses when their config takes effect,
     /// but a slow name cannot block a reload.
-    pub async fn watch(&mut self, settings: &config::Resolver, names: &HashSet<DnsTarget>) {
+    pub async fn watch(&mut self, settings: &config::Resolver, names: &HashSet<WatchedName>) {
         self.configure(settings);
         let mut new_states = Vec::new();
         for name in names {
@@ -140,15 +152,15 @@ impl Resolver {
         self.shared.changed.notify_one();
     }
 
-    fn spawn_refresh_loop(&self, target: DnsTarget, state: Rc<RefCell<NameState>>) -> Task {
+    fn spawn_refresh_loop(&self, name: WatchedName, state: Rc<RefCell<NameState>>) -> Task {
         let shared = self.shared.clone();
         Task::spawn(restart_on_panic(LONG_RESTART_DELAY, async move || {
-            refresh_loop(&target, &state, &shared).await
+            refresh_loop(&name, &state, &shared).await
         }))
     }
 
     /// Stops resolving all names other than `names`, and uses `settings` from now on.
-    pub fn retain(&mut self, settings: &config::Resolver, names: &HashSet<DnsTarget>) {
+    pub fn retain(&mut self, settings: &config::Resolver, names: &HashSet<WatchedName>) {
         self.names.retain(|name, _| names.contains(name));
         self.configure(settings);
     }
@@ -171,7 +183,11 @@ impl Resolver {
     }
 
     /// Returns the current addresses of `upstream`, or the reason why it has none.
-    pub fn addresses(&self, upstream: &UpstreamAddress) -> Result<Vec<ResolvedAddress>, String> {
+    pub fn addresses(
+        &self,
+        upstream: &UpstreamAddress,
+        pool: &config::Pool,
+    ) -> Result<Vec<ResolvedAddress>, String> {
         let literal = |address| Ok(vec![ResolvedAddress::literal(address)]);
         let port = match upstream {
             UpstreamAddress::Ip(address) => return literal(Endpoint::Ip(*address)),
@@ -179,7 +195,7 @@ impl Resolver {
             UpstreamAddress::Host(_, port) => Some(*port),
             UpstreamAddress::Srv(_) => None,
         };
-        let watched = DnsTarget::of(upstream).and_then(|name| self.names.get(&name));
+        let watched = WatchedName::of(upstream, pool).and_then(|name| self.names.get(&name));
         match watched.map_or(NameState::Pending, |(state, _)| state.borrow().clone()) {
             NameState::Pending => Err("the name is still being looked up".to_owned()),
             NameState::Failed(cause) => Err(format!("the name does not resolve: {cause}")),
@@ -196,8 +212,9 @@ impl Resolver {
     }
 }
 
-/// Resolves `target` into `state`, and again whenever the TTL expires or the settings change.
-async fn refresh_loop(target: &DnsTarget, state: &RefCell<NameState>, shared: &Shared) {
+/// Resolves `name` into `state`, and again whenever the TTL expires or the settings change.
+async fn refresh_loop(name: &WatchedName, state: &RefCell<NameState>, shared: &Shared) {
+    let target = &name.target;
     let mut last_logged = None;
     let mut last_fqdn = LastFqdn::default();
     loop {
@@ -207,13 +224,17 @@ async fn refresh_loop(target: &DnsTarget, state: &RefCell<NameState>, shared: &S
                 NameState::Resolved(records) => records.clone(),
                 NameState::Pending | NameState::Failed(_) => Vec::new(),
             };
-            let dns = shared.dns_config.borrow_mut().current();
+            let mut dns = shared.dns_config.borrow_mut().current();
+            if let Some(servers) = &name.servers {
+                dns = Rc::new(dns.with_other_servers(servers));
+            }
             let result = lookup::resolve(&dns, target, &mut last_fqdn, &old).await;
             drop(permit);
 
             let pause = match &result {
-                Ok((_, expires)) => expires.saturating_duration_since(Instant::now()),
-                Err(_) => RETRY_DELAY,
+                Ok(_) if let Some(ttl) = name.ttl => ttl.get(),
+                Ok((_, expires)) => expires.saturating_duration_since(Instant::now()).min(MAX_TTL),
+                Err(_) => name.ttl.map_or(RETRY_DELAY, |ttl| ttl.get().min(RETRY_DELAY)),
             };
             let (new, error) = match result {
                 Ok((records, _)) => {
@@ -230,7 +251,7 @@ async fn refresh_loop(target: &DnsTarget, state: &RefCell<NameState>, shared: &S
                 state.replace(new);
                 shared.changed.notify_one();
             }
-            tokio::time::sleep(pause.clamp(MIN_TTL, MAX_TTL)).await;
+            tokio::time::sleep(pause.max(MIN_TTL)).await;
         };
         tokio::select! {
             biased;

@@ -109,11 +109,6 @@ impl Pool {
             .is_some_and(|upstream| upstream.is_up() || self.keeps_affinity_while_down(upstream))
     }
 
-    /// Returns the member that the value of a sticky cookie names.
-    pub fn member_for_cookie(&self, cookie: &[u8]) -> Option<&Member> {
-        self.members.get(self.sticky.as_ref()?.find(cookie)?)
-    }
-
     /// Whether a new request with session affinity to `member` should go there. It should if the
     /// member may get new traffic and a fresh pick would not find a healthier one.
     pub(super) fn keeps_affinity_to(&self, member: &Member) -> bool {

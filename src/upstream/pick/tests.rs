@@ -7,7 +7,7 @@ use crate::{
     config,
     observe::FailureReason,
     tls::Credentials,
-    upstream::{CheckResult, PoolContext, Resolver, Thresholds, Upstream},
+    upstream::{CheckResult, PoolContext, Resolver, SessionTables, Thresholds, Upstream},
 };
 
 const METHODS: [&str; 6] = [
@@ -36,6 +36,7 @@ fn pool_of(
     let pool_context = PoolContext {
         resolver: &Resolver::default(),
         credentials: &Credentials::default(),
+        session_tables: &SessionTables::default(),
         workers: NonZeroUsize::MIN,
     };
     Pool::new(

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use tempfile::TempPath;
 
 use super::{
     copies::Copies,
@@ -122,19 +123,20 @@ impl RequestBody {
         if self.length() > Some(max_length) { Err(Failure::TooLarge) } else { Ok(()) }
     }
 
-    /// Receives all of the body. `base` is the directory in which relative paths start.
+    /// Receives all of the body. `base` is the directory in which relative paths start. Returns the
+    /// path of the body's file, if `settings` ask for one.
     pub async fn buffer(
         &self,
         settings: &BufferBody,
         base: &Path,
         timeout: Duration,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<TempPath>, Failure> {
         if self.with(|shared| shared.max_length) == Some(u64::MAX) {
             self.limit_to(DEFAULT_MAX_BUFFERED)?;
         }
-        let spool = Spool::fill(self.read(), settings, base, timeout).await?;
+        let (spool, path) = Spool::fill(self.read(), settings, base, timeout).await?;
         self.with(|shared| shared.set_whole(spool));
-        Ok(())
+        Ok(path)
     }
 
     /// Returns whether all of the body is at hand, in memory or in a file.

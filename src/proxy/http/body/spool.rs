@@ -1,9 +1,10 @@
 //! `buffer_body`: holds a whole request body, in memory or else in a temporary file.
 
-use std::{future::poll_fn, path::Path, time::Duration};
+use std::{future::poll_fn, io, path::Path, time::Duration};
 
 use bytes::Bytes;
 use http::StatusCode;
+use tempfile::TempPath;
 
 use super::{
     stream::{Body, Frame},
@@ -22,14 +23,19 @@ pub enum Spool {
 
 impl Spool {
     /// Reads all of `body`. Trailers are dropped, since it is sent on with a length. `base` is the
-    /// directory in which relative paths start.
+    /// directory in which relative paths start. Also returns the path of the file, if `settings` ask
+    /// for one.
     pub async fn fill(
         mut body: Body,
         settings: &BufferBody,
         base: &Path,
         timeout: Duration,
-    ) -> Result<Self, Failure> {
+    ) -> Result<(Self, Option<TempPath>), Failure> {
         let mut file = Box::new(TempFile::new(settings.directory.as_ref(), base));
+        let path = match settings.file {
+            Some(_) => Some(file.create_named().await.map_err(|error| failure(&file, &error))?),
+            None => None,
+        };
         let mut held = Vec::new();
         loop {
             match tokio::time::timeout(timeout, poll_fn(|cx| body.poll_frame(cx))).await {
@@ -46,11 +52,11 @@ impl Spool {
                 write(&mut file, std::mem::take(&mut held)).await?;
             }
         }
-        if file.len() == 0 {
-            return Ok(Self::Memory(held.into()));
+        if file.len() == 0 && path.is_none() {
+            return Ok((Self::Memory(held.into()), None));
         }
         write(&mut file, held).await?;
-        Ok(Self::File(file))
+        Ok((Self::File(file), path))
     }
 
     pub fn len(&self) -> u64 {
@@ -70,10 +76,13 @@ impl Spool {
 
 async fn write(file: &mut TempFile, data: Vec<u8>) -> Result<(), Failure> {
     file.append(data.into());
-    poll_fn(|cx| file.poll_written(cx)).await.map_err(|(error, _)| {
-        warn_throttled!(directory = %file.directory().display(), "cannot buffer a request's body: {error}");
-        Failure::Status(StatusCode::INTERNAL_SERVER_ERROR)
-    })
+    poll_fn(|cx| file.poll_written(cx)).await.map_err(|(error, _)| failure(file, &error))
+}
+
+/// Logs that `file` cannot be written, and returns what the client gets.
+fn failure(file: &TempFile, error: &io::Error) -> Failure {
+    warn_throttled!(directory = %file.directory().display(), "cannot buffer a request's body: {error}");
+    Failure::Status(StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 /// Each write runs on another thread, so smaller pieces are collected first.

@@ -1,7 +1,8 @@
-//! A temporary file for a buffered body. It has no name, so nothing is left behind after a crash.
+//! A temporary file for a buffered body. Unless the config asks for its path, it has no name, so
+//! nothing is left behind after a crash.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -11,6 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::file::FileBody;
 use crate::{
@@ -37,6 +39,20 @@ impl TempFile {
 
     pub fn directory(&self) -> PathBuf {
         self.directory.clone().unwrap_or_else(std::env::temp_dir)
+    }
+
+    /// Creates the file now, and with a name. Dropping the returned path deletes the file.
+    pub async fn create_named(&mut self) -> io::Result<TempPath> {
+        let directory = self.directory();
+        let create = move || {
+            // If this fails, so does the next step.
+            let _ = fs::create_dir_all(&directory);
+            NamedTempFile::with_prefix_in("body-", directory)
+                .or_else(|_| NamedTempFile::with_prefix("body-"))
+        };
+        let (file, path) = BlockingPool::Disk.spawn(create).await??.into_parts();
+        self.file = Some(Arc::new(file));
+        Ok(path)
     }
 
     /// Returns how many bytes have been written.

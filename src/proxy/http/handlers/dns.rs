@@ -63,7 +63,8 @@ async fn query_in_body(context: &RequestContext<'_>, timeout: Duration) -> Resul
     }
     let body = &context.body;
     body.limit_to(context.route.max_body_size.min(MAX_MESSAGE))?;
-    let in_memory = BufferBody { memory: Some(Size::clamped(MAX_MESSAGE)), directory: None };
+    let in_memory =
+        BufferBody { memory: Some(Size::clamped(MAX_MESSAGE)), directory: None, file: None };
     body.buffer(&in_memory, &context.listener.directory, timeout).await?;
     Ok(body.in_memory().ok_or(StatusCode::BAD_REQUEST)?.to_vec())
 }

@@ -25,7 +25,7 @@ use crate::{
         Session,
         pairs::{Matching, cookie_value, query_value},
     },
-    upstream::{Failover, Member, Pool, Unreachable},
+    upstream::{Failover, Pool, Unreachable},
     wire::http::{Header, Headers, encode::Case},
 };
 
@@ -99,17 +99,20 @@ impl Fetch<'_> {
         if session.evaluation_failed() {
             return Err(Failure::INTERNAL);
         }
-        let sticky_member = sticky_member(session, pool);
         let connections = Connections {
             shared: &client.worker.upstream_connections,
             private: &client.private_upstream_connections,
         };
         let logged_in_member =
             connections.private.get().and_then(|kept| kept.logged_in_member(pool));
+        let affinity = match logged_in_member {
+            Some(member) => pool.affinity_to(member),
+            None => pool.sticky_affinity(session),
+        };
         let addresses = client.addresses();
         let port = client.connection.local.port();
         let mut failover = Failover::new(pool, &addresses, port, hash_key, settings.retry(pool))
-            .preferring(logged_in_member.or(sticky_member));
+            .with_affinity(affinity);
         let case = Case::preserved_if(context.listener.config.preserves_header_case());
         let forward = Forward {
             request: &request,
@@ -146,12 +149,7 @@ impl Fetch<'_> {
         if lacks_body {
             head.headers.set_content_length(0);
         }
-        if let Some(sticky) = &pool.sticky
-            && sticky_member.is_none_or(|named| sticky.value(named) != sticky.value(member))
-        {
-            let secure = if client.connection.tls.is_some() { "; Secure" } else { "" };
-            from_upstream.sticky_cookie = Some((sticky.header(member) + secure).into());
-        }
+        from_upstream.sticky_cookie = pool.stick_to(member, context.session());
         context.transaction.upload = response.upload;
         Ok(Response { head, body, upstream: Some(from_upstream) })
     }
@@ -190,12 +188,6 @@ fn hash_key<'a>(session: &'a Session, hash_on: &HashOn) -> Option<Cow<'a, [u8]>>
         HashOn::Query(name) => query_value(head.query()?, name, Matching::Exact),
     };
     key.map(Cow::Borrowed)
-}
-
-/// Returns the member of `pool` that the request's sticky cookie names.
-fn sticky_member<'p>(session: &Session, pool: &'p Pool) -> Option<&'p Member> {
-    let name = &pool.sticky.as_ref()?.cookie;
-    pool.member_for_cookie(cookie_value(&session.request().head.headers, name, Matching::Exact)?)
 }
 
 fn wants_buffering(headers: &Headers) -> Option<bool> {

@@ -1,6 +1,6 @@
 //! Passes a request to a pool, and turns the upstream's response into the client's.
 
-use std::{num::NonZeroU64, sync::Arc};
+use std::{num::NonZeroU64, sync::Arc, time::Duration};
 
 use http::{Method, StatusCode};
 
@@ -9,7 +9,7 @@ use super::{
     slices,
 };
 use crate::{
-    config::{BufferBody, DotSegments, UpstreamProtocol},
+    config::{BodyFile, BufferBody, DotSegments, UpstreamProtocol},
     net::pace::Pacer,
     observe::Severity,
     proxy::http::{
@@ -38,6 +38,11 @@ pub async fn run(
         return Err(StatusCode::NOT_FOUND.into());
     };
 
+    if let Some(buffering) = &settings.request.buffer_body
+        && buffering.file.is_some()
+    {
+        Box::pin(write_body_file(context, buffering, settings.body_timeout)).await?;
+    }
     let mut body =
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {
@@ -114,6 +119,37 @@ fn needs_length(pool: &Pool, settings: &Proxy) -> bool {
             settings.request.cgi.as_ref().is_none_or(|cgi| cgi.standard_params != Some(false))
         }
     }
+}
+
+/// Writes the body to the file in `$request_body_file`, whether or not the upstream gets the body.
+async fn write_body_file(
+    context: &mut RequestContext<'_>,
+    buffering: &BufferBody,
+    timeout: Duration,
+) -> Result<(), Stop> {
+    let (body, session) = (&context.body, context.session());
+    let has_body =
+        !body.is_empty() || context.request().head.headers.contains(Header::ContentLength);
+    // A subrequest has the headers of its parent, but not the body.
+    if !has_body
+        || context.request().is_subrequest
+        || session.body_file().is_some()
+        || session.is_explained()
+    {
+        return Ok(());
+    }
+    if !body.is_replayable() {
+        return Err(StatusCode::BAD_GATEWAY.into());
+    }
+    let has_length = body.length().is_some();
+    if let Some(mut path) = body.buffer(buffering, &context.listener.directory, timeout).await? {
+        path.disable_cleanup(buffering.file == Some(BodyFile::Keep));
+        session.set_body_file(path);
+    }
+    if !has_length {
+        context.request_mut().buffered_length = context.body.length().and_then(NonZeroU64::new);
+    }
+    Ok(())
 }
 
 /// Returns the body that the upstream is to get, after buffering it if that is called for.

@@ -144,8 +144,11 @@ impl<'a> Request<'a> {
             let is_chunked = self.body.length().is_none();
             let config = &self.listener.config;
             let timeout = config.body_timeout(&config.rules);
-            let in_memory =
-                BufferBody { memory: Some(Size::clamped(limit as u64)), directory: None };
+            let in_memory = BufferBody {
+                memory: Some(Size::clamped(limit as u64)),
+                directory: None,
+                file: None,
+            };
             self.body
                 .buffer(&in_memory, &self.listener.directory, timeout)
                 .await

@@ -23,6 +23,7 @@ struct ResponseBody {
     active_guard: Option<ActiveGuard>,
     /// `None` unless a variable or a log reads it.
     download: Option<Rc<Download>>,
+    records_trailers: bool,
     request_body: RequestBody,
     error_context: ErrorContext,
 }
@@ -48,6 +49,7 @@ pub fn with_accounting(
         source,
         active_guard: Some(active_guard),
         download,
+        records_trailers: session.needs().trailers,
         request_body,
         error_context,
     })
@@ -79,6 +81,11 @@ impl BodyStream for ResponseBody {
             Some(Ok(Frame::Trailers(trailers))) => {
                 let proxy_auth = [Header::ProxyAuthenticate, Header::ProxyAuthorization];
                 trailers.remove_all(&NameSet::hop_by_hop_and(&proxy_auth));
+                if self.records_trailers
+                    && let Some(download) = &self.download
+                {
+                    download.trailers.get_or_init(|| trailers.clone());
+                }
                 0
             }
             Some(Err(error)) => {

@@ -60,7 +60,7 @@ impl Meter {
             traffic.local().sent.add(length as u64);
         }
         if let Some(session) = &mut self.session {
-            session.sent += length as u64;
+            session.count_relayed(length as u64);
         }
     }
 }

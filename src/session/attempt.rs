@@ -26,6 +26,8 @@ pub struct Attempt {
     pub began: Instant,
     pub connect_time: Option<Duration>,
     pub header_time: Option<Duration>,
+    /// The time until the upstream's first byte, for a connection or a flow.
+    pub first_byte_time: Option<Duration>,
     /// `None` while the attempt is in progress.
     pub response_time: Option<Duration>,
     pub status: Option<StatusCode>,
@@ -74,6 +76,7 @@ impl Session {
             began: Instant::now(),
             connect_time: None,
             header_time: None,
+            first_byte_time: None,
             response_time: None,
             status: None,
             failure: None,
@@ -83,6 +86,15 @@ impl Session {
             received: 0,
             download: None,
         });
+    }
+
+    /// Counts bytes that a connection or a flow relays from its upstream to the client.
+    #[inline]
+    pub fn count_relayed(&mut self, length: u64) {
+        if self.sent == 0 && length > 0 {
+            self.update_attempt(|attempt, time| attempt.first_byte_time = Some(time));
+        }
+        self.sent += length;
     }
 
     /// Makes the next attempt count as a first one, because the request goes to a pool again.

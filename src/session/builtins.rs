@@ -155,6 +155,12 @@ impl Session {
             UnreservedBuiltin::RequestBodyFile => {
                 write_bytes(into, self.body_file()?.as_os_str().as_encoded_bytes())
             }
+            UnreservedBuiltin::RequestCompletion => {
+                write_bytes(into, if request?.is_complete { "OK" } else { "" })
+            }
+            UnreservedBuiltin::UpstreamFirstByteTime => {
+                self.write_per_attempt(into, |attempt| attempt.first_byte_time.map(Seconds))
+            }
             UnreservedBuiltin::ResponseTrailer(name) => self.write_response_trailer(name, into),
             UnreservedBuiltin::UpstreamTrailer(name) => self.write_upstream_trailer(name, into),
             UnreservedBuiltin::EarlyData => {

@@ -41,7 +41,7 @@ impl Needs {
         };
         use UnreservedBuiltin::{
             ConnectionTime, LimitConnStatus, LimitReqStatus, ProxyProtocolTlv, ResponseTrailer,
-            UpstreamTrailer,
+            UpstreamFirstByteTime, UpstreamTrailer,
         };
         let reads = |builtins: &[Builtin]| builtins.iter().any(|one| used.builtins.contains(one));
         let blocks = listener.rule_blocks(&KeyPath::default());
@@ -65,6 +65,7 @@ impl Needs {
             proxy_protocol_tlvs: reads_any(|one| matches!(one, ProxyProtocolTlv(_))),
             attempts: logs_upstream
                 || trailers
+                || reads_any(|one| one == UpstreamFirstByteTime)
                 || traces
                 || reads(&[Pool, Upstream, UpstreamStatus])
                 || reads(&[UpstreamConnectTime, UpstreamHeaderTime, UpstreamTime])

@@ -38,6 +38,8 @@ pub struct Request {
     pub is_for_auth_or_mirror: bool,
     /// Whether the request is served before the TLS handshake is complete.
     pub is_early_data: bool,
+    /// Whether all of the response has been sent.
+    pub is_complete: bool,
     pub cache_status: Option<CacheStatus>,
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
@@ -87,6 +89,7 @@ impl Request {
             is_mirrored: false,
             is_for_auth_or_mirror: false,
             is_early_data: false,
+            is_complete: false,
             cache_status: None,
             slice: None,
             buffered_length: None,

@@ -269,7 +269,11 @@ mod tests {
             let followed = [&bytes[..], b"\r\nmore"].concat();
             assert_eq!(
                 parse(&followed),
-                Parsed::Complete(Header { length: bytes.len(), addresses, tlv_offset: bytes.len() })
+                Parsed::Complete(Header {
+                    length: bytes.len(),
+                    addresses,
+                    tlv_offset: bytes.len()
+                })
             );
         }
     }

@@ -165,3 +165,29 @@ fn the_upstream_gets_the_upgrade_that_the_config_gives() {
         assert_eq!(passed, expected, "{path}");
     }
 }
+
+#[test]
+fn each_upstream_block_asks_its_own_resolver_as_often_as_valid_says() {
+    let [one, two] = [(); 2].map(|()| NameServer::new());
+    let [a, b] = ["a", "b"].map(HttpUpstream::named);
+    let serve = |server: &NameServer, upstream: &HttpUpstream| {
+        server.set_ttl(3600);
+        server.point("host.test", &[upstream.address.ip()]);
+        server.serve("_http._tcp.app.test", &[(0, 1, upstream.address.port(), "host.test")]);
+    };
+    serve(&one, &a);
+    serve(&two, &b);
+    let front = free_address();
+    let _balancer = Launch::new().start_nginx_conf(&format!(
+        "http {{ resolver {} valid=1s;
+           upstream one {{ server app.test. service=http resolve; }}
+           upstream two {{ server app.test. service=http resolve; resolver {}; }}
+           server {{ listen {front};
+             location /one {{ proxy_pass http://one; }} location /two {{ proxy_pass http://two; }} }} }}",
+        one.address, two.address
+    ));
+    let answers = || ["/one", "/two"].map(|path| get(front, path).text());
+    until("both names resolve", || answers() == ["a", "b"]);
+    serve(&one, &b);
+    until("the name is resolved again before its TTL", || answers() == ["b", "b"]);
+}

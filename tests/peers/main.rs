@@ -30,6 +30,7 @@ mod nginx;
 mod ntp;
 mod packaging;
 mod proxy_protocol;
+mod recipes;
 mod restarts;
 mod systemd;
 mod threads;

@@ -100,8 +100,10 @@ pub enum UnreservedBuiltin<'a> {
     LimitReqStatus,
     ProxyProtocolTlv(Tlv),
     RequestBodyFile,
+    RequestCompletion,
     /// A trailer that the client gets. It holds the trailer's name.
     ResponseTrailer(&'a str),
+    UpstreamFirstByteTime,
     /// A trailer that the upstream has sent. It holds the trailer's name.
     UpstreamTrailer(&'a str),
     SliceRange,
@@ -132,6 +134,8 @@ impl<'a> UnreservedBuiltin<'a> {
             "connection_time" => Some(Self::ConnectionTime),
             "limit_conn_status" => Some(Self::LimitConnStatus),
             "limit_req_status" => Some(Self::LimitReqStatus),
+            "request_completion" => Some(Self::RequestCompletion),
+            "upstream_first_byte_time" => Some(Self::UpstreamFirstByteTime),
             "request_body_file" => Some(Self::RequestBodyFile),
             _ if let Some(tlv) = name.strip_prefix("proxy_protocol_tlv_") => {
                 Tlv::named(tlv).map(Self::ProxyProtocolTlv)
@@ -148,7 +152,14 @@ impl<'a> UnreservedBuiltin<'a> {
 
     /// Like [`Builtin::is_fixed_before_transfer`].
     pub fn is_fixed_before_transfer(self) -> bool {
-        !matches!(self, Self::ConnectionTime | Self::ResponseTrailer(_) | Self::UpstreamTrailer(_))
+        !matches!(
+            self,
+            Self::ConnectionTime
+                | Self::RequestCompletion
+                | Self::ResponseTrailer(_)
+                | Self::UpstreamFirstByteTime
+                | Self::UpstreamTrailer(_)
+        )
     }
 }
 

@@ -145,7 +145,12 @@ impl Translator {
             ("hash", other) => return self.invalid_parameter(method, other),
             ("ip_hash", _) => Balance::NginxIpHash,
             ("least_conn", _) => Balance::LeastConn,
-            ("least_time", _) => Balance::LeastLatency,
+            ("least_time", _) => {
+                if !["header", "connect"].contains(&method.arg(0)) {
+                    self.warn(method, "compares the time until the response's header, or in `stream` the time to connect, whatever its parameter says");
+                }
+                Balance::LeastLatency
+            }
             ("random", _) if method.has_arg("two") => Balance::RandomTwo,
             _ => {
                 let predicate =

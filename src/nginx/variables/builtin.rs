@@ -138,6 +138,7 @@ const HTTP: &[(&str, &str)] = &[
     ("request_uri", "$target"), ("request", "$request_line"), ("remote_user", "$user"), ("request_id", "$request_id"),
     ("request_body", "$request_body"),
     ("request_body_file", "$request_body_file"),
+    ("request_completion", "$request_completion"),
     ("connection_time", "$connection_time"),
     ("limit_req_status", "$limit_req_status"), ("date_gmt", "$time_http"),
     ("upstream_cache_status", "$cache_status"), ("slice_range", "$slice_range"),
@@ -157,6 +158,7 @@ const HTTP: &[(&str, &str)] = &[
 #[rustfmt::skip]
 const STREAM: &[(&str, &str)] = &[
     ("bytes_sent", "$bytes_sent"), ("bytes_received", "$bytes_received"), ("session_time", "$duration"),
+    ("upstream_first_byte_time", "$upstream_first_byte_time"),
     ("upstream_session_time", "$upstream_time"), ("ssl_preread_server_name", "$tls_server_name"),
     ("ssl_preread_alpn_protocols", "$tls_alpn"), ("ssl_preread_protocol", "$tls_version"),
 ];

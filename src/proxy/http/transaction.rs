@@ -24,7 +24,7 @@ use crate::{
     wire::http::{ParseError, RequestHead},
 };
 
-/// A request is counted and logged by [`Self::finish`], or else when this is dropped.
+/// A request is counted and logged by [`Self::report`], or else when this is dropped.
 pub struct Transaction {
     /// What variables and logs read: the request, its connection, and the attempts at upstreams.
     pub session: Session,
@@ -134,9 +134,15 @@ impl Transaction {
         self.upload = None;
     }
 
-    /// Counts the request, writes its access log lines, and releases its limits. Calling this
-    /// before the response's last write means that a client never sees stale counts.
+    /// Ends a request whose response is complete. Calling this before the response's last write
+    /// means that a client never sees stale counts.
     pub fn finish(&mut self) {
+        self.session.request_mut().is_complete = true;
+        self.report();
+    }
+
+    /// Counts the request, writes its access log lines, and releases its limits.
+    pub fn report(&mut self) {
         let counters = self.session.counters();
         match std::mem::replace(&mut self.state, State::Finished) {
             State::Finished => return,
@@ -152,7 +158,7 @@ impl Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        self.finish();
+        self.report();
     }
 }
 

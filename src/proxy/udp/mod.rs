@@ -161,7 +161,7 @@ impl Forwarder for Flows {
         }
         let bytes = context.report_replies(flow.upstream, batch, batch.len() - count);
         if let Some(session) = &mut flow.session {
-            session.sent += bytes;
+            session.count_relayed(bytes);
         }
         if flow.state.replies() == 0
             && let Some(active_guard) = &flow.active_guard

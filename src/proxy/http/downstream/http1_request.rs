@@ -264,7 +264,9 @@ pub fn encode_refusal(failure: &Failure) -> Vec<u8> {
 
 fn record_progress(writer: &Writer, transaction: &mut Transaction) {
     transaction.session.sent = writer.body_bytes_read;
-    if writer.is_body_consumed() {
+    if writer.has_failed() {
+        transaction.report();
+    } else if writer.is_body_consumed() {
         transaction.finish();
     }
 }

@@ -84,6 +84,10 @@ impl Writer {
         self.body.is_none()
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
     /// Returns whether anything has been taken or written since the last call.
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.has_progressed)

@@ -1,33 +1,29 @@
 //! Runs the upstream processes and injects faults into them. Only one has a fault at a time, and
 //! the last never has one.
 
-use std::{
-    collections::HashSet,
-    env, fs,
-    process::Command,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-};
+use std::{collections::HashSet, env, fmt, fs, net::SocketAddr};
 
 use fastrand::Rng;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 
 use crate::{
+    disruptions::Disruptions,
     kit::*,
+    network::Network,
     upstream::{ROLE, Service},
 };
 
 /// The number of upstream processes.
 pub const SIZE: usize = 4;
 
-pub struct Farm {
-    ports: [u16; SIZE],
+pub struct Farm<'a> {
+    network: &'a Network,
+    addresses: [SocketAddr; SIZE],
     processes: Vec<Process>,
     journal: NamedTempFile,
-    deaths: Arc<Deaths>,
+    disruptions: &'a Disruptions,
+    faults: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -43,51 +39,24 @@ impl Fault {
     pub const ALL: [Self; 4] = [Self::Kill, Self::Slow, Self::FreezeAndKill, Self::Freeze];
 }
 
-/// A counter for each upstream. It is odd from just before a kill until the balancer's checks have
-/// noticed it.
-#[derive(Default)]
-pub struct Deaths([AtomicU64; SIZE]);
-
-/// The counters at the start of some work. The work may be lost only if its upstream has died since
-/// then.
-#[derive(Clone, Copy)]
-pub struct DeathSnapshot<'a>(&'a Deaths, [u64; SIZE]);
-
-impl Deaths {
-    pub fn death_snapshot(&self) -> DeathSnapshot<'_> {
-        DeathSnapshot(self, self.0.each_ref().map(|count| count.load(SeqCst)))
-    }
-}
-
-impl DeathSnapshot<'_> {
-    /// Returns whether `upstream` has died since the snapshot. With `None`, for work whose upstream
-    /// is unknown, any death counts.
-    pub fn has_died(self, upstream: Option<usize>) -> bool {
-        let has_died =
-            |index: usize| self.1[index] % 2 == 1 || self.0.0[index].load(SeqCst) != self.1[index];
-        upstream.map_or_else(|| (0..SIZE).any(has_died), has_died)
-    }
-}
-
-impl Farm {
-    pub fn start() -> Self {
+impl<'a> Farm<'a> {
+    pub fn start(network: &'a Network, disruptions: &'a Disruptions) -> Self {
+        let ports = Service::ALL.len().try_into().unwrap();
         let mut farm = Self {
-            ports: [(); SIZE].map(|()| free_ports(Service::ALL.len().try_into().unwrap())),
+            network,
+            addresses: [(); SIZE].map(|()| (network.upstream_ip(), free_ports(ports)).into()),
             processes: Vec::new(),
             journal: NamedTempFile::new().unwrap(),
-            deaths: Arc::default(),
+            disruptions,
+            faults: 0,
         };
         farm.restart_all();
         farm
     }
 
-    /// Returns the first port of each upstream.
-    pub fn ports(&self) -> [u16; SIZE] {
-        self.ports
-    }
-
-    pub fn deaths(&self) -> Arc<Deaths> {
-        self.deaths.clone()
+    /// Returns the first address of each upstream.
+    pub fn addresses(&self) -> [SocketAddr; SIZE] {
+        self.addresses
     }
 
     pub fn restart_all(&mut self) {
@@ -98,6 +67,11 @@ impl Farm {
     /// Injects `fault` into a random upstream, and returns once every upstream is up again.
     pub fn inject(&mut self, fault: Fault, random: &mut Rng, balancer: &Balancer) {
         let index = random.usize(..SIZE - 1);
+        self.faults += 1;
+        self.disruptions.faults[index].during(|| self.inject_into(index, fault, random, balancer));
+    }
+
+    fn inject_into(&mut self, index: usize, fault: Fault, random: &mut Rng, balancer: &Balancer) {
         let process = &self.processes[index];
         match fault {
             Fault::Kill => self.kill(index, balancer),
@@ -136,18 +110,18 @@ impl Farm {
     }
 
     fn kill(&mut self, index: usize, balancer: &Balancer) {
-        self.deaths.0[index].fetch_add(1, SeqCst);
-        self.processes[index].signal(Signal::KILL);
-        self.processes[index].finish();
-        self.assert_no_upstream_has_complained();
-        self.await_checks_fail(index, balancer);
-        self.deaths.0[index].fetch_add(1, SeqCst);
+        self.disruptions.deaths[index].during(|| {
+            self.processes[index].signal(Signal::KILL);
+            self.processes[index].finish();
+            self.assert_no_upstream_has_complained();
+            self.await_checks_fail(index, balancer);
+        });
         let_pass(200);
         self.processes[index] = self.spawn(index);
     }
 
     fn await_checks_fail(&self, index: usize, balancer: &Balancer) {
-        for address in Service::ALL.map(|service| service.at(self.ports[index])) {
+        for address in Service::ALL.map(|service| service.at(self.addresses[index])) {
             until(&format!("the checks of {address} fail"), || {
                 let_pass(20);
                 balancer.upstream(address)["reason"].to_string().contains("check failed")
@@ -156,9 +130,16 @@ impl Farm {
     }
 
     fn spawn(&self, index: usize) -> Process {
-        let role = format!("{index} {} {}", self.ports[index], self.journal.path().display());
-        let process = Process::spawn(Command::new(env::current_exe().unwrap()).env(ROLE, role));
+        let role = format!("{index} {} {}", self.addresses[index], self.journal.path().display());
+        let mut command = self.network.upstream_command(env::current_exe().unwrap());
+        let process = Process::spawn(command.env(ROLE, role));
         until("an upstream has started", || process.stdout().contains("ready"));
         process
+    }
+}
+
+impl fmt::Display for Farm<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} faults of upstreams", self.faults)
     }
 }

@@ -1,11 +1,18 @@
-//! Sends every kind of traffic at once and verifies each byte, while configs and certificates are
-//! reloaded and upstreams are killed, frozen and slowed: `cargo test --test soak`.
+//! Sends every kind of traffic at once and verifies each byte, while things go wrong around the
+//! balancer: `cargo test --test soak [-- SCENARIO...]`. Without a name, every scenario runs.
+//!
+//! | Scenario | What happens | Needs |
+//! | --- | --- | --- |
+//! | `loopback` | Configs and certificates are reloaded, the binary is upgraded in place, and upstreams are killed, frozen and slowed. | Nothing |
+//! | `namespaces` | The same over veth pairs with the fast path, while the disk fills and empties. | Root |
+//! | `sidecar` | A sidecar serves HTTP and is reloaded, under a memory limit. | Root |
 //!
 //! | Variable | Default | |
 //! | --- | --- | --- |
-//! | `SOAK_TIME` | `20s` | How long the traffic lasts. |
+//! | `SOAK_TIME` | `12s`, and `6s` for `sidecar` | How long the traffic of each scenario lasts. |
 //! | `SOAK_BINARY` | the one just built | The balancer to run. |
 //! | `SOAK_SEED` | random | Decides what is sent and what goes wrong, but not when. |
+//! | `SOAK_MEMORY` | `64MiB` | The sidecar's memory limit. |
 
 #![allow(
     clippy::unwrap_used,
@@ -18,117 +25,95 @@
 #[path = "../kit/mod.rs"]
 mod kit;
 
+#[path = "../blackbox/http3/client.rs"]
+#[allow(dead_code, reason = "the soak uses a part of this client")]
+mod http3_client;
+
+mod cgroup;
 mod clients;
 mod config;
+mod disk;
+mod disruptions;
 mod farm;
+mod mixed;
+mod network;
+mod reloader;
+mod sidecar;
 mod transfer;
+mod upgrades;
 mod upstream;
 mod usage;
 
-use std::{
-    env,
-    process::Command,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-    time::{Duration, Instant},
-};
+use std::{env, ffi::OsString, time::Duration};
 
 use fastrand::Rng;
 
-use self::{
-    clients::{Clients, Shared},
-    config::{Frontends, Reloader},
-    farm::Farm,
-    kit::{Balancer, Launch, let_pass, tls::Authority},
-    usage::Usage,
-};
+struct Scenario {
+    name: &'static str,
+    default_time: Duration,
+    needs_root: bool,
+    run: fn(Duration, &mut Rng),
+}
+
+const SCENARIOS: [Scenario; 3] = [
+    Scenario {
+        name: "loopback",
+        default_time: Duration::from_secs(12),
+        needs_root: false,
+        run: mixed::on_loopback,
+    },
+    Scenario {
+        name: "namespaces",
+        default_time: Duration::from_secs(12),
+        needs_root: true,
+        run: mixed::in_namespaces,
+    },
+    Scenario {
+        name: "sidecar",
+        default_time: Duration::from_secs(6),
+        needs_root: true,
+        run: sidecar::run,
+    },
+];
 
 fn main() {
     if let Ok(role) = env::var(upstream::ROLE) {
         upstream::serve(&role);
     }
-    let time = env::var("SOAK_TIME")
-        .map_or(DEFAULT_TIME, |time| time.parse::<humantime::Duration>().unwrap().into());
+    let time = env::var("SOAK_TIME").ok().map(|time| humantime::parse_duration(&time).unwrap());
     let seed =
         env::var("SOAK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
-    println!("soaking for {} with SOAK_SEED={seed}", humantime::format_duration(time));
-    let mut random = Rng::with_seed(seed);
-
-    let (mut farm, frontends, authority) = (Farm::start(), Frontends::new(), Authority::new());
-    let launch = env::var_os("SOAK_BINARY")
-        .map_or_else(Launch::new, |binary| Launch::by(Command::new(binary)));
-    authority.issue("localhost").write(launch.directory.path(), "tls");
-    let first = config::text(&frontends, farm.ports(), None);
-    let balancer = launch.start(&first);
-    let idle = Usage::least(&balancer);
-
-    let shared = Shared { frontends, tls: authority.client(), deaths: farm.deaths() };
-    let clients = Clients::start(shared, &mut random);
-    let mut reloader = Reloader::new(&balancer, &authority, frontends, farm.ports(), random.fork());
-    let is_over = AtomicBool::new(false);
-    let (faults, warm) = std::thread::scope(|scope| {
-        let reloading = scope.spawn(|| {
-            while !is_over.load(SeqCst) {
-                reloader.step();
-            }
-        });
-        let _end = SetOnDrop(&is_over);
-        let is_reloading = || !reloading.is_finished();
-        inject_faults(&mut farm, &balancer, &clients, time, &mut random, is_reloading)
-    });
-    clients.finish();
-    println!("{faults} faults of upstreams; {reloader}");
-
-    farm.assert_no_post_was_repeated();
-    balancer.reload(&first);
-    if time < OUTLASTS_IDLE_CONNECTIONS {
-        farm.restart_all();
-    }
-    idle.await_return(&balancer, warm);
-    assert_eq!(balancer.metric("evenkeel_process_panics_total"), 0);
-}
-
-/// Injects one fault after another, each kind at least once, and checks that every client is served
-/// between any two. Returns the number of faults, and the peak memory in KiB during the first
-/// quarter of the time.
-fn inject_faults(
-    farm: &mut Farm,
-    balancer: &Balancer,
-    clients: &Clients,
-    time: Duration,
-    random: &mut Rng,
-    is_reloading: impl Fn() -> bool,
-) -> (usize, u64) {
-    let (began, mut faults, mut warm) = (Instant::now(), 0, 0);
-    let mut next_report = Duration::ZERO;
-    while began.elapsed() < time || faults < farm::Fault::ALL.len() {
-        farm.inject(farm::Fault::ALL[faults % farm::Fault::ALL.len()], random, balancer);
-        faults += 1;
-        let_pass(random.u64(100..600));
-        clients.await_progress();
-        assert!(is_reloading(), "a reload has failed");
-        if began.elapsed() < time / 4 || faults <= farm::Fault::ALL.len() {
-            warm = warm.max(balancer.process.resident_kib());
-        }
-        if began.elapsed() >= next_report {
-            next_report += (time / 20).max(Duration::from_secs(5));
-            println!("{:5} s: {}", began.elapsed().as_secs(), Usage::of(balancer));
-        }
-    }
-    (faults, warm)
-}
-
-/// Sets a flag when it is dropped, so that the reloading thread also stops if the main thread
-/// panics.
-struct SetOnDrop<'a>(&'a AtomicBool);
-
-impl Drop for SetOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
+    for Scenario { name, default_time, run, .. } in chosen_scenarios() {
+        let time = time.unwrap_or(*default_time);
+        println!(
+            "\n{name}: soaking for {} with SOAK_SEED={seed}",
+            humantime::format_duration(time)
+        );
+        run(time, &mut Rng::with_seed(seed));
     }
 }
 
-const DEFAULT_TIME: Duration = Duration::from_secs(20);
+/// Returns the scenarios that the arguments name. Panics if one of them lacks its privileges.
+fn chosen_scenarios() -> Vec<&'static Scenario> {
+    let find = |name: String| {
+        let scenario = SCENARIOS.iter().find(|scenario| scenario.name == name);
+        scenario.unwrap_or_else(|| panic!("there is no scenario {name:?}"))
+    };
+    let names = env::args().skip(1).filter(|argument| !argument.starts_with('-'));
+    let mut chosen: Vec<_> = names.map(find).collect();
+    if chosen.is_empty() {
+        chosen.extend(&SCENARIOS);
+    }
+    for Scenario { name, needs_root, .. } in &chosen {
+        assert!(
+            !needs_root || rustix::process::geteuid().is_root(),
+            "the scenario {name} needs root; `cargo test --test soak -- loopback` does not"
+        );
+    }
+    chosen
+}
 
-/// A soak at least this long ends by waiting the minute for which idle upstream connections are
-/// kept. A shorter one restarts the upstreams to close them.
-const OUTLASTS_IDLE_CONNECTIONS: Duration = Duration::from_secs(120);
+/// Returns the path of the balancer's binary.
+fn binary() -> OsString {
+    env::var_os("SOAK_BINARY").unwrap_or_else(|| kit::REAL_BINARY.into())
+}

@@ -46,7 +46,7 @@ impl Transfer {
 }
 
 fn part(key: u64, length: usize) -> &'static [u8] {
-    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| noise(OFFSETS + MAX_LENGTH));
+    static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| noise(OFFSETS + BEYOND_SOCKET_BUFFERS));
     &NOISE[usize::try_from(key).unwrap() % OFFSETS..][..length]
 }
 
@@ -69,5 +69,9 @@ impl FromStr for Transfer {
     }
 }
 
+/// The longest body. The kernel buffers at most 4 MiB for a sender by default.
+pub const BEYOND_SOCKET_BUFFERS: usize = 5 << 20;
+
+/// The limit of a random body's length.
 const MAX_LENGTH: usize = 1 << 20;
 const OFFSETS: usize = 4 << 20;

@@ -64,14 +64,14 @@ fn session(
 ) {
     let socket = UdpClient::between(client.ip.into(), front);
     for _ in 0..client.rounds() {
-        let (request, since, sent) = (request(client), client.death_snapshot(), Instant::now());
+        let (request, since, sent) = (request(client), client.snapshot(), Instant::now());
         socket.send(&request);
         let reply = loop {
             match socket.receive_within(Duration::from_millis(500)) {
                 Some((reply, _)) => break reply,
                 None if !since.has_died(None) && sent.elapsed() < PATIENCE => {}
                 None => {
-                    client.count_loss(since, None, "a datagram");
+                    client.count_loss(&since, None, "a datagram");
                     // The reply may just be late. Keep the socket open, so that no new socket gets
                     // its port.
                     client.abandoned_sockets.truncate(8);

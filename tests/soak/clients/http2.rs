@@ -1,65 +1,106 @@
-//! HTTP/2 clients with several concurrent streams. Their connections have to survive every fault.
+//! HTTP/2 clients with several concurrent streams. Their connections have to survive every fault,
+//! and only an upgrade may end them.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures_util::future::join_all;
+use h2::{Reason, client::SendRequest};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{
     Client, Transport,
-    web::{Call, PartialResponse},
+    web::{Call, IdleTimer, PartialResponse},
 };
-use crate::kit::{PATIENCE, http2};
+use crate::kit::{PATIENCE, connect_from, http2};
 
 pub fn session(client: &mut Client<'_>, transport: Transport) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (frontends, tls) = (client.shared.frontends, client.shared.tls.clone());
-    let connection = match transport {
-        Transport::Plain => runtime.block_on(http2::Client::connect(frontends.http)),
-        Transport::Tls => runtime.block_on(http2::Client::secure(frontends.https, tls)),
-    };
+    let mut idle = IdleTimer::start(client);
+    let sender = runtime.block_on(connect(client, transport));
     for _ in 0..client.rounds() {
         let calls = [(); 4].map(|()| Call::random(client));
-        runtime.block_on(join_all(calls.iter().map(|call| make(client, &connection, call))));
-        assert!(!connection.connection.is_finished(), "the connection has ended");
-        if !client.should_continue() {
+        idle.begin_request();
+        let calls = calls.iter().map(|call| make(client, sender.clone(), &idle, call));
+        if runtime.block_on(join_all(calls)).contains(&false) || !client.should_continue() {
             return;
         }
     }
 }
 
-async fn make(client: &Client<'_>, connection: &http2::Client, call: &Call<'_>) {
+async fn connect(client: &Client<'_>, transport: Transport) -> SendRequest<Bytes> {
+    let frontends = client.shared.frontends;
+    let address = if transport == Transport::Tls { frontends.https } else { frontends.http };
+    let socket = connect_from(client.ip.octets(), address);
+    socket.set_nodelay(true).and(socket.set_nonblocking(true)).unwrap();
+    let socket = tokio::net::TcpStream::from_std(socket).unwrap();
+    if transport == Transport::Plain {
+        return handshake(socket).await;
+    }
+    let tls = Arc::new(client.shared.tls.clone().offering(&["h2"]).0);
+    let stream =
+        tokio_rustls::TlsConnector::from(tls).connect("localhost".try_into().unwrap(), socket);
+    handshake(stream.await.unwrap()).await
+}
+
+/// Unlike the kit's client, this waits for no PING, which an early GOAWAY would leave unanswered.
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+) -> SendRequest<Bytes> {
+    let handshake =
+        h2::client::Builder::new().initial_connection_window_size(1 << 30).handshake(stream);
+    let (sender, connection) = handshake.await.unwrap();
+    tokio::spawn(connection);
+    sender
+}
+
+/// Makes one request, and returns whether the connection takes more.
+async fn make(
+    client: &Client<'_>,
+    sender: SendRequest<Bytes>,
+    idle: &IdleTimer<'_>,
+    call: &Call<'_>,
+) -> bool {
     let mut seen = PartialResponse::default();
-    let exchange = exchange(connection, call, &mut seen);
+    let exchange = exchange(sender, call, &mut seen);
     if call.is_abandoned {
         let _ = tokio::time::timeout(Duration::from_millis(call.transfer.id % 3), exchange).await;
-        return;
+        return true;
     }
     let end = tokio::time::timeout(PATIENCE, exchange)
         .await
         .expect("timed out: no response and no reset");
-    call.check_outcome(client, Ipv4Addr::LOCALHOST, &seen, &end);
+    // A reset ends one stream, and any other error ends the connection.
+    if let Err(error) = &end
+        && !error.is_reset()
+    {
+        let is_graceful = error.is_go_away() && error.reason() == Some(Reason::NO_ERROR);
+        assert!(
+            seen.status.is_none() && (is_graceful || idle.may_have_expired()),
+            "the connection has ended: {error:?}"
+        );
+        client.count_close(&idle.opened, error);
+        return false;
+    }
+    call.check_outcome(client, &seen, &end);
+    true
 }
 
 async fn exchange(
-    connection: &http2::Client,
+    mut sender: SendRequest<Bytes>,
     call: &Call<'_>,
     seen: &mut PartialResponse,
 ) -> Result<(), h2::Error> {
-    let request = http2::request(call.method, &call.path);
-    let response = if call.transfer.up == 0 {
-        connection.ask(request)
-    } else {
-        let (response, mut stream) = connection.open(request);
+    let request = http2::request(call.method, &call.path()).body(()).unwrap();
+    let (response, mut stream) = sender.send_request(request, call.transfer.up == 0)?;
+    if call.transfer.up > 0 {
         stream.send_data(call.transfer.request().into(), true)?;
-        response
-    };
+    }
     let (head, mut body) = response.await?.into_parts();
-    let header = |name: &str| head.headers.get(name).map(|value| value.to_str().unwrap());
-    seen.status = Some(head.status.as_u16());
-    seen.receipt = header("x-receipt").map(str::to_owned);
-    seen.upstream = header("x-upstream").map(|name| name.parse().unwrap());
+    seen.set_head(&head);
+    tokio::time::sleep(call.stall).await;
     while let Some(data) = http2::next(&mut body).await {
-        seen.body.extend_from_slice(&data?);
+        seen.message.body.extend_from_slice(&data?);
     }
     Ok(())
 }

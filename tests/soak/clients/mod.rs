@@ -1,10 +1,16 @@
-//! Runs the clients, each on its own thread. A wrong byte fails the soak, and so does any loss that
-//! the manual does not allow. The manual allows only the loss of some work that was in flight when
-//! its upstream died.
+//! Runs the clients, each on its own thread. A wrong byte fails the soak, and so does any failure
+//! that the manual does not allow. The manual allows these:
+//!
+//! - Some work is lost if it was in flight when its upstream died.
+//! - The old process of an upgrade closes HTTP and DNS connections between requests.
+//! - A request gets 500 if its body needs a temporary file while the disk is full.
 
+mod application;
 mod datagrams;
+mod dns_streams;
 mod http1;
 mod http2;
+mod http3;
 mod streams;
 mod web;
 
@@ -22,17 +28,28 @@ use std::{
 
 use fastrand::Rng;
 
+pub use self::web::Route;
 use crate::{
     config::Frontends,
-    farm::{DeathSnapshot, Deaths},
+    disruptions::{Disruptions, Snapshot},
     kit::*,
+    network::Network,
 };
 
 /// What all clients share.
 pub struct Shared {
-    pub frontends: Frontends,
-    pub tls: tls::Client,
-    pub deaths: Arc<Deaths>,
+    frontends: Frontends,
+    tls: tls::Client,
+    /// The routes among which a random HTTP request chooses.
+    routes: &'static [Route],
+    pub disruptions: Arc<Disruptions>,
+    /// The uploads that have got 500 because the disk was full.
+    pub refused_uploads: AtomicU64,
+    /// The hits on a new response in the cache that has no directory.
+    pub memory_hits: AtomicU64,
+    /// The hits on a new response that is too large for memory, with no full disk since it was
+    /// first requested.
+    pub disk_hits: AtomicU64,
 }
 
 pub struct Clients {
@@ -43,8 +60,10 @@ pub struct Clients {
 /// Opens one connection or socket, and uses it for a while.
 type Session = fn(&mut Client<'_>);
 
-/// Each kind of client: its name, how many of them run, and its session.
-const KINDS: [(&str, usize, Session); 12] = [
+/// A kind of client: its name, how many of them run, and its session.
+type Kind = (&'static str, usize, Session);
+
+pub const OF_EVERY_KIND: &[Kind] = &[
     ("TCP", 2, |client| streams::tcp(client, Transport::Plain)),
     ("TCP in TLS", 1, |client| streams::tcp(client, Transport::Tls)),
     ("WebSocket", 1, |client| streams::websocket(client, Transport::Plain)),
@@ -53,20 +72,40 @@ const KINDS: [(&str, usize, Session); 12] = [
     ("HTTP/1.1 in TLS", 2, |client| http1::session(client, Transport::Tls)),
     ("HTTP/2", 1, |client| http2::session(client, Transport::Plain)),
     ("HTTP/2 in TLS", 1, |client| http2::session(client, Transport::Tls)),
+    ("HTTP/3", 1, http3::session),
+    ("Slow upload", 1, application::slow_upload),
+    ("Slow download", 1, application::slow_download),
+    ("Cache", 1, application::cache),
+    ("Sticky session", 1, application::sticky),
     ("DNS", 2, datagrams::dns),
-    ("DNS over TCP", 1, streams::dns),
+    ("DNS over TCP", 1, |client| dns_streams::pipelined(client, Transport::Plain)),
+    ("DNS over TLS", 1, |client| dns_streams::pipelined(client, Transport::Tls)),
+    ("DNS over HTTPS", 1, dns_streams::https),
     ("NTP", 2, datagrams::ntp),
     ("UDP", 2, datagrams::udp),
+];
+
+pub const OF_A_SIDECAR: &[Kind] = &[
+    ("WebSocket", 4, |client| streams::websocket(client, Transport::Plain)),
+    ("HTTP/1.1", 16, |client| http1::session(client, Transport::Plain)),
+    ("HTTP/1.1 in TLS", 4, |client| http1::session(client, Transport::Tls)),
+    ("HTTP/2", 2, |client| http2::session(client, Transport::Plain)),
+    ("HTTP/2 in TLS", 2, |client| http2::session(client, Transport::Tls)),
+    ("Slow upload", 4, application::slow_upload),
+    ("Slow download", 2, application::slow_download),
+    ("gzip", 4, application::gzip),
+    ("Burst", 1, application::burst),
 ];
 
 #[derive(Default)]
 struct Counters {
     whole: AtomicU64,
     lost: AtomicU64,
+    closed: AtomicU64,
     bytes: AtomicU64,
 }
 
-struct Client<'a> {
+pub struct Client<'a> {
     shared: &'a Shared,
     ip: Ipv4Addr,
     random: Rng,
@@ -81,13 +120,38 @@ enum Transport {
     Tls,
 }
 
+impl Shared {
+    pub fn new(
+        frontends: &Frontends,
+        tls: tls::Client,
+        disruptions: Arc<Disruptions>,
+        routes: &'static [Route],
+    ) -> Arc<Self> {
+        let [refused_uploads, memory_hits, disk_hits] = Default::default();
+        Arc::new(Self {
+            frontends: *frontends,
+            tls,
+            routes,
+            disruptions,
+            refused_uploads,
+            memory_hits,
+            disk_hits,
+        })
+    }
+}
+
 impl Clients {
-    pub fn start(shared: Shared, random: &mut Rng) -> Self {
-        let (shared, is_over) = (Arc::new(shared), Arc::new(AtomicBool::new(false)));
-        let each = KINDS.iter().flat_map(|&(name, count, session)| vec![(name, session); count]);
+    pub fn start(
+        kinds: &[Kind],
+        shared: &Arc<Shared>,
+        network: &Network,
+        random: &mut Rng,
+    ) -> Self {
+        let is_over = Arc::new(AtomicBool::new(false));
+        let each = kinds.iter().flat_map(|&(name, count, session)| vec![(name, session); count]);
         let all = each.zip(1..).map(|((name, session), number)| {
             let (shared, is_over, random) = (shared.clone(), is_over.clone(), random.fork());
-            let (ip, counters) = (Ipv4Addr::new(127, 0, 1, number), Arc::new(Counters::default()));
+            let (ip, counters) = (network.client_ip(number), Arc::new(Counters::default()));
             let own = counters.clone();
             let work = move || {
                 let mut client = Client {
@@ -104,7 +168,7 @@ impl Clients {
             };
             (name, counters, std::thread::Builder::new().name(name.to_owned()).spawn(work).unwrap())
         });
-        Self { all: all.collect(), is_over }
+        Self { all: network.on_client_host(|| all.collect()), is_over }
     }
 
     /// Waits until each client has completed one more exchange.
@@ -121,17 +185,17 @@ impl Clients {
 
     pub fn finish(self) {
         self.is_over.store(true, SeqCst);
-        let mut totals = BTreeMap::<_, [u64; 3]>::new();
+        let mut totals = BTreeMap::<_, [u64; 4]>::new();
         for (name, counters, thread) in self.all {
             assert!(thread.join().is_ok(), "a client of {name} has failed");
-            let counts = [&counters.whole, &counters.lost, &counters.bytes];
+            let counts = [&counters.whole, &counters.lost, &counters.closed, &counters.bytes];
             for (total, count) in totals.entry(name).or_default().iter_mut().zip(counts) {
                 *total += count.load(SeqCst);
             }
         }
-        println!("{:17} {:>9} {:>22} {:>7}", "", "completed", "lost to a kill", "MiB");
-        for (name, [whole, lost, bytes]) in totals {
-            println!("{name:17} {whole:9} {lost:22} {:7}", bytes >> 20);
+        println!("{:17} completed  lost to a kill  closed by an upgrade      MiB", "");
+        for (name, [whole, lost, closed, bytes]) in totals {
+            println!("{name:17} {whole:9} {lost:15} {closed:21} {:8}", bytes >> 20);
         }
     }
 }
@@ -150,8 +214,8 @@ impl<'a> Client<'a> {
         if self.random.u8(..20) == 0 { 500 } else { self.random.usize(1..10) }
     }
 
-    fn death_snapshot(&self) -> DeathSnapshot<'a> {
-        self.shared.deaths.death_snapshot()
+    fn snapshot(&self) -> Snapshot<'a> {
+        self.shared.disruptions.snapshot()
     }
 
     fn count_success(&self, bytes: usize) {
@@ -161,7 +225,7 @@ impl<'a> Client<'a> {
 
     /// Counts a loss. Panics unless `upstream` has died since the snapshot `since`.
     #[track_caller]
-    fn count_loss(&self, since: DeathSnapshot<'_>, upstream: Option<usize>, what: impl Debug) {
+    fn count_loss(&self, since: &Snapshot<'_>, upstream: Option<usize>, what: impl Debug) {
         assert!(
             since.has_died(upstream),
             "lost, although its upstream ({upstream:?}) did not die: {what:?}"
@@ -169,7 +233,15 @@ impl<'a> Client<'a> {
         self.counters.lost.fetch_add(1, SeqCst);
     }
 
-    fn connect(&self, address: SocketAddr, transport: Transport) -> BufReader<Box<dyn Connection>> {
+    /// Counts work that the balancer has turned away by closing its connection. Panics unless there
+    /// has been an upgrade since the connection was `opened`.
+    #[track_caller]
+    fn count_close(&self, opened: &Snapshot<'_>, what: impl Debug) {
+        assert!(opened.has_upgraded(), "the connection was closed without an upgrade: {what:?}");
+        self.counters.closed.fetch_add(1, SeqCst);
+    }
+
+    fn connect(&self, address: SocketAddr, transport: Transport) -> Stream {
         let socket = connect_from(self.ip.octets(), address);
         socket.set_nodelay(true).and(socket.set_write_timeout(Some(PATIENCE))).unwrap();
         BufReader::new(match transport {
@@ -178,6 +250,8 @@ impl<'a> Client<'a> {
         })
     }
 }
+
+type Stream = BufReader<Box<dyn Connection>>;
 
 trait Connection: Read + Write {
     fn end_writing(&mut self) -> std::io::Result<()>;

@@ -1,27 +1,25 @@
 //! Clients whose connection is tied to one upstream, and may break only if that upstream dies.
 
-use std::io::{self, BufRead, BufReader, ErrorKind::UnexpectedEof, Read, Write};
+use std::io::{self, BufRead, ErrorKind::UnexpectedEof, Read, Write};
 
-use super::{Client, Connection, Transport, assert_not_timeout};
+use super::{Client, Stream, Transport, assert_not_timeout};
 use crate::{kit::*, transfer::Transfer};
 
-type Stream = BufReader<Box<dyn Connection>>;
-
 pub fn tcp(client: &mut Client<'_>, transport: Transport) {
-    let (frontends, since, mut upstream) = (client.shared.frontends, client.death_snapshot(), None);
+    let (frontends, since, mut upstream) = (client.shared.frontends, client.snapshot(), None);
     let mut stream = client.connect(
         if transport == Transport::Tls { frontends.secure_tcp } else { frontends.tcp },
         transport,
     );
     if let Err(error) = run_transfers(client, &mut stream, &mut upstream) {
-        client.count_loss(since, upstream, assert_not_timeout(error));
+        client.count_loss(&since, upstream, assert_not_timeout(error));
     }
 }
 
 /// Runs a WebSocket session. The balancer does not parse the tunnel, so after the handshake this is
 /// the TCP session.
 pub fn websocket(client: &mut Client<'_>, transport: Transport) {
-    let (frontends, since, mut upstream) = (client.shared.frontends, client.death_snapshot(), None);
+    let (frontends, since, mut upstream) = (client.shared.frontends, client.snapshot(), None);
     let mut stream = client.connect(
         if transport == Transport::Tls { frontends.https } else { frontends.http },
         transport,
@@ -33,7 +31,7 @@ pub fn websocket(client: &mut Client<'_>, transport: Transport) {
         run_transfers(client, &mut stream, &mut upstream)
     });
     if let Err(error) = outcome {
-        client.count_loss(since, upstream, assert_not_timeout(error));
+        client.count_loss(&since, upstream, assert_not_timeout(error));
     }
 }
 
@@ -43,6 +41,7 @@ fn run_transfers(
     upstream: &mut Option<usize>,
 ) -> io::Result<()> {
     *upstream = Some(line(stream)?.parse().unwrap());
+    let opened = client.snapshot();
     for _ in 0..client.rounds() {
         let transfer = Transfer::random(&mut client.random);
         stream
@@ -55,7 +54,9 @@ fn run_transfers(
             return read.and(Err(UnexpectedEof.into()));
         }
         client.count_success(transfer.up + transfer.down);
-        if !client.should_continue() {
+        // The old process of an upgrade cannot exit before this connection has ended.
+        let makes_way = opened.has_upgraded() && client.random.u8(..10) == 0;
+        if !client.should_continue() || makes_way {
             break;
         }
     }
@@ -69,29 +70,4 @@ fn line(stream: &mut Stream) -> io::Result<String> {
     let mut line = String::new();
     stream.read_line(&mut line)?;
     line.strip_suffix('\n').map(str::to_owned).ok_or(UnexpectedEof.into())
-}
-
-pub fn dns(client: &mut Client<'_>) {
-    let since = client.death_snapshot();
-    let mut stream = client.connect(client.shared.frontends.dns, Transport::Plain);
-    let mut ask = |client: &mut Client<'_>| {
-        let queries = [(); 3].map(|()| super::datagrams::query(client));
-        stream.get_mut().write_all(&queries.each_ref().map(|query| dns::framed(query)).concat())?;
-        // Each query is balanced by itself, so the answers come in any order.
-        let mut expected = queries.map(|query| dns::answer(&query, "soak")).to_vec();
-        while !expected.is_empty() {
-            let answer = dns::read_frame(&mut stream)?;
-            let index = expected.iter().position(|expected| *expected == answer);
-            expected.remove(index.unwrap_or_else(|| panic!("{answer:?} answers no open query")));
-            client.count_success(2 * answer.len());
-        }
-        Ok(client.should_continue())
-    };
-    for _ in 0..client.rounds() {
-        match ask(client) {
-            Ok(true) => {}
-            Ok(false) => return,
-            Err(error) => return client.count_loss(since, None, assert_not_timeout(error)),
-        }
-    }
 }

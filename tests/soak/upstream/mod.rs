@@ -3,6 +3,8 @@
 //! It verifies all that it receives, reports errors on stderr, and appends the ID of each POST to a
 //! journal.
 
+mod fastcgi;
+
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, Read, Write},
@@ -18,7 +20,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::{kit::*, transfer::Transfer};
 
 /// The environment variable that makes the soak's binary run as an upstream. Its value is a name, a
-/// first port and the journal's path.
+/// first address and the journal's path.
 pub const ROLE: &str = "SOAK_UPSTREAM";
 
 /// The services of an upstream. They listen on consecutive ports, in this order.
@@ -27,17 +29,18 @@ pub enum Service {
     Tcp,
     Http1,
     Http2,
+    FastCgi,
     Dns,
     Ntp,
     Udp,
 }
 
 impl Service {
-    pub const ALL: [Self; 6] =
-        [Self::Tcp, Self::Http1, Self::Http2, Self::Dns, Self::Ntp, Self::Udp];
+    pub const ALL: [Self; 7] =
+        [Self::Tcp, Self::Http1, Self::Http2, Self::FastCgi, Self::Dns, Self::Ntp, Self::Udp];
 
-    pub fn at(self, first_port: u16) -> SocketAddr {
-        ([127, 0, 0, 1], first_port + self as u16).into()
+    pub fn at(self, first: SocketAddr) -> SocketAddr {
+        (first.ip(), first.port() + self as u16).into()
     }
 }
 
@@ -45,31 +48,32 @@ static IDENTITY: OnceLock<(String, File)> = OnceLock::new();
 
 pub fn serve(role: &str) -> ! {
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-    let [name, port, journal] = role.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+    let [name, first, journal] = role.splitn(3, ' ').collect::<Vec<_>>()[..] else {
         panic!("{role}")
     };
-    let (port, journal) = (port.parse().unwrap(), File::options().append(true).open(journal));
+    let (first, journal) = (first.parse().unwrap(), File::options().append(true).open(journal));
     IDENTITY.set((name.to_owned(), journal.unwrap())).unwrap();
 
     let _servers = (
-        TcpUpstream::scripted_at(Service::Tcp.at(port), |stream| {
+        TcpUpstream::scripted_at(Service::Tcp.at(first), |stream| {
             run_transfers(&mut BufReader::new(&stream))
         }),
-        TcpUpstream::scripted_at(Service::Http1.at(port), |stream| http1(&stream)),
-        http2::Upstream::at(Service::Http2.at(port), http2::Settings::default(), http2),
-        TcpUpstream::scripted_at(Service::Dns.at(port), |mut stream| {
+        TcpUpstream::scripted_at(Service::Http1.at(first), |stream| http1(&stream)),
+        http2::Upstream::at(Service::Http2.at(first), http2::Settings::default(), http2),
+        TcpUpstream::scripted_at(Service::FastCgi.at(first), |stream| fastcgi::serve(&stream)),
+        TcpUpstream::scripted_at(Service::Dns.at(first), |mut stream| {
             loop {
                 let query = dns::read_frame(&stream)?;
                 stream.write_all(&dns::framed(&dns::answer(&query, "soak")))?;
             }
         }),
-        UdpUpstream::scripted_at(Service::Dns.at(port), |query| {
+        UdpUpstream::scripted_at(Service::Dns.at(first), |query| {
             query.reply(&dns::answer(&query.payload, "soak"))
         }),
-        UdpUpstream::scripted_at(Service::Ntp.at(port), |poll| {
+        UdpUpstream::scripted_at(Service::Ntp.at(first), |poll| {
             poll.reply(&ntp::Clock::good("soak").reply(&poll.payload))
         }),
-        UdpUpstream::scripted_at(Service::Udp.at(port), |datagram| {
+        UdpUpstream::scripted_at(Service::Udp.at(first), |datagram| {
             datagram.reply(&datagram.payload)
         }),
     );
@@ -132,13 +136,35 @@ fn http1(mut stream: &TcpStream) -> io::Result<()> {
         }
         let method = request.first_line.split(' ').next().unwrap();
         let transfer = accept(method, request.second_word(), &request.body);
-        let client = request.header("x-forwarded-for").unwrap();
-        let head = format!(
-            "HTTP/1.1 200 OK\r\nx-receipt: {transfer} {client}\r\nx-upstream: {}\r\n",
-            name()
-        );
-        stream.write_all(&with_body(&head, transfer.response(), transfer.id.is_multiple_of(3)))?;
+        stream.write_all(&http1_response(&request, transfer))?;
     }
+}
+
+fn http1_response(request: &Message, transfer: Transfer) -> Vec<u8> {
+    let client = request.header("x-forwarded-for").unwrap();
+    let mut headers = receipt(transfer, client);
+    match request.second_word().split('/').nth(1).unwrap() {
+        "buffered" => assert_eq!(request.header("transfer-encoding"), None, "it was not buffered"),
+        "sticky" if request.header("cookie").is_none() => {
+            headers = format!("{headers}set-cookie: sid={}\r\n", transfer.id);
+        }
+        "cache" => {
+            let tag = format!("\"{transfer}\"");
+            headers = format!("{headers}cache-control: max-age=3\r\netag: {tag}\r\n");
+            if request.header("if-none-match") == Some(&tag) {
+                return format!("HTTP/1.1 304 Not Modified\r\n{headers}\r\n").into();
+            }
+        }
+        _ => {}
+    }
+    let head = format!("HTTP/1.1 200 OK\r\n{headers}");
+    with_body(&head, transfer.response(), transfer.id.is_multiple_of(3))
+}
+
+/// Returns the header lines that tell the client whose request was answered, and by which upstream.
+fn receipt(transfer: Transfer, client: &str) -> String {
+    let name = name();
+    format!("x-receipt: {transfer} {client}\r\nx-upstream: {name}\r\ncontent-type: text/plain\r\n")
 }
 
 /// Completes `head` with `Content-Length` or `Transfer-Encoding`, and appends `body` in that

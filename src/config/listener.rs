@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
@@ -47,17 +48,18 @@ pub struct Listener {
     /// A list of upstreams, as a shorthand for `pool`. They form a pool that has default settings
     /// and the listener's name.
     pub upstreams: Option<Vec<Upstream>>,
+    // A config is cloned when it is loaded and when it is compiled. The clones share these two lists.
     /// The listener's [routes](#listenerroute).
     ///
     /// Default: none. Protocols: tcp, udp, http, dns.
     #[serde(default, rename = "route", skip_serializing_if = "is_default")]
-    pub routes: Vec<Route>,
+    pub routes: Arc<Vec<Route>>,
     /// The listener's [virtual hosts](#listenersite). For tcp and dns, a site has only its hosts
     /// and its `tls`.
     ///
     /// Default: none. Protocols: tcp, http, dns.
     #[serde(default, rename = "site", skip_serializing_if = "is_default")]
-    pub sites: Vec<Site>,
+    pub sites: Arc<Vec<Site>>,
     /// The keys that a listener shares with sites and routes.
     #[serde(default, rename = "*")]
     #[schemars(skip)]

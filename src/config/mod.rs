@@ -25,6 +25,7 @@ mod health;
 mod hosts;
 mod http;
 mod http3;
+mod interner;
 mod limit;
 mod listen;
 mod listen_list;
@@ -82,6 +83,7 @@ pub use http::{
     UpgradeName,
 };
 pub use http3::Http3;
+pub use interner::Interner;
 pub use limit::{Limit, LimitParams, LimitRef};
 pub use listen::{Freebind, Listen, ListenAddress, SocketKey, Transport};
 pub use listen_list::ListenList;

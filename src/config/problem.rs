@@ -1,7 +1,7 @@
 //! A problem with a config and the key that it is about, independent of the file format. Also the
 //! helpers that messages share.
 
-use std::{borrow::Borrow, fmt};
+use std::{borrow::Borrow, fmt, sync::Arc};
 
 use toml_writer::ToTomlKey;
 
@@ -21,7 +21,7 @@ pub struct KeyPath(pub(super) Vec<PathSegment>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum PathSegment {
-    Key(String),
+    Key(Arc<str>),
     Index(usize),
 }
 
@@ -33,7 +33,7 @@ impl KeyPath {
 
     /// Returns the path of `key` in the table at this path.
     pub fn key(&self, key: &str) -> Self {
-        self.child(PathSegment::Key(key.to_owned()))
+        self.child(PathSegment::Key(key.into()))
     }
 
     /// Returns the path of an item in the list at this path.
@@ -45,7 +45,7 @@ impl KeyPath {
     pub fn ancestors(&self) -> impl Iterator<Item = (Self, Option<&str>)> {
         (0..=self.0.len()).rev().map(|length| {
             let key = match self.0.get(length) {
-                Some(PathSegment::Key(key)) => Some(key.as_str()),
+                Some(PathSegment::Key(key)) => Some(&**key),
                 _ => None,
             };
             (Self(self.0[..length].to_vec()), key)
@@ -59,7 +59,7 @@ impl KeyPath {
 
     /// Returns whether this is the path of an item in a list called `key`.
     pub fn is_item_of(&self, key: &str) -> bool {
-        matches!(&self.0[..], [.., PathSegment::Key(list), PathSegment::Index(_)] if list == key)
+        matches!(&self.0[..], [.., PathSegment::Key(list), PathSegment::Index(_)] if **list == *key)
     }
 
     pub fn problem(self, message: impl Into<String>) -> Problem {

@@ -13,7 +13,7 @@ use super::input::SourceFile;
 use crate::config::FileProblem;
 
 /// The position of one token, usually the name of a directive.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Span {
     /// An index into the list of source files.
     pub file: usize,

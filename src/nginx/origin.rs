@@ -1,12 +1,12 @@
 //! Records which directive each table and key of the config came from, so that a problem which
 //! validation finds is reported at its line in the nginx.conf.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::{borrow::Borrow, collections::HashMap, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 
 use super::{diagnostic::Span, syntax::Directive};
-use crate::config::{Entry, KeyPath, RuleKey, Rules, Setting, Step};
+use crate::config::{Entry, Interner, KeyPath, RuleKey, Rules, Setting, Step};
 
 /// A table of the config that is being built, with its origin.
 #[derive(Clone, Default)]
@@ -20,15 +20,28 @@ pub struct Located<T> {
 pub struct Origin {
     span: Span,
     keys: Vec<(&'static str, Span)>,
-    /// The directive of each [`Entry`], with the key of its setting and its first argument.
-    entries: Vec<(&'static str, Box<str>, Span)>,
+    entries: Vec<EntryOrigin>,
     /// The origins of the tables inside this one, by their relative paths.
     nested: Vec<(KeyPath, Self)>,
+    /// More keys and entries, which other blocks may have too.
+    shared: Option<Arc<SharedOrigin>>,
 }
+
+/// The directives that a block's settings came from. Nothing here names the block itself, so all
+/// blocks that inherit the same directives have equal values.
+#[derive(PartialEq, Eq, Hash)]
+pub struct SharedOrigin {
+    /// A key without a span has its default, and is reported at the block.
+    keys: Box<[(&'static str, Option<Span>)]>,
+    entries: Box<[EntryOrigin]>,
+}
+
+/// The directive of an [`Entry`], with the key of its setting and its first argument.
+type EntryOrigin = (&'static str, Box<str>, Span);
 
 /// The origin of each table of a config.
 #[derive(Default)]
-pub struct Origins(HashMap<KeyPath, Origin>);
+pub struct Origins(HashMap<KeyPath, Box<Origin>>);
 
 /// Assigns to a field of a [`Located`] table, and records the span of the directive that sets it.
 macro_rules! set {
@@ -55,8 +68,8 @@ impl<T> Located<T> {
 
 impl Located<Rules> {
     /// Gives `key` the value and the origin that it has in `other`.
-    pub fn copy(&mut self, key: &RuleKey, other: &Self) {
-        (key.copy)(&other.value, &mut self.value);
+    pub fn copy(&mut self, key: &RuleKey, other: &Located<impl Borrow<Rules>>) {
+        (key.copy)(other.value.borrow(), &mut self.value);
         self.origin.add(key.name, other.origin.span_of(Some(key.name)));
     }
 
@@ -67,12 +80,23 @@ impl Located<Rules> {
         }
     }
 
-    pub fn set_keys(&self) -> impl Iterator<Item = &'static RuleKey> {
-        Rules::KEYS.iter().filter(|key| (key.is_set)(&self.value))
-    }
-
     pub fn is_empty(&self) -> bool {
         self.set_keys().next().is_none()
+    }
+}
+
+impl Located<Arc<Rules>> {
+    /// Gives `key` the value and the origin that it has in `other`. Blocks that have shared these
+    /// rules keep the old value.
+    pub fn copy(&mut self, key: &RuleKey, other: &Located<impl Borrow<Rules>>) {
+        (key.copy)(other.value.borrow(), Arc::make_mut(&mut self.value));
+        self.origin.add(key.name, other.origin.span_of(Some(key.name)));
+    }
+}
+
+impl<R: Borrow<Rules>> Located<R> {
+    pub fn set_keys(&self) -> impl Iterator<Item = &'static RuleKey> {
+        Rules::KEYS.iter().filter(|key| (key.is_set)(self.value.borrow()))
     }
 }
 
@@ -87,9 +111,26 @@ impl Origin {
 
     /// Adds the keys of a table that is flattened into this one.
     pub fn merge(&mut self, flattened: Self) {
+        self.keys.reserve_exact(flattened.keys.len());
         self.keys.extend(flattened.keys);
+        self.entries.reserve_exact(flattened.entries.len());
         self.entries.extend(flattened.entries);
         self.nested.extend(flattened.nested);
+        self.shared = flattened.shared.or(self.shared.take());
+    }
+
+    /// Returns this origin of the settings of `block`, with its keys and entries in `interner`.
+    pub fn into_shared(self, block: Span, interner: &Interner<SharedOrigin>) -> Self {
+        let mut keys = Vec::new();
+        for (key, span) in self.keys {
+            if span != block {
+                keys.push((key, Some(span)));
+            } else if EXPLAINED_KEYS.contains(&key) {
+                keys.push((key, None));
+            }
+        }
+        let shared = SharedOrigin { keys: keys.into(), entries: self.entries.into() };
+        Self { nested: self.nested, shared: Some(interner.intern(shared)), ..block.into() }
     }
 
     /// Like [`Self::merge`], but only for the keys whose lines `evenkeel explain` prints.
@@ -122,13 +163,22 @@ impl Origin {
     }
 
     fn entries_of(&self, key: &str) -> impl DoubleEndedIterator<Item = (&str, Span)> {
-        let entries = self.entries.iter().filter(move |(list, ..)| *list == key);
+        let shared = self.shared.iter().flat_map(|shared| &shared.entries);
+        let entries = self.entries.iter().chain(shared).filter(move |(list, ..)| *list == key);
         entries.map(|(_, name, span)| (name.as_ref(), *span))
     }
 
     fn span_of(&self, key: Option<&str>) -> Span {
-        let last_set = self.keys.iter().rfind(|(name, _)| Some(*name) == key);
-        last_set.map_or(self.span, |&(_, span)| span)
+        key.and_then(|key| self.recorded_span(key)).unwrap_or(self.span)
+    }
+
+    /// Returns the last span that was recorded for `key`.
+    fn recorded_span(&self, key: &str) -> Option<Span> {
+        if let Some(&(_, span)) = self.keys.iter().rfind(|(name, _)| *name == key) {
+            return Some(span);
+        }
+        let (_, span) = self.shared.as_ref()?.keys.iter().rfind(|(name, _)| *name == key)?;
+        Some(span.unwrap_or(self.span))
     }
 }
 
@@ -143,7 +193,7 @@ impl Origins {
         for (relative, nested) in std::mem::take(&mut origin.nested) {
             self.insert(table.join(&relative), nested);
         }
-        self.0.insert(table, origin);
+        self.0.insert(table, Box::new(origin));
     }
 
     /// Returns the span of the directive that `setting` came from. A default has none.
@@ -153,7 +203,7 @@ impl Origins {
         }
         let (origin, key) = setting.candidates().find_map(|(table, key)| {
             let origin = self.0.get(&table)?;
-            origin.keys.iter().any(|(name, _)| *name == key).then_some((origin, key))
+            origin.recorded_span(key).map(|_| (origin, key))
         })?;
         let found = match &setting.entry {
             Some(Entry::Name(wanted)) => {

@@ -5,7 +5,7 @@
 //! TLS server name, so it takes them from the default server of the address. Here a server that is
 //! chosen by name gets both those and its own.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use ipnet::IpNet;
 
@@ -78,7 +78,8 @@ impl Translator {
                 route.origin.merge(rules.origin);
                 let path = routes_path.index(listener.value.routes.len());
                 self.output.borrow_mut().origins.insert(path, route.origin);
-                listener.value.routes.push(Route { rules: rules.value, ..route.value });
+                let route = Route { rules: rules.value, ..route.value };
+                Arc::make_mut(&mut listener.value.routes).push(route);
             }
         }
         self.output.borrow_mut().add_listener(listener);
@@ -118,7 +119,7 @@ impl Translator {
             names.retain(|name| !is_empty_name(name));
             let span = binding.server.span_of("ssl_certificate");
             self.output.borrow_mut().origins.insert(sites_path.index(index), span.into());
-            listener.value.sites.push(Site {
+            Arc::make_mut(&mut listener.value.sites).push(Site {
                 default: binding.is_default && !names.is_empty(),
                 host: OneOrMany(names),
                 address: binding.address.map(SourceAddress),
@@ -252,7 +253,7 @@ impl Translator {
         if let Some(directive) = server.get("return") {
             let body = self.template(directive, directive.arg(0), context);
             let respond = Respond { body: Some(body), ..Respond::default() };
-            set!(rules.respond = Some(Shorthand(respond)), directive.span);
+            set!(rules.respond = Some(Arc::new(Shorthand(respond))), directive.span);
         } else if let Some(pass) = server.get("proxy_pass") {
             rules.extend(&self.stream_proxy_pass(pass, port, context));
             self.stream_rates(port, context, &mut rules);
@@ -337,7 +338,7 @@ impl Translator {
         if let Some(tries @ 1..MAX_TRIES) = tries {
             let span = server.span_of("proxy_next_upstream_tries");
             let retry = Retry { tries: Some(Bounded::clamped(tries)), ..Retry::default() };
-            set!(rules.retry = Some(retry), span);
+            set!(rules.retry = Some(Arc::new(retry)), span);
         }
         if !is_udp {
             let timeout = self.timeout(server, "proxy_connect_timeout", 60);

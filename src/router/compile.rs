@@ -16,7 +16,10 @@ use super::{
     table::RouteTable,
 };
 use crate::{
-    config::{self, Config, FilePath, Name, Networks, PathMatch, Rules, Zone, enabled},
+    config::{
+        self, Config, ErrorPage, FilePath, Interner, Name, Networks, PathMatch, Rules, Zone,
+        enabled,
+    },
     limits::{LimitZone, Limiter},
     loader::Passwords,
     observe::{ErrorLogger, SpanQueue},
@@ -38,6 +41,14 @@ pub struct RouterInputs<'a> {
     pub error_logs: &'a dyn Fn(&Rules) -> Arc<[ErrorLogger]>,
 }
 
+/// The compiled settings that many routes of a listener have in common, because they inherit them.
+#[derive(Default)]
+pub(super) struct SharedParts {
+    filters: Interner<[Filter]>,
+    error_pages: Interner<[ErrorPage]>,
+    request_headers: Interner<HeaderPlan>,
+}
+
 /// Compiles a block of rules, and carries down what nested routes inherit besides their `Rules`.
 #[derive(Clone, Copy)]
 pub(super) struct Compiler<'a> {
@@ -45,6 +56,7 @@ pub(super) struct Compiler<'a> {
     pub inputs: &'a RouterInputs<'a>,
     pub pools: &'a Pools,
     pub contexts: &'a RouteContexts<'a>,
+    pub shared: &'a SharedParts,
     /// Whether the block is an `internal` route, or is nested in one.
     pub is_internal: bool,
     /// The setting of the innermost enclosing route that has one.
@@ -77,11 +89,11 @@ impl Compiler<'_> {
                 &route.routes,
             )
         };
-        let mut unnamed =
-            routes.iter().enumerate().filter(|(_, route)| route.name.is_none()).peekable();
-        let table = unnamed.peek().is_some().then(|| {
+        let unnamed: Vec<_> =
+            routes.iter().enumerate().filter(|(_, route)| route.name.is_none()).collect();
+        let table = (!unnamed.is_empty()).then(|| {
             Box::new(RouteTable::new(
-                unnamed.map(|(index, route)| (route, compile_nested(index, route))),
+                unnamed.into_iter().map(|(index, route)| (route, compile_nested(index, route))),
             ))
         });
         let named = routes
@@ -98,17 +110,20 @@ impl Compiler<'_> {
                 let position = Position { path, ..position.clone() };
                 self.compile(&position, &overrides.applied_to(rules), path_match.clone(), &[])
             }),
-            real_ip: enabled(rules.real_ip.as_ref()).cloned().map(Box::new),
+            real_ip: enabled(rules.real_ip.as_ref()).cloned(),
             limiters: self.limiters(rules),
             access: self.access(rules),
             cors: enabled(rules.cors.as_ref()).cloned(),
             mirrors: rules.mirror.as_deref().unwrap_or_default().into(),
             handler: self.handler(rules),
-            filters: filters(rules),
+            filters: self.shared.filters.intern(filters(rules)),
             limit_rate: enabled(rules.limit_rate.as_ref()).cloned(),
             max_body_size: rules.max_body_size(),
             max_ranges: rules.max_ranges(),
-            error_pages: rules.error_pages.as_deref().unwrap_or_default().into(),
+            error_pages: self
+                .shared
+                .error_pages
+                .intern(rules.error_pages.as_deref().unwrap_or_default()),
             error_format: rules.error_format.unwrap_or_default(),
             redirect_base: enabled(rules.redirect_base.as_ref()).cloned(),
             media_types: MediaTypes {
@@ -156,7 +171,8 @@ impl Compiler<'_> {
             (_, Some(redirect), _) => Handler::Redirect(redirect.0.clone()),
             (.., Some(files)) => Handler::Files(files.clone()),
             _ => {
-                let proxy = Arc::new(Proxy::new(rules, self.listener, self.pools));
+                let header_plans = &self.shared.request_headers;
+                let proxy = Arc::new(Proxy::new(rules, self.listener, self.pools, header_plans));
                 match (&rules.php, &rules.try_files) {
                     (Some(php), _) => Handler::Php(php.clone(), proxy),
                     (_, Some(files)) => Handler::TryFiles(files.clone(), proxy),
@@ -169,7 +185,7 @@ impl Compiler<'_> {
 
 /// Returns the filters in the order in which they run. The buffer is next to the upstream, and
 /// compression comes after the headers, so that it sees the final `Content-Type`.
-fn filters(rules: &Rules) -> Box<[Filter]> {
+fn filters(rules: &Rules) -> Vec<Filter> {
     let mut filters = Vec::from_iter(rules.buffer_response().map(Filter::Buffer));
     filters.extend((rules.gunzip == Some(true)).then_some(Filter::Gunzip));
     filters.extend(enabled(rules.ssi.as_ref()).cloned().map(Filter::Ssi));
@@ -189,5 +205,5 @@ fn filters(rules: &Rules) -> Box<[Filter]> {
         let plans = tables.iter().map(|table| (HeaderPlan::new(table), table.statuses.clone()));
         filters.push(Filter::Trailers(plans.collect()));
     }
-    filters.into()
+    filters
 }

@@ -7,7 +7,7 @@ use crate::{
     wire::http::{Header, Name, NameSet, OwnedName},
 };
 
-#[derive(Default)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub struct HeaderPlan {
     /// The headers of the message that are left out.
     pub dropped: NameSet,
@@ -16,6 +16,7 @@ pub struct HeaderPlan {
 }
 
 /// The value of a header that a plan adds.
+#[derive(PartialEq, Eq, Hash)]
 pub enum HeaderValue {
     Template(Template),
     /// The client's `Host` header.

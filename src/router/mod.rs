@@ -20,8 +20,8 @@ mod table;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use compile::Compiler;
 pub use compile::RouterInputs;
+use compile::{Compiler, SharedParts};
 pub use contexts::ListenerState;
 use contexts::{CountersByLabel, Position, RouteContexts};
 pub use decision::Decision;
@@ -97,6 +97,7 @@ impl Router {
             inputs,
             pools: &pools,
             contexts: &contexts,
+            shared: &SharedParts::default(),
             is_internal: false,
             proxy_protocol_trusted: None,
         };

@@ -9,8 +9,8 @@ use super::{header_plan::HeaderPlan, pool_selector::PoolSelector, pools::Pools};
 use crate::{
     config::{
         self, BufferBody, BufferResponse, Caching, Cgi, Condition, CookieRules, ForwardingHeaders,
-        LimitRate, NonZeroDuration, OrFalse, Replacement, Retry, Rules, Shorthand, Template,
-        UpgradeName, UpstreamUpgrade, enabled,
+        Interner, LimitRate, NonZeroDuration, OrFalse, Replacement, Retry, Rules, Shorthand,
+        Template, UpgradeName, UpstreamUpgrade, enabled,
     },
     upstream::Pool,
     wire::http::{Header, Name, NameSet, OwnedName},
@@ -43,9 +43,9 @@ pub struct RequestPlan {
     pub method: Option<Method>,
     pub target: Option<Template>,
     pub replace_prefix: Option<Template>,
-    pub headers: HeaderPlan,
+    pub headers: Arc<HeaderPlan>,
     /// Takes the place of `headers` for a client in `trusted_proxies`.
-    pub trusted_proxy_headers: Option<Box<HeaderPlan>>,
+    pub trusted_proxy_headers: Option<Arc<HeaderPlan>>,
     pub has_header_rules: bool,
     /// Whether `TE: trailers` is passed on. It is the only hop-by-hop header that a rule can
     /// remove.
@@ -78,10 +78,15 @@ pub struct ResponsePlan {
 }
 
 impl Proxy {
-    pub(super) fn new(rules: &Rules, listener: &config::Listener, pools: &Pools) -> Self {
+    pub(super) fn new(
+        rules: &Rules,
+        listener: &config::Listener,
+        pools: &Pools,
+        header_plans: &Interner<HeaderPlan>,
+    ) -> Self {
         Self {
             pool_selector: PoolSelector::new(rules, pools),
-            retry: rules.retry.clone(),
+            retry: rules.retry.as_deref().cloned(),
             connect_timeout: listener.connect_timeout(rules),
             body_timeout: listener.body_timeout(rules),
             response_timeout: rules
@@ -95,7 +100,7 @@ impl Proxy {
             cache: enabled(rules.cache.as_ref()).cloned(),
             request_digest: enabled(rules.cache.as_ref()).map_or(0, |_| request_digest(rules)),
             slice: enabled(rules.slice.as_ref()).map(|size| size.0),
-            request: RequestPlan::new(rules, listener),
+            request: RequestPlan::new(rules, listener, header_plans),
             response: ResponsePlan::new(rules),
         }
     }
@@ -107,7 +112,11 @@ impl Proxy {
 }
 
 impl RequestPlan {
-    fn new(rules: &Rules, listener: &config::Listener) -> Self {
+    fn new(
+        rules: &Rules,
+        listener: &config::Listener,
+        header_plans: &Interner<HeaderPlan>,
+    ) -> Self {
         let tables = rules.request_headers.as_deref().unwrap_or_default();
         let with_rules = |first: HeaderPlan| {
             tables.iter().map(|table| HeaderPlan::new(table)).fold(first, HeaderPlan::followed_by)
@@ -117,10 +126,10 @@ impl RequestPlan {
             plan.dropped.extend(hop_by_hop(rules));
             plan.dropped.insert(Header::Expect);
             plan.precompute_common_values();
-            plan
+            header_plans.intern(plan)
         };
         let forwards = listener.forwarding_headers != Some(ForwardingHeaders::Pass);
-        let for_trusted_proxy = || Box::new(complete(HeaderPlan::forwarding_for_trusted_proxy()));
+        let for_trusted_proxy = || complete(HeaderPlan::forwarding_for_trusted_proxy());
         Self {
             method: enabled(rules.upstream_method.as_ref()).map(|method| method.0.clone()),
             target: rules.upstream_target.clone(),

@@ -37,19 +37,19 @@ pub struct Route {
     pub proxy_protocol_trusted: Option<Networks>,
 
     pub steps: Vec<CompiledStep>,
-    pub real_ip: Option<Box<RealIp>>,
+    pub real_ip: Option<Arc<RealIp>>,
     pub limiters: Vec<Limiter>,
     pub access: Access,
     pub cors: Option<Arc<Shorthand<Cors>>>,
     pub mirrors: Box<[Shorthand<Mirror>]>,
     pub handler: Handler,
     /// What is done to each response, in this order.
-    pub filters: Box<[Filter]>,
+    pub filters: Arc<[Filter]>,
     pub limit_rate: Option<Arc<Shorthand<LimitRate>>>,
 
     pub max_body_size: u64,
     pub max_ranges: usize,
-    pub error_pages: Box<[ErrorPage]>,
+    pub error_pages: Arc<[ErrorPage]>,
     pub error_format: ErrorFormat,
     pub redirect_base: Option<Template>,
     pub media_types: MediaTypes,
@@ -79,6 +79,7 @@ pub enum Handler {
 }
 
 /// One change to a response, whichever handler has produced it.
+#[derive(PartialEq, Eq, Hash)]
 pub enum Filter {
     Buffer(BufferResponse),
     Gunzip,

@@ -31,7 +31,7 @@ impl CompiledStep {
         steps: &[Step],
         compile: &dyn Fn(KeyPath, &Rules) -> Route,
     ) -> Vec<Self> {
-        let mut list = Vec::new();
+        let mut list = Vec::with_capacity(steps.len());
         Self::flatten_into(parent, steps, compile, &mut list);
         list
     }

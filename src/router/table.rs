@@ -75,8 +75,8 @@ enum MatchKind {
 
 impl<T: RouteTarget> RouteTable<T> {
     pub fn new<'a>(routes: impl Iterator<Item = (&'a config::Route, T)>) -> Self {
-        let mut table =
-            Self { entries: Vec::new(), by_host: HostTable::default(), any_host: Paths::default() };
+        let entries = Vec::with_capacity(routes.size_hint().0);
+        let mut table = Self { entries, by_host: HostTable::default(), any_host: Paths::default() };
         for (route, target) in routes {
             let index = table.entries.len();
             let path_match = route.path_match();

@@ -57,6 +57,8 @@ use super::{
 
 /// Defines [`Rules`], and the methods that go through all its keys. Each key is declared once, with
 /// its inheritance group, the protocols that accept it, and its type.
+///
+/// Every route has room for every key, so a type of more than a few words goes behind an `Arc`.
 macro_rules! rules {
     ($($group:ident { $($(#[$attribute:meta])* [$($protocol:ident),*] $key:ident: $type:ty,)* })*) => {
         #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
@@ -116,7 +118,7 @@ rules! {
         /// Answers with a [fixed response](#respond).
         ///
         /// Protocols: tcp, udp, http.
-        [Tcp, Udp, Http] respond: Shorthand<Respond>,
+        [Tcp, Udp, Http] respond: Arc<Shorthand<Respond>>,
         /// Answers with a [redirect](#redirect).
         ///
         /// Protocols: http.
@@ -207,18 +209,18 @@ rules! {
         /// Takes the [client's address from a trusted proxy](#real_ip).
         ///
         /// Default: off. Protocols: http.
-        [Http] real_ip: OrFalse<RealIp>,
+        [Http] real_ip: OrFalse<Arc<RealIp>>,
         /// Requires HTTP Basic authentication. It takes the path of an htpasswd file, or a
         /// [table](#basic_auth).
         ///
         /// Default: off. Protocols: http.
-        [Http] basic_auth: OrFalse<Shorthand<BasicAuth>>,
+        [Http] basic_auth: OrFalse<Arc<Shorthand<BasicAuth>>>,
         /// Authorises each request by a subrequest. It takes the path or the `"@name"` to send the
         /// subrequest to, or a [table](#auth_request).
         ///
         /// Default: off. Protocols: http.
         #[serde(deserialize_with = "templated")]
-        [Http] auth_request: OrFalse<Shorthand<AuthRequest>>,
+        [Http] auth_request: OrFalse<Arc<Shorthand<AuthRequest>>>,
         /// How long a 401 response from `basic_auth` or `auth_request` is delayed.
         ///
         /// Default: `"0s"`. Protocols: http.
@@ -281,7 +283,7 @@ rules! {
         /// an `@name` to serve instead of its own response.
         ///
         /// Default: none. Protocols: http.
-        [Http] internal_redirect_header: OrFalse<CasedHeaderName>,
+        [Http] internal_redirect_header: OrFalse<Arc<CasedHeaderName>>,
         /// Maps file extensions to media types: `{ md = "text/plain" }`.
         ///
         /// Default: none. Protocols: http.
@@ -298,7 +300,7 @@ rules! {
         /// `"utf-8"`, or a [table](#charset).
         ///
         /// Default: none. Protocols: http.
-        [Http] charset: OrFalse<Shorthand<Charset>>,
+        [Http] charset: OrFalse<Arc<Shorthand<Charset>>>,
         /// Compresses responses with gzip. It takes `true` or a [table](#gzip).
         ///
         /// Default: `false`. Protocols: http.
@@ -387,12 +389,12 @@ rules! {
         /// [table](#buffer_body).
         ///
         /// Default: `false`. Protocols: http.
-        [Http] buffer_body: OrFalse<Shorthand<BufferBody>>,
+        [Http] buffer_body: OrFalse<Arc<Shorthand<BufferBody>>>,
         /// Buffers an upstream's response, so that a slow client does not keep the upstream busy.
         /// It takes `true` or a [table](#buffer_response).
         ///
         /// Default: `false`. Protocols: http.
-        [Http] buffer_response: OrFalse<Shorthand<BufferResponse>>,
+        [Http] buffer_response: OrFalse<Arc<Shorthand<BufferResponse>>>,
         /// The maximum size of a request body.
         ///
         /// Default: no limit, or 1 GiB with `buffer_body`. Protocols: http.
@@ -451,7 +453,7 @@ rules! {
         /// Replaces the [retry settings of the pool](#poolnameretry).
         ///
         /// Default: the pool's. Protocols: tcp, udp, http.
-        [Tcp, Udp, Http] retry: Retry,
+        [Tcp, Udp, Http] retry: Arc<Retry>,
         /// The time allowed for connecting to each upstream, including handshakes.
         ///
         /// Default: `"5s"`. Protocols: tcp, http, dns.
@@ -601,7 +603,7 @@ impl Rules {
     /// otherwise, so that a slow client does not hold up those who wait for the same response.
     pub fn buffer_response(&self) -> Option<BufferResponse> {
         match &self.buffer_response {
-            Some(OrFalse(settings)) => settings.as_deref().cloned(),
+            Some(OrFalse(settings)) => settings.as_ref().map(|settings| settings.0.clone()),
             None => enabled(self.cache.as_ref()).map(|_| BufferResponse::default()),
         }
     }

@@ -61,7 +61,7 @@ impl DecodeError {
 
     /// Blames `key` itself, and not its value.
     fn at_key(self, key: &str) -> Self {
-        Self { target: ErrorTarget::Key, ..self }.prepend(PathSegment::Key(key.to_owned()))
+        Self { target: ErrorTarget::Key, ..self }.prepend(PathSegment::Key(key.into()))
     }
 
     fn prepend(mut self, segment: PathSegment) -> Self {
@@ -290,6 +290,10 @@ impl<'de> de::SeqAccess<'de> for ListAccess<'_> {
         let item = seed.deserialize(Decoder { value: item.get_ref(), ..self.list });
         item.map(Some).map_err(|error| error.prepend(PathSegment::Index(index)))
     }
+
+    fn size_hint(&self) -> Option<usize> {
+        Some(self.items.len())
+    }
 }
 
 /// Hands serde the entries of a table, and adds an entry's key to the path of its error.
@@ -335,6 +339,6 @@ impl<'de> de::MapAccess<'de> for TableAccess<'_> {
             return seed.deserialize(self.table);
         }
         seed.deserialize(Decoder::new(value, self.table.environment))
-            .map_err(|error| error.prepend(PathSegment::Key(key.to_owned())))
+            .map_err(|error| error.prepend(PathSegment::Key(key.into())))
     }
 }

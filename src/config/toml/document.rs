@@ -88,14 +88,14 @@ impl<'t> Document<'t> {
         let parent = parent_path.iter().try_fold(self.root.get_mut(), child_mut);
         match (parent, last) {
             (Some(DeValue::Table(table)), PathSegment::Key(key)) => {
-                if let Some((removed_key, _)) = table.remove_entry(key.as_str())
+                if let Some((removed_key, _)) = table.remove_entry(&**key)
                     && let Some(message) = &mut message
                     && matches!(error.target, ErrorTarget::Key)
                 {
                     message.span = Some(removed_key.span());
                 }
                 // Without a valid `check`, the other keys of a health table cannot be judged.
-                if key == "check" {
+                if &**key == "check" {
                     self.incomplete.extend(table.values().map(Spanned::span));
                 }
             }
@@ -119,7 +119,7 @@ impl<'t> Document<'t> {
         let mut segments = segments.iter();
         std::iter::successors(Some(&self.root), move |node| {
             match (node.get_ref(), segments.next()?) {
-                (DeValue::Table(table), PathSegment::Key(key)) => table.get(key.as_str()),
+                (DeValue::Table(table), PathSegment::Key(key)) => table.get(&**key),
                 (DeValue::Array(list), PathSegment::Index(index)) => list.get(*index),
                 _ => None,
             }
@@ -153,7 +153,7 @@ fn child_mut<'a, 't>(
     segment: &PathSegment,
 ) -> Option<&'a mut DeValue<'t>> {
     let child = match (value, segment) {
-        (DeValue::Table(table), PathSegment::Key(key)) => table.get_mut(key.as_str()),
+        (DeValue::Table(table), PathSegment::Key(key)) => table.get_mut(&**key),
         (DeValue::Array(list), PathSegment::Index(index)) => list.get_mut(*index),
         _ => None,
     };

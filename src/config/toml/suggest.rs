@@ -114,7 +114,7 @@ impl<'a> Place<'a> {
         let mut table = Vec::new();
         for segment in path {
             if let PathSegment::Key(key) = segment {
-                table.push(key.as_str());
+                table.push(&**key);
             }
         }
         if let ["pool" | "variable" | "limit", name, ..] = &mut table[..] {
@@ -185,7 +185,7 @@ fn setting<T: DeserializeOwned>(
     let mut table = root;
     for segment in path {
         table = match segment {
-            PathSegment::Key(key) => table.get(key.as_str())?.get_ref(),
+            PathSegment::Key(key) => table.get(&**key)?.get_ref(),
             PathSegment::Index(index) => table.get(*index)?.get_ref(),
         };
     }

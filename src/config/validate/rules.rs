@@ -59,7 +59,8 @@ impl Validator<'_> {
             self.request_id(path, listener);
         }
         self.internal_targets(path, rules);
-        self.fixed_responses(path, rules.respond.as_deref(), rules.redirect.as_deref(), protocol);
+        let respond = rules.respond.as_ref().map(|respond| &respond.0);
+        self.fixed_responses(path, respond, rules.redirect.as_deref(), protocol);
         self.header_rules(path, rules);
         self.files(&path.key("files"), rules.files.as_deref().map(|files| &files.0));
         self.files(&path.key("try_files"), rules.try_files.as_deref());
@@ -87,7 +88,7 @@ impl Validator<'_> {
                  move it there",
             );
         }
-        if protocol != Protocol::Http && rules.retry.as_ref().is_some_and(has_http_only_keys) {
+        if protocol != Protocol::Http && rules.retry.as_deref().is_some_and(has_http_only_keys) {
             self.reject(
                 path.key("retry"),
                 "`retry` needs protocol `http`; other protocols take only `retry.tries`",

@@ -1,6 +1,8 @@
 //! Translates a block's access control: the real IP, limits, `allow` and `deny`, `auth_basic`,
 //! `auth_request` and `satisfy`.
 
+use std::sync::Arc;
+
 use crate::{
     config::{
         AuthRequest, BasicAuth, Condition, ConfigDuration, Network, Networks, OneOrMany, OrFalse,
@@ -28,7 +30,7 @@ impl Translator {
     ) {
         let scope = context.scope;
         set!(
-            settings.real_ip = Some(OrFalse(self.real_ip(scope, port))),
+            settings.real_ip = Some(OrFalse(self.real_ip(scope, port).map(Arc::new))),
             scope.span_of("set_real_ip_from")
         );
         let limit = scope.get("limit_req").or(scope.get("limit_conn"));
@@ -64,11 +66,11 @@ impl Translator {
             settings.origin.add_access_rules(scope.all(ALLOW_OR_DENY).iter().copied());
         }
         set!(
-            settings.basic_auth = Some(OrFalse(basic_auth.map(Shorthand))),
+            settings.basic_auth = Some(OrFalse(basic_auth.map(Shorthand).map(Arc::new))),
             scope.span_of("auth_basic_user_file")
         );
         set!(
-            settings.auth_request = Some(OrFalse(auth_request.map(Shorthand))),
+            settings.auth_request = Some(OrFalse(auth_request.map(Shorthand).map(Arc::new))),
             scope.span_of("auth_request")
         );
         let delay = ConfigDuration::clamped(self.time(scope, "auth_delay", 0));

@@ -80,14 +80,14 @@ impl Translator {
                 }
             } else if let Some(empty_gif) = content_handler(scope, "empty_gif") {
                 let gif = Respond { empty_gif: true, ..Respond::default() };
-                set!(action.respond = Some(Shorthand(gif)), empty_gif.span);
+                set!(action.respond = Some(Arc::new(Shorthand(gif))), empty_gif.span);
             } else if let Some(&Directive { span, .. }) = content_handler(scope, "stub_status") {
                 let page = Respond {
                     body: Some(self.parse_template(span, STATUS_PAGE)),
                     content_type: self.parse(span, "text/plain"),
                     ..Respond::default()
                 };
-                set!(action.respond = Some(Shorthand(page)), span);
+                set!(action.respond = Some(Arc::new(Shorthand(page))), span);
             } else {
                 set!(
                     action.files = self.files(context).map(Shorthand).map(Arc::new),
@@ -114,6 +114,9 @@ impl Translator {
         );
         self.error_log_setting(scope, &mut inheritable);
         self.trace_setting(context, &mut inheritable);
+        if let Some(pass) = effective_pass(scope) {
+            action.origin.add_entry("request_headers", "Host", pass.span);
+        }
         record_entries(scope, &mut inheritable.origin);
         BlockSettings { action, inheritable }
     }
@@ -155,9 +158,6 @@ fn root_span(scope: &Scope<'_>) -> Span {
 /// Records the directive of each header, CGI parameter and error page that is set in a block.
 fn record_entries(scope: &Scope<'_>, origin: &mut Origin) {
     let pass = effective_pass(scope);
-    if let Some(pass) = pass {
-        origin.add_entry("request_headers", "Host", pass.span);
-    }
     let for_upstream = match pass.and_then(|pass| pass.name.strip_suffix("_pass")) {
         Some(module @ ("proxy" | "grpc")) => {
             Some(("request_headers", format!("{module}_set_header")))

@@ -1,5 +1,7 @@
 //! Translates the buffering of request bodies and of upstreams' responses.
 
+use std::sync::Arc;
+
 use super::headers::ignores_header;
 use crate::{
     config::{BodyFile, BufferBody, BufferResponse, FilePath, OrFalse, Rules, Shorthand, Size},
@@ -18,10 +20,13 @@ impl Translator {
             _ => !scope.is_off(&format!("{module}_request_buffering")),
         };
         let body = buffers_body.then_some(Shorthand(self.body_buffer(scope)));
-        set!(settings.buffer_body = Some(OrFalse(body)), scope.span());
+        set!(settings.buffer_body = Some(OrFalse(body.map(Arc::new))), scope.span());
 
         let response = if module == "grpc" { None } else { self.response_buffer(module, scope) };
-        set!(settings.buffer_response = Some(OrFalse(response.map(Shorthand))), scope.span());
+        set!(
+            settings.buffer_response = Some(OrFalse(response.map(Shorthand).map(Arc::new))),
+            scope.span()
+        );
 
         // nginx reads a response's header into one buffer. A small one does not lower our limit.
         let name = format!("{module}_buffer_size");

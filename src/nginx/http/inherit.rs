@@ -5,7 +5,7 @@
 //! value that several children share moves up to their parent, and a value that a node inherits
 //! anyway is left out.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
+use std::{borrow::Borrow, cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use http::HeaderValue;
 
@@ -16,6 +16,7 @@ use crate::{
         Networks, OneOrMany, OrFalse, Require, Route, Rules, Site, Size, nginx_default_rules,
     },
     nginx::{
+        diagnostic::Span,
         logs::no_access_log,
         networks::all_networks,
         origin::{Located, Origins},
@@ -25,12 +26,11 @@ use crate::{
 
 /// A listener, a site or a route.
 pub struct ConfigNode<T, Child = Route> {
-    /// The table with its own keys, such as what it matches, but without its rules and children.
+    /// The table without its children. It has only those rules that are never inherited: its steps
+    /// and its action.
     pub table: Located<T>,
-    /// The rules that are never inherited: the node's steps and its action.
-    pub rules: Located<Rules>,
     /// The inheritable settings that the node depends on, each with the value that it needs.
-    pub inheritable: Located<Rules>,
+    pub inheritable: Located<Arc<Rules>>,
     pub children: Vec<ConfigNode<Child>>,
 }
 
@@ -39,23 +39,31 @@ pub trait Table<Child = Route> {
     /// The key of the list of children.
     const CHILDREN: &str;
 
-    fn fill(&mut self, rules: Rules, children: Vec<Child>);
+    fn rules_mut(&mut self) -> &mut Rules;
+
+    fn set_children(&mut self, children: Vec<Child>);
 }
 
 impl Table<Site> for Listener {
     const CHILDREN: &str = "site";
 
-    fn fill(&mut self, rules: Rules, children: Vec<Site>) {
-        self.rules = rules;
-        self.sites = children;
+    fn rules_mut(&mut self) -> &mut Rules {
+        &mut self.rules
+    }
+
+    fn set_children(&mut self, children: Vec<Site>) {
+        self.sites = Arc::new(children);
     }
 }
 
 impl Table for Site {
     const CHILDREN: &str = "route";
 
-    fn fill(&mut self, rules: Rules, children: Vec<Route>) {
-        self.rules = rules;
+    fn rules_mut(&mut self) -> &mut Rules {
+        &mut self.rules
+    }
+
+    fn set_children(&mut self, children: Vec<Route>) {
         self.routes = children;
     }
 }
@@ -63,8 +71,11 @@ impl Table for Site {
 impl Table for Route {
     const CHILDREN: &str = "route";
 
-    fn fill(&mut self, rules: Rules, children: Vec<Self>) {
-        self.rules = rules;
+    fn rules_mut(&mut self) -> &mut Rules {
+        &mut self.rules
+    }
+
+    fn set_children(&mut self, children: Vec<Self>) {
         self.routes = children;
     }
 }
@@ -73,8 +84,10 @@ impl ConfigNode<Listener, Site> {
     /// Adds this listener and all its descendants to `output`.
     pub fn add_to(mut self, output: &mut Output) {
         // With these on the listener, `import` can write `defaults = "nginx"` for them.
-        self.inheritable
-            .extend(&Located { value: nginx_default_rules().clone(), ..Located::default() });
+        let nginx_defaults = Located::at(Span::default(), nginx_default_rules());
+        for key in nginx_defaults.set_keys() {
+            self.inheritable.copy(key, &nginx_defaults);
+        }
         // On a listener, `real_ip` would apply to every site, whatever the site itself sets.
         self.hoist(&["real_ip"]);
         let path = output.next_listener_path();
@@ -84,6 +97,18 @@ impl ConfigNode<Listener, Site> {
 }
 
 impl<T: Table<Child>, Child: Table> ConfigNode<T, Child> {
+    /// Returns the node for `table`. `rules` are those that are never inherited.
+    pub fn new(
+        mut table: Located<T>,
+        rules: Located<Rules>,
+        inheritable: Located<Arc<Rules>>,
+        children: Vec<ConfigNode<Child>>,
+    ) -> Self {
+        *table.value.rules_mut() = rules.value;
+        table.origin.merge(rules.origin);
+        Self { table, inheritable, children }
+    }
+
     /// Gives this node each setting that it lacks and that at least two children share, unless it
     /// is among `excluded`. The most common value wins, and then the earliest. The descendants are
     /// treated first.
@@ -122,19 +147,22 @@ impl<T: Table<Child>, Child: Table> ConfigNode<T, Child> {
     /// `inherited` has the settings of the ancestors, outermost first. They are not copied down,
     /// since thousands of routes may share one long list.
     fn into_table(self, path: &KeyPath, inherited: &[&Rules], origins: &mut Origins) -> Located<T> {
-        let Self { mut table, mut rules, inheritable, children } = self;
-        rules.extend(&overrides(&inheritable, inherited));
+        let Self { mut table, inheritable, children } = self;
+        let overrides = overrides(&inheritable, inherited);
+        for key in overrides.set_keys() {
+            (key.copy)(&overrides.value, table.value.rules_mut());
+        }
+        table.origin.merge(overrides.origin);
 
-        let in_effect = [inherited, &[&inheritable.value]].concat();
-        let mut tables = Vec::with_capacity(children.len());
-        for (index, child) in children.into_iter().enumerate() {
+        let in_effect = [inherited, &[&*inheritable.value]].concat();
+        // Unlike a loop that pushes, `collect` puts the tables into the memory of the nodes.
+        let tables = children.into_iter().enumerate().map(|(index, child)| {
             let path = path.key(T::CHILDREN).index(index);
             let child = child.into_table(&path, &in_effect, origins);
             origins.insert(path, child.origin);
-            tables.push(child.value);
-        }
-        table.value.fill(rules.value, tables);
-        table.origin.merge(rules.origin);
+            child.value
+        });
+        table.value.set_children(tables.collect());
         table.origin.merge_explained(inheritable.origin);
         table
     }
@@ -142,11 +170,11 @@ impl<T: Table<Child>, Child: Table> ConfigNode<T, Child> {
 
 /// Returns the keys that a table needs so that `needed` are in effect in it. `inherited` has the
 /// settings of the tables around it, outermost first.
-pub fn overrides(needed: &Located<Rules>, inherited: &[&Rules]) -> Located<Rules> {
+pub fn overrides(needed: &Located<impl Borrow<Rules>>, inherited: &[&Rules]) -> Located<Rules> {
     let mut overrides = Located::<Rules>::default();
     for key in needed.set_keys() {
         let nearest = inherited.iter().rfind(|outer| (key.is_set)(outer));
-        if !nearest.is_some_and(|outer| (key.is_equal)(outer, &needed.value)) {
+        if !nearest.is_some_and(|outer| (key.is_equal)(outer, needed.value.borrow())) {
             overrides.copy(key, needed);
         }
     }

@@ -49,7 +49,8 @@ impl Translator {
             let steps = rules.origin.nest_steps(steps);
             set!(rules.steps = Some(steps), scope.span());
         }
-        ConfigNode { table, rules, inheritable, children: self.nested_routes(scope, port) }
+        let inheritable = self.shared_settings.share(inheritable, scope.span());
+        ConfigNode::new(table, rules, inheritable, self.nested_routes(scope, port))
     }
 
     /// Translates the locations directly inside `parent`.
@@ -57,7 +58,8 @@ impl Translator {
         let locations = parent.own("location");
         let mut routed_paths: HashSet<_> =
             locations.iter().filter_map(|location| path_of(location)).collect();
-        let mut routes = Vec::new();
+        let redirects = locations.iter().filter_map(|location| path_without_slash(location));
+        let mut routes = Vec::with_capacity(locations.len() + redirects.count());
         for location in locations {
             self.check_nesting(location, parent.block);
             if let Some(path) = path_of(location)
@@ -72,9 +74,7 @@ impl Translator {
             if let Some(internal) = scope.get("internal") {
                 set!(route.internal = true, internal.span);
             }
-            if PASS_DIRECTIVES.iter().any(|name| scope.has_own(name))
-                && let Some(path) = path_of(location).and_then(|path| path.strip_suffix('/'))
-                && !path.is_empty()
+            if let Some(path) = path_without_slash(location)
                 && routed_paths.insert(path)
             {
                 routes.push(self.slash_redirect(path, &scope, port));
@@ -107,12 +107,8 @@ impl Translator {
             span
         );
         let inheritable = self.block_settings(scope, port, ActionUse::NoAction).inheritable;
-        ConfigNode {
-            table: Located { value: route, origin: span.into() },
-            rules,
-            inheritable,
-            children: Vec::new(),
-        }
+        let inheritable = self.shared_settings.share(inheritable, span);
+        ConfigNode::new(Located::at(span, route), rules, inheritable, Vec::new())
     }
 
     /// Records an error if nginx does not allow `location` inside `parent`.
@@ -209,6 +205,13 @@ impl Translator {
 /// Returns the path of an exact or a prefix location.
 fn path_of(location: &Directive) -> Option<&str> {
     LocationMatch::of(location)?.path()
+}
+
+/// Returns `/app` for a `location /app/` that proxies. nginx redirects that path to the location.
+fn path_without_slash(location: &Directive) -> Option<&str> {
+    let is_pass = |directive: &Directive| PASS_DIRECTIVES.contains(&directive.name.as_str());
+    let path = path_of(location)?.strip_suffix('/')?;
+    (!path.is_empty() && location.children().iter().any(is_pass)).then_some(path)
 }
 
 /// Returns whether `block`, or a block inside it, has a directive that can reject a request.

@@ -45,7 +45,7 @@ impl Translator {
         let redirect_header = if ignores_header(scope, module, REDIRECT_HEADER) {
             None
         } else {
-            self.parse(scope.span(), REDIRECT_HEADER)
+            self.parse(scope.span(), REDIRECT_HEADER).map(Arc::new)
         };
         set!(settings.internal_redirect_header = Some(OrFalse(redirect_header)), scope.span());
 
@@ -76,7 +76,7 @@ impl Translator {
         self.buffering(module, scope, settings);
 
         set!(
-            settings.retry = Some(self.retry(scope, module)),
+            settings.retry = Some(Arc::new(self.retry(scope, module))),
             scope.span_of(&named("next_upstream"))
         );
         let name = named("connect_timeout");

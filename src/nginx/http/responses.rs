@@ -34,7 +34,7 @@ impl Translator {
         set!(settings.gzip = compression(Coding::Gzip), scope.span_of("gzip"));
         set!(settings.brotli = compression(Coding::Brotli), scope.span_of("brotli"));
         set!(settings.zstd = compression(Coding::Zstd), scope.span_of("zstd"));
-        let charset = self.charset(scope).map(Shorthand);
+        let charset = self.charset(scope).map(Shorthand).map(Arc::new);
         set!(settings.charset = Some(OrFalse(charset)), scope.span_of("charset"));
         set!(settings.error_pages = Some(self.error_pages(context)), scope.span_of("error_page"));
         set!(settings.error_format = Some(ErrorFormat::Html), scope.span());

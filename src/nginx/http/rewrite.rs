@@ -118,6 +118,7 @@ impl Translator {
             rules.extend(&nested.action);
         }
         rules.origin.set_block(inner.span());
+        rules.origin.merge_explained(nested.action.origin);
         rules.origin.merge_explained(nested.inheritable.origin);
         rules
     }

@@ -1,13 +1,13 @@
 //! Turns each port of the `http` block into a listener, and each `server` on it into a site.
 
-use std::{collections::HashMap, net::IpAddr, time::Duration};
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use super::{
     inherit::ConfigNode,
     listener::{invalid_headers, port_rules},
 };
 use crate::{
-    config::{HostPattern, OneOrMany, Site, SourceAddress},
+    config::{HostPattern, OneOrMany, Rules, Site, SourceAddress},
     nginx::{
         diagnostic::{Span, quote},
         listen::{Binding, Port},
@@ -43,7 +43,7 @@ impl Translator {
                 self.pools.borrow_mut().http_listens.push(port.listen.clone());
             }
             let mut taken = TakenNames::new();
-            let mut sites = Vec::new();
+            let mut sites = Vec::with_capacity(port.bindings.len());
             let tls = self.port_tls(&port, Subsystem::Http);
             let table = self.http_listener(&port, &tls, longest_connect_timeout);
             for (index, binding) in port.bindings.iter().enumerate() {
@@ -60,14 +60,15 @@ impl Translator {
                 sites.push(site);
             }
             // An error that has no request yet goes to the log of the default server.
-            let mut inheritable = Located::default();
+            let mut inheritable = Located::<Rules>::default();
             self.error_log_setting(port.default_server(), &mut inheritable);
             self.trace_setting(
                 TemplateContext::new(Subsystem::Http, port.default_server()),
                 &mut inheritable,
             );
-            let listener =
-                ConfigNode { table, rules: port_rules(&port), inheritable, children: sites };
+            let inheritable =
+                Located { value: Arc::new(inheritable.value), origin: inheritable.origin };
+            let listener = ConfigNode::new(table, port_rules(&port), inheritable, sites);
             listener.add_to(&mut self.output.borrow_mut());
         }
     }

@@ -6,6 +6,7 @@
 
 mod output;
 mod pool_registry;
+mod shared_settings;
 mod unique_names;
 mod user_variables;
 
@@ -18,7 +19,9 @@ use std::{
 pub use output::Output;
 pub use pool_registry::{BackendId, PoolKey};
 
-use self::{pool_registry::PoolRegistry, user_variables::UserVariables};
+use self::{
+    pool_registry::PoolRegistry, shared_settings::SharedSettings, user_variables::UserVariables,
+};
 use super::{
     diagnostic::{Diagnostic, Severity, Span, quote},
     input::{Options, SourceFile},
@@ -46,6 +49,7 @@ pub struct Translator {
     pub output: RefCell<Output>,
     pub variables: RefCell<UserVariables>,
     pub pools: RefCell<PoolRegistry>,
+    pub shared_settings: SharedSettings,
 }
 
 impl Translator {
@@ -70,6 +74,7 @@ impl Translator {
             defined_variables: RefCell::default(),
             variables: RefCell::default(),
             pools: RefCell::default(),
+            shared_settings: SharedSettings::default(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Renders one entry as a config of its own: its listener, its routes and their pools.
 
+use std::sync::Arc;
+
 use super::{
     context::{References, RunLocation},
     listener, upstream_host,
@@ -100,7 +102,7 @@ impl EntryRenderer<'_> {
             ..config::Route::default()
         };
         rendered.rules.pool = Some(name.clone());
-        listener.routes.push(rendered);
+        Arc::make_mut(&mut listener.routes).push(rendered);
         Ok(name)
     }
 }

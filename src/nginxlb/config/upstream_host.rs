@@ -13,9 +13,8 @@ use crate::{
 /// that it has from a fragment.
 pub fn add(listener: &mut Listener, entry: &LoadBalancerEntry) -> Result<(), String> {
     let first = listener.routes.len().saturating_sub(entry.routes.len());
-    for (index, (rendered, route)) in
-        listener.routes[first..].iter_mut().zip(&entry.routes).enumerate()
-    {
+    let rendered_routes = &mut Arc::make_mut(&mut listener.routes)[first..];
+    for (index, (rendered, route)) in rendered_routes.iter_mut().zip(&entry.routes).enumerate() {
         if entry.upstream_host.is_some() {
             stop_inheriting_headers(&mut rendered.rules, &listener.rules);
         }

@@ -40,11 +40,11 @@ known_headers! {
 }
 
 /// The class of a name: one [`Header`], [`Kind::OTHER`] or [`Kind::ODD`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Kind(u8);
 
 /// A set of [`Kind`]s.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Kinds(u64);
 
 /// A header name in its original letter case, with its class.
@@ -55,7 +55,7 @@ pub struct Name<'a> {
 }
 
 /// A [`Name`] that owns its text.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct OwnedName {
     text: Box<[u8]>,
     kind: Kind,

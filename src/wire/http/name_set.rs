@@ -12,7 +12,7 @@ use super::{
 ///
 /// CGI and the frameworks modelled on it read `X_User` as `X-User`. So a `_` in a header's name
 /// matches a `-` here, and a client cannot slip one spelling past a rule for the other.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct NameSet {
     known: Kinds,
     /// The other names, in lower case.

@@ -37,7 +37,7 @@ pub fn apply(context: &mut RequestContext<'_>, response: &mut Response) {
     if let Some(http3) = context.listener.config.http3() {
         headers::announce_http3(http3, &context.client.connection, &mut response.head.headers);
     }
-    for filter in &context.route.filters {
+    for filter in &*context.route.filters {
         if context.session().needs().response_headers {
             context.request_mut().response_headers = response.head.headers.clone();
         }
@@ -75,7 +75,7 @@ pub fn apply(context: &mut RequestContext<'_>, response: &mut Response) {
 
 /// Runs the filters that apply to a response which a page includes.
 pub fn apply_to_included(context: &RequestContext<'_>, response: &mut Response) {
-    for filter in &context.route.filters {
+    for filter in &*context.route.filters {
         change_body(filter, context, response);
     }
 }
@@ -87,7 +87,7 @@ pub fn changes_body(context: &RequestContext<'_>, head: &ResponseHead) -> bool {
 
 /// Adds the route's charset ahead of the other filters.
 pub fn add_charset(context: &RequestContext<'_>, headers: &mut Headers) {
-    for filter in &context.route.filters {
+    for filter in &*context.route.filters {
         if let Filter::Charset(charset) = filter {
             headers::add_charset(charset, headers);
         }

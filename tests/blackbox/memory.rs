@@ -44,6 +44,43 @@ fn a_regex_costs_a_few_kib_even_after_it_has_matched() {
     assert!(each < 10, "{each} KiB");
 }
 
+#[test]
+fn a_location_that_proxies_costs_a_few_kib() {
+    const COUNT: u64 = 1000;
+    let upstream = HttpUpstream::named("a");
+    let start = |count| {
+        let front = free_address();
+        let balancer = Launch::new().start_nginx_conf(&locations(front, upstream.address, count));
+        assert_eq!(get(front, "/app0/").text(), "a");
+        balancer
+    };
+    let (small, large) = (start(1), start(COUNT));
+    until("the memory for loading has gone back", || {
+        large.process.resident_kib().saturating_sub(small.process.resident_kib()) / COUNT < 13
+    });
+}
+
+/// Returns an nginx.conf with `count` locations that inherit some headers.
+fn locations(front: SocketAddr, upstream: SocketAddr, count: u64) -> String {
+    let mut locations = String::new();
+    for number in 0..count {
+        writeln!(locations, "location /app{number}/ {{ proxy_pass http://{upstream}; }}").unwrap();
+    }
+    format!(
+        "worker_processes 1; events {{}}
+         http {{
+             access_log off;
+             proxy_set_header Host $host;
+             proxy_set_header X-Real-IP $remote_addr;
+             proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+             proxy_set_header X-Forwarded-Proto $scheme;
+             add_header X-Frame-Options DENY;
+             add_header X-Content-Type-Options nosniff always;
+             server {{ listen {front}; {locations} }}
+         }}"
+    )
+}
+
 /// Returns an nginx.conf with a list of `count` redirects.
 fn redirects(front: SocketAddr, count: u64) -> String {
     let mut rewrites = String::new();

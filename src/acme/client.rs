@@ -9,10 +9,11 @@ use std::{
 use bytes::Bytes;
 use http::{
     HeaderValue, Request, StatusCode,
-    header::{HOST, RETRY_AFTER, USER_AGENT},
+    header::{ACCEPT_LANGUAGE, HOST, RETRY_AFTER, USER_AGENT},
     response,
 };
 use instant_acme::{BodyWrapper, BytesResponse, HttpClient, Problem};
+use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::schedule::DAY;
@@ -57,17 +58,15 @@ impl Client {
         let authority = url.authority().map_or("", |authority| authority.as_str());
         request.headers_mut().insert(HOST, authority.try_into()?);
         request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(PRODUCT));
+        request.headers_mut().insert(ACCEPT_LANGUAGE, HeaderValue::from_static("en"));
         *request.uri_mut() =
             url.path_and_query().map_or("/", |target| target.as_str()).try_into()?;
         let (mut parts, body) = fetch::exchange(channel, request, MAX_RESPONSE_SIZE).await?;
         let retry_after = clamp_retry_after(&mut parts);
         let status = parts.status;
         let problem = || serde_json::from_slice::<Problem>(&body).ok();
-        let is_rate_limit = status == StatusCode::TOO_MANY_REQUESTS
-            || (status.is_client_error()
-                && problem()
-                    .and_then(|problem| problem.r#type)
-                    .is_some_and(|urn| urn == RATE_LIMITED));
+        let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+        let is_rate_limit = status == StatusCode::TOO_MANY_REQUESTS || json["type"] == RATE_LIMITED;
         if is_rate_limit || status.is_server_error() {
             return Err(Overload { status, problem: problem(), retry_after }.into());
         }
@@ -75,17 +74,25 @@ impl Client {
         if !status.is_success() && problem().is_none() {
             return Err(format!("the response was {status}").into());
         }
-        if has_invalid_nonce_url(&body) {
+        // instant-acme would panic at such a directory.
+        if json["newNonce"].as_str().is_some_and(|url| url.parse::<http::Uri>().is_err()) {
             return Err("the directory's `newNonce` is not a URL".into());
         }
+        let body = with_instance_in_detail(json).unwrap_or(body);
         Ok(BytesResponse { parts, body: Box::new(body) })
     }
 }
 
-/// Returns whether `body` is a directory at which instant-acme would panic.
-fn has_invalid_nonce_url(body: &[u8]) -> bool {
-    let json = serde_json::from_slice::<serde_json::Value>(body).unwrap_or_default();
-    json["newNonce"].as_str().is_some_and(|url| url.parse::<http::Uri>().is_err())
+/// If `problem` asks the user to visit a page (RFC 8555, section 7.3.3), this returns it with the
+/// page's URL in its `detail`. instant-acme would drop the URL.
+fn with_instance_in_detail(mut problem: Value) -> Option<Bytes> {
+    if problem["type"] != USER_ACTION_REQUIRED {
+        return None;
+    }
+    let url = problem["instance"].as_str()?;
+    let detail = problem["detail"].as_str().unwrap_or("it gave no detail");
+    problem["detail"] = format!("{detail}; visit {url}").into();
+    Some(problem.to_string().into())
 }
 
 /// Returns the `Retry-After` of `response` in seconds, or 0. It also rewrites the header within
@@ -134,6 +141,7 @@ impl HttpClient for Client {
 const PRODUCT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
 
 const RATE_LIMITED: &str = "urn:ietf:params:acme:error:rateLimited";
+const USER_ACTION_REQUIRED: &str = "urn:ietf:params:acme:error:userActionRequired";
 
 /// The largest response is a certificate chain of a few KiB.
 const MAX_RESPONSE_SIZE: usize = 1 << 20;

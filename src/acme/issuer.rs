@@ -99,6 +99,12 @@ impl Issuer {
                         store::set_aside(&file)?;
                         self.register().await?
                     }
+                    // An outdated contact does less harm than a certificate that expires.
+                    Err(error @ OrderError::Refused(_)) => {
+                        let error = error.to_string();
+                        tracing::warn!(error, "cannot change the `contact` of the ACME account");
+                        return Ok(known.insert(account).clone());
+                    }
                     Err(error) => return Err(error),
                 }
             }

@@ -5,6 +5,7 @@ use std::{
     collections::BTreeMap,
     rc::Rc,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use super::{
@@ -17,7 +18,7 @@ use super::{
 use crate::{
     config::{AcmeChallenge, Config, KeyPath, Name, Problem},
     loader::LoadedConfig,
-    runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
+    runtime::{Task, restart_on_panic},
     tls::{CertificateRequest, Identity, ManagedCertificate},
     upstream::Resolver,
 };
@@ -102,9 +103,7 @@ impl Manager {
             let certificate = entry.certificate.clone();
             let issuer = entry.issuer.clone();
             let renew = async move || Renewal::new(certificate.clone(), issuer.clone()).run().await;
-            entry
-                .task
-                .get_or_insert_with(|| Task::spawn(restart_on_panic(LONG_RESTART_DELAY, renew)));
+            entry.task.get_or_insert_with(|| Task::spawn(restart_on_panic(RESTART_DELAY, renew)));
         }
     }
 
@@ -158,3 +157,7 @@ fn closest(request: &CertificateRequest, identities: &[Arc<Identity>]) -> Option
         .max_by_key(|identity| (identity.expires > now, shared_hosts(identity), identity.expires))
         .cloned()
 }
+
+/// The pause after a panic in a renewal. Each new attempt may place an order, which counts against
+/// the authority's rate limit.
+const RESTART_DELAY: Duration = Duration::from_mins(10);

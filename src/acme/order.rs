@@ -31,6 +31,8 @@ pub enum OrderError {
     Overload(Overload),
     #[error("the ACME server {0}")]
     Unexpected(String),
+    #[error("cannot fetch the certificate of a finalized order: {cause}")]
+    NotDelivered { cause: Box<Self>, retry_after: i64 },
     #[error(transparent)]
     Protocol(instant_acme::Error),
     #[error(transparent)]
@@ -71,7 +73,7 @@ pub async fn place(
     params.distinguished_name = DistinguishedName::new();
     finalize(&mut order, params.serialize_request(&key)?.der()).await?;
     let chain = fetch_chain(&mut order).await?;
-    // RFC 8555, section 11.4, asks for this check.
+    // A server could otherwise slip in a private key of its own (RFC 8555, section 11.4).
     if chain.split("-----BEGIN").skip(1).any(|block| !block.starts_with(" CERTIFICATE-----")) {
         return Err(OrderError::Unexpected("sent a chain with more than certificates".into()));
     }
@@ -81,7 +83,8 @@ pub async fn place(
     Ok(Issued { identity, pem })
 }
 
-/// Sends the certificate request. The server may have accepted that even if its response is lost.
+/// Sends the certificate request. After an error, it asks whether the server has accepted the
+/// request all the same, because only the response may have been lost.
 async fn finalize(order: &mut Order, request: &[u8]) -> Result<(), OrderError> {
     let Err(error) = order.finalize_csr(request).await else { return Ok(()) };
     match order.refresh().await.map(|state| state.status) {
@@ -96,20 +99,31 @@ async fn fetch_chain(order: &mut Order) -> Result<String, OrderError> {
     let deadline = Instant::now() + MAX_ISSUANCE_TIME;
     let mut pause = Duration::from_secs(1);
     loop {
-        let (error, asked_for) = match order.poll_certificate(&POLLING).await {
+        let (error, retry_after) = match order.poll_certificate(&POLLING).await {
             Ok(chain) => return Ok(chain),
-            Err(error @ instant_acme::Error::Api(_)) => return Err(error.into()),
-            Err(error @ instant_acme::Error::Timeout(next)) => (OrderError::from(error), next),
-            Err(error) => (error.into(), None),
+            Err(error @ instant_acme::Error::Timeout(Some(next_poll))) => {
+                (OrderError::from(error), next_poll.saturating_duration_since(Instant::now()))
+            }
+            Err(error) => {
+                let error = OrderError::from(error);
+                let retry_after = Duration::from_secs(error.retry_after().cast_unsigned());
+                (error, retry_after)
+            }
         };
-        let retry_after = Duration::from_secs(error.retry_after().cast_unsigned());
-        let next = asked_for.unwrap_or_else(|| Instant::now() + pause.max(retry_after));
-        if next > deadline || order.state().status == OrderStatus::Invalid {
-            return Err(OrderError::Unexpected(format!(
-                "has not delivered the certificate: {error}"
-            )));
+        if matches!(error, OrderError::Refused(_)) && !error.is_problem("badNonce") {
+            return Err(error);
         }
-        tokio::time::sleep_until(next.into()).await;
+        let wait = pause.max(retry_after);
+        if Instant::now() + wait > deadline || order.state().status == OrderStatus::Invalid {
+            let retry_after = retry_after.as_secs().cast_signed();
+            return Err(OrderError::NotDelivered { cause: Box::new(error), retry_after });
+        }
+        tracing::info!(
+            order = order.url(),
+            "the ACME server has not delivered a certificate yet, and is asked again in {} s",
+            wait.as_secs()
+        );
+        tokio::time::sleep(wait).await;
         pause = (2 * pause).min(Duration::from_mins(1));
     }
 }
@@ -171,7 +185,7 @@ async fn authorize(
     let outcome = order.poll_ready(&POLLING).await;
     let is_ready = match outcome {
         Ok(status) => status == OrderStatus::Ready,
-        // instant-acme gives up after its last pause without looking again.
+        // instant-acme times out after a pause, during which the order may have become ready.
         Err(instant_acme::Error::Timeout(_)) => order.refresh().await?.status == OrderStatus::Ready,
         Err(_) => false,
     };
@@ -258,14 +272,21 @@ impl OrderError {
         match self {
             Self::Overload(overload) if overload.status.is_server_error() => FailureKind::Transient,
             _ if self.is_problem("badNonce") || self.is_unknown_account() => FailureKind::Transient,
-            Self::Refused(_) | Self::Overload(_) | Self::Unexpected(_) => FailureKind::Refused,
+            Self::Refused(_)
+            | Self::Overload(_)
+            | Self::Unexpected(_)
+            | Self::NotDelivered { .. } => FailureKind::Refused,
             Self::Protocol(_) | Self::Store(_) | Self::Key(_) => FailureKind::Transient,
         }
     }
 
     /// Returns how many seconds the server has asked us to wait, or 0.
     pub fn retry_after(&self) -> i64 {
-        if let Self::Overload(overload) = self { overload.retry_after } else { 0 }
+        match self {
+            Self::Overload(Overload { retry_after, .. })
+            | Self::NotDelivered { retry_after, .. } => *retry_after,
+            _ => 0,
+        }
     }
 
     pub(super) fn is_unknown_account(&self) -> bool {

@@ -1,6 +1,7 @@
 //! ACME against a scripted authority, for what pebble cannot do. `tests/peers/acme.rs` has the rest.
 
 use std::{
+    collections::HashMap,
     fs,
     io::{BufReader, Write},
     net::SocketAddr,
@@ -28,6 +29,11 @@ struct State {
     orders: Vec<Value>,
     /// The whole response to a new order, in place of accepting it.
     refusal: Option<&'static str>,
+    /// The whole response to the next request for a path. The request still has its effect.
+    next_response: HashMap<&'static str, String>,
+    /// The `Retry-After` with which a finalized order stays `processing`.
+    processing_for: Option<u32>,
+    accounts: usize,
     wants_renewal: bool,
     chain: String,
 }
@@ -54,6 +60,11 @@ impl Scripted {
             stream.write_all(shared.lock().unwrap().answer(&request, &authority).as_bytes())
         });
         Self { server, roots, state }
+    }
+
+    fn respond_once(&self, path: &'static str, status: u16, body: impl std::fmt::Display) {
+        let response = format!("HTTP/1.1 {status} Scripted\r\n\r\n{body}");
+        self.state.lock().unwrap().next_response.insert(path, response);
     }
 
     /// Starts a balancer that keeps its state in `state`.
@@ -85,12 +96,18 @@ impl State {
                     "certificate": url("chain"), "replaces": replaces })
             .to_string()
         };
-        let body = match request.second_word() {
+        assert_eq!(request.header("accept-language"), Some("en"));
+        let path = request.second_word();
+        let mut retry_after = 0;
+        let body = match path {
             "/directory" => json!({ "newNonce": url("nonce"), "newAccount": url("account"),
                                     "newOrder": url("new-order"), "renewalInfo": url("window") })
             .to_string(),
             "/nonce" => String::new(),
-            "/account" => "{}".to_owned(),
+            "/account" => {
+                self.accounts += 1;
+                "{}".to_owned()
+            }
             "/new-order" => {
                 self.orders.push(payload());
                 self.chain.clear();
@@ -112,7 +129,11 @@ impl State {
                 );
                 order("valid", &Value::Null)
             }
-            "/order" => order(if self.chain.is_empty() { "ready" } else { "valid" }, &Value::Null),
+            "/order" if self.chain.is_empty() => order("ready", &Value::Null),
+            "/order" => {
+                retry_after = self.processing_for.unwrap_or(0);
+                order(if retry_after > 0 { "processing" } else { "valid" }, &Value::Null)
+            }
             "/chain" => self.chain.clone(),
             _ => {
                 let year = if self.wants_renewal { 2001 } else { 3000 };
@@ -120,9 +141,12 @@ impl State {
                 json!({ "suggestedWindow": { "start": start, "end": end } }).to_string()
             }
         };
+        if let Some(response) = self.next_response.remove(path) {
+            return response;
+        }
         format!(
-            "HTTP/1.1 200 OK\r\nReplay-Nonce: a\r\nLocation: {}\r\nRetry-After: 0\r\nContent-Length: {}\r\n\r\n{body}",
-            url("order"),
+            "HTTP/1.1 200 OK\r\nReplay-Nonce: a\r\nLocation: {}\r\nRetry-After: {retry_after}\r\nContent-Length: {}\r\n\r\n{body}",
+            url(if path == "/account" { "account/1" } else { "order" }),
             body.len()
         )
     }
@@ -132,6 +156,18 @@ fn await_certificate(balancer: &Balancer, is_awaited: impl Fn(&Value) -> bool) -
     let certificate = || balancer.status()["certificates"][0].take();
     until("the certificate has the awaited status", || is_awaited(&certificate()));
     certificate()
+}
+
+fn await_valid(balancer: &Balancer) {
+    await_certificate(balancer, |certificate| certificate["state"] == "valid");
+}
+
+fn await_error(balancer: &Balancer) -> Value {
+    await_certificate(balancer, |certificate| certificate["error"].is_string())
+}
+
+fn problem(name: &str) -> Value {
+    json!({ "type": format!("urn:ietf:params:acme:error:{name}"), "detail": "no" })
 }
 
 fn seconds_until(time: &Value) -> i64 {
@@ -227,6 +263,97 @@ fn the_state_directory_of_the_first_layout_is_read_and_a_damaged_file_is_replace
     let mut names = fs::read_dir(account).unwrap().map(|entry| entry.unwrap().path());
     assert!(names.any(|file| file.extension().is_some_and(|extension| extension == "old")));
     assert!(authority.roots.client().connect(front, "a.test").is_ok());
+}
+
+#[test]
+fn a_failed_request_for_an_issued_certificate_causes_no_second_order() {
+    for path in ["/finalize", "/chain"] {
+        let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+        authority.respond_once(path, 503, "");
+        await_valid(&authority.balancer(&state, free_address()));
+        let seen = authority.state.lock().unwrap();
+        assert_eq!((seen.orders.len(), seen.next_response.len()), (1, 0), "{path}");
+    }
+}
+
+#[test]
+fn an_order_that_is_processing_is_kept_for_as_long_as_the_authority_asks() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    authority.state.lock().unwrap().processing_for = Some(300);
+    let balancer = authority.balancer(&state, free_address());
+    balancer.await_log("has not delivered a certificate yet, and is asked again in 2");
+    assert_eq!(balancer.status()["certificates"][0]["error"], Value::Null);
+    assert_eq!(authority.state.lock().unwrap().orders.len(), 1);
+}
+
+#[test]
+fn an_order_that_is_given_up_is_not_placed_again_before_its_retry_after() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    authority.state.lock().unwrap().processing_for = Some(7200);
+    let certificate = await_error(&authority.balancer(&state, free_address()));
+    assert!(seconds_until(&certificate["next_order"]) > 3600, "{certificate}");
+}
+
+#[test]
+fn a_new_contact_that_cannot_be_set_does_not_stop_an_order() {
+    for (refusal, accounts) in [("accountDoesNotExist", 2), ("invalidContact", 1)] {
+        let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+        await_valid(&authority.balancer(&state, free_address()));
+        authority.respond_once("/account/1", 400, problem(refusal));
+        let config = authority.config(&state, free_address(), "'a.test', 'b.test'");
+        let config = config.replace("accept_terms", "contact = 'new@a.test'\naccept_terms");
+        let balancer = authority.roots.launch().start(&config);
+        balancer.await_log("obtained a certificate");
+        assert_eq!(balancer.times_logged("cannot obtain a certificate"), 0);
+        let seen = authority.state.lock().unwrap();
+        assert_eq!((seen.accounts, seen.next_response.len()), (accounts, 0), "{refusal}");
+    }
+}
+
+#[test]
+fn a_directory_with_an_invalid_url_is_an_error_and_is_fetched_again() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    let url = format!("https://{}/a b", authority.server.address);
+    let directory = json!({ "newNonce": url, "newAccount": url, "newOrder": url });
+    authority.respond_once("/directory", 200, directory);
+    let balancer = authority.balancer(&state, free_address());
+    balancer.await_log("`newNonce` is not a URL");
+    await_valid(&balancer);
+}
+
+#[test]
+fn a_rate_limit_is_obeyed_whatever_its_status() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    authority.state.lock().unwrap().refusal = Some(
+        "HTTP/1.1 403 No\r\nRetry-After: 7200\r\n\r\n{\"type\":\"urn:ietf:params:acme:error:rateLimited\"}",
+    );
+    let certificate = await_error(&authority.balancer(&state, free_address()));
+    assert!(seconds_until(&certificate["next_order"]) > 3600, "{certificate}");
+}
+
+#[test]
+fn an_error_names_the_refused_host_or_the_page_to_visit() {
+    let mut compound = problem("compound");
+    compound["subproblems"] = json!([{ "identifier": { "type": "dns", "value": "a.test" } }]);
+    let mut new_terms = problem("userActionRequired");
+    new_terms["instance"] = json!("https://ca.test/terms");
+    for (refusal, expected) in
+        [(compound, "\"a.test\""), (new_terms, "visit https://ca.test/terms")]
+    {
+        let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+        authority.respond_once("/new-order", 403, refusal);
+        let certificate = await_error(&authority.balancer(&state, free_address()));
+        assert!(certificate["error"].as_str().unwrap().contains(expected), "{certificate}");
+    }
+}
+
+#[test]
+fn a_chain_with_a_private_key_in_it_is_refused() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    let key = rcgen::KeyPair::generate().unwrap().serialize_pem();
+    authority.respond_once("/chain", 200, authority.roots.pem() + &key);
+    let certificate = await_error(&authority.balancer(&state, free_address()));
+    assert_eq!(certificate["error"], "the ACME server sent a chain with more than certificates");
 }
 
 #[test]

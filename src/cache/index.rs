@@ -33,8 +33,8 @@ pub(super) struct Index {
     /// The files that are to be removed.
     evicted: VecDeque<Id>,
     latest: Version,
-    /// How often the keys in each bucket have been invalidated. There are 65,536 buckets, and a
-    /// collision only leaves one response unstored.
+    /// The number of invalidations for each [`Id::bucket`]. If two keys share a bucket, invalidating
+    /// one only keeps a fetch of the other that is under way from being stored.
     invalidations: foldhash::HashMap<u16, u64>,
 }
 
@@ -44,6 +44,7 @@ pub(super) struct Index {
 pub(super) struct Version {
     /// It is 0 if nothing is stored.
     serial: u64,
+    /// The number of purges. In the version of an id, it includes the invalidations of its bucket.
     purges: u64,
 }
 
@@ -140,6 +141,7 @@ impl Index {
         *self.invalidations.entry(id.bucket()).or_default() += 1;
         let tiers = [&self.memory.ids, &self.disk.ids];
         let stored = tiers.into_iter().flat_map(|ids| ids.range(id.with_same_text()));
+        // During the scan of the directory, `id` may have a file that is not listed yet.
         for stored in stored.copied().chain([id]).collect::<Vec<_>>() {
             self.remove(stored);
         }

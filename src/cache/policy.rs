@@ -100,6 +100,7 @@ impl Freshness {
             None if !caching.follows_rfc() => while_revalidating,
             if_error => if_error,
         };
+        let allows_stale = while_revalidating.max(if_error).is_some_and(|seconds| seconds > 0);
         Some(Self {
             generated,
             fresh_until,
@@ -108,19 +109,18 @@ impl Freshness {
             must_revalidate: caching.follows_rfc()
                 && (directives.must_revalidate
                     || directives.no_cache
-                    || (directives.s_maxage.is_some()
-                        && while_revalidating.or(if_error).is_none())),
+                    || (directives.s_maxage.is_some() && !allows_stale)),
         })
     }
 
     /// Returns whether the response satisfies a request without asking the upstream.
     pub fn satisfies(&self, request: &Directives, now: UnixMillis) -> bool {
-        // With `stale-while-revalidate` or `stale-if-error`, the upstream has said when it allows a
-        // stale response. It may also have sent `s-maxage`, which forbids that in any other case.
-        let has_stale_rules =
+        // `s-maxage` overrules `max-stale`. `must_revalidate` does not record that directive for a
+        // response with `stale-while-revalidate` or `stale-if-error`, so such a response may have it.
+        let may_have_s_maxage =
             self.while_revalidating_until.max(self.if_error_until) > self.fresh_until;
         let max_stale =
-            if self.must_revalidate || has_stale_rules { None } else { request.max_stale };
+            if self.must_revalidate || may_have_s_maxage { None } else { request.max_stale };
         let usable_until = self.fresh_until.plus_seconds(max_stale.unwrap_or(0));
         self.is_young_enough(request, now)
             && now.plus_seconds(request.min_fresh.unwrap_or(0)) < usable_until
@@ -228,14 +228,33 @@ fn ignores(caching: &Caching, header: Header) -> bool {
 }
 
 /// Splits a `Cache-Control` line at each comma that is not in a quoted string.
-fn split_directives(line: &[u8]) -> impl Iterator<Item = &[u8]> {
-    // If a quote is never closed, a `private` after it must still count.
-    let has_pairs = memchr::memchr_iter(b'"', line).count().is_multiple_of(2);
-    let mut is_quoted = false;
-    line.split(move |&byte| {
-        is_quoted ^= has_pairs && byte == b'"';
-        byte == b',' && !is_quoted
+fn split_directives(mut line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        if line.is_empty() {
+            return None;
+        }
+        let mut end = memchr::memchr2(b',', b'=', line).unwrap_or(line.len());
+        if let [b'=', argument @ ..] = &line[end..] {
+            // A quote that is never closed starts no string, so a `private` after it still counts.
+            end += 1 + quoted_length(argument).unwrap_or(0);
+            end += memchr::memchr(b',', &line[end..]).unwrap_or(line.len() - end);
+        }
+        let directive = &line[..end];
+        line = line.get(end + 1..).unwrap_or_default();
+        Some(directive)
     })
+}
+
+/// Returns the length of the quoted string that `text` starts with, including its quotes.
+fn quoted_length(text: &[u8]) -> Option<usize> {
+    let mut rest = text.strip_prefix(b"\"")?;
+    loop {
+        rest = match rest {
+            [] => return None,
+            [b'"', after @ ..] => return Some(text.len() - after.len()),
+            [b'\\', _, after @ ..] | [_, after @ ..] => after,
+        };
+    }
 }
 
 /// Parses `X-Accel-Expires`, which is a number of seconds, or `@` and a Unix time.
@@ -253,8 +272,20 @@ fn parse_seconds(text: &[u8]) -> Option<u64> {
     is_number.then(|| digits.parse().unwrap_or(u64::MAX))
 }
 
+/// Parses a date in any letter case (RFC 9111, section 4.2).
 fn parse_date(text: &[u8]) -> Option<UnixMillis> {
-    httpdate::parse_http_date(str::from_utf8(text).ok()?).ok().map(Into::into)
+    let parse = |text: &str| httpdate::parse_http_date(text).ok().map(Into::into);
+    let text = str::from_utf8(text).ok()?;
+    parse(text).or_else(|| parse(&in_date_case(text)))
+}
+
+/// Returns a date with the letter case of `Thu, 01 Jan 2026 00:00:00 GMT`.
+fn in_date_case(date: &str) -> String {
+    let capitalize = |word: &str| match word.split_at_checked(1) {
+        Some((first, rest)) if word != "gmt" => first.to_ascii_uppercase() + rest,
+        _ => word.to_ascii_uppercase(),
+    };
+    date.to_ascii_lowercase().split_inclusive([' ', '-']).map(capitalize).collect()
 }
 
 #[cfg(test)]
@@ -288,9 +319,16 @@ mod tests {
             ("Cache-Control: max-age=60, private=\"x\"", None, None),
             ("Cache-Control: max-age=60\nCache-Control: no-store", None, None),
             ("Cache-Control: max-age=-1", None, None),
+            (r#"Cache-Control: a="b, s-maxage=600, c", max-age=9"#, Some(9), Some(9)),
+            (r#"Cache-Control: a="b\", s-maxage=600, c", max-age=9"#, Some(9), Some(9)),
+            (r#"Cache-Control: max-age=9, a="\"", private, b="\"""#, None, None),
+            (r#"Cache-Control: max-age=9, a=b", private, c=d""#, None, None),
+            (r#"Cache-Control: max-age=9, a="b, private"#, None, None),
             ("Cache-Control: no-cache\nETag: \"a\"", Some(0), None),
             ("Cache-Control: no-cache\nX-Accel-Expires: 7", None, Some(7)),
             ("Expires: Thu, 01 Jan 2026 00:01:00 GMT", Some(60), Some(60)),
+            ("Expires: THU, 01 JAN 2026 00:01:00 gmt", Some(60), Some(60)),
+            ("Expires: thursday, 01-jan-26 00:01:00 GMT", Some(60), Some(60)),
             ("Expires: soon", None, None),
             ("Last-Modified: Thu, 01 Jan 2015 00:00:00 GMT", None, None),
         ] {

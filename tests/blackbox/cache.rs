@@ -4,19 +4,25 @@ use std::{
     fs,
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+        mpsc,
+    },
 };
 
 use crate::{kit::*, nginx_upstreams::start_nginx};
 
 /// Starts an upstream whose body is the number of the request. Its response has the header line in
-/// the request's `X-Send`, or else it is fresh for a minute. It confirms the tag `"1"`.
+/// the request's `X-Send`, or else it is fresh for a minute. It confirms the tag `"1"` with a
+/// 304, which has the header line in the request's `X-Confirm`.
 fn counter() -> HttpUpstream {
     let count = AtomicUsize::new(1);
     HttpUpstream::scripted(move |request| {
         let number = count.fetch_add(1, Ordering::Relaxed);
         if request.header("if-none-match") == Some("\"1\"") {
-            return b"HTTP/1.1 304 Not Modified\r\n\r\n".to_vec();
+            let line = request.header("x-confirm").unwrap_or("ETag: \"1\"");
+            return format!("HTTP/1.1 304 Not Modified\r\n{line}\r\n\r\n").into();
         }
         let status = request.header("x-status").unwrap_or("200");
         let lines = request.header("x-send").unwrap_or("Cache-Control: max-age=60");
@@ -301,4 +307,173 @@ fn a_304_that_adds_vary_is_not_stored_for_everyone() {
     let (_balancer, front) = start(&upstream, "");
     let as_user = |name| fetch(front, "/", &format!("Cookie: {name}\r\n"));
     assert_eq!(["a", "a", "b"].map(as_user), ["MISS ", "REVALIDATED ", "MISS "]);
+}
+
+/// Makes [`counter`] send a response that is fresh for a minute, and that it can confirm.
+const TAGGED: &str = "X-Send: Cache-Control: max-age=60 | ETag: \"1\"\r\n";
+
+/// Returns the headers of a request whose revalidation gets a 304 with `line`.
+fn confirmed_with(line: &str) -> String {
+    format!("Cache-Control: no-cache\r\nX-Confirm: {line}\r\n")
+}
+
+#[test]
+fn a_304_that_forbids_storing_removes_the_stored_response() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    for line in ["Cache-Control: private", "Cache-Control: no-store", "Set-Cookie: a=1"] {
+        assert!(fetch(front, "/", TAGGED).starts_with("MISS"));
+        assert!(fetch(front, "/", &confirmed_with(line)).starts_with("REVALIDATED"));
+        assert_eq!(ask(front, "GET /", "Cache-Control: only-if-cached\r\n").status(), 504);
+    }
+}
+
+#[test]
+fn a_304_with_another_etag_causes_a_whole_fetch() {
+    let (upstream, front) = (counter(), free_address());
+    // The limit shows that the 304 gives its place back before the second fetch.
+    let plain = format!("\"{}\"", upstream.address);
+    let limited = format!("{{ address = {plain}, max_conns = 1 }}");
+    let config = config(front, &upstream, "", "");
+    let _balancer = Balancer::start(&config.replace(&plain, &limited));
+    fetch(front, "/", TAGGED);
+    assert_eq!(fetch(front, "/", &confirmed_with("ETag: \"2\"")), "EXPIRED 0003");
+    assert_eq!(fetch(front, "/", ""), "HIT 0003");
+    fetch(front, "/weak", TAGGED);
+    assert_eq!(fetch(front, "/weak", &confirmed_with("ETag: W/\"1\"")), "REVALIDATED 0004");
+}
+
+#[test]
+fn a_304_updates_the_content_type() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    fetch(front, "/", &TAGGED.replace(" | ", " | Content-Type: text/plain | "));
+    fetch(front, "/", &confirmed_with("Content-Type: text/css"));
+    assert_eq!(get(front, "/").header("content-type"), Some("text/css"));
+}
+
+#[test]
+fn a_personal_header_reaches_only_the_client_whose_request_has_fetched_it() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "cache.ignore_headers = 'Set-Cookie'");
+    for name in ["set-cookie", "proxy-authentication-info"] {
+        let request = format!("GET /{name}");
+        let first = TAGGED.replace(" | ", &format!(" | {name}: a=1 | "));
+        for (headers, status, value) in [
+            (first, "MISS", Some("a=1")),
+            (String::new(), "HIT", None),
+            (confirmed_with(&format!("{name}: a=2")), "REVALIDATED", Some("a=2")),
+            (String::new(), "HIT", None),
+        ] {
+            let response = ask(front, &request, &headers);
+            assert_eq!((response.header("x-cache"), response.header(name)), (Some(status), value));
+        }
+    }
+}
+
+#[test]
+fn a_put_removes_the_responses_for_its_url_in_every_slice_and_route() {
+    for (settings, request) in [
+        ("", "GET /a"),
+        ("slice = '4B'", "GET /a"),
+        ("cache.convert_head = false", "HEAD /a"),
+        ("[[listener.route]]\nmethods = ['PUT']\nrequest_headers.set.X-Role = 'writer'", "GET /a"),
+    ] {
+        let upstream = counter();
+        let (_balancer, front) = start(&upstream, settings);
+        let is_hit = || ask(front, request, "").header("x-cache") == Some("HIT");
+        until("the response is stored", is_hit);
+        ask(front, "PUT /other", "");
+        ask(front, "PUT /a", "X-Status: 403\r\n");
+        assert!(is_hit(), "{settings}");
+        ask(front, "PUT /a", "");
+        assert!(!is_hit(), "{settings}");
+    }
+}
+
+#[test]
+fn a_response_whose_fetch_began_before_a_put_is_not_stored() {
+    let (gate, opened) = mpsc::channel::<()>();
+    let opened = Mutex::new(opened);
+    let upstream = HttpUpstream::scripted(move |request| {
+        if request.header("x-slow").is_none() {
+            return response(200, "new");
+        }
+        let _ = opened.lock().unwrap().recv();
+        response(200, "old")
+    });
+    let (_balancer, front) = start(&upstream, "cache.ttl = '1m'");
+    let mut slow = HttpClient::connect(front);
+    slow.write("GET /a HTTP/1.1\r\nHost: test\r\nX-Slow: 1\r\n\r\n");
+    until("the fetch has begun", || upstream.requests() == 1);
+    assert_eq!(ask(front, "PUT /a", "").status(), 200);
+    drop(gate);
+    assert_eq!(slow.response().text(), "old");
+    assert_eq!(fetch(front, "/a", ""), "MISS new");
+    assert_eq!(fetch(front, "/a", ""), "HIT new");
+}
+
+#[test]
+fn a_precondition_is_left_to_the_upstream() {
+    let upstream = HttpUpstream::mirror();
+    let (_balancer, front) = start(&upstream, "cache.ttl = '1m'");
+    get(front, "/");
+    for (name, value) in
+        [("if-match", "\"2\""), ("if-unmodified-since", "Thu, 01 Jan 2015 00:00:00 GMT")]
+    {
+        let response = ask(front, "GET /", &format!("{name}: {value}\r\n"));
+        assert_eq!(response.header("x-cache"), Some("BYPASS"));
+        assert_eq!(response.mirrored().header(name), Some(value));
+    }
+}
+
+#[test]
+fn if_modified_since_accepts_a_later_date_except_under_nginxs_policy() {
+    let dated =
+        "X-Send: Cache-Control: max-age=60 | Last-Modified: Fri, 02 Jan 2015 00:00:00 GMT\r\n";
+    for (settings, if_later) in [("", 304), ("cache.policy = 'nginx'", 200)] {
+        let upstream = counter();
+        let (_balancer, front) = start(&upstream, settings);
+        fetch(front, "/dated", dated);
+        fetch(front, "/undated", "");
+        for (request, day, status) in [
+            ("GET /dated", "Thu, 01 Jan 2015", 200),
+            ("GET /dated", "Fri, 02 Jan 2015", 304),
+            ("GET /dated", "Sat, 03 Jan 2015", if_later),
+            ("GET /undated", "Sat, 03 Jan 2015", 200),
+            ("GET /undated", "Fri, 01 Jan 2100", if_later),
+        ] {
+            let condition = format!("If-Modified-Since: {day} 00:00:00 GMT\r\n");
+            assert_eq!(ask(front, request, &condition).status(), status, "{request} {day}");
+        }
+        assert_eq!(upstream.requests(), 2);
+    }
+}
+
+#[test]
+fn max_stale_does_not_overrule_s_maxage() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    for (target, directives, status) in [
+        ("/a", "max-age=0", "HIT"),
+        ("/b", "s-maxage=0", "REVALIDATED"),
+        ("/c", "s-maxage=0, stale-if-error=0", "REVALIDATED"),
+        ("/d", "s-maxage=0, stale-if-error=1", "REVALIDATED"),
+    ] {
+        fetch(front, target, &TAGGED.replace("max-age=60", directives));
+        let result = fetch(front, target, "Cache-Control: max-stale\r\n");
+        assert!(result.starts_with(status), "{directives}: {result}");
+    }
+}
+
+#[test]
+fn only_if_cached_never_reaches_the_upstream() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "cache.bypass = '$cookie_session'");
+    for line in ["X: 1", "Authorization: Bearer a", "Cache-Control: no-store", "Cookie: session=1"]
+    {
+        let headers = format!("Cache-Control: only-if-cached\r\n{line}\r\n");
+        assert_eq!(ask(front, "GET /", &headers).status(), 504, "{line}");
+    }
+    assert_eq!(upstream.requests(), 0);
 }

@@ -13,8 +13,22 @@ use crate::{
     wire::http::{Header, Headers},
 };
 
+/// Which modification times satisfy `If-Modified-Since`, as with nginx's `if_modified_since`.
+#[derive(Clone, Copy)]
+pub enum ModifiedSince {
+    /// Only the same time does, so that a file which was rolled back is sent again.
+    Exact,
+    /// An earlier time does too, and `Date` stands in for a missing `Last-Modified` (RFC 9111,
+    /// section 4.3.2).
+    Before,
+}
+
 /// Answers the request's conditions and ranges from a whole response.
-pub fn select(context: &RequestContext<'_>, mut response: Response) -> Outcome {
+pub fn select(
+    context: &RequestContext<'_>,
+    mut response: Response,
+    rule: ModifiedSince,
+) -> Outcome {
     if response.head.status != StatusCode::OK || !context.allows_conditional_headers() {
         return Ok(response);
     }
@@ -24,7 +38,7 @@ pub fn select(context: &RequestContext<'_>, mut response: Response) -> Outcome {
         if has_changed(request, headers) {
             return Err(StatusCode::PRECONDITION_FAILED.into());
         }
-        if is_cached(request, headers) {
+        if is_cached(request, headers, rule) {
             headers.remove(Header::ContentLength);
             headers.remove(Header::ContentEncoding);
             headers.remove(Header::AcceptRanges);
@@ -45,7 +59,7 @@ fn has_changed(request: &Headers, response: &Headers) -> bool {
         .is_some_and(|since| date(response, Header::LastModified) > Some(since))
 }
 
-fn is_cached(request: &Headers, response: &Headers) -> bool {
+fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince) -> bool {
     fn opaque(tag: &[u8]) -> &[u8] {
         tag.strip_prefix(b"W/").unwrap_or(tag)
     }
@@ -55,9 +69,14 @@ fn is_cached(request: &Headers, response: &Headers) -> bool {
             .tokens(Header::IfNoneMatch)
             .any(|tag| tag == b"*" || Some(opaque(tag)) == own);
     }
-    // Only the very date counts, so that a file which was rolled back is sent again.
-    date(request, Header::IfModifiedSince)
-        .is_some_and(|since| date(response, Header::LastModified) == Some(since))
+    let Some(since) = date(request, Header::IfModifiedSince) else { return false };
+    let modified = date(response, Header::LastModified);
+    match rule {
+        ModifiedSince::Exact => modified == Some(since),
+        ModifiedSince::Before => {
+            modified.or_else(|| date(response, Header::Date)).is_some_and(|time| time <= since)
+        }
+    }
 }
 
 fn date(headers: &Headers, name: Header) -> Option<HttpDate> {

@@ -79,7 +79,11 @@ pub(super) async fn serve(
     }
     let head = ResponseHead::new(StatusCode::OK, headers);
     let body = file.body(context.session().began);
-    conditional::select(context, Response { head, body, upstream: None })
+    conditional::select(
+        context,
+        Response { head, body, upstream: None },
+        conditional::ModifiedSince::Exact,
+    )
 }
 
 async fn open(context: &RequestContext<'_>, path: &RootedPath) -> Result<Rc<OpenFile>, StatusCode> {

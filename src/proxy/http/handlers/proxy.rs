@@ -5,8 +5,12 @@ use std::{num::NonZeroU64, sync::Arc, time::Duration};
 use http::{Method, StatusCode};
 
 use super::{
-    cache, conditional, error_page, fetch::Fetch, proxy_request::Changes, proxy_rewrite, ranges,
-    slices,
+    cache,
+    conditional::{self, ModifiedSince},
+    error_page,
+    fetch::Fetch,
+    proxy_request::Changes,
+    proxy_rewrite, ranges, slices,
 };
 use crate::{
     config::{BodyFile, BufferBody, DotSegments, UpstreamProtocol},
@@ -83,7 +87,9 @@ pub async fn run(
         limit_rate::apply(Pacer::new(Some(limit), None, context.session()), &mut response);
     }
     if response.upstream.as_ref().is_some_and(|upstream| upstream.is_whole) {
-        conditional::select(context, response)
+        let follows_rfc = settings.cache.as_ref().is_some_and(|caching| caching.follows_rfc());
+        let rule = if follows_rfc { ModifiedSince::Before } else { ModifiedSince::Exact };
+        conditional::select(context, response, rule)
     } else if plan.forces_ranges
         && response.head.status == StatusCode::OK
         && context.allows_conditional_headers()

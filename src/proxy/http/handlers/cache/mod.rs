@@ -80,15 +80,12 @@ async fn respond(
     let CachedRequest { cache, caching, fetch, .. } = request;
     let request_directives = Directives::of_request(&context.request().head.headers, caching);
     if request_directives.no_store || !may_share_response(context, fetch, caching) {
-        context.request_mut().cache_status = Some(CacheStatus::Bypass);
-        if request_directives.only_if_cached {
-            return Err(Failure::Status(StatusCode::GATEWAY_TIMEOUT));
-        }
+        begin_bypass(context, &request_directives)?;
         return Box::pin(fetch.send(context)).await;
     }
     let mut lookup = request.look_up(context).await;
     if caching.bypass.as_ref().is_some_and(|condition| context.session().holds(condition)) {
-        context.request_mut().cache_status = Some(CacheStatus::Bypass);
+        begin_bypass(context, &request_directives)?;
         return Box::pin(request.bypass(context, &lookup)).await;
     }
     let deadline = Instant::now() + caching.lock_timeout();
@@ -146,6 +143,15 @@ async fn respond(
         }
     }
     Box::pin(request.update(context, &lookup, lock)).await
+}
+
+/// Records that the request bypasses the cache. Fails if the client accepts only a stored response.
+fn begin_bypass(context: &mut RequestContext<'_>, directives: &Directives) -> Result<(), Failure> {
+    context.request_mut().cache_status = Some(CacheStatus::Bypass);
+    if directives.only_if_cached {
+        return Err(Failure::Status(StatusCode::GATEWAY_TIMEOUT));
+    }
+    Ok(())
 }
 
 /// Returns whether the request may get a stored response, and whether its own may be stored.

@@ -20,7 +20,7 @@ use crate::{
     },
     runtime::Timer,
     session::CacheStatus,
-    wire::http::{Header, Headers, Kinds, ListedNames, NameSet, ResponseHead, with_date},
+    wire::http::{Field, Header, Headers, Kinds, ListedNames, NameSet, ResponseHead, with_date},
 };
 
 /// A request that a cache may answer.
@@ -151,11 +151,9 @@ impl CachedRequest<'_> {
             revalidated.filter(|_| response.head.status == StatusCode::NOT_MODIFIED)
         {
             if caching.follows_rfc() && has_other_etag(&stale.metadata.head, &response.head) {
-                // The 304 is about another version than the stored one (RFC 9111, section 4.3.4).
-                self.cache.remove(lookup);
-                let mut missing = lookup.clone();
-                missing.entry = None;
-                return Box::pin(self.update(context, &missing, lock)).await;
+                // The 304 confirms a version that we do not have (RFC 9111, section 4.3.4).
+                drop(response);
+                return Box::pin(self.replace(context, lookup, lock)).await;
             }
             let round_trip = RoundTrip { sent, received: now };
             return Ok(self.refresh(context, lookup, stale, response, round_trip).await);
@@ -167,6 +165,22 @@ impl CachedRequest<'_> {
             self.cache.remove(lookup);
         }
         Ok(response)
+    }
+
+    /// Removes the stale response, and fetches a new one without conditions.
+    async fn replace(
+        &self,
+        context: &mut RequestContext<'_>,
+        lookup: &Lookup,
+        lock: Option<Lock>,
+    ) -> Result<Response, Failure> {
+        self.cache.remove(lookup);
+        if !self.fetch.body.is_replayable() {
+            return Err(Failure::Status(StatusCode::BAD_GATEWAY));
+        }
+        let mut miss = lookup.clone();
+        miss.entry = None;
+        self.update(context, &miss, lock).await
     }
 
     /// Serves the stale response with the headers of the 304 that has confirmed it (RFC 9111,
@@ -206,6 +220,8 @@ impl CachedRequest<'_> {
         }
         let mut response =
             self.serve(context, &entry, CacheStatus::Revalidated, round_trip.received);
+        let personal = confirmation.head.headers.iter().filter(|&field| self.is_personal(field));
+        response.head.headers.extend(personal);
         response.upstream = confirmation.upstream.map(|upstream| FromUpstream {
             is_whole: true,
             is_buffered: true,
@@ -271,24 +287,24 @@ impl CachedRequest<'_> {
         let mut head = head.clone();
         let headers = &mut head.headers;
         let named = ListedNames::in_connection(headers);
-        headers.remove_if(Kinds::ALL, |field| named.contains(field));
+        headers.remove_if(Kinds::ALL, |field| named.contains(field) || self.is_personal(field));
         headers.remove_all(&NameSet::hop_by_hop_and(&[Header::Trailer]));
-        if self.caching.follows_rfc() {
-            if self.caching.ignore_headers.iter().any(|header| header.name == "set-cookie") {
-                headers.remove(Header::SetCookie);
-            }
-            // RFC 9111, section 3.1, keeps a proxy's authentication out of a shared cache.
-            headers.remove_if(Kinds::ALL, |field| {
-                field
-                    .name()
-                    .get(..PROXY_AUTH.len())
-                    .is_some_and(|start| start.eq_ignore_ascii_case(PROXY_AUTH))
-            });
-            if !headers.contains(Header::Date) {
-                with_date(std::time::Instant::now(), |date| headers.append(Header::Date, date));
-            }
+        if self.caching.follows_rfc() && !headers.contains(Header::Date) {
+            with_date(std::time::Instant::now(), |date| headers.append(Header::Date, date));
         }
         head
+    }
+
+    /// Returns whether a header is only for the client whose request has fetched it, and is left
+    /// out of the stored response (RFC 9111, section 3.1).
+    fn is_personal(&self, field: Field<'_>) -> bool {
+        if !self.caching.follows_rfc() {
+            return false;
+        }
+        if field.is(Header::SetCookie) {
+            return self.caching.ignore_headers.iter().any(|header| header.name == "set-cookie");
+        }
+        PROXY_AUTH_HEADERS.iter().any(|name| field.name().eq_ignore_ascii_case(name.as_bytes()))
     }
 }
 
@@ -327,13 +343,9 @@ fn stale_case(failure: &Failure) -> Option<StaleCase> {
     }
 }
 
-/// The start of `Proxy-Authenticate`, `Proxy-Authentication-Info` and `Proxy-Authorization`.
-const PROXY_AUTH: &[u8] = b"proxy-auth";
+const PROXY_AUTH_HEADERS: [&str; 3] =
+    ["proxy-authenticate", "proxy-authentication-info", "proxy-authorization"];
 
-/// A 304 cannot change these, because they say how to read the body that is stored.
-const BODY_HEADERS: Kinds = Kinds::of(&[
-    Header::ContentLength,
-    Header::ContentEncoding,
-    Header::ContentRange,
-    Header::ContentType,
-]);
+/// A 304 cannot change these, because they describe the bytes that are stored.
+const BODY_HEADERS: Kinds =
+    Kinds::of(&[Header::ContentLength, Header::ContentEncoding, Header::ContentRange]);

@@ -8,6 +8,8 @@ pub struct Decoder {
     header_length: usize,
     content_left: usize,
     padding_left: usize,
+    /// Whether the record that ends the request has a `protocolStatus` of refusal.
+    is_refused: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -17,6 +19,8 @@ pub enum Event<'a> {
     Stderr(&'a [u8]),
     /// The application has finished with the request, and sends nothing more.
     RequestEnd,
+    /// Like `RequestEnd`, but the application has not run the request, as when it is overloaded.
+    Refusal,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,6 +48,7 @@ impl Decoder {
             match self.kind() {
                 STDOUT if !content.is_empty() => return Ok(Some(Event::Stdout(content))),
                 STDERR if !content.is_empty() => return Ok(Some(Event::Stderr(content))),
+                END_REQUEST => self.read_protocol_status(content),
                 _ => {}
             }
             self.padding_left -= take(input, self.padding_left).len();
@@ -52,7 +57,7 @@ impl Decoder {
             }
             self.header_length = 0;
             if self.kind() == END_REQUEST {
-                return Ok(Some(Event::RequestEnd));
+                return Ok(Some(if self.is_refused { Event::Refusal } else { Event::RequestEnd }));
             }
         }
     }
@@ -66,6 +71,16 @@ impl Decoder {
         self.content_left = u16::from_be_bytes([high, low]).into();
         self.padding_left = padding.into();
         Ok(())
+    }
+
+    /// Reads `protocolStatus` if it is in `part`, which is the latest piece of the record's content.
+    fn read_protocol_status(&mut self, part: &[u8]) {
+        let content_length = usize::from(u16::from_be_bytes([self.header[4], self.header[5]]));
+        let part_offset = content_length - self.content_left - part.len();
+        let index = PROTOCOL_STATUS_OFFSET.checked_sub(part_offset);
+        if let Some(status) = index.and_then(|index| part.get(index)) {
+            self.is_refused = matches!(*status, CANT_MPX_CONN | OVERLOADED | UNKNOWN_ROLE);
+        }
     }
 
     fn kind(&self) -> u8 {
@@ -127,6 +142,14 @@ const STDIN: u8 = 5;
 const STDOUT: u8 = 6;
 const STDERR: u8 = 7;
 
+/// `protocolStatus` follows the four bytes of `appStatus`.
+const PROTOCOL_STATUS_OFFSET: usize = 4;
+
+// The values of `protocolStatus` that refuse a request.
+const CANT_MPX_CONN: u8 = 1;
+const OVERLOADED: u8 = 2;
+const UNKNOWN_ROLE: u8 = 3;
+
 /// The size that nginx gives these records, which every application is known to take.
 const STDIN_RECORD: usize = 32 << 10;
 
@@ -145,7 +168,7 @@ mod tests {
                 match event {
                     Event::Stdout(data) => stdout.extend(data),
                     Event::Stderr(data) => stderr.extend(data),
-                    Event::StdoutEnd => {}
+                    Event::StdoutEnd | Event::Refusal => {}
                     Event::RequestEnd => has_ended = true,
                 }
             }
@@ -171,6 +194,22 @@ mod tests {
             }
             stream.extend([header(END_REQUEST, 8), [0; 8]].concat());
             prop_assert_eq!(decode(stream.chunks(piece_size)), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_refusal_is_told_from_an_exit_status_however_it_is_split() {
+        for (content, expected) in [
+            ([0, 0, 0, 0, OVERLOADED, 0, 0, 0], Event::Refusal),
+            ([2, 2, 2, 2, 0, 2, 2, 2], Event::RequestEnd),
+        ] {
+            let record = [header(END_REQUEST, 8), content].concat();
+            for piece_size in 1..=record.len() {
+                let mut decoder = Decoder::default();
+                let mut pieces = record.chunks(piece_size);
+                let event = pieces.find_map(|mut piece| decoder.next(&mut piece).unwrap());
+                assert_eq!(event.as_ref(), Some(&expected), "{piece_size}");
+            }
         }
     }
 

@@ -141,6 +141,7 @@ fn each_protocol_gets_the_request_and_the_length_of_a_chunked_body() {
         let (_balancer, front) = balancer(protocol, &[upstream.address], settings);
         let params = params_in(&HttpClient::connect(front).request(
             "POST /a%20b?x=1 HTTP/1.1\r\nHost: test\r\nX-Trace: 7\r\nProxy: http://other\r\n\
+             Content-Type: text/plain\r\n\
              Transfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
         ));
         for (name, value) in [
@@ -148,6 +149,8 @@ fn each_protocol_gets_the_request_and_the_length_of_a_chunked_body() {
             ("PATH_INFO", "/a b"),
             ("QUERY_STRING", "x=1"),
             ("CONTENT_LENGTH", "5"),
+            ("CONTENT_TYPE", "text/plain"),
+            ("SERVER_NAME", "test"),
             ("HTTP_X_TRACE", "7"),
             ("APP_ENV", "for test"),
             ("body", "hello"),
@@ -233,5 +236,79 @@ fn only_a_trusted_proxy_can_tell_an_application_that_the_client_used_https() {
         let params = params_in(&ask(front, "GET /", "X-Forwarded-Proto: https\r\n"));
         assert_eq!(params["REQUEST_SCHEME"], scheme);
         assert_eq!(params.contains_key("HTTPS"), scheme == "https");
+    }
+}
+
+#[test]
+fn the_length_and_the_type_of_a_body_are_sent_only_once() {
+    let upstream = fastcgi();
+    let (_balancer, front) = balancer("fastcgi", &[upstream.address], "");
+    let params = params_in(&HttpClient::connect(front).request(
+        "POST / HTTP/1.1\r\nHost: test\r\nContent-Type: text/plain\r\nContent-Length: 1\r\n\r\na",
+    ));
+    let names: Vec<_> = params.keys().filter(|name| name.contains("CONTENT")).collect();
+    assert_eq!(names, ["CONTENT_LENGTH", "CONTENT_TYPE"]);
+}
+
+#[test]
+fn a_request_without_a_host_has_the_listeners_address_as_its_server_name() {
+    let upstream = fastcgi();
+    let (_balancer, front) = balancer("fastcgi", &[upstream.address], "");
+    let mut client = HttpClient::connect(front);
+    client.write("GET / HTTP/1.0\r\n\r\n");
+    let response = client.rest().unwrap();
+    assert!(response.contains(&format!(r#""SERVER_NAME":"{}""#, front.ip())), "{response}");
+}
+
+#[test]
+fn only_a_checked_password_sets_the_user_and_the_type_of_authentication() {
+    let (upstream, directory) = (fastcgi(), tempfile::tempdir().unwrap());
+    let users = directory.path().join("users");
+    fs::write(&users, "ada:{PLAIN}secret").unwrap();
+    let guarded = format!("basic_auth = '{}'", users.display());
+    for (settings, expected) in [(&*guarded, [Some("ada"), Some("Basic")]), ("", [None, None])] {
+        let (_balancer, front) = balancer("fastcgi", &[upstream.address], settings);
+        let params = params_in(&ask(front, "GET /", "Authorization: Basic YWRhOnNlY3JldA==\r\n"));
+        let values = ["REMOTE_USER", "AUTH_TYPE"].map(|name| params.get(name).map(String::as_str));
+        assert_eq!(values, expected);
+    }
+}
+
+/// Starts a FastCGI application that sends `output`, and then ends with `protocol_status`.
+fn ending_with(output: &'static str, protocol_status: u8) -> TcpUpstream {
+    TcpUpstream::scripted(move |stream| {
+        read_fastcgi_request(&stream)?;
+        if !output.is_empty() {
+            write_record(&stream, 6, output.as_bytes())?;
+        }
+        write_record(&stream, 3, &[0, 0, 0, 0, protocol_status, 0, 0, 0])
+    })
+}
+
+#[test]
+fn the_status_of_a_response_is_three_digits_or_follows_from_a_location() {
+    for (head, status) in
+        [("Status: 404\r\n\r\n", 404), ("Status: 2000\r\n\r\n", 502), ("Location: /a\r\n\r\n", 302)]
+    {
+        let upstream = ending_with(head, 0);
+        let (_balancer, front) = balancer("fastcgi", &[upstream.address], "");
+        assert_eq!(get(front, "/").status(), status, "{head}");
+    }
+}
+
+#[test]
+fn a_post_moves_to_another_upstream_only_if_it_was_refused_without_output() {
+    const OVERLOADED: u8 = 2;
+    for (output, protocol_status, expected) in
+        [("", OVERLOADED, [201, 201]), ("", 0, [201, 502]), ("Sta", OVERLOADED, [201, 502])]
+    {
+        let upstreams = [ending_with(output, protocol_status), fastcgi()];
+        let (_balancer, front) =
+            balancer("fastcgi", &upstreams.each_ref().map(|each| each.address), "");
+        let mut client = HttpClient::connect(front);
+        let post = "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n";
+        let mut statuses = [(); 2].map(|()| client.request(post).status());
+        statuses.sort_unstable();
+        assert_eq!(statuses, expected, "{output} {protocol_status}");
     }
 }

@@ -46,6 +46,8 @@ pub enum TransferError {
     Http1(#[from] ParseError),
     #[error(transparent)]
     Fastcgi(#[from] InvalidRecord),
+    #[error("the FastCGI application refused the request; it may be overloaded")]
+    Refused,
     #[error(transparent)]
     Http2(#[from] h2::Error),
     #[error("{0}; the pool says `protocol = \"http2\"`, but does the upstream speak it?")]

@@ -16,7 +16,7 @@ use crate::{
     session::{Escape, Session},
     wire::{
         cgi::{Gateway, ParamWriter},
-        http::{Header, Kind},
+        http::{Header, Kind, Kinds},
     },
 };
 
@@ -107,10 +107,10 @@ impl Params<'_> {
     fn add_connection(&mut self, scheme: &Scheme) {
         self.add(b"GATEWAY_INTERFACE", b"CGI/1.1");
         self.add(b"SERVER_SOFTWARE", b"evenkeel");
-        let mut value = Vec::new();
+        let mut value = self.server_name();
+        self.add(b"SERVER_NAME", &value);
         for (name, builtin) in [
             ("SERVER_PROTOCOL", Builtin::Version),
-            ("SERVER_NAME", Builtin::Host),
             ("SERVER_ADDR", Builtin::ListenerIp),
             ("SERVER_PORT", Builtin::ListenerPort),
             ("REMOTE_ADDR", Builtin::ClientIp),
@@ -119,10 +119,6 @@ impl Params<'_> {
         ] {
             value.clear();
             self.session.write_variable(&Variable::Builtin(builtin), &mut value);
-            // A request in HTTP/1.0 may name no host, but `SERVER_NAME` must have a value.
-            if builtin == Builtin::Host && value.is_empty() {
-                self.session.write_variable(&Variable::Builtin(Builtin::ListenerIp), &mut value);
-            }
             self.add(name.as_bytes(), &value);
         }
         self.add(b"REQUEST_SCHEME", scheme.as_str().as_bytes());
@@ -137,6 +133,19 @@ impl Params<'_> {
             self.add(b"REMOTE_USER", &value);
             self.add(b"AUTH_TYPE", b"Basic");
         }
+    }
+
+    /// Returns the request's host. A request in HTTP/1.0 may have none, and then this returns the
+    /// listener's IP address (RFC 3875, section 4.1.14).
+    fn server_name(&self) -> Vec<u8> {
+        let mut name = Vec::new();
+        self.session.write_variable(&Variable::Builtin(Builtin::Host), &mut name);
+        if !name.is_empty() {
+            return name;
+        }
+        self.session.write_variable(&Variable::Builtin(Builtin::ListenerIp), &mut name);
+        let is_ipv6 = name.contains(&b':');
+        if is_ipv6 { [b"[", &name[..], b"]"].concat() } else { name }
     }
 
     fn add_request(&mut self, request: &UpstreamRequest<'_>) {
@@ -184,6 +193,7 @@ impl Params<'_> {
             .filter(|field| !field.name().eq_ignore_ascii_case(b"proxy"))
             // `X_User` would pass for `X-User`.
             .filter(|field| !(is_standard && field.kind() == Kind::ODD))
+            .filter(|field| !(is_standard && HAVE_OWN_PARAMS.contains(field.kind())))
             .map(|field| (param_name(field.name()), field))
             .collect();
         fields.sort_by(|(one, _), (other, _)| one.cmp(other));
@@ -216,3 +226,6 @@ fn split_target(target: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = target.splitn(2, |&byte| byte == b'?');
     (parts.next().unwrap_or_default(), parts.next().unwrap_or_default())
 }
+
+/// These headers are sent only as `CONTENT_LENGTH` and `CONTENT_TYPE` (RFC 3875, section 4.1.18).
+const HAVE_OWN_PARAMS: Kinds = Kinds::of(&[Header::ContentLength, Header::ContentType]);

@@ -65,6 +65,7 @@ pub struct ResponseReader {
     stdout: Vec<u8>,
     /// How much of `stdout` is known not to hold a whole head.
     searched: usize,
+    has_output: bool,
     progress: Progress,
     /// The point at which a body without a length ends.
     end_of_body: Progress,
@@ -93,6 +94,7 @@ impl ResponseReader {
             decoder: Decoder::default(),
             stdout: Vec::new(),
             searched: 0,
+            has_output: false,
             progress: Progress::Open,
             end_of_body: Progress::StdoutEnded,
             remaining: None,
@@ -211,10 +213,17 @@ impl ResponseReader {
             && let Some(event) = self.decoder.next(&mut input)?
         {
             match event {
-                Event::Stdout(data) => self.stdout.extend_from_slice(data),
+                Event::Stdout(data) => {
+                    self.has_output = true;
+                    self.stdout.extend_from_slice(data);
+                }
                 Event::StdoutEnd => self.progress = Progress::StdoutEnded,
                 Event::Stderr(text) => self.read_stderr(text)?,
-                Event::RequestEnd => self.progress = Progress::RequestEnded,
+                // An application that has sent output has run the request, whatever it says.
+                Event::Refusal if !self.has_output => {
+                    return Poll::Ready(Err(TransferError::Refused));
+                }
+                Event::RequestEnd | Event::Refusal => self.progress = Progress::RequestEnded,
             }
         }
         reader.consume(reader.input().len() - input.len());

@@ -169,7 +169,13 @@ impl<'p> Forward<'_, 'p> {
             tries_left -= 1;
             let is_unprocessed = delivery == Delivery::Unprocessed;
             // An upstream may close a connection just as we use it. That is no fault of its own.
-            let is_stale = is_unprocessed || (is_reused && delivery == Delivery::ConnectionLost);
+            let is_stale = match delivery {
+                Delivery::Unprocessed => {
+                    !matches!(failure, Failure::InvalidResponse(TransferError::Refused))
+                }
+                Delivery::ConnectionLost => is_reused,
+                Delivery::Failed => false,
+            };
             let may_repeat =
                 self.request.body.is_replayable() && (is_unprocessed || self.may_repeat());
             if failure.is_clients_fault() {
@@ -190,7 +196,7 @@ impl<'p> Forward<'_, 'p> {
             self.record_failure(failure.status());
             self.pool.report_failure(&member.upstream, failure.reason(), &failure);
             return match failure {
-                _ if is_unprocessed => Attempt::Unprocessed(failure),
+                _ if is_unprocessed && may_repeat => Attempt::Unprocessed(failure),
                 Failure::TimedOut if self.retry().timeouts => Attempt::Retriable(Err(failure)),
                 Failure::InvalidResponse(_) if self.retry().retries_errors() => {
                     Attempt::Retriable(Err(failure))

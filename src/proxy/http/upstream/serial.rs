@@ -138,6 +138,7 @@ impl Connection {
             TransferError::Http1(_) | TransferError::Fastcgi(_) => {
                 Delivery::Failed.with_cause(cause)
             }
+            TransferError::Refused => Delivery::Unprocessed.with_cause(cause),
             _ => Delivery::ConnectionLost.with_cause(cause),
         })?;
         if head.status == StatusCode::SWITCHING_PROTOCOLS {

@@ -181,6 +181,19 @@ fn updates_keep_their_id_their_order_and_one_connection() {
 }
 
 #[test]
+fn a_response_to_an_update_for_another_zone_is_not_passed_on() {
+    let (upstream, next_connection) = played_server();
+    let (_balancer, client) = unchecked(&[upstream.address], PATIENT);
+    let mut stream = connect(client.target);
+    let [update, other] = ["test", "other"].map(|zone| with_opcode(query(1, zone, 6), 5));
+    stream.write_all(&framed(&update)).unwrap();
+    let mut server = next_connection();
+    read_frame(&server).unwrap();
+    server.write_all(&framed(&response(&other, 0))).unwrap();
+    assert_eq!(read_frame(&stream).unwrap(), response(&update, SERVFAIL));
+}
+
+#[test]
 fn a_transfer_stays_whole_through_a_shutdown_and_the_connection_closes_after_it() {
     let (upstream, next_connection) = played_server();
     let (mut balancer, client) = unchecked(&[upstream.address], PATIENT);

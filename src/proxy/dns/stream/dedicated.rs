@@ -128,7 +128,7 @@ impl DedicatedRequest {
         let mut length = 0;
         loop {
             while let Some(bytes) = upstream.take_message() {
-                let response = Message::parse(bytes).filter(|&response| matches(response, request));
+                let response = Message::parse(bytes).filter(|&response| answers(response, request));
                 let response = response.ok_or(io::ErrorKind::InvalidData)?;
                 client.send(response.bytes());
                 length += response.bytes().len();
@@ -169,11 +169,9 @@ impl DedicatedConnection {
     }
 }
 
-/// Matches a response by its ID, and by its question if both messages have one (RFC 7766, section 7).
-/// The later messages of a zone transfer have none.
-fn matches(response: Message<'_>, request: Message<'_>) -> bool {
-    if response.question().is_empty() || request.question().is_empty() {
-        return response.id() == request.id();
-    }
-    response.id() == request.id() && response.is_response_to(request)
+/// Returns whether `response` has the ID and the question of `request` (RFC 7766, section 7). The
+/// ID suffices if either has no question, as the later messages of a zone transfer may not.
+fn answers(response: Message<'_>, request: Message<'_>) -> bool {
+    let lacks_question = response.question().is_empty() || request.question().is_empty();
+    response.id() == request.id() && (lacks_question || response.is_response_to(request))
 }

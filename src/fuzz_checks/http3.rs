@@ -7,8 +7,9 @@ use crate::wire::{
     http3::{self, DynamicTable, ErrorCode, Frame, FrameDecoder, StreamKind},
 };
 
-/// Checks that a stream has the same frames and instructions however it is split, that no accepted head could break
-/// an HTTP/1 line, and that its fields are the same after they have been encoded again.
+/// Checks that a stream has the same frames and instructions however it is split, that no accepted
+/// head could break an HTTP/1 line, and that its fields are the same after they have been encoded
+/// again.
 pub fn http3(bytes: &[u8]) {
     for kind in [StreamKind::Control, StreamKind::Request] {
         assert_eq!(read(kind, bytes, 1), read(kind, bytes, usize::MAX));
@@ -16,7 +17,7 @@ pub fn http3(bytes: &[u8]) {
     let (table, outcome) = fill_table(bytes, usize::MAX);
     assert_eq!(outcome, fill_table(bytes, 1).1);
     let (sections, ..) = read(StreamKind::Request, bytes, usize::MAX);
-    // The end of the input can be a section that refers to the entries which its start has inserted.
+    // The last bytes are tried as a section too, since they may refer to what the first have inserted.
     let ends = (0..bytes.len().min(32)).map(|length| &bytes[bytes.len() - length..]);
     for section in sections.iter().map(Vec::as_slice).chain([bytes]).chain(ends) {
         let Ok(head) = http3::decode_request(section, &table, MAX_SIZE) else { continue };

@@ -16,7 +16,7 @@ use rustls::{
     crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
     pki_types::DnsName,
     quic::{self, KeyChange, Secrets, ServerConnection, Space, Version},
-    server::ProducesTickets,
+    server::{ProducesTickets, StoresServerSessions},
 };
 
 use super::{CertificatePaths, Terminator, context::ServerContext, handshake::Handshake};
@@ -31,6 +31,8 @@ pub struct QuicAcceptor {
     pub terminator: Option<Terminator>,
     pub local: IpAddr,
     pub allows_early_data: bool,
+    /// `max_header_size` and `max_streams`, which a client remembers for its early data.
+    pub announced_limits: [u64; 2],
     pub certificate_paths: Box<RenderPaths>,
 }
 
@@ -122,6 +124,9 @@ impl QuicAcceptor {
             config.max_early_data_size = u32::MAX;
             // A session in the cache is resumed only once, so its early data cannot be replayed.
             config.ticketer = Arc::new(NoTickets);
+            let cache = config.session_storage;
+            config.session_storage =
+                Arc::new(SessionsByLimits { limits: self.announced_limits, cache });
         }
         Arc::new(config)
     }
@@ -265,6 +270,38 @@ impl ProducesTickets for NoTickets {
 
     fn decrypt(&self, _ticket: &[u8]) -> Option<Vec<u8>> {
         None
+    }
+}
+
+/// Resumes a session only under the limits that it began with. A server that accepts early data
+/// must not have lowered them (RFC 9000, section 7.4.1, and RFC 9114, section 7.2.4.2).
+#[derive(Debug)]
+struct SessionsByLimits {
+    limits: [u64; 2],
+    cache: Arc<dyn StoresServerSessions>,
+}
+
+impl SessionsByLimits {
+    fn prepend_limits(&self, key: &[u8]) -> Vec<u8> {
+        [self.limits.map(u64::to_be_bytes).as_flattened(), key].concat()
+    }
+}
+
+impl StoresServerSessions for SessionsByLimits {
+    fn put(&self, key: Vec<u8>, value: Vec<u8>) -> bool {
+        self.cache.put(self.prepend_limits(&key), value)
+    }
+
+    fn get(&self, key: &[u8]) -> Option<Vec<u8>> {
+        self.cache.get(&self.prepend_limits(key))
+    }
+
+    fn take(&self, key: &[u8]) -> Option<Vec<u8>> {
+        self.cache.take(&self.prepend_limits(key))
+    }
+
+    fn can_cache(&self) -> bool {
+        true
     }
 }
 

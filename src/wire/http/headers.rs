@@ -29,6 +29,7 @@ struct Entry {
     name: Span,
     value: Span,
     kind: Kind,
+    is_never_indexed: bool,
 }
 
 /// A range of the bytes of a [`Headers`].
@@ -149,6 +150,13 @@ impl Headers {
         }
     }
 
+    /// Keeps the line that was added last out of every HPACK table (RFC 9204, section 7.1.3).
+    pub fn mark_last_never_indexed(&mut self) {
+        if let Some(entry) = self.index.last_mut() {
+            entry.is_never_indexed = true;
+        }
+    }
+
     /// Replaces all lines called `name` by one.
     pub fn set<'n>(&mut self, name: impl Into<Name<'n>>, value: impl AsRef<[u8]>) {
         let name = name.into();
@@ -235,7 +243,7 @@ impl Headers {
     /// Indexes a line that has been stored and checked already.
     #[inline]
     pub(super) fn index_line(&mut self, name: Span, value: Span, kind: Kind) {
-        self.index.push(Entry { name, value, kind });
+        self.index.push(Entry { name, value, kind, is_never_indexed: false });
         self.kinds = self.kinds.with(kind);
     }
 
@@ -274,6 +282,9 @@ impl<'a> Extend<Field<'a>> for Headers {
     fn extend<I: IntoIterator<Item = Field<'a>>>(&mut self, fields: I) {
         for field in fields {
             self.append(field, field.value());
+            if field.is_never_indexed() {
+                self.mark_last_never_indexed();
+            }
         }
     }
 }
@@ -307,6 +318,12 @@ impl<'a> Field<'a> {
         let name = name.into();
         self.kind() == name.kind
             && (name.kind.is_known() || self.name().eq_ignore_ascii_case(name.text))
+    }
+
+    /// Returns whether the sender has asked to keep the line out of every compression table.
+    #[inline]
+    pub fn is_never_indexed(self) -> bool {
+        self.entry.is_never_indexed
     }
 
     /// Returns the size of the line in HTTP/1.1.

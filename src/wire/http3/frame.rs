@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 use super::ErrorCode;
 
 /// What a request's stream carries. The frames of a control stream are validated and then
-/// discarded, because evenkeel neither pushes nor uses a dynamic table.
+/// discarded, because our responses use neither push nor a dynamic table.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A part of a DATA frame. It is never empty.
@@ -286,9 +286,9 @@ const MAX_PUSH_ID: u64 = 0xd;
 const CONTROL_STREAM: u64 = 0;
 const DECODER_STREAM: u64 = 3;
 
-/// The identifier of a setting.
-const MAX_FIELD_SECTION_SIZE: u64 = 6;
+// The identifiers of settings.
 const QPACK_MAX_TABLE_CAPACITY: u64 = 1;
+const MAX_FIELD_SECTION_SIZE: u64 = 6;
 
 /// A setting without meaning, which keeps clients able to ignore unknown ones (RFC 9114, section
 /// 7.2.4.1).

@@ -81,7 +81,8 @@ fn decode<'a>(
     let mut has_headers = false;
     let mut size = 0;
     while !input.is_empty() {
-        let (name, value) = input.read_line().ok_or(FieldError::Compression)?;
+        let qpack::Line { name, value, is_never_indexed } =
+            input.read_line().ok_or(FieldError::Compression)?;
         size += name.len() + value.len() + LINE_OVERHEAD;
         if size > max_size {
             return Err(FieldError::TooLarge);
@@ -97,6 +98,9 @@ fn decode<'a>(
             b"te" if !value.eq_ignore_ascii_case(b"trailers") => return Err(FieldError::Malformed),
             name if is_lower_case_token(name) && !is_connection_specific(name) => {
                 headers.append(Name::new(name), value.trim_ascii());
+                if is_never_indexed {
+                    headers.mark_last_never_indexed();
+                }
                 has_headers = true;
                 continue;
             }

@@ -115,9 +115,12 @@ pub async fn close_code(quic: &quinn::Connection) -> u64 {
 
 /// Returns a HEADERS frame for `GET https://localhost/`, with the encoded `lines` added.
 pub fn raw_head(lines: &[u8]) -> Vec<u8> {
-    let section = [b"\0\0\xd1\xd7\xc1\x50\x09localhost", lines].concat();
+    headers_frame(&[b"\0\0\xd1\xd7\xc1\x50\x09localhost", lines].concat())
+}
+
+pub fn headers_frame(section: &[u8]) -> Vec<u8> {
     let length = 0x4000 | u16::try_from(section.len()).unwrap();
-    [&[1][..], &length.to_be_bytes(), &section].concat()
+    [&[1][..], &length.to_be_bytes(), section].concat()
 }
 
 /// Sends `bytes` as a whole request stream, and returns all that comes back, as text.

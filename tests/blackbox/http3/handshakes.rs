@@ -164,3 +164,27 @@ fn only_a_safe_request_from_a_validated_address_is_forwarded_as_early_data() {
     seen[3..].sort();
     assert_eq!(*seen, ["/first --", "/get 11", "/post --", "/get --", "/post --"]);
 }
+
+#[test]
+fn early_data_is_refused_after_a_reload_has_lowered_a_limit_that_the_client_remembers() {
+    let upstream = HttpUpstream::named("a");
+    let mut keys = "http3.early_data = true\n".to_owned();
+    let edge = Edge::start(upstream.address, &keys);
+    run(async {
+        for (change, is_accepted) in [
+            ("gzip = true\n", true),
+            ("max_header_size = '4KiB'\n", false),
+            ("max_streams = 7\n", false),
+        ] {
+            let connector = edge.connector();
+            let first = connector.connect(edge.front).await.unwrap();
+            first.get("/").await;
+            keys += change;
+            edge.balancer.reload(&super::config(edge.front, upstream.address, &keys));
+            let (_endpoint, connecting) = connector.begin(edge.front);
+            let (quic, accepted) = connecting.into_0rtt().unwrap();
+            assert_eq!(accepted.await, is_accepted, "{change}");
+            assert_eq!(quic.close_reason(), None, "{change}");
+        }
+    });
+}

@@ -5,6 +5,7 @@ mod handshakes;
 mod lifecycle;
 mod limits;
 mod nginx;
+mod qpack;
 mod requests;
 
 use std::{net::SocketAddr, time::Duration};
@@ -30,6 +31,15 @@ impl Edge {
         let front = free_address();
         let launch = Launch { workers, ..authority.launch() };
         Self { balancer: launch.start(&config(front, upstream, keys)), front, authority }
+    }
+
+    /// Like [`Self::start`], for an upstream that speaks HTTP/2.
+    fn before_http2(upstream: SocketAddr, keys: &str) -> Self {
+        let authority = tls::Authority::new();
+        let front = free_address();
+        let pool = pool(&[upstream]) + "protocol = 'http2'\nhealth.check = 'none'";
+        let config = pool + &pooled_listener("http", front) + tls::KEYS + keys;
+        Self { balancer: authority.launch().start(&config), front, authority }
     }
 
     fn connector(&self) -> Connector {

@@ -122,14 +122,8 @@ fn a_small_response_is_not_held_up_by_endless_ones_on_its_connection() {
 #[test]
 fn trailers_pass_in_both_directions() {
     let (upstream, seen) = Upstream::recording(Settings::default());
-    let authority = tls::Authority::new();
-    let front = free_address();
-    let config = pool(&[upstream.address])
-        + "protocol = 'http2'"
-        + &pooled_listener("http", front)
-        + tls::KEYS
-        + "http3 = true\nresponse_trailers.add.x-sum = 'back'";
-    let edge = Edge { balancer: authority.launch().start(&config), front, authority };
+    let edge =
+        Edge::before_http2(upstream.address, "http3 = true\nresponse_trailers.add.x-sum = 'back'");
     run(async {
         let client = edge.connect().await;
         let mut stream = client.open(request("POST", "/").header("te", "trailers")).await.unwrap();
@@ -221,7 +215,7 @@ fn a_protocol_error_closes_the_connection_with_the_code_of_the_rfc() {
     let upstream = HttpUpstream::named("a");
     let edge = Edge::start(upstream.address, "http3 = true");
     run(async {
-        // These are DATA before HEADERS, a truncated frame, and a line from the dynamic table.
+        // These are DATA before HEADERS, a truncated frame, and a line from the empty table.
         for (stream, code) in [
             (b"\x00\x01a".to_vec(), 0x105),
             (b"\x01\x09\0".to_vec(), 0x106),
@@ -231,8 +225,8 @@ fn a_protocol_error_closes_the_connection_with_the_code_of_the_rfc() {
             assert!(raw_exchange(&quic, &stream).await.is_err());
             assert_eq!(close_code(&quic).await, code, "{stream:?}");
         }
-        // These are a push stream, a control stream that ends, one without SETTINGS, and two QPACK
-        // instructions that need a dynamic table.
+        // These are a push stream, a control stream that ends, one without SETTINGS, a table that
+        // is larger than we allow, and the acknowledgment of a section that we have not sent.
         for (stream, code) in [
             (&b"\x01"[..], 0x103),
             (b"\x00\x04\x00", 0x104),

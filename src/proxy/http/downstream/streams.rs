@@ -217,7 +217,12 @@ pub fn join_cookies(lines: &mut Headers) {
     if lines.get_all(Header::Cookie).nth(1).is_some() {
         let cookies: Vec<_> =
             lines.get_all(Header::Cookie).filter(|line| !line.is_empty()).collect();
+        let is_never_indexed =
+            lines.iter().any(|line| line.is_never_indexed() && line.is(Header::Cookie));
         lines.set(Header::Cookie, cookies.join(&b"; "[..]));
+        if is_never_indexed {
+            lines.mark_last_never_indexed();
+        }
     }
 }
 

@@ -39,7 +39,8 @@ pub fn header_map<'f>(fields: impl Iterator<Item = Field<'f>>, length: Option<u6
         // HTTP/1 peers may send control bytes, which the `http` crate cannot represent.
         let value = HeaderValue::from_bytes(field.value())
             .or_else(|_| percent_encode(field.value(), CONTROLS).to_string().try_into());
-        if let (Ok(name), Ok(value)) = (HeaderName::from_bytes(field.name()), value) {
+        if let (Ok(name), Ok(mut value)) = (HeaderName::from_bytes(field.name()), value) {
+            value.set_sensitive(field.is_never_indexed());
             // This fails only beyond 24,576 distinct names, which no HTTP/2 peer would accept.
             let _ = map.try_append(name, value);
         }

@@ -29,15 +29,19 @@ pub struct FrameReader {
     peeked: Option<ReadFrame>,
     max_header_size: usize,
     table: SharedTable,
-    /// The number of field sections that have been read, and not acknowledged.
-    unacknowledged: u8,
+    /// Whether a HEADERS frame has been read whose section has not been decoded.
+    has_undecoded_section: bool,
     has_ended: bool,
-    /// The trailers in `peeked`, if they have been decoded. The client may evict their entries from
-    /// the table after that, so they cannot be decoded again.
+    /// The trailers in `peeked`, if they have been decoded. A section can be decoded only once,
+    /// because its acknowledgment lets the client evict the entries that it refers to.
     trailers: Option<Box<Headers>>,
 }
 
 /// The QPACK table of one connection.
+///
+/// A request's task does not wake the connection's task for an acknowledgment or a cancellation,
+/// which would cost a packet for each request. These leave when that task next runs: for the
+/// response, or for any packet from the client. A client never has to wait for them.
 pub type SharedTable = Rc<RefCell<DynamicTable>>;
 
 /// `Ok(None)` is the end of the stream.
@@ -79,7 +83,7 @@ impl FrameReader {
             peeked: None,
             max_header_size,
             table,
-            unacknowledged: 0,
+            has_undecoded_section: false,
             has_ended: false,
             trailers: None,
         }
@@ -94,7 +98,7 @@ impl FrameReader {
             match self.decoder.decode(&mut self.unread) {
                 Ok(None) => {}
                 Ok(frame) => {
-                    self.unacknowledged += u8::from(!matches!(frame, Some(http3::Frame::Data(_))));
+                    self.has_undecoded_section |= !matches!(frame, Some(http3::Frame::Data(_)));
                     return Poll::Ready(Ok(frame));
                 }
                 Err(error) => break error,
@@ -131,7 +135,7 @@ impl FrameReader {
             Ok(decoded)
         });
         match decoded {
-            Ok(_) => self.unacknowledged -= 1,
+            Ok(_) => self.has_undecoded_section = false,
             Err(FieldError::Compression) => {
                 self.stream.connection().close(ErrorCode::QpackDecompressionFailed)
             }
@@ -189,7 +193,9 @@ impl FrameReader {
 impl Drop for FrameReader {
     fn drop(&mut self) {
         self.stream.stop(ErrorCode::NoError);
-        if !self.has_ended || self.unacknowledged > 0 {
+        // The client keeps the entries of each section that we have not acknowledged, until we
+        // cancel the stream (RFC 9204, section 2.2.2.2).
+        if !self.has_ended || self.has_undecoded_section {
             self.table.borrow_mut().cancel_stream(self.stream.id());
         }
     }

@@ -18,7 +18,7 @@ pub struct DynamicTable {
     size: usize,
     capacity: usize,
     insert_count: u64,
-    /// The insertions that the client knows we have received, once it has read `instructions`.
+    /// How many insertions we have acknowledged, including those in `instructions`.
     known_received_count: u64,
     /// The start of an instruction from the client, whose end has not arrived.
     unread: Vec<u8>,
@@ -63,6 +63,7 @@ impl DynamicTable {
 
     /// Records that no more sections of `stream` will be decoded.
     pub fn cancel_stream(&mut self, stream: u64) {
+        // A client refers only to acknowledged entries, so an unused table has none to release.
         if self.insert_count > 0 {
             write_integer(STREAM_CANCELLATION, 6, stream, &mut self.instructions);
         }
@@ -92,7 +93,8 @@ impl DynamicTable {
             encoded @ 1..=FULL_RANGE => encoded - 1,
             _ => return None,
         };
-        // The count was encoded modulo the range, and lies in the half of that below our own.
+        // The count is sent modulo `FULL_RANGE`. It is at most half of that range behind our own
+        // count, and any other remainder stands for a count that is ahead of ours.
         let behind = (self.insert_count + FULL_RANGE - remainder) % FULL_RANGE;
         let count = self.insert_count.checked_sub(behind)?;
         (count > 0 && behind < FULL_RANGE / 2).then_some(count)
@@ -170,6 +172,7 @@ fn decode(string: EncodedString<'_>) -> Result<Bytes, ReadError> {
     Ok(Bytes::copy_from_slice(&string.decode().ok_or(ReadError::Invalid)?))
 }
 
+/// What each entry adds to the size of the table, besides its name and value (section 3.2.1).
 const ENTRY_OVERHEAD: usize = 32;
 
 /// The Huffman code takes at most 30 bits for a byte, so a longer instruction cannot fit the table.

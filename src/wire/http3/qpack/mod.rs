@@ -19,8 +19,13 @@ use self::{
     static_table::STATIC_TABLE,
 };
 
-/// A name and its value.
-pub type Line<'a> = (Cow<'a, [u8]>, Cow<'a, [u8]>);
+/// One field line.
+pub struct Line<'a> {
+    pub name: Cow<'a, [u8]>,
+    pub value: Cow<'a, [u8]>,
+    /// Whether the client forbids every hop to put the line into a table (section 7.1.3).
+    pub is_never_indexed: bool,
+}
 
 /// The start of a section that does not refer to the dynamic table.
 pub const PREFIX: [u8; 2] = [0, 0];
@@ -54,18 +59,23 @@ impl<'a> Section<'a> {
 
     /// Takes one line. Returns `None` if it is not valid.
     pub fn read_line(&mut self) -> Option<Line<'a>> {
-        let whole = |(name, value): (&'a [u8], &'a [u8])| (name.into(), value.into());
-        let first = *self.input.first()?;
-        let name = match first {
-            0xc0.. => return static_entry(self.read_index(6)?).map(whole),
-            0x80.. => return self.read_relative(6).map(whole),
-            0x40.. if first & 0x10 != 0 => static_entry(self.read_index(4)?)?.0.into(),
-            0x40.. => self.read_relative(4)?.0.into(),
-            0x20.. => self.read_string(3)?,
-            0x10.. => return self.read_post_base(4).map(whole),
-            _ => self.read_post_base(3)?.0.into(),
+        let indexed = |(name, value): (&'a [u8], &'a [u8])| Line {
+            name: name.into(),
+            value: value.into(),
+            is_never_indexed: false,
         };
-        Some((name, self.read_string(7)?))
+        let first = *self.input.first()?;
+        let (name, never_indexed_bit) = match first {
+            0xc0.. => return static_entry(self.read_index(6)?).map(indexed),
+            0x80.. => return self.read_relative(6).map(indexed),
+            0x40.. if first & 0x10 != 0 => (static_entry(self.read_index(4)?)?.0.into(), 0x20),
+            0x40.. => (self.read_relative(4)?.0.into(), 0x20),
+            0x20.. => (self.read_string(3)?, 0x10),
+            0x10.. => return self.read_post_base(4).map(indexed),
+            _ => (self.read_post_base(3)?.0.into(), 0x08),
+        };
+        let is_never_indexed = first & never_indexed_bit != 0;
+        Some(Line { name, value: self.read_string(7)?, is_never_indexed })
     }
 
     /// Takes an index that counts down from the base, and returns its entry.

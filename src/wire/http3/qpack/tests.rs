@@ -42,7 +42,7 @@ fn the_required_insert_count_wraps_around() {
 }
 
 #[test]
-fn a_reference_beyond_the_tables_or_the_required_insert_count_is_refused() {
+fn a_reference_beyond_a_table_or_the_required_insert_count_is_refused() {
     let mut table = DynamicTable::default();
     table.receive(b"\x3f\x45\x41a\x00\x41b\x00").unwrap();
     for section in
@@ -59,6 +59,25 @@ fn an_instruction_that_exceeds_the_capacity_is_refused() {
         let result = DynamicTable::default().receive(instructions);
         assert_eq!(result, Err(ErrorCode::QpackEncoderStreamError));
     }
+}
+
+#[test]
+fn each_form_of_literal_has_its_own_never_indexed_bit() {
+    let mut table = DynamicTable::default();
+    table.receive(b"\x3f\x45\x41a\x00\x41b\x00").unwrap();
+    // The names are static, relative, literal and post-base. Each comes with the bit, then without.
+    let section = b"\x03\x80\x71\0\x51\0\x60\0\x40\0\x31x\0\x21x\0\x08\0\0\0";
+    let mut section = Section::new(section, &table).unwrap();
+    let bits = [(); 8].map(|()| section.read_line().unwrap().is_never_indexed);
+    assert_eq!(bits[..], [true, false].repeat(4));
+}
+
+#[test]
+fn a_delta_base_may_have_62_bits() {
+    let mut section = vec![0];
+    write_integer(0, 7, (1 << 62) - 1, &mut section);
+    section.push(0xc1);
+    assert_eq!(lines(&section, &DynamicTable::default()).unwrap(), ":path=/");
 }
 
 proptest! {
@@ -81,7 +100,7 @@ fn lines(section: &[u8], table: &DynamicTable) -> Option<String> {
     let mut section = Section::new(section, table)?;
     let mut lines = Vec::new();
     while !section.is_empty() {
-        let (name, value) = section.read_line()?;
+        let Line { name, value, .. } = section.read_line()?;
         lines.push(String::from_utf8([&name[..], b"=", &value].concat()).unwrap());
     }
     Some(lines.join(" "))

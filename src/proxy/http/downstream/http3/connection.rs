@@ -258,7 +258,7 @@ impl Connection<'_> {
 
     /// Records what the client has acknowledged since the last poll.
     fn record_acks(&mut self, now: Instant) {
-        let is_all_acked = self.quic.unfinished_streams() <= self.control.own_streams();
+        let is_all_acked = self.quic.unfinished_streams() <= self.control.own_stream_count();
         self.all_acked_at = is_all_acked.then(|| self.all_acked_at.unwrap_or(now));
         let acked_bytes = self.quic.acked_bytes();
         if self.acked_bytes < acked_bytes {

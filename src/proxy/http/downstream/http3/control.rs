@@ -18,7 +18,7 @@ pub struct ControlStreams {
     pub table: SharedTable,
     quic: Rc<quic::Connection>,
     own: SendStream,
-    /// It is opened when the client first uses the dynamic table.
+    /// Our QPACK decoder stream. It is opened when the client first inserts an entry.
     own_decoder: Option<SendStream>,
     /// The client's streams whose type is not known yet, with what has arrived of it. QUIC's limit
     /// on streams bounds them.
@@ -54,8 +54,8 @@ impl ControlStreams {
         })
     }
 
-    /// Returns how many of these streams are ours. They are never finished.
-    pub fn own_streams(&self) -> usize {
+    /// Returns how many streams we have opened. They are never finished.
+    pub fn own_stream_count(&self) -> usize {
         1 + usize::from(self.own_decoder.is_some())
     }
 
@@ -140,13 +140,10 @@ impl ControlStreams {
     ) -> Result<(), ErrorCode> {
         match kind {
             StreamType::Control if self.control.is_none() => {
-                self.control = Some(FrameReader::new(
-                    stream,
-                    StreamKind::Control,
-                    rest,
-                    0,
-                    SharedTable::default(),
-                ));
+                // A control stream has no field sections, so it must not be cancelled in our table.
+                let no_table = SharedTable::default();
+                self.control =
+                    Some(FrameReader::new(stream, StreamKind::Control, rest, 0, no_table));
             }
             StreamType::QpackEncoder if self.encoder.is_none() => {
                 self.table.borrow_mut().receive(&rest)?;

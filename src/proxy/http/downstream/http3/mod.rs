@@ -207,6 +207,7 @@ fn quic_settings(listener: &WorkerListener, addresses: AddressPair) -> Settings 
         terminator: listener.tls.clone(),
         local: addresses.listener.ip(),
         allows_early_data: http3.early_data,
+        announced_limits: [config.max_header_size() as u64, config.max_streams().into()],
         certificate_paths: Box::new(move |server_name, certificates| {
             let connection = Connection::new(addresses);
             WorkerListener::new(&shared).certificate_paths(connection, server_name, certificates)

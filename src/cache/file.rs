@@ -76,7 +76,7 @@ pub fn read_metadata(file: &File, size: u64) -> Option<(Metadata, BodySum)> {
     Some((parse_metadata(&bytes)?, body))
 }
 
-fn parse_metadata(mut input: &[u8]) -> Option<Metadata> {
+pub fn parse_metadata(mut input: &[u8]) -> Option<Metadata> {
     let generation = input.try_get_u64().ok()?;
     let mut time = || input.try_get_u64().ok().map(UnixMillis);
     let freshness = Freshness {

@@ -9,7 +9,7 @@
 
 mod disk;
 mod entry;
-mod file;
+pub mod file;
 mod fill;
 mod index;
 mod lock;

@@ -16,7 +16,7 @@ mod token;
 mod upstream_list;
 #[cfg(feature = "cli")]
 mod watch;
-mod zone_list;
+pub mod zone_list;
 
 use std::{
     borrow::Cow,

@@ -38,7 +38,7 @@ impl UpstreamList {
         Self::parse(&read::bytes(path)?)
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, UpstreamListError> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, UpstreamListError> {
         let text = str::from_utf8(bytes).map_err(|_| UpstreamListError::Encoding)?;
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err(UpstreamListError::Empty);

@@ -28,7 +28,7 @@ mod tail;
 mod time;
 mod tls;
 mod trace;
-mod x509;
+pub mod x509;
 
 use std::{
     borrow::Cow,

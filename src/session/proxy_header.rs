@@ -15,7 +15,7 @@ pub struct ProxyHeader {
 
 impl ProxyHeader {
     /// Returns the value of `$proxy_protocol_tlv_NAME`.
-    pub(super) fn value(&self, tlv: Tlv) -> Option<Cow<'_, [u8]>> {
+    pub fn value(&self, tlv: Tlv) -> Option<Cow<'_, [u8]>> {
         let field = |kind| find_tlv(&self.tlvs, kind);
         // The SSL field has a byte of flags, then the result of the verification, and then fields.
         let ssl = || field(Tlv::SSL)?.get(1..)?.split_first_chunk::<4>();

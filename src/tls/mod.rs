@@ -7,7 +7,7 @@
 mod certificates;
 mod client;
 mod client_auth;
-mod constraints;
+pub mod constraints;
 mod context;
 mod credentials;
 mod dynamic;
@@ -15,7 +15,7 @@ mod files;
 mod handshake;
 mod identity;
 mod managed;
-mod pem;
+pub mod pem;
 mod provider;
 #[cfg(feature = "http3")]
 mod quic;

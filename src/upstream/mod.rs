@@ -37,6 +37,8 @@ pub use balance::rendezvous::HashKey;
 pub use clock::{ClockConsensus, ClockSample, ClockState};
 pub use counters::UpstreamCounters;
 pub use dialler::Dialler;
+#[cfg(feature = "unstable")]
+pub use discovery::parse_hosts;
 pub use discovery::{OnDemandResolver, Resolver, WatchedName};
 pub use down_signal::DownWatch;
 pub use drain::UpstreamSelector;

@@ -40,3 +40,8 @@ pub use client::WorkerState;
 pub use downstream::http3::serve as serve_quic;
 pub use downstream::serve;
 pub use explain::explain;
+#[cfg(feature = "unstable")]
+pub use {
+    codings::weight as coding_weight, filters::sub_filter::Replacer,
+    handlers::ranges::parse as parse_ranges,
+};

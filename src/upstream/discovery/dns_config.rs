@@ -151,7 +151,7 @@ fn client(server: SocketAddr) -> Result<TokioResolver, String> {
     builder.build().map_err(|error| error.to_string())
 }
 
-fn parse_hosts(text: &str) -> HashMap<String, Vec<IpAddr>> {
+pub fn parse_hosts(text: &str) -> HashMap<String, Vec<IpAddr>> {
     let mut hosts = HashMap::<_, Vec<_>>::new();
     for line in text.lines() {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();

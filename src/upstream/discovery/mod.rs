@@ -19,6 +19,8 @@ use std::{
 
 use tokio::sync::{Notify, Semaphore};
 
+#[cfg(feature = "unstable")]
+pub use self::dns_config::parse_hosts;
 pub use self::on_demand::OnDemandResolver;
 use self::{
     dns_config::DnsConfigCache,

@@ -9,7 +9,7 @@ mod gunzip;
 mod headers;
 pub mod limit_rate;
 mod ssi;
-mod sub_filter;
+pub mod sub_filter;
 
 use http::{Method, StatusCode, Version};
 

@@ -37,7 +37,7 @@ pub fn apply(settings: &SubFilter, session: &Session, response: &mut Response) {
 }
 
 /// Finds the patterns in a text that comes in pieces. No I/O.
-struct Replacer {
+pub struct Replacer {
     /// The patterns in lower case, each with its replacement.
     rules: Vec<(Vec<u8>, Vec<u8>)>,
     /// Whether a pattern begins with this byte.
@@ -48,7 +48,7 @@ struct Replacer {
 }
 
 impl Replacer {
-    fn new(rules: Vec<(Vec<u8>, Vec<u8>)>, once: bool) -> Self {
+    pub fn new(rules: Vec<(Vec<u8>, Vec<u8>)>, once: bool) -> Self {
         let mut is_start = Box::new([false; 256]);
         for first in rules.iter().filter_map(|(pattern, _)| pattern.first()) {
             is_start[usize::from(*first)] = true;
@@ -59,7 +59,7 @@ impl Replacer {
 
     /// Takes the next piece, or `None` at the end, and returns the text that is certain by now.
     /// Where several patterns begin at one place, the first in the list wins.
-    fn replace(&mut self, piece: Option<&[u8]>) -> Vec<u8> {
+    pub fn replace(&mut self, piece: Option<&[u8]>) -> Vec<u8> {
         let text = [&self.held, piece.unwrap_or_default()].concat();
         let mut output = Vec::with_capacity(text.len());
         let mut rest = &text[..];

@@ -14,6 +14,6 @@ pub mod php;
 pub mod proxy;
 mod proxy_request;
 mod proxy_rewrite;
-mod ranges;
+pub mod ranges;
 pub mod respond;
 mod slices;

@@ -70,7 +70,7 @@ fn is_same_version(request: &Headers, response: &Headers) -> bool {
 
 /// Returns the ranges that lie within a body of `length`. Returns `None` if the header is to be
 /// ignored, as it is when it asks for more than the whole body.
-fn parse(header: &[u8], length: u64, max_ranges: usize) -> Option<Vec<Range<u64>>> {
+pub fn parse(header: &[u8], length: u64, max_ranges: usize) -> Option<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
     for (index, spec) in specs(header)?.split(',').enumerate() {
         let spec = format!("bytes={}", spec.replace(' ', ""));

@@ -66,7 +66,33 @@ fn a_tls_hello_is_read_as_rustls_reads_it() {
     holds("client_hello", fuzz_checks::client_hello, 5000);
 }
 
-/// For each seed as it is, and for so many `variations`.
+#[test]
+fn fastcgi_records_includes_and_replacements_read_the_same_in_any_pieces() {
+    holds("responses", fuzz_checks::responses, 3000);
+}
+
+#[test]
+fn header_values_survive_being_written_again_and_a_private_response_is_never_stored() {
+    holds("headers", fuzz_checks::headers, 3000);
+}
+
+#[test]
+fn lists_and_saved_state_survive_being_written_again_and_a_damaged_cache_file_is_a_miss() {
+    holds("files", fuzz_checks::files, 3000);
+}
+
+#[test]
+fn a_certificate_survives_pem_and_its_name_cannot_pose_as_another() {
+    holds("certificates", fuzz_checks::certificates, 1500);
+}
+
+#[cfg(feature = "controller")]
+#[test]
+fn a_resource_becomes_a_config_that_survives_printing_and_its_fragment_names_no_file() {
+    holds("resource", fuzz_checks::resource, 500);
+}
+
+/// Checks `property` for each seed as it is, and for so many `variations` of the seeds.
 fn holds(name: &str, property: fn(&[u8]), variations: usize) {
     let seeds = inputs::seeds(Path::new(env!("CARGO_MANIFEST_DIR")), name);
     let mut rng = Rng::with_seed(1);

@@ -48,6 +48,43 @@ pub fn nginx(bytes: &[u8]) {
     }
 }
 
+/// Checks that a file of `NginxLB` resources renders to a config that means the same when it is
+/// printed, or else gets a well-formed report.
+///
+/// The input is also tried as an entry's `config`, which must never bring in a local path.
+#[cfg(feature = "controller")]
+pub fn resource(bytes: &[u8]) {
+    let Ok(text) = str::from_utf8(bytes) else { return };
+    render(text);
+    let entry =
+        serde_json::json!({ "protocol": "HTTP", "port": 80, "upstreams": ["a:1"], "config": text });
+    let object = serde_json::json!({
+        "apiVersion": "fcloudy.com/v1alpha1",
+        "kind": "NginxLB",
+        "metadata": { "name": "lb" },
+        "spec": { "size": 1, "loadbalancers": [entry] },
+    });
+    if let Some(config) = render(&object.to_string()) {
+        assert!(config.keys_with_local_paths().is_empty());
+        assert_eq!(config.listeners.len(), 1);
+    }
+}
+
+#[cfg(feature = "controller")]
+fn render(text: &str) -> Option<Config> {
+    let file = crate::nginxlb::ResourceFile::parse("lb.yaml", text);
+    match file.and_then(|file| file.config()) {
+        Ok(config) => {
+            assert_survives_printing(&config);
+            Some(config)
+        }
+        Err(report) => {
+            assert_well_formed(&report, text);
+            None
+        }
+    }
+}
+
 /// Asserts that a valid config is read back as it was printed, without a look at the environment.
 fn assert_survives_printing(config: &Config) {
     let text = config::toml::print(config).unwrap();

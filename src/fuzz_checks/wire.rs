@@ -1,9 +1,11 @@
 //! Checks for the wire formats. Where one of our dependencies parses a format too, the two parsers
 //! must agree.
 
-use std::fmt::Debug;
+use std::{collections::HashMap, fmt::Debug};
 
-use crate::config::ResponseCode;
+use super::dns_streams;
+use crate::config::{ResponseCode, Tlv};
+use crate::session::ProxyHeader;
 use crate::wire::{
     Parsed, client_hello as hello,
     dns::{
@@ -14,10 +16,13 @@ use crate::wire::{
     proxy_protocol::{self as proxy, AddressPair, Header, SocketType},
 };
 
-/// Checks that a DNS message's name is safe to log, that hickory finds the same question in it, and
-/// that the REFUSED response to a query is valid and no larger than the query. Also checks
-/// that an edit of the OPT record leaves the message whole.
+/// Checks that a DNS message's name is safe to log, that hickory finds the same question and
+/// answers in it, and that the REFUSED response to a query is valid and no larger than the query.
+/// Also checks that an edit of the OPT record leaves the message whole, and runs the checks for DNS
+/// over TCP.
 pub fn dns(bytes: &[u8]) {
+    dns_streams::frames(bytes);
+    dns_streams::transfer(bytes);
     let Some(message) = Message::parse(bytes) else {
         assert!(Message::query(bytes).is_err());
         return;
@@ -36,6 +41,10 @@ pub fn dns(bytes: &[u8]) {
             counted.flatten().chain([0]).collect::<Vec<u8>>()
         });
         assert_eq!(name.as_deref(), message.name());
+        let answers = message.records().filter(|record| record.section == dns::Section::Answer);
+        let expected =
+            theirs.answers.iter().map(|record| (record.record_type().into(), record.ttl));
+        assert!(answers.map(|record| (record.kind, record.ttl)).eq(expected));
     }
 
     let mut edited = bytes.to_vec();
@@ -86,7 +95,8 @@ pub fn ntp(bytes: &[u8]) {
 }
 
 /// Checks that a PROXY header ends at the length that it reports, however its bytes arrive, and
-/// that its addresses survive being written as version 1 and 2 and parsed again.
+/// that its addresses survive being written as version 1 and 2 and parsed again. Also checks its
+/// TLVs.
 pub fn proxy_protocol(bytes: &[u8]) {
     let Parsed::Complete(Header { length, addresses, tlv_offset }) =
         parse_incrementally(bytes, proxy::parse)
@@ -95,13 +105,8 @@ pub fn proxy_protocol(bytes: &[u8]) {
     };
     assert_eq!(proxy::parse(&bytes[..length - 1]), Parsed::Partial);
     assert_eq!(proxy::parse(&bytes[..length]), proxy::parse(bytes));
-    let tlvs = &bytes[tlv_offset..length];
-    if let [kind, high, low, rest @ ..] = tlvs {
-        let value = rest.get(..u16::from_be_bytes([*high, *low]).into());
-        assert_eq!(proxy::find_tlv(tlvs, *kind), value);
-        assert!(proxy::find_tlv(tlvs, !kind).is_none_or(|other| other.len() < rest.len()));
-    }
     let Some(addresses) = addresses else { return };
+    assert_tlvs_are_found(&ProxyHeader { addresses, tlvs: bytes[tlv_offset..length].into() });
     let canonical = |AddressPair { client, listener }| {
         [client, listener].map(|address| (address.ip().to_canonical(), address.port()))
     };
@@ -116,6 +121,42 @@ pub fn proxy_protocol(bytes: &[u8]) {
             (written.len(), Some(canonical(addresses)))
         );
     }
+}
+
+/// Asserts that each variable of a TLV has the value of the first TLV of its type.
+fn assert_tlvs_are_found(header: &ProxyHeader) {
+    let outer = first_tlvs(&header.tlvs);
+    let ssl = outer.get(&Tlv::SSL).and_then(|ssl| ssl.split_at_checked(5));
+    let inner = first_tlvs(ssl.unwrap_or_default().1);
+    for kind in 0..=u8::MAX {
+        assert_eq!(header.value(Tlv::Field(kind)).as_deref(), outer.get(&kind).copied());
+        assert_eq!(header.value(Tlv::SslField(kind)).as_deref(), inner.get(&kind).copied());
+    }
+    let number = |tlv| Some(str::from_utf8(&header.value(tlv)?).unwrap().parse::<u64>().unwrap());
+    let verify = number(Tlv::SslVerify).map(|result| u32::try_from(result).unwrap().to_be_bytes());
+    assert_eq!(verify.map(Vec::from), ssl.map(|(start, _)| start[1..].to_vec()));
+    if let Some(id) = header.value(Tlv::AwsVpcEndpointId) {
+        assert_eq!(outer[&0xea], [&[1], &*id].concat());
+    }
+    if let Some(id) = number(Tlv::AzureLinkId) {
+        assert_eq!(outer[&0xee], [&[1], &id.to_le_bytes()[..4]].concat());
+    }
+    if let Some(id) = number(Tlv::GcpConnectionId) {
+        assert_eq!(outer[&0xe0], id.to_be_bytes());
+    }
+}
+
+/// Returns the first value of each type, up to the first TLV that is cut short.
+fn first_tlvs(mut tlvs: &[u8]) -> HashMap<u8, &[u8]> {
+    let mut values = HashMap::new();
+    while let [kind, high, low, rest @ ..] = tlvs
+        && let Some((value, after)) =
+            rest.split_at_checked(u16::from_be_bytes([*high, *low]).into())
+    {
+        values.entry(*kind).or_insert(value);
+        tlvs = after;
+    }
+    values
 }
 
 /// Checks that a TLS `ClientHello` parses the same however its bytes arrive, and has the server

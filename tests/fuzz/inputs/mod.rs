@@ -19,7 +19,12 @@ pub fn seeds(root: &Path, name: &str) -> Vec<Vec<u8>> {
             let configs = files(&root.join("config/examples"), "toml");
             configs.chain(examples(root, "toml")).map(String::into_bytes).collect()
         }
-        _ => own().lines().filter(|line| !line.starts_with("# ")).map(unescaped).collect(),
+        "resource" => {
+            let samples = files(&root.join("config/samples"), "yaml").chain(examples(root, "yaml"));
+            let resources = samples.filter(|text| text.contains("kind: NginxLB"));
+            resources.map(String::into_bytes).chain(one_on_each_line(&own())).collect()
+        }
+        _ => one_on_each_line(&own()).collect(),
     }
 }
 
@@ -76,6 +81,11 @@ fn fill_placeholders(config: &str) -> String {
 /// Expands a one-line seed into a config with one directive on each line.
 fn as_config(line: &str) -> String {
     line.replace("; ", ";\n").replace("{ ", "{\n").replace("<include>", "\x0c") + "\n"
+}
+
+/// Returns the seeds of a file that has one on each line, between comments.
+fn one_on_each_line(text: &str) -> impl Iterator<Item = Vec<u8>> {
+    text.lines().filter(|line| !line.starts_with("# ")).map(unescaped)
 }
 
 /// Decodes a seed, in which `%` and two hex digits stand for a byte, and `%%` for `%`.

@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(certificates, evenkeel::unstable::fuzz_checks::certificates);

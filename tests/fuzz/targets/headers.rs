@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(headers, evenkeel::unstable::fuzz_checks::headers);

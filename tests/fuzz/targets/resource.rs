@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(resource, evenkeel::unstable::fuzz_checks::resource);

@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(responses, evenkeel::unstable::fuzz_checks::responses);

@@ -59,6 +59,7 @@ mod json_log;
 mod keep_alive;
 mod late_uploads;
 mod library;
+mod limits;
 mod links;
 mod logins;
 mod manifests;

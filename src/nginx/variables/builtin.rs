@@ -20,9 +20,10 @@ pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
     match name {
         "args" | "query_string" if is_http => Some(Mutability::QueryString),
         // An nginx that is built without HTTP/3 leaves the name `http3` free.
-        "proxy_host" | "proxy_port" | "http3" if is_http => Some(Mutability::Changeable),
-        // A config for an nginx older than 1.29.3 may define these itself.
-        "request_port" | "is_request_port" if is_http => Some(Mutability::Changeable),
+        // A config for an nginx older than 1.29.3 may define `request_port` and `is_request_port`.
+        "proxy_host" | "proxy_port" | "http3" | "request_port" | "is_request_port" if is_http => {
+            Some(Mutability::Changeable)
+        }
         // `slice_range` belongs to a module that nginx is often built without.
         "limit_rate"
         | "invalid_referer"

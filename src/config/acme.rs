@@ -24,7 +24,8 @@ pub struct AcmeIssuer {
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
     pub contact: OneOrMany<Contact>,
-    /// Whether you agree to the authority's terms of service. Most authorities require that.
+    /// Whether you agree to the authority's terms of service. Most authorities require your
+    /// agreement.
     ///
     /// Required: in every table.
     pub accept_terms: Option<bool>,
@@ -46,7 +47,7 @@ pub struct AcmeIssuer {
     ///
     /// Default: none.
     pub external_account_id: Option<String>,
-    /// A file with the MAC key of that binding, in base64url.
+    /// A file with the MAC key of the external account binding, in base64url.
     ///
     /// Default: none.
     pub external_account_key: Option<FilePath>,
@@ -104,14 +105,14 @@ impl Config {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AcmeCertificate {
-    /// The host names and IP addresses that the certificate is for. There can be no wildcards.
+    /// The host names and IP addresses that the certificate is for. Wildcards are not allowed.
     ///
-    /// Default: those of the site's `host` that are neither wildcards nor regexes.
+    /// Default: the names in the site's `host` that are neither wildcards nor regexes.
     #[serde(skip_serializing_if = "is_default")]
     pub hosts: OneOrMany<ServerName>,
     /// The name of the `[acme.NAME]` table to order from.
     ///
-    /// Default: the only one.
+    /// Default: the config's `[acme.NAME]` table, if it has only one.
     pub issuer: Option<Name>,
     /// The type of the certificate's key: `"p256"`, `"p384"`, `"p521"`, `"rsa2048"`, `"rsa3072"` or
     /// `"rsa4096"`.

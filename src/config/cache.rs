@@ -9,17 +9,17 @@ use super::{Bounded, FilePath, NonZeroDuration, Size};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CacheZone {
-    /// How much memory the responses may take. One whose body is over a sixteenth of this, or
-    /// over 4 MiB, is kept only on disk.
+    /// The maximum memory for cached responses. A response whose body is over a sixteenth of this,
+    /// or over 4 MiB, is kept only on disk.
     ///
     /// Default: `"32MiB"`.
     pub memory: Option<Size<0, { 1 << 50 }>>,
-    /// The directory for the responses, which keeps them over a restart. It is created if it is
-    /// missing.
+    /// The directory in which responses are cached on disk, where they survive a restart. It is
+    /// created if it is missing.
     ///
     /// Default: none, so that only memory is used.
     pub directory: Option<FilePath>,
-    /// How much the files in `directory` may take.
+    /// The maximum total size of the files in `directory`.
     ///
     /// Default: `"1GiB"`.
     pub disk: Option<Size<1, { 1 << 50 }>>,
@@ -27,7 +27,7 @@ pub struct CacheZone {
     ///
     /// Default: `250000`.
     pub max_entries: Option<Bounded<1, 1_000_000_000>>,
-    /// Files are removed while the file system has less free space than this.
+    /// Cached files are removed while the file system has less free space than this.
     ///
     /// Default: `"0B"`.
     pub min_free: Option<Size<0, { 1 << 50 }>>,

@@ -51,21 +51,22 @@ pub struct ListenerName(pub Name);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AnswerCache {
-    /// The memory that the answers may take, from 1 MiB to 64 GiB. Beyond that, the answers that
-    /// were used least recently are removed.
+    /// The maximum memory for cached answers, from 1 MiB to 64 GiB. When the cache is full, the
+    /// least recently used answers are evicted.
     ///
     /// Default: `"32MiB"`.
     pub max_size: Option<Size<{ 1 << 20 }, { 64 << 30 }>>,
-    /// The longest time for which an answer is kept. A hit has no longer TTL than this.
+    /// The maximum time that an answer is cached. It also caps the TTL of answers served from the
+    /// cache.
     ///
     /// Default: `"1d"`.
     pub max_ttl: Option<NonZeroDuration>,
-    /// Like `max_ttl`, for an answer that says that a name or a record does not exist. With `"0s"`,
-    /// those are not cached.
+    /// Like `max_ttl`, for negative answers, which say that a name or a record does not exist. With
+    /// `"0s"`, negative answers are not cached.
     ///
     /// Default: `"1h"`.
     pub max_negative_ttl: Option<ConfigDuration>,
-    /// For how long after its TTL an answer is still given if the upstreams fail.
+    /// How long after its TTL has expired an answer may still be served if the upstreams fail.
     ///
     /// Default: `"0s"`.
     pub serve_stale: Option<ConfigDuration>,

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields)]
 pub struct FastPath {
     /// The network interfaces on which `udp`, `dns` and `ntp` listeners [forward in the
-    /// kernel](fast-path.md), such as `["eth0"]`. List those that face the clients and those that
-    /// face the upstreams. A change needs a restart.
+    /// kernel](fast-path.md), such as `["eth0"]`. List both the client-facing and the
+    /// upstream-facing interfaces. A change needs a restart.
     ///
     /// Default: none.
     pub interfaces: Vec<InterfaceName>,

@@ -41,12 +41,12 @@ pub struct Health {
     /// Default: `2`.
     pub rise: Option<Bounded<1, 1000>>,
     /// Whether a new upstream [waits for its first check](pools.md#waiting-for-the-first-check)
-    /// before it gets traffic. `/readyz` waits with it.
+    /// before it gets traffic. `/readyz` also waits for that check.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
     pub mandatory: bool,
-    /// How many upstreams are up when all is well, in a pool whose [standby
+    /// The number of upstreams that are normally up. Set it for a pool whose [standby
     /// replicas](monitoring.md#alerts) fail their checks on purpose. Only the alerts use it.
     ///
     /// Default: all.
@@ -75,7 +75,7 @@ pub struct Health {
     ///
     /// Default: the upstream's address as written. Checks: http, grpc.
     pub host: Option<HostHeader>,
-    /// The statuses with which the check passes.
+    /// The statuses that pass the check.
     ///
     /// Default: `["2xx", "3xx"]`. Checks: http.
     pub expect_status: Option<Statuses>,
@@ -107,16 +107,16 @@ pub struct Health {
     ///
     /// Default: `"NS"`. Checks: dns.
     pub query_type: Option<RecordType>,
-    /// The response codes with which the check passes, such as `["NOERROR", "NXDOMAIN"]`.
+    /// The response codes that pass the check, such as `["NOERROR", "NXDOMAIN"]`.
     ///
     /// Default: all but SERVFAIL. Checks: dns.
     pub accept_codes: Option<Vec<ResponseCode>>,
 
-    /// The highest stratum with which the check passes.
+    /// The highest stratum that passes the check.
     ///
     /// Default: `15`. Checks: ntp.
     pub max_stratum: Option<Bounded<1, 15>>,
-    /// How far an upstream's clock may differ from that of the majority.
+    /// How far an upstream's clock may differ from the clocks of the majority of upstreams.
     ///
     /// Default: `"100ms"`. Checks: ntp.
     pub max_offset: Option<NonZeroDuration>,
@@ -312,7 +312,8 @@ pub struct Passive {
     ///
     /// Default: `"10s"`.
     pub eject_for: Option<NonZeroDuration>,
-    /// The longest that an upstream stays ejected, as the time grows with repeated ejections.
+    /// The maximum time that an upstream stays ejected. Repeated ejections lengthen the time up to
+    /// this limit.
     ///
     /// Default: `"5m"`.
     pub max_eject_for: Option<NonZeroDuration>,
@@ -324,8 +325,7 @@ pub struct Passive {
     ///
     /// Default: `[500, 502, 503, 504]`.
     pub statuses: Option<Statuses>,
-    /// If this is set, a success does not reset the count of failures while the last failure is
-    /// more recent than this.
+    /// For this long after a failure, a success does not reset the count of failures.
     ///
     /// Default: none.
     pub window: Option<NonZeroDuration>,

@@ -26,8 +26,9 @@ pub struct Http3 {
     ///
     /// Default: `"24h"`.
     pub alt_svc_max_age: Option<ConfigDuration>,
-    /// Whether every new client's [address is validated](http3.md#address-validation) with a
-    /// Retry packet, which costs a round trip. Otherwise that happens only under load.
+    /// Whether every new client's [address is validated](http3.md#address-validation) with a Retry
+    /// packet, which costs a round trip. With `false`, addresses are validated this way only under
+    /// load.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]

@@ -82,14 +82,14 @@ pub struct Listener {
     ///
     /// Default: none.
     pub proxy_protocol_from: Option<Networks>,
-    /// The networks whose PROXY header is trusted to give the client's address. The header of any
-    /// other peer only sets `$proxy_protocol_ip` and the related variables.
+    /// The networks whose PROXY header is trusted to give the client's address. A PROXY header from
+    /// any other peer only sets `$proxy_protocol_ip` and the related variables.
     ///
     /// Default: all of `proxy_protocol_from`.
     pub proxy_protocol_trusted: Option<Networks>,
-    /// The IP address that stands for a client of a Unix socket. `"loopback"` is 127.0.0.1.
-    /// `"unix"` is 255.255.255.255, which no IP client can have; networks and variables write that
-    /// address as `unix:`.
+    /// The client IP address that is assumed for a connection over a Unix socket. `"loopback"` is
+    /// 127.0.0.1. `"unix"` is 255.255.255.255, which no IP client can have; networks and variables
+    /// write that address as `unix:`.
     ///
     /// Default: `"loopback"`. Protocols: tcp, http, dns.
     pub unix_client: Option<UnixClient>,
@@ -121,9 +121,9 @@ pub struct Listener {
     ///
     /// Default: no limit. Protocols: http.
     pub max_connection_age: Option<NonZeroDuration>,
-    /// After the last response on an HTTP/1 connection, what the client still sends is read and
-    /// discarded for this long. Closing at once would cause a TCP reset, which can destroy the
-    /// response.
+    /// How long evenkeel keeps reading and discarding a client's data after the last response on an
+    /// HTTP/1 connection (lingering close). Closing at once would cause a TCP reset, which can
+    /// destroy the response.
     ///
     /// Default: `"2s"`. Protocols: http.
     pub lingering_time: Option<ConfigDuration>,
@@ -163,8 +163,8 @@ pub struct Listener {
     ///
     /// Default: `true`. Protocols: http.
     pub http2: Option<bool>,
-    /// Whether clients may use [HTTP/3](http3.md), on the same ports over UDP. It needs `tls`, and
-    /// takes `true` or a [table](#listenerhttp3).
+    /// Whether clients may use [HTTP/3](http3.md), on the same ports over UDP. HTTP/3 needs `tls`.
+    /// This key takes `true` or a [table](#listenerhttp3).
     ///
     /// Default: `false`. Protocols: http.
     pub http3: Option<OrFalse<Shorthand<Http3>>>,
@@ -173,9 +173,9 @@ pub struct Listener {
     ///
     /// Default: `false`. Protocols: http.
     pub drop_odd_headers: Option<DropOddHeaders>,
-    /// Whether to answer 400, as nginx does, to a method with anything but capital letters, `-` and
-    /// `_`; to the request target `*`; and to a repeated `Authorization`, `Proxy-Authorization`,
-    /// `Content-Range`, `Expect` or `If-` header.
+    /// Whether to reject three kinds of request with 400, as nginx does: a method with anything but
+    /// capital letters, `-` and `_`; the request target `*`; and a repeated `Authorization`,
+    /// `Proxy-Authorization`, `Content-Range`, `Expect` or `If-` header.
     ///
     /// Default: `false`. Protocols: http.
     pub strict_requests: Option<bool>,
@@ -189,7 +189,8 @@ pub struct Listener {
     /// Default: `false`. Protocols: http.
     pub preserve_header_case: Option<bool>,
     /// How a [path with `.` or `..` segments](http.md#routes) is handled. `"refuse"` rejects the
-    /// request, and `"resolve"` lets it through.
+    /// request, and `"resolve"` resolves the segments for routing, but passes the path on
+    /// unchanged.
     ///
     /// Default: `"refuse"`. Protocols: http.
     pub dot_segments: Option<DotSegments>,
@@ -199,8 +200,8 @@ pub struct Listener {
     ///
     /// Default: `"encoded"`. Protocols: http.
     pub query_values: Option<QueryValues>,
-    /// `"set"` writes `X-Forwarded-For` and the other forwarding headers. `"pass"` passes on those
-    /// of every client unchanged, and adds none.
+    /// `"set"` writes `X-Forwarded-For` and the other forwarding headers. `"pass"` passes on every
+    /// client's forwarding headers unchanged, and adds none.
     ///
     /// Default: `"set"`. Protocols: http.
     pub forwarding_headers: Option<ForwardingHeaders>,
@@ -244,11 +245,11 @@ pub struct Listener {
     ///
     /// Default: unknown. Protocols: udp.
     pub replies: Option<Bounded<0, 65_535>>,
-    /// After this many datagrams from a client, its next one starts a new flow.
+    /// After a client has sent this many datagrams, its next datagram starts a new flow.
     ///
     /// Default: no limit. Protocols: udp.
     pub requests: Option<Bounded<1, { u32::MAX }>>,
-    /// The unit of balancing. `"flow"` sends all datagrams of a flow to one upstream, and
+    /// How often an upstream is picked. `"flow"` sends all datagrams of a flow to one upstream, and
     /// `"packet"` picks an upstream for each datagram.
     ///
     /// Default: `"flow"`. Protocols: udp.

@@ -31,8 +31,8 @@ pub struct Pool {
     ///
     /// Default: none.
     pub upstreams_from: Option<FilePath>,
-    /// Whether the pool may have no upstreams, as one does whose [upstreams are set at run
-    /// time](embedding.md#upstreams). Its traffic then fails as if all of them were down.
+    /// Whether the pool may have no upstreams, for example because its [upstreams are set at run
+    /// time](embedding.md#upstreams). Traffic to an empty pool fails as if all upstreams were down.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
@@ -48,8 +48,8 @@ pub struct Pool {
     ///
     /// Default: any.
     pub allow_ports: Option<OneOrMany<Bounded<1, 65_535>>>,
-    /// The name servers that resolve the pool's host names. For the names from `address`, the hosts
-    /// file and the search domains are then not used.
+    /// The name servers that resolve the pool's host names. If this is set, the names that come
+    /// from `address` are resolved without the hosts file and the search domains.
     ///
     /// Default: those of `[resolver]`.
     pub name_servers: Option<Vec<NameServer>>,
@@ -57,7 +57,8 @@ pub struct Pool {
     ///
     /// Default: the TTL of its records, kept between 1 s and 30 s.
     pub name_ttl: Option<NonZeroDuration>,
-    /// How long traffic waits for a host name from `address` that is not cached yet.
+    /// How long traffic waits for the DNS lookup of a host name that comes from `address` and is
+    /// not cached yet.
     ///
     /// Default: `connect_timeout`.
     pub lookup_timeout: Option<NonZeroDuration>,
@@ -96,13 +97,14 @@ pub struct Pool {
     #[serde(skip_serializing_if = "is_default")]
     pub close_on_down: bool,
 
-    /// What http listeners speak to the upstreams: `"http1"`, `"http2"`, or [`"fastcgi"`, `"uwsgi"`
-    /// or `"scgi"`](applications.md). gRPC needs `"http2"`.
+    /// The protocol that http listeners speak to the upstreams: `"http1"`, `"http2"`, or
+    /// [`"fastcgi"`, `"uwsgi"` or `"scgi"`](applications.md). gRPC needs `"http2"`.
     ///
     /// Default: `"http1"`.
     pub protocol: Option<UpstreamProtocol>,
     /// Whether idle upstream connections are kept open for later requests. A
-    /// [table](#poolnamekeep_alive) sets limits on their reuse. uwsgi and SCGI cannot do that.
+    /// [table](#poolnamekeep_alive) sets limits on their reuse. uwsgi and SCGI connections cannot
+    /// be reused.
     ///
     /// Default: `true` for HTTP, and `false` for FastCGI.
     pub keep_alive: Option<OrFalse<Shorthand<KeepAlive>>>,
@@ -132,7 +134,7 @@ pub struct Pool {
     pub source_address: Option<SourceAddress>,
     /// Whether the connections and flows of tcp and udp listeners reach the upstreams [from the
     /// client's own IP address](host.md#the-clients-address-towards-upstreams). This needs the
-    /// capability `CAP_NET_RAW`, and routes that bring the replies back.
+    /// capability `CAP_NET_RAW`, and IP routing that brings the replies back to this host.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
@@ -380,8 +382,8 @@ pub(super) struct UpstreamTable {
     ///
     /// Default: its address.
     hash_as: Option<Name>,
-    /// The name by which [session affinity](pools.md#the-applications-own-sessions) knows the
-    /// upstream, such as Tomcat's `jvmRoute`.
+    /// The name that identifies the upstream for [session
+    /// affinity](pools.md#the-applications-own-sessions), such as Tomcat's `jvmRoute`.
     ///
     /// Default: a hash of its address.
     route: Option<Name>,

@@ -9,12 +9,12 @@ use super::{CasedHeaderName, Networks, forms::FromShorthand};
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RequestId {
-    /// The name of the header.
+    /// The name of the header that carries the request ID.
     ///
     /// Default: `"X-Request-Id"`.
     pub header: Option<CasedHeaderName>,
-    /// Only a peer in these networks may choose its request's ID. With `[]`, every request gets a
-    /// new one.
+    /// An incoming request ID is kept only if the peer is in these networks. With `[]`, every
+    /// request gets a new ID.
     ///
     /// Default: everyone.
     pub keep_from: Option<Networks>,

@@ -11,7 +11,8 @@ use super::{Bounded, Statuses, forms::is_default};
 #[serde(default, deny_unknown_fields)]
 pub struct Retry {
     /// The maximum number of upstreams that may receive one [idempotent request](http.md#retries).
-    /// With `1`, a request is sent again only if it was sent on a stale connection.
+    /// With `1`, a request is sent again only if it was sent on a keep-alive connection that the
+    /// upstream was just closing.
     ///
     /// Default: `3`.
     pub attempts: Option<Bounded<1, 32>>,

@@ -243,9 +243,9 @@ pub struct Admin {
     /// The address of the [admin listener](operating.md#the-admin-listener), or a list of
     /// addresses. Without an `[admin]` table, the admin listener is off. A change needs a restart.
     listen: OneOrMany<ListenAddress>,
-    /// A file that holds the token which a client must send to [make
-    /// changes](operating.md#the-admin-token) through a TCP port. A client of a Unix socket
-    /// needs no token.
+    /// A file with the token that a client must send to [make
+    /// changes](operating.md#the-admin-token) through a TCP port. A client of a Unix socket needs
+    /// no token.
     ///
     /// Default: none.
     pub token_file: Option<FilePath>,
@@ -272,7 +272,8 @@ impl Admin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Shutdown {
-    /// How long `/readyz` fails after a stop signal, while new traffic is still accepted.
+    /// How long evenkeel keeps accepting new traffic after a stop signal. `/readyz` fails during
+    /// this time.
     ///
     /// Default: `"0s"`.
     pub delay: ConfigDuration,

@@ -43,7 +43,8 @@ pub struct Site {
     /// Default: the listener's.
     pub drop_odd_headers: Option<DropOddHeaders>,
     /// The site's own [TLS settings](tls.md#several-sites), with the keys of
-    /// [`[listener.tls]`](#listenertls). They apply to the handshakes that name one of its hosts.
+    /// [`[listener.tls]`](#listenertls). They apply when the client's server name (SNI) is one of
+    /// the site's hosts.
     ///
     /// Default: the listener's.
     pub tls: Option<Box<ListenerTls>>,
@@ -102,8 +103,8 @@ pub struct Route {
     ///
     /// Default: any. Protocols: http.
     pub regex: Option<Pattern>,
-    /// Whether this route's prefix takes precedence over the regex routes beside it, like `^~` in
-    /// nginx.
+    /// Whether this route's prefix takes precedence over the regex routes at the same level, like
+    /// `^~` in nginx.
     ///
     /// Default: `false`. Protocols: http.
     #[serde(skip_serializing_if = "is_default")]
@@ -155,12 +156,12 @@ pub struct Route {
     #[serde(skip_serializing_if = "is_default")]
     pub internal: bool,
     /// Once this route has matched, the PROXY header of peers in these networks is trusted to give
-    /// the client's address. They are in addition to the peers that the listener trusts.
+    /// the client's address. The peers that the listener trusts stay trusted too.
     ///
     /// Default: none. Protocols: tcp.
     pub proxy_protocol_trusted: Option<Networks>,
-    /// The routes that are nested in this one. Each gives its full path, which is not relative to
-    /// this route's.
+    /// The routes that are nested in this one. A nested route's path is written in full, not
+    /// relative to this route's path.
     ///
     /// Default: none. Protocols: http, tcp, udp.
     #[serde(rename = "route", skip_serializing_if = "is_default")]

@@ -16,9 +16,10 @@ use super::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sticky {
-    /// How a request names its upstream: by a [cookie](pools.md#sticky-cookies) of evenkeel's
-    /// (`"cookie"`) or of nginx's (`"nginx-cookie"`), by the upstream's `route` (`"route"`), or by
-    /// [the application's own session ID](pools.md#the-applications-own-sessions) (`"learn"`).
+    /// How a request is tied to its upstream. `"cookie"` uses evenkeel's [sticky
+    /// cookie](pools.md#sticky-cookies), and `"nginx-cookie"` uses nginx's. `"route"` looks for an
+    /// upstream's `route` in the request. `"learn"` remembers [the application's own session
+    /// IDs](pools.md#the-applications-own-sessions).
     ///
     /// Default: `"cookie"`.
     #[serde(skip_serializing_if = "is_default")]
@@ -44,11 +45,11 @@ pub struct Sticky {
     ///
     /// Default: `"/"`; none for `"nginx-cookie"`.
     pub path: Option<Template>,
-    /// Whether the cookie has `Secure`.
+    /// Whether the cookie has the `Secure` attribute.
     ///
     /// Default: whether the client uses TLS; `false` for `"nginx-cookie"`.
     pub secure: Option<bool>,
-    /// Whether the cookie has `HttpOnly`.
+    /// Whether the cookie has the `HttpOnly` attribute.
     ///
     /// Default: `true`; `false` for `"nginx-cookie"`.
     pub http_only: Option<bool>,

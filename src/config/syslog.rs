@@ -18,15 +18,16 @@ pub struct Syslog {
     ///
     /// Default: `"local7"`.
     pub facility: Option<Facility>,
-    /// The severity of an access log's lines. A line of an error log has its own.
+    /// The severity of an access log's lines. The lines of an error log each have their own
+    /// severity.
     ///
     /// Default: `"info"`.
     pub severity: Option<LogLevel>,
-    /// The name of the program, which is up to 32 letters, digits, `_`, `-` and `.`.
+    /// The program name in each message. It has up to 32 letters, digits, `_`, `-` and `.`.
     ///
     /// Default: `"evenkeel"`.
     pub tag: Option<SyslogTag>,
-    /// Whether each message names this host.
+    /// Whether each message includes this machine's host name.
     ///
     /// Default: `true`.
     pub hostname: Option<bool>,

@@ -18,7 +18,7 @@ pub struct Tracing {
     /// The URL of the collector, such as `"http://otel-collector:4318"`. With the protocol
     /// `"http"`, a URL without a path gets `/v1/traces`.
     pub endpoint: CollectorUrl,
-    /// How OTLP is sent: `"grpc"`, or `"http"` for protobuf in HTTP/1.1.
+    /// The OTLP transport: `"grpc"`, or `"http"` for protobuf in HTTP/1.1.
     ///
     /// Default: `"grpc"` for port 4317, and otherwise `"http"`.
     pub protocol: Option<OtlpProtocol>,
@@ -26,7 +26,8 @@ pub struct Tracing {
     ///
     /// Default: `"evenkeel"`.
     pub service_name: Option<String>,
-    /// More attributes of the resource, such as `{ "deployment.environment.name" = "prod" }`.
+    /// Extra OpenTelemetry resource attributes, such as
+    /// `{ "deployment.environment.name" = "prod" }`.
     ///
     /// Default: none.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -44,17 +45,17 @@ pub struct Tracing {
     ///
     /// Default: `"5s"`.
     pub interval: Option<NonZeroDuration>,
-    /// The most spans in one request to the collector, from 1 to 65536.
+    /// The maximum number of spans in one request to the collector, from 1 to 65536.
     ///
     /// Default: `512`.
     pub batch_size: Option<Bounded<1, 65_536>>,
-    /// The most spans that wait to be sent, from 1 to 1048576. Further ones are dropped and
-    /// counted.
+    /// The maximum number of spans waiting to be sent, from 1 to 1048576. Further spans are dropped
+    /// and counted.
     ///
     /// Default: `8192`.
     pub queue_size: Option<Bounded<1, 1_048_576>>,
-    /// The names of a request's attributes: `"stable"` for OpenTelemetry's stable conventions for
-    /// HTTP, or `"nginx"` for the older names that nginx's module uses.
+    /// The naming scheme for a request's span attributes: `"stable"` for OpenTelemetry's stable
+    /// conventions for HTTP, or `"nginx"` for the older names that nginx's module uses.
     ///
     /// Default: `"stable"`.
     pub attribute_names: Option<AttributeNames>,
@@ -68,7 +69,8 @@ pub struct Trace {
     ///
     /// Default: `100`.
     pub sample: Option<Percent>,
-    /// Whether the flag `sampled` in a client's `traceparent` takes the place of `sample`.
+    /// Whether the `sampled` flag in a client's `traceparent` header decides the sampling, instead
+    /// of `sample`.
     ///
     /// Default: `true`.
     pub follow_parent: Option<bool>,

@@ -88,8 +88,9 @@ pub struct Map {
     pub cases: Vec<Case>,
     /// A template for the value to look up.
     pub from: Option<Template>,
-    /// If that value is the address of one of these trusted proxies, `networks` matches the address
-    /// that the proxy reports instead. It takes the keys of [`real_ip`](#real_ip).
+    /// If the value of `from` is the address of one of these trusted proxies, `networks` is matched
+    /// against the client address that the proxy reports instead. It takes the keys of
+    /// [`real_ip`](#real_ip).
     ///
     /// Default: none.
     pub real_ip: Option<RealIp>,
@@ -124,7 +125,8 @@ pub struct Map {
     /// Default: `""`.
     #[serde(skip_serializing_if = "is_default")]
     pub default: Template,
-    /// Whether the first result is kept for the rest of the request.
+    /// Whether the variable is evaluated only once, and keeps that value for the rest of the
+    /// request.
     ///
     /// Default: `true`.
     pub cache: Option<bool>,

@@ -15,8 +15,8 @@ use crate::config::{
 pub struct RealIp {
     /// The networks of the trusted proxies.
     pub from: Networks,
-    /// The header in which those proxies give the client's address, or `"proxy_protocol"` to take
-    /// it from the PROXY header.
+    /// The header in which the trusted proxies give the client's address, or `"proxy_protocol"` to
+    /// take it from the PROXY header.
     ///
     /// Default: `"X-Forwarded-For"`.
     pub header: Option<RealIpSource>,

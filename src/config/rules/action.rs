@@ -184,8 +184,8 @@ pub struct ErrorPage {
     /// Where the page comes from. A path is fetched with GET, an `"@name"` gets the request
     /// unchanged, and a URL is sent to the client as a redirect.
     pub to: InternalTarget,
-    /// The status to send: `"error"` for that of the original error, `"page"` for that of the page,
-    /// or a number.
+    /// The status to send: `"error"` keeps the status of the original error, `"page"` uses the
+    /// status of the error page, and a number sets that status.
     ///
     /// Default: `"error"`.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -18,15 +18,15 @@ use crate::config::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SubFilter {
-    /// Maps each text to look for to its replacement. Both are templates, and letter case is
-    /// ignored: `{ "http://app:8080/" = "/" }`.
+    /// Maps each search string to its replacement. Both are templates, and letter case is ignored:
+    /// `{ "http://app:8080/" = "/" }`.
     pub replace: OrderedMap<Template, Template>,
     /// The media types in which text is replaced.
     ///
     /// Default: `["text/html"]`.
     #[serde(default, serialize_with = "as_list")]
     pub types: Option<OneOrMany<MediaType>>,
-    /// Whether only the first occurrence of each text is replaced.
+    /// Whether only the first occurrence of each search string is replaced.
     ///
     /// Default: `false`.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -52,12 +52,12 @@ impl SubFilter {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ssi {
-    /// The media types in which commands are run.
+    /// The media types of the responses in which SSI commands are run.
     ///
     /// Default: `["text/html"]`.
     #[serde(serialize_with = "as_list")]
     pub types: Option<OneOrMany<MediaType>>,
-    /// Whether a command that fails leaves no error text in the page.
+    /// Whether the error message of a failed SSI command is left out of the page.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
@@ -85,8 +85,8 @@ impl FromShorthand for Ssi {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct LimitRate {
-    /// The bytes per second, such as `"512KiB"`. It may be a template, which sets no limit when it
-    /// is empty or `0`.
+    /// The rate in bytes per second, such as `"512KiB"`. It may be a template. If the template's
+    /// value is empty or `0`, there is no limit.
     pub rate: Template,
     /// How many bytes pass before the limit applies. It may be a template.
     ///

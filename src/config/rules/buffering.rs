@@ -16,7 +16,7 @@ pub struct BufferBody {
     ///
     /// Default: `"64KiB"`.
     pub memory: Option<Size<1, { 64 << 20 }>>,
-    /// The directory for temporary files. The default is also used if this directory does not work.
+    /// The directory for temporary files. The default is also used if this directory is unusable.
     ///
     /// Default: `$TMPDIR` or `/tmp`.
     pub directory: Option<FilePath>,
@@ -60,7 +60,7 @@ pub struct BufferResponse {
     ///
     /// Default: `"1GiB"`.
     pub max_file_size: Option<Size<0, { 1 << 50 }>>,
-    /// The directory for temporary files. The default is also used if this directory does not work.
+    /// The directory for temporary files. The default is also used if this directory is unusable.
     ///
     /// Default: `$TMPDIR` or `/tmp`.
     pub directory: Option<FilePath>,
@@ -69,7 +69,7 @@ pub struct BufferResponse {
     ///
     /// Default: `true`.
     pub x_accel_buffering: Option<bool>,
-    /// Whether a response without that header is buffered.
+    /// Whether a response without an `X-Accel-Buffering` header is buffered.
     ///
     /// Default: `true`.
     pub by_default: Option<bool>,
@@ -95,13 +95,13 @@ impl FromShorthand for BufferResponse {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ResponseBuffers {
-    /// The memory that all [buffered responses](#buffer_response) together may use.
-    /// Beyond that, they use temporary files.
+    /// The total memory for [buffered responses](#buffer_response). When it is used up, responses
+    /// are buffered in temporary files.
     ///
     /// Default: `"32MiB"`.
     pub memory: Size<0, { 1 << 50 }>,
-    /// The disk space that their temporary files may use together. Beyond that, responses are read
-    /// from their upstreams at the pace of their clients.
+    /// The total disk space for the temporary files of buffered responses. When it is used up, a
+    /// response is read from the upstream only as fast as the client takes it.
     ///
     /// Default: `"4GiB"`.
     pub disk: Size<0, { 1 << 50 }>,

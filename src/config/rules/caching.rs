@@ -19,14 +19,14 @@ pub struct Caching {
     /// The name of a [`[cache.NAME]`](#cachename) table. It may be a template, which turns caching
     /// off when it is empty or `off`.
     pub name: Template,
-    /// Whose rules decide what is cached: `"rfc9111"` or [`"nginx"`](caching.md#nginxs-policy).
+    /// The rules that decide what is cached: `"rfc9111"` or [`"nginx"`](caching.md#nginxs-policy).
     /// It also selects the defaults of `lock`, `revalidate`, `background_update`, `authorized` and
     /// `max_range_offset`.
     ///
     /// Default: `"rfc9111"`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub policy: CachePolicy,
-    /// A template for the key. Requests with equal keys share a response.
+    /// A template for the cache key. Requests with the same key share a cached response.
     ///
     /// Default: the URL, separately for each pool.
     pub key: Option<Template>,
@@ -36,7 +36,7 @@ pub struct Caching {
     /// Default: none, so that such a response is not cached.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ttl: OneOrMany<Shorthand<Ttl>>,
-    /// The methods that are cached besides GET and HEAD. They need a `key`.
+    /// The methods that are cached besides GET and HEAD. To cache them, you must also set `key`.
     ///
     /// Default: none.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -79,15 +79,18 @@ pub struct Caching {
     ///
     /// Default: `true`.
     pub revalidate: Option<bool>,
-    /// Whether requests wait for a response that another request is already fetching.
+    /// Whether requests wait for a response that another request is already fetching (request
+    /// coalescing), like `proxy_cache_lock` in nginx.
     ///
     /// Default: `true`.
     pub lock: Option<bool>,
-    /// How long a request waits for that response, before it goes to the upstream itself.
+    /// With `lock`, how long a request waits for another request's fetch before it goes to the
+    /// upstream itself.
     ///
     /// Default: `"5s"`.
     pub lock_timeout: Option<ConfigDuration>,
-    /// After a fetch has taken this long, one of the waiting requests starts another.
+    /// With `lock`, if a fetch has taken this long, one of the waiting requests starts another
+    /// fetch.
     ///
     /// Default: `"5s"`.
     pub lock_age: Option<ConfigDuration>,
@@ -95,12 +98,13 @@ pub struct Caching {
     ///
     /// Default: `1`.
     pub min_uses: Option<Bounded<1, 1_000_000>>,
-    /// Whether a HEAD request is sent as GET, so that its response can serve both.
+    /// Whether a HEAD request is sent as GET, so that the cached response can serve both methods.
     ///
     /// Default: `true`.
     pub convert_head: Option<bool>,
-    /// A request for a range that starts at or beyond this offset of an uncached response is passed
-    /// on as it is. Any other range is cut from the whole response, which is then stored.
+    /// Decides how a range request for an uncached response is handled. If the range starts at or
+    /// beyond this offset, the request goes to the upstream unchanged. Otherwise, evenkeel fetches
+    /// and stores the whole response, and serves the range from it.
     ///
     /// Default: `"1MiB"`.
     pub max_range_offset: Option<Size<0, { 1 << 50 }>>,
@@ -129,11 +133,11 @@ pub enum StaleCase {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Ttl {
-    /// The statuses that the time is for.
+    /// The response statuses that this entry applies to.
     ///
     /// Default: `[200, 301, 302]`.
     pub statuses: Option<Statuses>,
-    /// How long such a response is fresh.
+    /// How long a response with one of these statuses is fresh.
     pub time: ConfigDuration,
 }
 

@@ -13,8 +13,9 @@ use crate::config::{
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cgi {
-    /// The parameters to send, each with a template: `{ APP_ENV = "prod" }`. One replaces a
-    /// standard parameter or a header of the same name. With a list, it is sent several times.
+    /// The parameters to send, each with a template: `{ APP_ENV = "prod" }`. A parameter set here
+    /// replaces a standard parameter or a header of the same name. A parameter with a list of
+    /// values is sent once for each value.
     ///
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
@@ -36,8 +37,8 @@ pub struct Cgi {
     ///
     /// Default: `0`.
     pub modifier2: Option<Bounded<0, 255>>,
-    /// A FastCGI response counts as invalid if one of these texts comes on stderr before its
-    /// headers.
+    /// A FastCGI response counts as invalid if the application writes one of these strings to
+    /// stderr before the response headers.
     ///
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
@@ -68,7 +69,8 @@ impl TryFrom<String> for ParamName {
 pub struct Php {
     /// A template for the document root. The whole request path is appended to it.
     pub root: Template,
-    /// A template for the same directory as the upstream sees it, if that is mounted elsewhere.
+    /// A template for the document root as the upstream sees it. Set it if the upstream has that
+    /// directory mounted at another path.
     ///
     /// Default: `root`.
     pub upstream_root: Option<Template>,

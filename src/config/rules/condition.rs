@@ -81,8 +81,8 @@ pub struct ConditionTable {
     /// Default: `"file"`.
     kind: Option<FileKind>,
     /// The condition is true if the request's `Referer` is in this list, like `valid_referers` in
-    /// nginx: `["none", "example.com", "*.example.com/shop/"]`. A regex after `~` is for the URL
-    /// without its scheme, and one after `host~` for the host.
+    /// nginx: `["none", "example.com", "*.example.com/shop/"]`. A regex after `~` is matched
+    /// against the URL without its scheme, and a regex after `host~` against the host.
     referer: Option<OneOrMany<Referer>>,
     /// The condition is true if the request has a [valid signature](#secure_link) that has not
     /// expired.

@@ -19,21 +19,23 @@ pub struct Cors {
     /// The origins that are allowed, such as `"https://app.example.com"`,
     /// `"https://*.example.com"`, or `"*"` for all.
     pub origins: OneOrMany<AllowedOrigin>,
-    /// The methods that those origins may use. Browsers always allow GET, HEAD and POST.
+    /// The methods that the allowed origins may use. Browsers always allow GET, HEAD and POST.
     ///
     /// Default: any.
     pub methods: Option<OneOrMany<MethodName>>,
-    /// The request headers that they may send, besides those that browsers always allow.
+    /// The request headers that the allowed origins may send, besides those that browsers always
+    /// allow.
     ///
     /// Default: any.
     pub headers: Option<OneOrMany<CasedHeaderName>>,
-    /// The response headers that their scripts may read, besides the usual ones.
+    /// The response headers that scripts from the allowed origins may read, besides those that
+    /// browsers always expose.
     ///
     /// Default: none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub expose_headers: OneOrMany<CasedHeaderName>,
-    /// Whether their requests may carry cookies and other credentials. It cannot be combined with
-    /// `"*"`.
+    /// Whether cross-origin requests may carry cookies and other credentials. It cannot be combined
+    /// with the origin `"*"`.
     ///
     /// Default: `false`.
     #[serde(default, skip_serializing_if = "is_default")]

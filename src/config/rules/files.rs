@@ -45,13 +45,14 @@ pub struct Files {
     ///
     /// Default: `true`.
     pub etag: Option<bool>,
-    /// The codings in which a file may also be stored, in order of preference: `["brotli", "zstd",
-    /// "gzip"]`. A client that accepts one gets the file whose name ends in `.br`, `.zst` or `.gz`.
+    /// The encodings of the precompressed copies to look for, in order of preference:
+    /// `["brotli", "zstd", "gzip"]`. A client that accepts one of these encodings gets the file
+    /// whose name ends in `.br`, `.zst` or `.gz`.
     ///
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
     pub precompressed: OneOrMany<Coding>,
-    /// The codings of `precompressed` that are served even to a client that does not accept them.
+    /// The encodings in `precompressed` that are served even to a client that does not accept them.
     ///
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
@@ -72,17 +73,18 @@ pub struct Files {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Listing {
-    /// The format: `"html"`, `"json"`, `"jsonp"` or `"xml"`. Each is the same as in nginx.
+    /// The format of the listing: `"html"`, `"json"`, `"jsonp"` or `"xml"`. Each is the same as in
+    /// nginx's `autoindex_format`.
     ///
     /// Default: `"html"`.
     #[serde(skip_serializing_if = "is_default")]
     pub format: ListingFormat,
-    /// Whether the HTML rounds sizes to KiB, MiB or GiB.
+    /// Whether the HTML listing rounds sizes to KiB, MiB or GiB.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]
     pub round_sizes: bool,
-    /// Whether the HTML gives times in the local time zone, and not in UTC.
+    /// Whether the HTML listing shows times in the local time zone instead of UTC.
     ///
     /// Default: `false`.
     #[serde(skip_serializing_if = "is_default")]

@@ -35,11 +35,12 @@ pub struct HeaderRules {
     /// Default: none.
     #[serde(skip_serializing_if = "is_default")]
     pub add: OrderedMap<CasedHeaderName, Templates>,
-    /// The table applies only to responses with these statuses.
+    /// These header changes apply only to responses with these statuses.
     ///
     /// Default: all.
     pub statuses: Option<Statuses>,
-    /// Whether the tables of the enclosing route, site or listener apply too. `false` drops them.
+    /// Whether the header changes of the enclosing route, site or listener apply too. `false` drops
+    /// them.
     ///
     /// Default: `true`.
     pub inherit: Option<bool>,
@@ -187,7 +188,7 @@ pub struct CookieRules {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CookieFlags {
-    /// The table applies only to cookies whose name matches this regex.
+    /// This entry of `flags` applies only to cookies whose name matches this regex.
     ///
     /// Default: any.
     pub regex: Option<Pattern>,

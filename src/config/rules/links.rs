@@ -66,7 +66,8 @@ impl fmt::Display for Referer {
 pub struct SecureLink {
     /// A template for the signature that the client has sent, in base64url or in hex.
     pub signature: Template,
-    /// A template for the Unix time at which the link expires. If it is empty, the link never does.
+    /// A template for the Unix time at which the link expires. If it is empty, the link never
+    /// expires.
     ///
     /// Default: none.
     pub expires: Option<Template>,

@@ -136,7 +136,7 @@ pub struct Charset {
     /// Default: `["text/*", "application/javascript"]`.
     #[serde(serialize_with = "as_list")]
     pub types: Option<OneOrMany<MediaType>>,
-    /// Whether it also replaces a charset that the `Content-Type` already has.
+    /// Whether this charset also replaces a charset that the `Content-Type` already has.
     ///
     /// Default: `false`.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -10,7 +10,7 @@ use crate::config::{Bounded, forms::FromShorthand};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mirror {
-    /// The `"@name"` of the route that gets the copy, or a path for it.
+    /// Where the copy is sent: the `"@name"` of a route, or a path.
     pub to: InternalTarget,
     /// The percentage of requests that are copied.
     ///

@@ -129,14 +129,15 @@ rules! {
         /// Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] files: Arc<Shorthand<Files>>,
-        /// Serves a [PHP application](applications.md#php) from this document root, with the `pool`
-        /// beside it running the scripts. It also takes a [table](#php).
+        /// Serves a [PHP application](applications.md#php) from this document root. The `pool` that
+        /// is set in the same table runs the scripts. This key also takes a [table](#php).
         ///
         /// Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] php: Arc<Shorthand<Php>>,
-        /// Looks for a file before the `pool` beside it gets the request, like `try_files` beside a
-        /// pass in nginx. It takes the `root`, `alias`, `try` and `fallback` of [`files`](#files).
+        /// Checks that a file exists before the request goes to the `pool` that is set in the same
+        /// table, like `try_files` with `proxy_pass` or `fastcgi_pass` in nginx. It takes the
+        /// `root`, `alias`, `try` and `fallback` of [`files`](#files).
         ///
         /// Protocols: http.
         [Http] try_files: Arc<Files>,
@@ -174,8 +175,8 @@ rules! {
         ///
         /// Default: `"off"`.
         [Tcp, Udp, Http, Dns, Ntp] access_log: OneOrMany<Shorthand<AccessLog>>,
-        /// Writes the [errors of this traffic](logs.md#the-error-log) to a log of its own. It takes
-        /// a path, a [table](#error_log), or a list of logs.
+        /// Writes the [errors of this traffic](logs.md#the-error-log) to a separate log. It takes a
+        /// path, a [table](#error_log), or a list of logs.
         ///
         /// Default: `[]`, which is the main error log.
         [Tcp, Udp, Http, Dns, Ntp] error_log: OneOrMany<Shorthand<ErrorLog>>,
@@ -254,8 +255,8 @@ rules! {
         ///
         /// Default: off. Protocols: http.
         [Http] rewrite_cookies: OrFalse<Arc<CookieRules>>,
-        /// A template that is put in front of a `Location` that evenkeel writes, if that is only a
-        /// path: `"$scheme://$host"`.
+        /// A template that makes evenkeel's own redirects absolute. It is put in front of a
+        /// `Location` that is only a path: `"$scheme://$host"`.
         ///
         /// Default: none. Protocols: http.
         #[serde(deserialize_with = "templated")]
@@ -292,7 +293,7 @@ rules! {
         ///
         /// Default: `true`. Protocols: http.
         [Http] builtin_mime_types: bool,
-        /// The media type of a file whose extension has none.
+        /// The media type of a file whose extension maps to no type.
         ///
         /// Default: `"application/octet-stream"`. Protocols: http.
         [Http] default_type: MediaType,
@@ -305,15 +306,17 @@ rules! {
         ///
         /// Default: `false`. Protocols: http.
         [Http] gzip: OrFalse<Arc<Shorthand<Compression>>>,
-        /// Like `gzip`, with Brotli. A client that gives both the same weight gets Brotli.
+        /// Like `gzip`, with Brotli. If a client's `Accept-Encoding` ranks gzip and Brotli equally,
+        /// it gets Brotli.
         ///
         /// Default: `false`. Protocols: http.
         [Http] brotli: OrFalse<Arc<Shorthand<Compression>>>,
-        /// Like `gzip`, with Zstandard. A client that gives several codings the same weight gets Zstandard.
+        /// Like `gzip`, with Zstandard. If a client's `Accept-Encoding` ranks Zstandard equally
+        /// with other encodings, it gets Zstandard.
         ///
         /// Default: `false`. Protocols: http.
         [Http] zstd: OrFalse<Arc<Shorthand<Compression>>>,
-        /// Whether a response in gzip is decompressed for a client that does not accept that.
+        /// Whether a gzip response is decompressed for a client that does not accept gzip.
         ///
         /// Default: `false`. Protocols: http.
         [Http] gunzip: bool,
@@ -330,12 +333,13 @@ rules! {
         ///
         /// Default: none. Protocols: http.
         [Http] response_trailers: OneOrMany<Arc<HeaderRules>>,
-        /// The most ranges that one request may ask for. One that asks for more gets the whole
-        /// response.
+        /// The maximum number of byte ranges in one request. A request that asks for more gets the
+        /// whole response.
         ///
         /// Default: `200`. Protocols: http.
         [Http] max_ranges: Bounded<0, 10_000>,
-        /// Whether ranges are cut from an upstream's response if the upstream does not do that.
+        /// Whether evenkeel serves byte ranges itself, from the full response, if the upstream does
+        /// not support range requests.
         ///
         /// Default: `false`. Protocols: http.
         [Http] force_ranges: bool,
@@ -345,12 +349,13 @@ rules! {
         /// Default: no limit. Protocols: tcp, http.
         #[serde(deserialize_with = "templated")]
         [Tcp, Http] limit_rate: OrFalse<Arc<Shorthand<LimitRate>>>,
-        /// Like `limit_rate`, for what is read from the client.
+        /// Limits how fast data is read from the client. It takes the same values as `limit_rate`.
         ///
         /// Default: no limit. Protocols: tcp.
         #[serde(deserialize_with = "templated")]
         [Tcp] limit_upload_rate: OrFalse<Arc<Shorthand<LimitRate>>>,
-        /// Like `limit_rate`, for how fast a response is read from its upstream.
+        /// Limits how fast a response is read from its upstream. It takes the same values as
+        /// `limit_rate`.
         ///
         /// Default: no limit. Protocols: http.
         #[serde(deserialize_with = "templated")]
@@ -376,14 +381,14 @@ rules! {
         /// Default: off. Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] cache: OrFalse<Arc<Shorthand<Caching>>>,
-        /// Fetches a response from its upstream in [ranges of this size](caching.md#slices), each
-        /// of which is cached by itself.
+        /// Fetches a response from its upstream in [ranges of this size](caching.md#slices), and
+        /// caches each range separately.
         ///
         /// Default: off. Protocols: http.
         [Http] slice: OrFalse<Size>,
         /// The [parameters](#cgi) for a FastCGI, uwsgi or SCGI upstream.
         ///
-        /// Default: the standard ones. Protocols: http.
+        /// Default: the standard parameters. Protocols: http.
         [Http] cgi: Arc<Cgi>,
         /// Reads the whole request body before an upstream is contacted. It takes `true` or a
         /// [table](#buffer_body).
@@ -413,14 +418,15 @@ rules! {
         /// Default: none. Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] upstream_body: OrFalse<Template>,
-        /// Whether the upstream's response is still awaited after the client has left.
+        /// Whether evenkeel keeps waiting for the upstream's response after the client has
+        /// disconnected.
         ///
         /// Default: `false`. Protocols: http.
         [Http] ignore_client_abort: bool,
         /// An upstream's [`103 Early Hints`](http.md#early-hints) are passed on if this
         /// [condition](#conditions) is true. `false` drops them.
         ///
-        /// Default: the client speaks HTTP/2 or HTTP/3. Protocols: http.
+        /// Default: true if the client speaks HTTP/2 or HTTP/3. Protocols: http.
         [Http] early_hints: OrFalse<Arc<Condition>>,
         /// The method of the request to the upstream.
         ///

@@ -52,7 +52,7 @@ pub struct ListenerTls {
     /// Default: none.
     pub passphrase_file: Option<FilePath>,
     /// Whether every handshake is refused with the alert `unrecognized_name`. On the default site,
-    /// this turns away the clients that name no other site.
+    /// this refuses every client whose server name (SNI) matches no other site.
     ///
     /// Default: `false`.
     pub reject_handshake: Option<bool>,
@@ -88,8 +88,8 @@ pub struct ListenerTls {
     ///
     /// Default: `true`.
     pub client_partial_chain: Option<bool>,
-    /// With `false`, a client's certificate may be one that only OpenSSL's
-    /// [looser rules](certificates.md#strict-and-loose-rules) accept.
+    /// Whether client certificates are verified strictly. `false` also accepts a certificate that
+    /// passes only OpenSSL's [looser rules](certificates.md#strict-and-loose-rules).
     ///
     /// Default: `true`.
     pub client_strict: Option<bool>,
@@ -112,7 +112,8 @@ pub struct ListenerTls {
     ///
     /// Default: all.
     pub ciphers: Option<Vec<CipherSuite>>,
-    /// Whether the order of `ciphers` decides, and not the client's.
+    /// Whether the cipher suite is chosen by the order of `ciphers` instead of by the client's
+    /// preference.
     ///
     /// Default: `false`.
     pub prefer_server_ciphers: Option<bool>,
@@ -120,8 +121,8 @@ pub struct ListenerTls {
     ///
     /// Default: `["X25519MLKEM768", "X25519", "secp256r1", "secp384r1", "secp521r1"]`.
     pub groups: Option<Vec<NamedGroup>>,
-    /// The most data in one TLS record, from 32 bytes to 16 KiB. A client can use no part of a
-    /// record until all of it has arrived.
+    /// The maximum amount of data in one TLS record, from 32 bytes to 16 KiB. A client cannot
+    /// decrypt a record until all of it has arrived.
     ///
     /// Default: `"16KiB"`.
     pub record_size: Option<Size<32, { 16 << 10 }>>,
@@ -136,7 +137,8 @@ pub struct ListenerTls {
     /// Default: `true`.
     pub session_tickets: Option<bool>,
     /// Files of at least 32 random bytes, from which the keys for tickets are derived. Replicas
-    /// that share them resume each other's sessions. The first encrypts, and all of them decrypt.
+    /// that share these files can resume each other's sessions. The first file's key encrypts new
+    /// tickets, and every file's key can decrypt.
     ///
     /// Default: random keys that change every six hours.
     pub session_ticket_keys: Option<Vec<FilePath>>,

@@ -80,9 +80,9 @@ pub struct UpstreamTls {
     ///
     /// Default: `true`.
     pub partial_chain: bool,
-    /// With `false`, an upstream's certificate may be one that only OpenSSL's
-    /// [looser rules](certificates.md#strict-and-loose-rules) accept, such as one with its host in
-    /// the common name alone.
+    /// Whether upstream certificates are verified strictly. `false` also accepts a certificate that
+    /// passes only OpenSSL's [looser rules](certificates.md#strict-and-loose-rules), such as one
+    /// that names its host only in the common name.
     ///
     /// Default: `true`.
     pub strict: bool,

@@ -75,7 +75,9 @@ pub async fn place(
     let chain = fetch_chain(&mut order).await?;
     // A server could otherwise slip in a private key of its own (RFC 8555, section 11.4).
     if chain.split("-----BEGIN").skip(1).any(|block| !block.starts_with(" CERTIFICATE-----")) {
-        return Err(OrderError::Unexpected("sent a chain with more than certificates".into()));
+        return Err(OrderError::Unexpected(
+            "sent a chain that contains a PEM block other than a certificate".into(),
+        ));
     }
     let pem = key.serialize_pem() + &chain;
     let identity = Identity::from_pem(pem.as_bytes(), pem.as_bytes())

@@ -33,8 +33,8 @@ pub(super) struct Index {
     /// The files that are to be removed.
     evicted: VecDeque<Id>,
     latest: Version,
-    /// The number of invalidations for each [`Id::bucket`]. If two keys share a bucket, invalidating
-    /// one only keeps a fetch of the other that is under way from being stored.
+    /// The number of invalidations for each [`Id::bucket`]. A collision is harmless: at worst, a
+    /// response that is being fetched for another key is not stored.
     invalidations: foldhash::HashMap<u16, u64>,
 }
 
@@ -45,7 +45,7 @@ pub(super) struct Version {
     /// It is 0 if nothing is stored.
     serial: u64,
     /// The number of purges. In the version of an id, it includes the invalidations of its bucket.
-    purges: u64,
+    removals: u64,
 }
 
 /// The modification time that a file had when its body was last known to be intact.
@@ -127,7 +127,7 @@ impl Index {
     /// Removes what `id` has, and returns the version for its successor. Returns `None` if there
     /// has been a purge or an invalidation since `looked_up`, which the new response might predate.
     pub fn replace(&mut self, id: Id, looked_up: Version) -> Option<Version> {
-        if looked_up.purges != self.latest_for(id).purges {
+        if looked_up.removals != self.latest_for(id).removals {
             return None;
         }
         self.remove(id);
@@ -149,7 +149,7 @@ impl Index {
 
     fn latest_for(&self, id: Id) -> Version {
         let invalidations = self.invalidations.get(&id.bucket()).copied().unwrap_or(0);
-        Version { purges: self.latest.purges + invalidations, ..self.latest }
+        Version { removals: self.latest.removals + invalidations, ..self.latest }
     }
 
     pub fn insert_in_memory(&mut self, id: Id, entry: Arc<Entry>, version: Version, now: Instant) {
@@ -209,7 +209,7 @@ impl Index {
     /// Stops the responses that are being fetched from being stored. Returns all that are stored,
     /// each with its entry if that is in memory.
     pub fn begin_purge(&mut self) -> Vec<(Id, Option<Arc<Entry>>)> {
-        self.latest.purges += 1;
+        self.latest.removals += 1;
         let in_memory = self.memory.slots.iter().map(|(id, slot)| (*id, Some(slot.value.clone())));
         let only_on_disk = self.disk.slots.keys().filter(|id| !self.memory.slots.contains_key(id));
         in_memory.chain(only_on_disk.map(|id| (*id, None))).collect()

@@ -1,7 +1,7 @@
 //! The response cache, which all workers share. It keeps responses in memory, in front of a
 //! directory.
 //!
-//! - `policy` decides what may be stored, and for how long it is fresh.
+//! - `policy` decides what may be stored, and for how long it is fresh, from what `headers` parses.
 //! - `index` knows what is stored, and what to evict.
 //! - `lock` lets one request fetch a response while others wait.
 //! - `fill` stores a response as it streams.
@@ -11,6 +11,7 @@ mod disk;
 mod entry;
 pub mod file;
 mod fill;
+mod headers;
 mod index;
 mod lock;
 pub mod policy;
@@ -160,6 +161,7 @@ impl Cache {
     }
 
     /// Removes the responses for the text of `key`, in every variant and slice, and from every route.
+    /// While the directory is still being scanned, the unlisted files of other slices and routes stay.
     pub fn invalidate(&self, key: &Key) {
         self.index.lock().invalidate(key.id());
     }

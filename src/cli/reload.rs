@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
-use tokio::{signal::unix::Signal, sync::mpsc};
+use tokio::{
+    signal::unix::Signal,
+    sync::{mpsc, watch},
+};
 
 use super::{
     error::Error,
     log, signals,
-    upstream_lists::{ListFiles, ListWatcher},
+    upstream_lists::{ListPaths, ListWatcher},
 };
 use crate::{
     config::{Report, UsedBy},
@@ -31,7 +34,7 @@ pub struct Reloader {
     /// Follows the lists of upstreams that the running config names, if it names any.
     list_watcher: Option<ListWatcher>,
     /// The digest of the running config's files.
-    running: [u8; 32],
+    running: watch::Sender<[u8; 32]>,
     /// The last rejection. It is kept so that touching the same invalid file is not reported again.
     rejected: Option<RejectedConfig>,
 }
@@ -93,19 +96,29 @@ impl Reloader {
         }
         let (sender, requests) = mpsc::channel(1);
         let last_load = LastLoad::of(&loaded);
+        let (running, running_digest) = watch::channel(loaded.digest);
         let reader = Task::spawn(restart_on_panic(LONG_RESTART_DELAY, async move || {
-            read_on_trigger(&input, last_load.clone(), watcher.as_mut(), &mut sighup, &sender).await
+            let watcher = watcher.as_mut();
+            read_on_trigger(
+                &input,
+                last_load.clone(),
+                &running_digest,
+                watcher,
+                &mut sighup,
+                &sender,
+            )
+            .await
         }));
         let mut reloader = Self {
             requests,
             _reader: reader,
             reload_on,
             list_watcher: None,
-            running: loaded.digest,
+            running,
             rejected: None,
         };
         let loaded_config = loaded.outcome?;
-        reloader.watch_lists(ListFiles::of(&loaded_config));
+        reloader.watch_lists(ListPaths::of(&loaded_config));
         Ok(InitialConfig { reloader, source, loaded_config })
     }
 
@@ -134,13 +147,13 @@ impl Reloader {
     ) {
         let rejection = match content {
             Err(report) => Some(RejectedConfig { digest: None, report }),
-            Ok((_, loaded)) if loaded.digest == self.running => {
+            Ok((_, loaded)) if loaded.digest == *self.running.borrow() => {
                 if self.rejected.is_some() || trigger == Trigger::Sighup {
                     tracing::info!("nothing to reload: this config is already running");
                 }
                 server.state().clear_config_error();
                 if let (Trigger::Sighup, Ok(loaded_config)) = (trigger, loaded.outcome) {
-                    self.watch_lists(ListFiles::of(&loaded_config));
+                    self.watch_lists(ListPaths::of(&loaded_config));
                     server.replace_upstream_lists(loaded_config.upstream_lists).await;
                 }
                 None
@@ -149,11 +162,11 @@ impl Reloader {
                 Some(RejectedConfig { digest: Some(digest), report })
             }
             Ok((source, LoadResult { outcome: Ok(loaded_config), digest, .. })) => {
-                let list_files = ListFiles::of(&loaded_config);
+                let list_paths = ListPaths::of(&loaded_config);
                 match server.apply(loaded_config).await {
                     Ok(()) => {
-                        self.watch_lists(list_files);
-                        self.running = digest;
+                        self.watch_lists(list_paths);
+                        self.running.send_replace(digest);
                         if let Some(logs @ [_, ..]) =
                             source.translation().map(|nginx| &nginx.process.error_logs[..])
                         {
@@ -178,7 +191,7 @@ impl Reloader {
         self.rejected = rejection;
     }
 
-    fn watch_lists(&mut self, files: ListFiles) {
+    fn watch_lists(&mut self, files: ListPaths) {
         if self.reload_on == ReloadOn::FileChange {
             self.list_watcher = ListWatcher::start(files);
         }
@@ -203,13 +216,19 @@ pub fn log_warnings(source: &ConfigSource) {
 async fn read_on_trigger(
     input: &ConfigInput,
     mut last_load: Option<LastLoad>,
+    running_digest: &watch::Receiver<[u8; 32]>,
     mut watcher: Option<&mut Watcher>,
     sighup: &mut Signal,
     requests: &mpsc::Sender<ReloadRequest>,
 ) {
     loop {
         let file_change = async {
-            let read_changed = async || read(input, Trigger::FileChange, last_load.clone()).await;
+            let read_changed = async || {
+                // A config that could not be applied is tried again, even if it is unchanged.
+                let applied =
+                    last_load.clone().filter(|last| last.digest == *running_digest.borrow());
+                read(input, Trigger::FileChange, applied).await
+            };
             match &mut watcher {
                 Some(watcher) => watcher.next(read_changed).await,
                 None => std::future::pending().await,

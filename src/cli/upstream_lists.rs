@@ -20,9 +20,9 @@ pub struct ListWatcher {
 
 /// Each list's path as the config gives it, and its absolute path.
 #[derive(Clone)]
-pub struct ListFiles(Vec<(FilePath, PathBuf)>);
+pub struct ListPaths(Vec<(FilePath, PathBuf)>);
 
-impl ListFiles {
+impl ListPaths {
     pub fn of(loaded: &LoadedConfig) -> Self {
         let absolute = |file: &FilePath| loaded.config.directory.join(file.as_path());
         Self(loaded.upstream_lists.keys().map(|file| (file.clone(), absolute(file))).collect())
@@ -31,7 +31,7 @@ impl ListFiles {
 
 impl ListWatcher {
     /// Returns `None` if there are no files to watch.
-    pub fn start(files: ListFiles) -> Option<Self> {
+    pub fn start(files: ListPaths) -> Option<Self> {
         let paths: Vec<_> = files.0.iter().map(|(_, path)| path.clone()).collect();
         let (first, others) = paths.split_first()?;
         let mut watcher = Watcher::new(first);
@@ -51,7 +51,7 @@ impl ListWatcher {
 }
 
 async fn read_on_change(
-    files: &ListFiles,
+    files: &ListPaths,
     watcher: &mut Watcher,
     sender: &mpsc::Sender<UpstreamLists>,
 ) {

@@ -37,7 +37,7 @@ impl Config {
 struct Found(Vec<KeyPath>);
 
 impl Found {
-    /// Adds those of the `keys` of the table at `path` that come with `true`.
+    /// Records each key of the table at `path` whose flag is true.
     fn add<const N: usize>(&mut self, path: &KeyPath, keys: [(&str, bool); N]) {
         let with_paths = keys.into_iter().filter(|(_, has_path)| *has_path);
         self.0.extend(with_paths.map(|(key, _)| path.key(key)));
@@ -142,7 +142,8 @@ mod tests {
     use crate::config::schema;
 
     /// The keys that this file finds.
-    const FOUND: &str = "AccessLog.path AccessLog.syslog BufferBody.directory BufferResponse.directory \
+    const FOUND: &str = "AccessLog.path AccessLog.syslog BufferBody.directory BufferBody.file \
+        BufferResponse.directory \
         CacheZone.directory ConditionTable.exists ErrorLog.path ErrorLog.syslog ListenerTls.cert \
         ListenerTls.client_ca ListenerTls.client_crl ListenerTls.key ListenerTls.ocsp_response \
         ListenerTls.passphrase_file ListenerTls.session_ticket_keys Pool.upstreams_from Route.zones_from \

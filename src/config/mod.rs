@@ -60,6 +60,7 @@ mod tls;
 pub mod toml;
 mod tracing;
 mod units;
+mod upstream;
 mod upstream_line;
 mod validate;
 mod variable;
@@ -93,7 +94,7 @@ pub use lookalike::lookalike_hint;
 pub use name::Name;
 pub use networks::{Network, Networks};
 pub use pattern::Pattern;
-pub use pool::{HttpVersion, KeepAlive, Pool, ProxyProtocol, Upstream, UpstreamProtocol};
+pub use pool::{HttpVersion, KeepAlive, Pool, ProxyProtocol, UpstreamProtocol};
 pub use problem::{KeyPath, Problem, closest_match};
 pub use protocol::Protocol;
 pub use rate_limit::{Rate, RateLimit};
@@ -131,5 +132,6 @@ pub use tracing::{
     AttributeNames, CollectorHeader, CollectorUrl, OtlpProtocol, Propagation, Trace, Tracing,
 };
 pub use units::{Bounded, ConfigDuration, NonZeroDuration, Size};
+pub use upstream::Upstream;
 pub use validate::UsedBy;
 pub use variable::{Case, Map, Percent, Share, UsedVariables};

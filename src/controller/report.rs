@@ -3,7 +3,7 @@
 use super::{
     cache::Children,
     conditions::{self, Addresses},
-    endpoints::ListFiles,
+    endpoints::ListsByPort,
     object::{ObjectStatus, Rollout},
     owner::Owner,
     pods::PodReport,
@@ -23,7 +23,7 @@ pub struct Findings<'a> {
     /// The errors of the children that were not applied.
     pub errors: &'a [SyncError],
     pub pods: &'a [PodReport],
-    pub upstream_lists: &'a ListFiles,
+    pub upstream_lists: &'a ListsByPort,
     pub source_checks: &'a [SourceCheck],
 }
 

@@ -12,7 +12,7 @@ use super::{
     apply::ApplyHistory,
     cache::{Cache, Children},
     cluster::{self, Cluster},
-    endpoints::{EndpointWatches, ListFiles, Subscription},
+    endpoints::{EndpointWatches, ListsByPort, Subscription},
     name_check::NameCheck,
     object::{CachedObject, ConfigFiles, ObjectStatus},
     owner::Owner,
@@ -47,7 +47,7 @@ pub struct ResourceSync<'a> {
     pub exposure: Exposure,
     object: &'a DynamicObject,
     name_check: NameCheck,
-    upstream_lists: ListFiles,
+    upstream_lists: ListsByPort,
     warnings: Vec<Warning>,
     source_checks: Vec<SourceCheck>,
     state: &'a mut SyncState,
@@ -60,7 +60,7 @@ pub struct SyncState {
     history: ApplyHistory,
     status_writer: StatusWriter,
     refresher: Refresher,
-    /// The SHA-256 of the desired config, if the last reconcile found no pod without it.
+    /// The SHA-256 of the desired config, once every pod serves it.
     rolled_out_sha256: Option<String>,
     /// Present while the resource has a Service as an upstream.
     subscription: Option<Subscription>,
@@ -103,7 +103,7 @@ impl<'a> ResourceSync<'a> {
             exposure,
             object,
             name_check: NameCheck::default(),
-            upstream_lists: ListFiles::new(),
+            upstream_lists: ListsByPort::new(),
             warnings,
             source_checks,
             state,

@@ -58,7 +58,9 @@ fn read_records(bytes: &[u8], piece_size: usize) -> Output {
                 Ok(Event::Stdout(data)) => output.stdout.extend(data),
                 Ok(Event::Stderr(data)) => output.stderr.extend(data),
                 Ok(Event::StdoutEnd) => output.stdout_ends.push(output.stdout.len()),
-                Ok(Event::RequestEnd) => return Output { has_ended: true, ..output },
+                Ok(Event::RequestEnd | Event::Refusal) => {
+                    return Output { has_ended: true, ..output };
+                }
                 Err(_) => return Output { is_invalid: true, ..output },
             }
         }

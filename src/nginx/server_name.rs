@@ -9,6 +9,13 @@ use super::{
 };
 use crate::config::HostPattern;
 
+/// Returns the first name of `server`, in the form that nginx gives to `$server_name`.
+pub fn primary_name(server: &Scope<'_>) -> String {
+    let first = server.own("server_name").first();
+    let name = first.map_or("", |directive| directive.arg(0).trim_start_matches('.'));
+    if name.starts_with('~') { name.to_owned() } else { name.to_ascii_lowercase() }
+}
+
 impl Translator {
     /// Returns the host patterns of `server`. A name that no request can have is left out.
     ///

@@ -36,7 +36,7 @@ pub use self::{
     manifest::DesiredObject,
     options::{Exposure, Permission, RenderOptions},
     resource::{InvalidSpec, Resource},
-    service_port::{PortName, ServicePort},
+    service_port::{PortRef, ServicePort},
     spec::{IntOrString, PullPolicy, Resources, StringMap},
     warnings::Warning,
 };

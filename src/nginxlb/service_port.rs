@@ -10,13 +10,13 @@ use super::spec::{Transport, UpstreamService};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ServicePort {
     pub service: String,
-    pub port: PortName,
+    pub port: PortRef,
     pub transport: Transport,
 }
 
 /// How a resource refers to a port of a Service.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PortName {
+pub enum PortRef {
     Number(NonZeroU16),
     Name(String),
 }
@@ -29,8 +29,8 @@ impl ServicePort {
                 .to_owned());
         }
         let port = match &service.port.0 {
-            Value::String(text) => PortName::parse(text.trim()),
-            other => other.to_string().parse().ok().map(PortName::Number),
+            Value::String(text) => PortRef::parse(text.trim()),
+            other => other.to_string().parse().ok().map(PortRef::Number),
         };
         let port =
             port.ok_or("upstreamService.port: expected a port from 1 to 65535, or a port's name")?;
@@ -49,21 +49,21 @@ impl ServicePort {
         let transport = [Transport::Tcp, Transport::Udp]
             .into_iter()
             .find(|own| own.lower_case() == transport)?;
-        Some(Self { service: service.to_owned(), port: PortName::parse(port)?, transport })
+        Some(Self { service: service.to_owned(), port: PortRef::parse(port)?, transport })
     }
 
     /// Returns the address under which a cluster's DNS has the port, for use outside a pod.
     pub(super) fn dns_address(&self) -> String {
         match &self.port {
-            PortName::Number(number) => format!("{}:{number}", self.service),
-            PortName::Name(name) => {
+            PortRef::Number(number) => format!("{}:{number}", self.service),
+            PortRef::Name(name) => {
                 format!("srv:_{name}._{}.{}", self.transport.lower_case(), self.service)
             }
         }
     }
 }
 
-impl PortName {
+impl PortRef {
     fn parse(text: &str) -> Option<Self> {
         if text.bytes().all(|byte| byte.is_ascii_digit()) {
             return text.parse().ok().map(Self::Number);
@@ -72,7 +72,7 @@ impl PortName {
     }
 }
 
-impl fmt::Display for PortName {
+impl fmt::Display for PortRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Number(number) => number.fmt(f),

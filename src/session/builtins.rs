@@ -134,7 +134,7 @@ impl Session {
             }
             UnreservedBuiltin::Trace(variable) => write_bytes(into, self.trace_variable(variable)?),
             UnreservedBuiltin::BodyLength => match request?.buffered_length {
-                Some(length) => write_number(into, length.get()),
+                Some(length) => write_number(into, length),
                 None => write_number(into, request?.head.headers.content_length().ok()??),
             },
             UnreservedBuiltin::CacheStatus => {

@@ -33,9 +33,7 @@ impl Session {
             FieldName::NginxCookie(name) => cookie_value(headers, name, Matching::Nginx),
             FieldName::Exact(name) => match source {
                 FieldSource::Param => query_value(request.query(), name, Matching::IgnoreCase),
-                FieldSource::UpstreamCookie => {
-                    set_cookie_value(headers, name, Matching::IgnoreCase)
-                }
+                FieldSource::UpstreamCookie => set_cookie_value(headers, name, Matching::Nginx),
                 _ => cookie_value(headers, name, Matching::IgnoreCase),
             },
         };

@@ -17,8 +17,9 @@ pub enum Matching {
     Exact,
     /// Names are case-insensitive. `$cookie_NAME` and `$param_NAME` use this.
     IgnoreCase,
-    /// nginx's rules for cookies, which `$(cookie~NAME)` uses. Names are case-insensitive, spaces
-    /// may surround the `=`, and spaces at the end of the value are kept.
+    /// nginx's rules for cookies, which `$(cookie~NAME)` and `$upstream_cookie_NAME` use. Names
+    /// are case-insensitive, spaces may surround the `=`, and spaces at the end of the value are
+    /// kept.
     Nginx,
 }
 

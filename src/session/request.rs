@@ -1,6 +1,6 @@
 //! An HTTP request: the head that the client sent, and the method, path and query after rewrites.
 
-use std::{net::Ipv6Addr, num::NonZeroU64, ops::Range};
+use std::{net::Ipv6Addr, ops::Range};
 
 use bytes::Bytes;
 use http::{Method, Version};
@@ -44,7 +44,7 @@ pub struct Request {
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
     /// The length of a body that came in chunks, once all of it has been buffered.
-    pub buffered_length: Option<NonZeroU64>,
+    pub buffered_length: Option<u64>,
     /// The request's position on its connection, starting at 1.
     pub number: u32,
     /// The headers of the last response from an upstream, if a template reads any.

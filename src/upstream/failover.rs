@@ -130,13 +130,16 @@ impl<'p> Failover<'p> {
     }
 
     fn next_member(&mut self, fallback: Fallback) -> Result<&'p Member, Unreachable> {
-        if let Some(member) = self.affinity.first.take() {
+        if let Some(member) = self.affinity.preferred.take()
+            && member.is_below_max_conns()
+        {
             return Ok(member);
         }
         let was_tried = |member: &Member| self.tried.iter().any(|&other| ptr::eq(other, member));
         let member = self.pool.pick(self.hash_key, fallback, was_tried)?;
         if member.config.backup
             && let Some(backup) = self.affinity.backup.take()
+            && backup.is_below_max_conns()
         {
             return Ok(backup);
         }

@@ -198,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_is_told_from_an_exit_status_however_it_is_split() {
+    fn a_refusal_is_recognised_however_the_record_is_split() {
         for (content, expected) in [
             ([0, 0, 0, 0, OVERLOADED, 0, 0, 0], Event::Refusal),
             ([2, 2, 2, 2, 0, 2, 2, 2], Event::RequestEnd),

@@ -353,7 +353,10 @@ fn a_chain_with_a_private_key_in_it_is_refused() {
     let key = rcgen::KeyPair::generate().unwrap().serialize_pem();
     authority.respond_once("/chain", 200, authority.roots.pem() + &key);
     let certificate = await_error(&authority.balancer(&state, free_address()));
-    assert_eq!(certificate["error"], "the ACME server sent a chain with more than certificates");
+    assert_eq!(
+        certificate["error"],
+        "the ACME server sent a chain that contains a PEM block other than a certificate"
+    );
 }
 
 #[test]

@@ -116,3 +116,24 @@ fn a_tcp_download_is_no_faster_than_its_limit() {
     assert_eq!(received, noise(LIMITED_SIZE));
     assert!(start.elapsed() > LEAST_TIME);
 }
+
+#[test]
+fn a_filter_for_all_types_changes_a_response_without_a_content_type() {
+    let upstream =
+        HttpUpstream::scripted(|_| "HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nold".into());
+    let front = free_address();
+    let _balancer = Launch::new().start_nginx_conf(&format!(
+        "server {{ listen {front}; sub_filter old new; gzip on; gzip_min_length 0;
+           location /all {{ sub_filter_types *; gzip_types *; proxy_pass http://{0}; }}
+           location /html {{ proxy_pass http://{0}; }} }}",
+        upstream.address
+    ));
+    let coding = |path| {
+        let response = ask(front, &format!("GET {path}"), "Accept-Encoding: gzip\r\n");
+        response.header("content-encoding").map(str::to_owned)
+    };
+    assert_eq!(get(front, "/all").text(), "new");
+    assert_eq!(coding("/all").as_deref(), Some("gzip"));
+    assert_eq!(get(front, "/html").text(), "old");
+    assert_eq!(coding("/html"), None);
+}

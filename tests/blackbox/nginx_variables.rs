@@ -163,3 +163,46 @@ fn geo_deletes_whole_ranges_and_believes_only_its_proxies() {
     let proxied = ask(front, "GET /proxied", "X-Forwarded-For: 192.0.2.1, 10.0.0.1\r\n");
     assert_eq!(proxied.text(), "proxy client peer");
 }
+
+#[test]
+fn the_content_length_of_an_empty_chunked_body_is_zero() {
+    let upstream = HttpUpstream::named("a");
+    let (_balancer, front) = start(&format!(
+        "http {{ server {{ listen {{front}};
+           location / {{ add_header X $content_length; proxy_pass http://{}; }} }} }}",
+        upstream.address
+    ));
+    let request = "POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n";
+    assert_eq!(HttpClient::connect(front).request(request).header("x"), Some("0"));
+}
+
+#[test]
+fn an_upstreams_cookie_may_have_spaces_around_its_equals_sign() {
+    let upstream = HttpUpstream::scripted(|_| {
+        "HTTP/1.1 204 No Content\r\nSet-Cookie: id = 7; Path=/\r\n\r\n".into()
+    });
+    let (_balancer, front) = start(&format!(
+        "http {{ server {{ listen {{front}};
+           location / {{ add_header X $upstream_cookie_id; proxy_pass http://{}; }} }} }}",
+        upstream.address
+    ));
+    assert_eq!(get(front, "/").header("x"), Some("7"));
+}
+
+#[test]
+fn the_name_of_a_stream_server_has_no_leading_dot() {
+    let (_balancer, front) =
+        start("stream { server { listen {front}; server_name .A.test; return $server_name; } }");
+    assert_eq!(HttpClient::connect(front).rest().unwrap(), "a.test");
+}
+
+#[test]
+fn the_last_add_header_for_etag_replaces_the_earlier_ones() {
+    let (_balancer, front) = start(
+        "http { server { listen {front};
+           location /a { add_header ETag one; add_header ETag two; return 204; }
+           location /b { add_header ETag one; add_header ETag ''; return 204; } } }",
+    );
+    assert_eq!(get(front, "/a").header("etag"), Some("two"));
+    assert_eq!(get(front, "/b").header("etag"), None);
+}

@@ -25,6 +25,11 @@ fn an_ignored_directive_that_someone_could_notice_draws_a_warning() {
         ("listen 80 fastopen=8;", "Fast Open"),
         ("keepalive_timeout 60 50;", "`Keep-Alive` header"),
         ("location /a { lingering_time 1s; return 204; }", "whole port"),
+        ("charset $arg_c;", "no charset"),
+        (
+            "location /a { proxy_read_timeout 1m; proxy_next_upstream invalid_header; proxy_pass http://a; }",
+            "invalid response",
+        ),
         ("location a { return 204; }", "left out"),
     ] {
         let warnings = warnings(&format!("server {{\n{directive}\nreturn 204; }}"));

@@ -61,6 +61,8 @@ fn several_ranges_come_as_parts_unless_there_are_too_many() {
         body.contains("bytes 1-2/10\r\n\r\n12\r\n") && body.contains("bytes 9-9/10\r\n\r\n9\r\n")
     );
     assert_eq!(ask(front, "GET /a", "Range: bytes=0-0,2-2,4-4\r\n").text(), "0123456789");
+    // Ranges beyond the end of the file do not count.
+    assert_eq!(ask(front, "GET /a", "Range: bytes=20-21,30-31,4-4\r\n").text(), "4");
 }
 
 #[test]

@@ -128,3 +128,37 @@ fn a_method_is_refused_without_its_keys_or_with_those_of_another() {
         assert!(error.contains(message), "{error}");
     }
 }
+
+#[test]
+fn pools_that_share_a_zone_must_agree_on_its_size() {
+    let learn = "method = 'learn', lookup = '$cookie_a', create = '$upstream_cookie_a', zone = 'z'";
+    let upstream = free_address();
+    let pool = |name, size| {
+        format!(
+            "[[listener]]\nprotocol = 'http'\nlisten = '{}'\npool = '{name}'\n\
+             [pool.{name}]\nupstreams = ['{upstream}']\nsticky = {{ {learn}, max_sessions = {size} }}\n",
+            free_address()
+        )
+    };
+    let error = config_error(&(pool("a", 10) + &pool("b", 20)));
+    assert!(error.contains("`a` and `b` share the zone `z`"), "{error}");
+}
+
+#[test]
+fn a_request_whose_upstream_is_at_max_conns_goes_to_another_without_a_retry() {
+    let (full, release) = HttpUpstream::gated(response(200, "full"));
+    let other = HttpUpstream::named("other");
+    let (_balancer, front) = start(
+        &format!(
+            "server {} max_conns=1 route=full; server {}; sticky route $cookie_route;",
+            full.address, other.address
+        ),
+        "proxy_next_upstream off;",
+    );
+    let mut first = HttpClient::connect(front);
+    first.write("GET / HTTP/1.1\r\nHost: a\r\nCookie: route=full\r\n\r\n");
+    until("the first request is under way", || full.requests() == 1);
+    assert_eq!(ask(front, "GET /", "Cookie: route=full\r\n").text(), "other");
+    release.send(()).unwrap();
+    assert_eq!(first.response().text(), "full");
+}

@@ -101,3 +101,19 @@ fn sighup_reads_the_list_again_if_files_are_not_watched() {
     balancer.hang_up();
     until("the new upstream answers", || greeting(front) == "b");
 }
+
+#[test]
+fn a_config_whose_port_was_taken_is_tried_again_when_it_is_saved_again() {
+    let upstream = HttpUpstream::named("a");
+    let [front, second] = [free_address(), free_address()];
+    let first_config = config("http", front);
+    let balancer = start(Launch::new(), &first_config, &upstream.address.to_string());
+    let occupant = std::net::TcpListener::bind(second).unwrap();
+    let second_config = first_config + &listener("http", second, &[upstream.address]);
+    balancer.replace_file(&second_config);
+    balancer.await_log("in use");
+
+    drop(occupant);
+    balancer.replace_file(&second_config);
+    until("the second listener is open", || std::net::TcpStream::connect(second).is_ok());
+}

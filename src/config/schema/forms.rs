@@ -11,10 +11,10 @@ use crate::config::{
     forms::{OneOrMany, OrFalse, OrderedMap, Shorthand},
     health::{Payload, PayloadTable},
     http::StatusRange,
-    pool::UpstreamTable,
     root::Version,
     rules::ConditionTable,
     tcp_keepalive::KeepaliveTable,
+    upstream::UpstreamTable,
 };
 
 /// Implements `JsonSchema` for each type, with the given inline schema.

@@ -17,6 +17,7 @@ struct PoolUsers {
 
 impl<'a> Validator<'a> {
     pub(super) fn pools(&mut self) {
+        self.sticky_zones();
         let mut users = self.pool_users();
         for (name, pool) in &self.config.pools {
             let path = KeyPath::of("pool").key(name.as_str());

@@ -1,4 +1,7 @@
-//! Checks that a pool's `sticky` has the keys that its method needs, and no others.
+//! Checks that a pool's `sticky` has the keys that its method needs, and no others, and that pools
+//! agree on the size of a zone that they share.
+
+use std::collections::HashMap;
 
 use super::Validator;
 use crate::config::{KeyPath, Pool, Sticky, StickyMethod, Template};
@@ -23,6 +26,26 @@ impl Validator<'_> {
             && !Sticky::is_same_site_value(value.as_bytes())
         {
             self.reject(path.key("same_site"), r#"expected "Strict", "Lax" or "None""#);
+        }
+    }
+
+    /// Checks that the pools which share a zone of learned sessions agree on its size.
+    pub(super) fn sticky_zones(&mut self) {
+        let mut first_users = HashMap::new();
+        for (name, pool) in &self.config.pools {
+            let learning =
+                pool.sticky.as_ref().filter(|sticky| sticky.method == StickyMethod::Learn);
+            let Some(sticky) = learning else { continue };
+            let zone = sticky.zone.as_ref().unwrap_or(name);
+            let size = sticky.max_sessions();
+            let (first_pool, first_size) = *first_users.entry(zone).or_insert((name, size));
+            if size != first_size {
+                let message = format!(
+                    "the pools `{first_pool}` and `{name}` share the zone `{zone}`, but differ in \
+                     `max_sessions`; give them the same value"
+                );
+                self.reject(KeyPath::of("pool").key(name.as_str()).key("sticky"), message);
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::{
     controller::object::{items, text},
-    nginxlb::{PortName, ServicePort},
+    nginxlb::{PortRef, ServicePort},
 };
 
 /// What is kept of a Service.
@@ -91,8 +91,8 @@ impl Port {
 
     fn is(&self, wanted: &ServicePort) -> bool {
         let is_named = match &wanted.port {
-            PortName::Number(number) => self.number == number.get(),
-            PortName::Name(name) => self.name == *name,
+            PortRef::Number(number) => self.number == number.get(),
+            PortRef::Name(name) => self.name == *name,
         };
         is_named && self.protocol == wanted.transport.lower_case()
     }

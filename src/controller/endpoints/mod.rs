@@ -35,7 +35,7 @@ use crate::{
     runtime::{LONG_RESTART_DELAY, Task, restart_on_panic},
 };
 
-pub type ListFiles = BTreeMap<ServicePort, ListFile>;
+pub type ListsByPort = BTreeMap<ServicePort, ListFile>;
 
 /// The watches of all namespaces.
 pub struct EndpointWatches {
@@ -68,7 +68,7 @@ struct State {
 struct Objects<T> {
     /// It is `None` until they have been listed.
     by_name: Option<HashMap<String, T>>,
-    /// The last error that keeps them from being current, and its time. Any event clears it.
+    /// The last error that keeps them from being current, and its time. New data clears it.
     error: Option<(String, Instant)>,
 }
 
@@ -130,7 +130,7 @@ impl Subscription {
         &self,
         name: &str,
         ports: BTreeSet<ServicePort>,
-    ) -> Result<ListFiles, String> {
+    ) -> Result<ListsByPort, String> {
         let services = ports.iter().map(|port| port.service.clone()).collect();
         self.watch.state.send_modify(|state| {
             state
@@ -305,6 +305,6 @@ impl Watched for Slice {
 /// server would make resources that are ready report an error after each start of the controller.
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A watch that works again has no event to say so. One that keeps failing is retried within a
-/// minute, so an older error is over.
+/// A watch sends no event when it recovers. A failing watch reports again within a minute, so an
+/// older error means that it has recovered.
 const ERROR_LIFETIME: Duration = Duration::from_secs(70);

@@ -70,6 +70,7 @@ impl Translator {
             // nginx replaces these two headers, and adds a line for any other.
             let is_validator = name.name == header::LAST_MODIFIED || name.name == header::ETAG;
             if is_validator && directive.name == "add_header" {
+                rule.set.0.retain(|(earlier, _)| earlier.name != name.name);
                 add_line(&mut rule.set, name, value);
             } else {
                 add_line(&mut rule.add, name, value);

@@ -61,6 +61,10 @@ impl Translator {
     /// Content-Type.
     fn charset(&self, scope: &Scope<'_>) -> Option<Charset> {
         let charset = scope.get_unless_off("charset")?;
+        if charset.arg(0).starts_with('$') {
+            self.warn(charset, "has no effect with a variable, so responses get no charset");
+            return None;
+        }
         let mut types = vec!["text/html"];
         match scope.get("charset_types") {
             Some(directive) => types.extend(directive.args.iter().map(String::as_str)),

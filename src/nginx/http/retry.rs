@@ -17,6 +17,15 @@ impl Translator {
         if has_case("off") {
             return Retry { tries: Some(Bounded::of::<1>()), ..Retry::default() };
         }
+        if let Some(directive) = directive
+            && has_case("invalid_header")
+            && !has_case("error")
+        {
+            self.warn(
+                directive,
+                "retries after an invalid response only if it also lists \"error\"",
+            );
+        }
         let statuses = self.retried_statuses(scope, module);
         let tries = self.number(scope, &format!("{module}_next_upstream_tries"));
         let span = directive.map_or(scope.span(), |directive| directive.span);

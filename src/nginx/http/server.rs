@@ -13,6 +13,7 @@ use crate::{
         listen::{Binding, Port},
         origin::{Located, set},
         scope::{Scope, Subsystem},
+        server_name::primary_name,
         syntax::Directive,
         template::TemplateContext,
         translator::Translator,
@@ -143,13 +144,6 @@ impl Translator {
         }
         unclaimed
     }
-}
-
-/// Returns the first name of `server`, in the form that nginx gives to `$server_name`.
-fn primary_name(server: &Scope<'_>) -> String {
-    let first = server.own("server_name").first();
-    let name = first.map_or("", |directive| directive.arg(0).trim_start_matches('.'));
-    if name.starts_with('~') { name.to_owned() } else { name.to_ascii_lowercase() }
 }
 
 /// Returns the longest connect timeout anywhere in `http`, or nginx's default of 60 s if that is

@@ -52,8 +52,8 @@ impl Translator {
                 ("samesite", value) => sticky.same_site = template(value),
                 ("secure", "") => sticky.secure = Some(true),
                 ("httponly", "") => sticky.http_only = Some(true),
-                // The cookie is set again in every response, and a browser keeps none much longer
-                // than the year that this is clamped to.
+                // `max` becomes one year. That is enough, because every response sets the cookie
+                // again.
                 ("expires", "max") => {
                     sticky.max_age = Some(NonZeroDuration::clamped(Duration::MAX))
                 }

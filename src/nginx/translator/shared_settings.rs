@@ -19,12 +19,12 @@ use crate::{
 pub struct SharedSettings {
     rules: Interner<Rules>,
     origins: Interner<SharedOrigin>,
-    /// The first rules that had each value, by the name of its key and its hash.
+    /// For each key and hash of its value, the first `Rules` that had that value.
     by_value: RefCell<HashMap<(&'static str, u64), Arc<Rules>>>,
 }
 
 impl SharedSettings {
-    /// Returns the `settings` of the block at `block`, sharing what earlier blocks have too.
+    /// Interns the `settings` of the block at `block`, so that equal values share one allocation.
     pub fn share(&self, mut settings: Located<Rules>, block: Span) -> Located<Arc<Rules>> {
         let mut by_value = self.by_value.borrow_mut();
         let mut new_values = Vec::new();

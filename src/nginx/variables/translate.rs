@@ -11,6 +11,7 @@ use crate::{
         location_match::LocationMatch,
         regex,
         scope::{Scope, Subsystem},
+        server_name::primary_name,
         syntax::Directive,
         template::{Segment, TemplateContext, append, escape_dollars, segments},
         translator::Translator,
@@ -98,7 +99,7 @@ impl Translator {
     pub fn block_variables_step(&self, context: TemplateContext<'_>) -> Option<Step> {
         let variables = match context.subsystem {
             Subsystem::Stream if self.variables.borrow().is_server_name_read_at_top => {
-                vec![(SERVER_NAME, stream_server_name(context.scope))]
+                vec![(SERVER_NAME, escape_dollars(&primary_name(context.scope)))]
             }
             Subsystem::Http if self.variables.borrow().is_root_read_by_map => {
                 let owner = context.scope.nearest_with(&["root", "alias"]);
@@ -236,7 +237,7 @@ impl Translator {
                 self.variables.borrow_mut().is_server_name_read_at_top = true;
                 format!("${SERVER_NAME}")
             }
-            ("server_name", Subsystem::Stream) => stream_server_name(context.scope),
+            ("server_name", Subsystem::Stream) => escape_dollars(&primary_name(context.scope)),
             (_, Subsystem::Stream) => builtin::equivalent(name, Subsystem::Stream)?.to_owned(),
 
             ("https", _) => map("$scheme", &[("https", "on")], ""),
@@ -332,12 +333,6 @@ fn source_of(name: &str) -> Option<&'static str> {
         "fastcgi_script_name" | "fastcgi_path_info" => Some("fastcgi_split_path_info"),
         _ => None,
     }
-}
-
-/// Returns the template for `$server_name` in a `stream` server, which is the server's first name.
-fn stream_server_name(server: &Scope<'_>) -> String {
-    let first = server.own("server_name").first();
-    escape_dollars(first.map_or("", |directive| directive.arg(0)))
 }
 
 // The variables that `Translator::block_variables_step` sets.

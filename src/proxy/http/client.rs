@@ -43,8 +43,6 @@ pub struct Client {
     /// Whether a trusted PROXY header has given another local address than the socket's.
     has_proxied_local_address: bool,
     pub began: Instant,
-    /// When the connection reaches its `max_connection_age`.
-    expiry: Option<Instant>,
 }
 
 impl WorkerState {
@@ -69,11 +67,9 @@ impl Client {
         listener: Rc<LiveListener>,
         worker: Rc<WorkerState>,
     ) -> Self {
-        let began = Instant::now();
         Self {
-            began,
+            began: Instant::now(),
             has_proxied_local_address: addresses.listener != connection.local,
-            expiry: listener.get().config.max_connection_age.map(|age| began + age.get()),
             connection,
             listener,
             worker,
@@ -100,7 +96,7 @@ impl Client {
             config.max_requests.map(Bounded::get)
         };
         max_requests.is_some_and(|max| self.requests.get() >= max)
-            || self.expiry.is_some_and(|expiry| Instant::now() >= expiry)
+            || config.max_connection_age.is_some_and(|age| self.began.elapsed() >= age.get())
             || self.listener.closing_since().is_some()
     }
 

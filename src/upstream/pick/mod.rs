@@ -111,7 +111,7 @@ impl Pool {
 
     /// Whether a new request with session affinity to `member` should go there. It should if the
     /// member may get new traffic and a fresh pick would not find a healthier one.
-    pub(super) fn keeps_affinity_to(&self, member: &Member) -> bool {
+    pub(super) fn accepts_sticky_request(&self, member: &Member) -> bool {
         Tier::of(member)
             .is_some_and(|tier| !tier.is_down() || self.keeps_affinity_while_down(&member.upstream))
     }

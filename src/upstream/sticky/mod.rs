@@ -1,7 +1,7 @@
 //! Session affinity, like nginx's `sticky`.
 //!
-//! Each member has an ID. A request names an ID in a cookie or a route, or it has the ID of an
-//! application's session, which a table maps to the member's.
+//! Each member has an ID. A request carries that ID in a cookie or a route. With `learn`, it carries
+//! the application's session ID, which a table maps to a member.
 
 mod cookie;
 mod sessions;
@@ -36,7 +36,7 @@ pub(super) struct Sticky {
 #[derive(Clone, Copy, Default)]
 pub struct Affinity<'p> {
     /// The member to try first.
-    pub(super) first: Option<&'p Member>,
+    pub(super) preferred: Option<&'p Member>,
     /// The backup to try first, once the pool has turned to its backups.
     pub(super) backup: Option<&'p Member>,
 }
@@ -44,7 +44,7 @@ pub struct Affinity<'p> {
 impl Pool {
     /// Returns the affinity of a client that has logged in on a connection to `member`.
     pub fn affinity_to<'p>(&self, member: &'p Member) -> Affinity<'p> {
-        Affinity { first: self.keeps_affinity_to(member).then_some(member), backup: None }
+        Affinity { preferred: self.accepts_sticky_request(member).then_some(member), backup: None }
     }
 
     /// Returns the members that the request of `session` names, if they can still take it.
@@ -63,7 +63,7 @@ impl Pool {
 }
 
 impl Sticky {
-    /// Also gives each of `members` its ID.
+    /// Builds the pool's session affinity, and sets `sticky_id` on each of `members`.
     pub(super) fn new(
         config: &config::Sticky,
         pool: &Name,
@@ -91,17 +91,17 @@ impl Sticky {
     fn affinity<'p>(&self, pool: &'p Pool, session: &Session) -> Option<Affinity<'p>> {
         let indices = self.members_by_id.get(&*self.requested_id(session)?)?;
         let can_take_request = |member: &&Member| {
-            pool.keeps_affinity_to(member)
+            pool.accepts_sticky_request(member)
                 || (self.config.while_draining && member.upstream.is_up())
         };
         let mut members =
             indices.iter().map(|&index| &pool.members[index]).filter(can_take_request);
         if self.config.method == StickyMethod::Cookie {
-            return Some(Affinity { first: members.next(), backup: None });
+            return Some(Affinity { preferred: members.next(), backup: None });
         }
         // With nginx's methods, a session leaves a backup once another upstream is available.
         Some(Affinity {
-            first: members.clone().find(|member| !member.config.backup),
+            preferred: members.clone().find(|member| !member.config.backup),
             backup: members.find(|member| member.config.backup),
         })
     }

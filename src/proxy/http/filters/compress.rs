@@ -40,10 +40,10 @@ pub fn apply(
         return;
     }
     let length = headers.content_length().ok().flatten();
+    let content_type = headers.get(Header::ContentType).unwrap_or_default();
     let suitable = offered.iter().filter(|(_, settings)| {
         let is_short = length.is_some_and(|length| length < settings.min_size());
-        headers.get(Header::ContentType).is_some_and(|media_type| settings.applies_to(media_type))
-            && (status == StatusCode::NOT_MODIFIED || !is_short)
+        settings.applies_to(content_type) && (status == StatusCode::NOT_MODIFIED || !is_short)
     });
     let varies = suitable.clone().any(|(_, settings)| settings.vary != Some(false));
     let accepted = suitable.filter_map(|(coding, settings)| {

@@ -110,7 +110,7 @@ fn is_changed_by(filter: &Filter, context: &RequestContext<'_>, head: &ResponseH
         let is_readable = !head.has_no_content()
             && head.status != StatusCode::PARTIAL_CONTENT
             && !head.headers.contains(Header::ContentEncoding);
-        head.headers.get(Header::ContentType).filter(|_| is_readable)
+        is_readable.then(|| head.headers.get(Header::ContentType).unwrap_or_default())
     };
     match filter {
         Filter::Gunzip => gunzip::applies(&context.request().head.headers, head),

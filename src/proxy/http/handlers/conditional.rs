@@ -60,14 +60,11 @@ fn has_changed(request: &Headers, response: &Headers) -> bool {
 }
 
 fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince) -> bool {
-    fn opaque(tag: &[u8]) -> &[u8] {
-        tag.strip_prefix(b"W/").unwrap_or(tag)
-    }
     if request.contains(Header::IfNoneMatch) {
-        let own = response.get(Header::Etag).map(opaque);
+        let own = response.get(Header::Etag).map(opaque_tag);
         return request
             .tokens(Header::IfNoneMatch)
-            .any(|tag| tag == b"*" || Some(opaque(tag)) == own);
+            .any(|tag| tag == b"*" || Some(opaque_tag(tag)) == own);
     }
     let Some(since) = date(request, Header::IfModifiedSince) else { return false };
     let modified = date(response, Header::LastModified);
@@ -77,6 +74,11 @@ fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince) -> bool
             modified.or_else(|| date(response, Header::Date)).is_some_and(|time| time <= since)
         }
     }
+}
+
+/// Returns an entity tag without the `W/` that marks it as weak.
+pub fn opaque_tag(tag: &[u8]) -> &[u8] {
+    tag.strip_prefix(b"W/").unwrap_or(tag)
 }
 
 fn date(headers: &Headers, name: Header) -> Option<HttpDate> {

@@ -1,6 +1,6 @@
 //! Passes a request to a pool, and turns the upstream's response into the client's.
 
-use std::{num::NonZeroU64, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::{Method, StatusCode};
 
@@ -73,7 +73,8 @@ pub async fn run(
         }
     };
     let plan = &settings.response;
-    read_control_headers(context, plan, &mut response);
+    add_sticky_cookie(&mut response);
+    read_limit_rate(context, plan, &response);
     if let Some(stop) = intercept(context, plan, &response) {
         context.transaction.upload = None;
         context.session().end_attempt();
@@ -153,7 +154,7 @@ async fn write_body_file(
         session.set_body_file(path);
     }
     if !has_length {
-        context.request_mut().buffered_length = context.body.length().and_then(NonZeroU64::new);
+        context.request_mut().buffered_length = context.body.length();
     }
     Ok(())
 }
@@ -179,7 +180,7 @@ async fn prepare_body(
             body.buffer(buffering, &context.listener.directory, settings.body_timeout).await?;
         }
         if !has_length {
-            context.request_mut().buffered_length = body.length().and_then(NonZeroU64::new);
+            context.request_mut().buffered_length = body.length();
         }
         if context.session().needs().request_body && !body.is_empty() {
             context.request_mut().body = body.in_memory();
@@ -190,18 +191,18 @@ async fn prepare_body(
     Ok(RequestBody::new(Body::Bytes(text.into()), None))
 }
 
-/// Applies `X-Accel-Limit-Rate`, and adds the cookie that keeps the client on its upstream.
-fn read_control_headers(
-    context: &mut RequestContext<'_>,
-    plan: &ResponsePlan,
-    response: &mut Response,
-) {
-    let headers = &mut response.head.headers;
+/// Adds the cookie that keeps the client on its upstream.
+fn add_sticky_cookie(response: &mut Response) {
     if let Some(cookie) =
         response.upstream.as_mut().and_then(|upstream| upstream.sticky_cookie.take())
     {
-        headers.append(Header::SetCookie, &*cookie);
+        response.head.headers.append(Header::SetCookie, &*cookie);
     }
+}
+
+/// Applies `X-Accel-Limit-Rate`.
+fn read_limit_rate(context: &mut RequestContext<'_>, plan: &ResponsePlan, response: &Response) {
+    let headers = &response.head.headers;
     if let Some(rate) =
         headers.get(Header::XAccelLimitRate).filter(|_| plan.reads_limit_rate_header)
     {

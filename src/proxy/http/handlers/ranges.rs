@@ -72,12 +72,14 @@ fn is_same_version(request: &Headers, response: &Headers) -> bool {
 /// ignored, as it is when it asks for more than the whole body.
 pub fn parse(header: &[u8], length: u64, max_ranges: usize) -> Option<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
-    for (index, spec) in specs(header)?.split(',').enumerate() {
+    for spec in specs(header)?.split(',') {
         let spec = format!("bytes={}", spec.replace(' ', ""));
-        let parsed =
-            http_range_header::parse_range_header(&spec).ok().filter(|_| index < max_ranges)?;
+        let parsed = http_range_header::parse_range_header(&spec).ok()?;
         let within = parsed.validate(length).into_iter().flatten();
         ranges.extend(within.map(|range| *range.start()..range.end() + 1));
+        if max_ranges == 0 || ranges.len() > max_ranges {
+            return None;
+        }
     }
     let size = ranges.iter().fold(0_u64, |sum, range| sum.saturating_add(range.end - range.start));
     (size <= length).then_some(ranges)

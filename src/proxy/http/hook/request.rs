@@ -1,6 +1,6 @@
 //! A client's request, as a hook sees it.
 
-use std::{fmt, net::SocketAddr, num::NonZeroU64};
+use std::{fmt, net::SocketAddr};
 
 use bytes::Bytes;
 use http::{Extensions, HeaderValue, Method};
@@ -154,8 +154,7 @@ impl<'a> Request<'a> {
                 .await
                 .map_err(to_error)?;
             if is_chunked {
-                self.session.request_mut().buffered_length =
-                    self.body.length().and_then(NonZeroU64::new);
+                self.session.request_mut().buffered_length = self.body.length();
             }
         }
         self.body.in_memory().ok_or(Error::BodyTooLarge)

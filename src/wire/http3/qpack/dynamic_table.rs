@@ -18,12 +18,12 @@ pub struct DynamicTable {
     size: usize,
     capacity: usize,
     insert_count: u64,
-    /// How many insertions we have acknowledged, including those in `instructions`.
+    /// How many insertions we have acknowledged, including those in `decoder_instructions`.
     known_received_count: u64,
     /// The start of an instruction from the client, whose end has not arrived.
     unread: Vec<u8>,
     /// What is to be sent on our decoder stream.
-    instructions: Vec<u8>,
+    decoder_instructions: Vec<u8>,
 }
 
 #[derive(Clone)]
@@ -49,7 +49,12 @@ impl DynamicTable {
                 Err(_) => return Err(ErrorCode::QpackEncoderStreamError),
             }
         }
-        self.unread = input.to_vec();
+        // A connection without an incomplete instruction keeps no buffer.
+        if !input.is_empty() {
+            let consumed = unread.len() - input.len();
+            unread.drain(..consumed);
+            self.unread = unread;
+        }
         Ok(())
     }
 
@@ -57,7 +62,7 @@ impl DynamicTable {
     pub fn acknowledge_section(&mut self, stream: u64, mut section: &[u8]) {
         if let Some(count @ 1..) = self.read_required_insert_count(&mut section) {
             self.known_received_count = self.known_received_count.max(count);
-            write_integer(SECTION_ACKNOWLEDGMENT, 7, stream, &mut self.instructions);
+            write_integer(SECTION_ACKNOWLEDGMENT, 7, stream, &mut self.decoder_instructions);
         }
     }
 
@@ -65,23 +70,23 @@ impl DynamicTable {
     pub fn cancel_stream(&mut self, stream: u64) {
         // A client refers only to acknowledged entries, so an unused table has none to release.
         if self.insert_count > 0 {
-            write_integer(STREAM_CANCELLATION, 6, stream, &mut self.instructions);
+            write_integer(STREAM_CANCELLATION, 6, stream, &mut self.decoder_instructions);
         }
     }
 
     /// Returns how many bytes wait to be sent on our decoder stream.
     pub fn unsent_size(&self) -> usize {
-        self.instructions.len()
+        self.decoder_instructions.len()
     }
 
     /// Takes the bytes to send on our decoder stream.
     pub fn take_instructions(&mut self) -> Vec<u8> {
         let increment = self.insert_count - self.known_received_count;
         if increment > 0 {
-            write_integer(INSERT_COUNT_INCREMENT, 6, increment, &mut self.instructions);
+            write_integer(INSERT_COUNT_INCREMENT, 6, increment, &mut self.decoder_instructions);
             self.known_received_count = self.insert_count;
         }
-        std::mem::take(&mut self.instructions)
+        std::mem::take(&mut self.decoder_instructions)
     }
 
     /// Takes the first integer of a section (section 4.5.1.1). Returns `None` if the section needs
@@ -103,7 +108,7 @@ impl DynamicTable {
     /// Returns the name and the value at an absolute index.
     pub(super) fn get(&self, index: u64) -> Option<(&[u8], &[u8])> {
         let relative_index = self.insert_count.checked_sub(index)?.checked_sub(1)?;
-        let Entry { name, value } = self.recent(relative_index).ok()?;
+        let Entry { name, value } = self.get_relative(relative_index).ok()?;
         Some((name, value))
     }
 
@@ -118,7 +123,7 @@ impl DynamicTable {
                 }
             }
             0x80.. => {
-                let name = self.recent(read_integer(input, 6)?)?.name.clone();
+                let name = self.get_relative(read_integer(input, 6)?)?.name.clone();
                 Entry { name, value: decode(EncodedString::read(input, 7)?)? }
             }
             0x40.. => {
@@ -127,7 +132,7 @@ impl DynamicTable {
                 Entry { name: decode(name)?, value: decode(value)? }
             }
             0x20.. => return self.set_capacity(read_integer(input, 5)?),
-            _ => self.recent(read_integer(input, 5)?)?.clone(),
+            _ => self.get_relative(read_integer(input, 5)?)?.clone(),
         };
         self.insert(entry)
     }
@@ -156,7 +161,7 @@ impl DynamicTable {
     }
 
     /// Returns an entry by its relative index, which is 0 for the newest.
-    fn recent(&self, index: u64) -> Result<&Entry, ReadError> {
+    fn get_relative(&self, index: u64) -> Result<&Entry, ReadError> {
         let index = usize::try_from(index).map_err(|_| ReadError::Invalid)?;
         self.entries.iter().nth_back(index).ok_or(ReadError::Invalid)
     }

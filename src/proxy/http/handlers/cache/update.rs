@@ -15,7 +15,7 @@ use crate::{
         body::{Body, FileBody},
         context::RequestContext,
         error::{Failure, TransferError},
-        handlers::fetch::Fetch,
+        handlers::{conditional::opaque_tag, fetch::Fetch},
         response::{FromUpstream, Response},
     },
     runtime::Timer,
@@ -153,7 +153,7 @@ impl CachedRequest<'_> {
             if caching.follows_rfc() && has_other_etag(&stale.metadata.head, &response.head) {
                 // The 304 confirms a version that we do not have (RFC 9111, section 4.3.4).
                 drop(response);
-                return Box::pin(self.replace(context, lookup, lock)).await;
+                return Box::pin(self.refetch_unconditionally(context, lookup, lock)).await;
             }
             let round_trip = RoundTrip { sent, received: now };
             return Ok(self.refresh(context, lookup, stale, response, round_trip).await);
@@ -168,7 +168,7 @@ impl CachedRequest<'_> {
     }
 
     /// Removes the stale response, and fetches a new one without conditions.
-    async fn replace(
+    async fn refetch_unconditionally(
         &self,
         context: &mut RequestContext<'_>,
         lookup: &Lookup,
@@ -220,7 +220,7 @@ impl CachedRequest<'_> {
         }
         let mut response =
             self.serve(context, &entry, CacheStatus::Revalidated, round_trip.received);
-        let personal = confirmation.head.headers.iter().filter(|&field| self.is_personal(field));
+        let personal = confirmation.head.headers.iter().filter(|&field| self.is_unstorable(field));
         response.head.headers.extend(personal);
         response.upstream = confirmation.upstream.map(|upstream| FromUpstream {
             is_whole: true,
@@ -287,7 +287,7 @@ impl CachedRequest<'_> {
         let mut head = head.clone();
         let headers = &mut head.headers;
         let named = ListedNames::in_connection(headers);
-        headers.remove_if(Kinds::ALL, |field| named.contains(field) || self.is_personal(field));
+        headers.remove_if(Kinds::ALL, |field| named.contains(field) || self.is_unstorable(field));
         headers.remove_all(&NameSet::hop_by_hop_and(&[Header::Trailer]));
         if self.caching.follows_rfc() && !headers.contains(Header::Date) {
             with_date(std::time::Instant::now(), |date| headers.append(Header::Date, date));
@@ -297,7 +297,7 @@ impl CachedRequest<'_> {
 
     /// Returns whether a header is only for the client whose request has fetched it, and is left
     /// out of the stored response (RFC 9111, section 3.1).
-    fn is_personal(&self, field: Field<'_>) -> bool {
+    fn is_unstorable(&self, field: Field<'_>) -> bool {
         if !self.caching.follows_rfc() {
             return false;
         }
@@ -326,9 +326,7 @@ fn add_validators(stale: &Entry, conditions: &mut Headers) -> bool {
 /// Returns whether both heads have an `ETag`, and these differ. An upstream that compresses makes
 /// only the tag of its 200 weak, so `W/` is ignored.
 fn has_other_etag(stored: &ResponseHead, new: &ResponseHead) -> bool {
-    let tags = [stored, new].map(|head| {
-        head.headers.get(Header::Etag).map(|tag| tag.strip_prefix(b"W/").unwrap_or(tag))
-    });
+    let tags = [stored, new].map(|head| head.headers.get(Header::Etag).map(opaque_tag));
     matches!(tags, [Some(stored), Some(new)] if stored != new)
 }
 

@@ -142,12 +142,13 @@ mod tests {
     use crate::config::schema;
 
     /// The keys that this file finds.
-    const FOUND: &str = "AccessLog.path AccessLog.syslog BufferBody.directory BufferBody.file \
-        BufferResponse.directory \
-        CacheZone.directory ConditionTable.exists ErrorLog.path ErrorLog.syslog ListenerTls.cert \
-        ListenerTls.client_ca ListenerTls.client_crl ListenerTls.key ListenerTls.ocsp_response \
-        ListenerTls.passphrase_file ListenerTls.session_ticket_keys Pool.upstreams_from Route.zones_from \
-        Rules.basic_auth Rules.files Rules.php Rules.try_files Syslog.server UpstreamTls.ca UpstreamTls.cert \
+    const FOUND: &str = "\
+        AccessLog.path AccessLog.syslog BufferBody.directory BufferBody.file \
+        BufferResponse.directory CacheZone.directory ConditionTable.exists ErrorLog.path \
+        ErrorLog.syslog ListenerTls.cert ListenerTls.client_ca ListenerTls.client_crl \
+        ListenerTls.key ListenerTls.ocsp_response ListenerTls.passphrase_file \
+        ListenerTls.session_ticket_keys Pool.upstreams_from Route.zones_from Rules.basic_auth \
+        Rules.files Rules.php Rules.try_files Syslog.server UpstreamTls.ca UpstreamTls.cert \
         UpstreamTls.crl UpstreamTls.key UpstreamTls.passphrase_file";
 
     /// The keys whose descriptions speak of files, but whose values name none.

@@ -6,6 +6,9 @@ use crate::kit::*;
 fn status_names_the_file_its_listeners_and_its_pools() {
     let (upstream, port) = (HttpUpstream::named("a"), free_port());
     let balancer = Balancer::start(&listener("http", port, &[upstream.address]));
+    until("the upstream is checked", || {
+        balancer.upstream(upstream.address)["has_passed_check"] == true
+    });
     let mut status = balancer.status();
     assert!(status["pools"][0]["upstreams"][0]["seconds_in_state"].take().as_u64().unwrap() < 30);
     let sha256 = hex::encode(Sha256::digest(std::fs::read(&balancer.path).unwrap()));
@@ -17,7 +20,7 @@ fn status_names_the_file_its_listeners_and_its_pools() {
         "listeners": [{ "name": name, "protocol": "http", "listen": format!("[::]:{port}"), "pool": name, "active": 0, "total": 0, "errors": 0 }],
         "pools": [{ "name": name, "upstreams": [
             { "address": upstream.address, "state": "up", "reason": null, "weight": 1, "backup": false,
-              "active": 0, "total": 0, "failures": 0, "seconds_in_state": null },
+              "active": 0, "total": 0, "failures": 0, "has_passed_check": true, "seconds_in_state": null },
         ]}],
         "reloads": [],
     });

@@ -217,6 +217,17 @@ fn a_range_fetches_only_the_slices_that_it_covers() {
 }
 
 #[test]
+fn a_first_slice_with_the_wrong_range_gets_502_and_a_line_in_the_error_log() {
+    let upstream = HttpUpstream::scripted(|_| {
+        "HTTP/1.1 206 Partial Content\r\nContent-Range: bytes 1-2/16\r\nContent-Length: 2\r\n\r\n12"
+            .into()
+    });
+    let (balancer, front) = start(&upstream, "slice = '4B'");
+    assert_eq!(get(front, "/").status(), 502);
+    balancer.await_log("is not the range");
+}
+
+#[test]
 fn an_nginx_conf_caches_by_its_key_and_its_bypass_rule() {
     let (upstream, front, directory) = (counter(), free_address(), tempfile::tempdir().unwrap());
     let _balancer = start_nginx(&format!(

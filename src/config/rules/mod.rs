@@ -129,7 +129,7 @@ rules! {
         /// Protocols: http.
         #[serde(deserialize_with = "templated")]
         [Http] files: Arc<Shorthand<Files>>,
-        /// Serves a [PHP application](applications.md#php) from this document root. The `pool` that
+        /// Serves a [PHP application](applications.md#php) from this directory. The `pool` that
         /// is set in the same table runs the scripts. This key also takes a [table](#php).
         ///
         /// Protocols: http.

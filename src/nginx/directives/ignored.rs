@@ -20,6 +20,7 @@ pub const IGNORED: &[Spec] = &[
     spec("sendfile sendfile_max_chunk tcp_nopush aio aio_write directio directio_alignment read_ahead postpone_output send_lowat \
          connection_pool_size request_pool_size client_body_in_single_buffer proxy_send_lowat", HTTP_IF, ONE, TUNING),
     spec("output_buffers gzip_buffers gunzip_buffers brotli_buffers zstd_buffers", HTTP, Simple(2..=2), TUNING),
+    spec("ssl_object_cache_inheritable", &[Main], Flag, TUNING),
     spec("open_log_file_cache", BOTH, Simple(1..=4), TUNING),
     spec("http2_recv_buffer_size http2_pool_size http2_body_preread_size http2_streams_index_size http2_chunk_size", HTTP, ONE, TUNING),
     spec("open_file_cache_valid open_file_cache_min_uses open_file_cache_errors subrequest_output_buffer_size", HTTP, ONE, TUNING),

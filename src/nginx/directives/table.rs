@@ -177,7 +177,8 @@ pub const TABLE: &[Spec] = &[
     spec("merge_slashes", HTTP_SERVERS, ONE, UnsupportedUnless(&["on"], "repeated slashes are always merged for matching, but a `proxy_pass` without a URI passes them on unchanged")),
     spec("userid dav_methods ssl_ocsp", ANYWHERE, ONE_OR_MORE, UnsupportedUnless(&["off"], REMOVE)),
     spec("ssl", HTTP_SERVERS, ONE, UnsupportedUnless(&["off"], "write `listen … ssl`, as nginx has required since 1.25.1")),
-    spec("mail pass queue state mp4 flv random_index", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
+    spec("post_action", ANYWHERE, ANY_ARGS, Unsupported("use `mirror` instead")),
+    spec("mail pass queue state mp4 flv random_index proxy_ssl_alpn", ANYWHERE, ANY_ARGS, Unsupported(REMOVE)),
 ];
 
 /// Patterns for whole families of directives. They apply in every context, but only to names that

@@ -10,6 +10,22 @@ pub enum Mutability {
     QueryString,
 }
 
+/// The built-in variables of `http` that a config may set or define.
+const CHANGEABLE_HTTP: [&str; 10] = [
+    "invalid_referer",
+    "limit_rate",
+    "proxy_host",
+    "proxy_port",
+    "secure_link",
+    "secure_link_expires",
+    // These two belong to modules that nginx is often built without.
+    "http3",
+    "slice_range",
+    // A config for an nginx older than 1.29.3 may define these two itself.
+    "is_request_port",
+    "request_port",
+];
+
 /// Returns `None` if `name` is not a built-in variable.
 pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
     let is_http = subsystem == Subsystem::Http;
@@ -19,21 +35,7 @@ pub fn mutability(name: &str, subsystem: Subsystem) -> Option<Mutability> {
         || COMPUTED_BOTH.contains(&name);
     match name {
         "args" | "query_string" if is_http => Some(Mutability::QueryString),
-        // An nginx that is built without HTTP/3 leaves the name `http3` free.
-        // A config for an nginx older than 1.29.3 may define `request_port` and `is_request_port`.
-        "proxy_host" | "proxy_port" | "http3" | "request_port" | "is_request_port" if is_http => {
-            Some(Mutability::Changeable)
-        }
-        // `slice_range` belongs to a module that nginx is often built without.
-        "limit_rate"
-        | "invalid_referer"
-        | "secure_link"
-        | "secure_link_expires"
-        | "slice_range"
-            if is_http =>
-        {
-            Some(Mutability::Changeable)
-        }
+        _ if is_http && CHANGEABLE_HTTP.contains(&name) => Some(Mutability::Changeable),
         _ if is_listed && (name.starts_with("ssl_") || name.starts_with("otel_")) => {
             Some(Mutability::Changeable)
         }

@@ -111,7 +111,7 @@ fn a_key_of_another_table_that_resembles_one_here_gets_both_hints() {
     assert_eq!(
         in_pool("timeout = 1"),
         "unknown key `timeout` here; did you mean `lookup_timeout`? \
-         Otherwise it belongs in `[pool.NAME.health]`"
+         Otherwise it belongs in `[pool.NAME.health]` or `[pool.NAME.sticky]`"
     );
 }
 

@@ -19,7 +19,7 @@ use crate::{
     proxy::http::{
         body::{Body, RequestBody},
         context::{OldQuery, Outcome, RequestContext, Start, Stop},
-        error::Failure,
+        error::{Failure, TransferError},
         filters::limit_rate,
         response::Response,
     },
@@ -108,6 +108,10 @@ fn log_failure(context: &RequestContext<'_>, pool: &Pool, failure: &Failure) {
     let entry = match failure {
         _ if failure.is_clients_fault() => return,
         Failure::Unreachable(why) => why.log_entry(pool, &message),
+        // The attempt that fetched the slice has succeeded, and so has logged nothing.
+        Failure::InvalidResponse(TransferError::WrongSlice) => {
+            ErrorEntry::new(ErrorKind::NoUpstream, &message).pool(pool.name())
+        }
         // nginx logs only the attempts.
         _ => ErrorEntry::new(ErrorKind::NoUpstream, &message)
             .pool(pool.name())
@@ -148,12 +152,12 @@ async fn write_body_file(
     if !body.is_replayable() {
         return Err(StatusCode::BAD_GATEWAY.into());
     }
-    let has_length = body.length().is_some();
+    let is_chunked = is_chunked(context, body);
     if let Some(mut path) = body.buffer(buffering, &context.listener.directory, timeout).await? {
         path.disable_cleanup(buffering.file == Some(BodyFile::Keep));
         session.set_body_file(path);
     }
-    if !has_length {
+    if is_chunked {
         context.request_mut().buffered_length = context.body.length();
     }
     Ok(())
@@ -176,10 +180,11 @@ async fn prepare_body(
         (!has_length && needs_length(pool, settings)) || settings.request.body.is_some();
     let by_default = must_buffer.then(BufferBody::default);
     if let Some(buffering) = settings.request.buffer_body.as_ref().or(by_default.as_ref()) {
+        let is_chunked = is_chunked(context, &body);
         if !body.is_whole() && !context.session().is_explained() {
             body.buffer(buffering, &context.listener.directory, settings.body_timeout).await?;
         }
-        if !has_length {
+        if is_chunked {
             context.request_mut().buffered_length = body.length();
         }
         if context.session().needs().request_body && !body.is_empty() {
@@ -189,6 +194,12 @@ async fn prepare_body(
     let Some(template) = &settings.request.body else { return Ok(body) };
     let text = context.session().evaluate(template).bytes;
     Ok(RequestBody::new(Body::Bytes(text.into()), None))
+}
+
+/// Returns whether the client has sent a body without stating its length. If all of such a body
+/// arrives with the head, `body` knows its length already.
+fn is_chunked(context: &RequestContext<'_>, body: &RequestBody) -> bool {
+    body.length().is_none() || context.request().head.headers.contains(Header::TransferEncoding)
 }
 
 /// Adds the cookie that keeps the client on its upstream.

@@ -51,6 +51,9 @@ pub async fn run(
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {
         body = Box::pin(prepare_body(context, settings, pool, body)).await?;
+    } else if context.request().head.headers.contains(Header::TransferEncoding) {
+        // An empty chunked body that arrives with the head needs no buffering.
+        context.request_mut().buffered_length = context.body.length();
     }
     if let Some(feedback) = context.feedback {
         feedback.ignores_client_abort.set(settings.ignores_client_abort);

@@ -20,10 +20,18 @@ impl Release {
         )
     }
 
+    /// Installs or upgrades the release, waits until it is ready, and rolls it back if it is not.
     fn upgrade(&self, flags: &str, values: &str) -> Result<String, String> {
+        self.upgrade_with_flags(&format!("--wait --rollback-on-failure {flags}"), values)
+    }
+
+    fn upgrade_with_flags(&self, flags: &str, values: &str) -> Result<String, String> {
         let (name, tag) = image();
         let image = format!("--set-string image.repository={name},image.tag={tag}");
-        self.helm(&format!("upgrade --install ek {ROOT}/config/helm/evenkeel --wait --rollback-on-failure {image} {flags} -f -"), values)
+        self.helm(
+            &format!("upgrade --install ek {ROOT}/config/helm/evenkeel {image} {flags} -f -"),
+            values,
+        )
     }
 }
 
@@ -167,7 +175,8 @@ fn helm_installs_and_serves_where_a_label_is_required_and_there_is_a_quota() {
     let release = Release(rig.namespace.clone());
     let entries = web(upstream.address).replace("port: 80", "port: 80, hostname: a.example");
     let values = format!("commonLabels: {{team: platform}}\nbalancers: {{lb: {{{entries}}}}}\n");
-    release.upgrade("--timeout 2m", &values).unwrap();
+    // The quota refuses the balancer's pods, so Helm would wait in vain for it to be ready.
+    release.upgrade_with_flags("--timeout 2m", &values).unwrap();
     assert!(rig.await_reason("lb", "Ready", "PodsRefused").contains("must specify"));
 
     let defaults = "balancerDefaults: {resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 256Mi}}}";

@@ -173,9 +173,10 @@ pub struct Listener {
     ///
     /// Default: `false`. Protocols: http.
     pub drop_odd_headers: Option<DropOddHeaders>,
-    /// Whether to reject three kinds of request with 400, as nginx does: a method with anything but
-    /// capital letters, `-` and `_`; the request target `*`; and a repeated `Authorization`,
-    /// `Proxy-Authorization`, `Content-Range`, `Expect` or `If-` header.
+    /// Whether to reject these requests with 400, as nginx does: a method with anything but capital
+    /// letters, `-` and `_`; the request target `*`; an empty `Host`; a `Content-Length` with a
+    /// comma; and a repeated `Authorization`, `Proxy-Authorization`, `Content-Length`,
+    /// `Content-Range`, `Expect` or `If-` header.
     ///
     /// Default: `false`. Protocols: http.
     pub strict_requests: Option<bool>,

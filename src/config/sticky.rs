@@ -80,7 +80,7 @@ pub struct Sticky {
     /// Default: `100000`.
     pub max_sessions: Option<Bounded<1, 10_000_000>>,
     /// For `"learn"`: the name of the table of sessions. Pools with the same name here share their
-    /// sessions.
+    /// sessions, and must have the same `max_sessions`.
     ///
     /// Default: the pool's name.
     pub zone: Option<Name>,

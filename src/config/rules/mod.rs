@@ -334,7 +334,7 @@ rules! {
         /// Default: none. Protocols: http.
         [Http] response_trailers: OneOrMany<Arc<HeaderRules>>,
         /// The maximum number of byte ranges in one request. A request that asks for more gets the
-        /// whole response.
+        /// whole response. A range that starts beyond the end of the body does not count.
         ///
         /// Default: `200`. Protocols: http.
         [Http] max_ranges: Bounded<0, 10_000>,

@@ -72,7 +72,7 @@ pub const IGNORED: &[Spec] = &[
     spec("ssl_dhparam", BOTH, ONE, Ignored("has no effect: there are no DHE cipher suites, so a client without ECDHE cannot connect")),
     spec("http3_hq", HTTP_SERVERS, Flag, IgnoredUnless(&["off"], "has no effect: HTTP/0.9 is not offered over QUIC")),
     spec("quic_host_key", HTTP_SERVERS, ONE, Ignored("has no effect: each process generates its own keys, so after a restart a client's old connection times out instead of being reset")),
-    spec("ssl_early_data", STREAM, Flag, IgnoredUnless(&["off"], "has no effect: early data is never accepted, so a client sends its request after the handshake")),
+    spec("ssl_early_data", STREAM, Flag, IgnoredUnless(&["off"], "has no effect in `stream`, where early data is not accepted, so a client sends its request after the handshake")),
     spec("ssl_certificate_compression", BOTH_SERVERS, Flag, IgnoredUnless(&["off"], "has no effect: certificates are sent uncompressed")),
     spec("ssl_ocsp_cache ssl_ocsp_responder", BOTH_SERVERS, ONE, UNUSED),
     spec("ssl_stapling_verify ssl_stapling_responder", BOTH_SERVERS, ONE, UNUSED),

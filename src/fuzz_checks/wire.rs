@@ -110,6 +110,8 @@ pub fn proxy_protocol(bytes: &[u8]) {
     let canonical = |AddressPair { client, listener }| {
         [client, listener].map(|address| (address.ip().to_canonical(), address.port()))
     };
+    // The broadcast address stands for the client of a Unix socket, whose header has no addresses.
+    let expected = (addresses.client.ip() != std::net::Ipv4Addr::BROADCAST).then_some(addresses);
     let mut v1 = Vec::new();
     proxy::write_v1(&mut v1, addresses);
     let mut v2 = Vec::new();
@@ -118,7 +120,7 @@ pub fn proxy_protocol(bytes: &[u8]) {
         let Parsed::Complete(read) = proxy::parse(&written) else { panic!("{written:?}") };
         assert_eq!(
             (read.length, read.addresses.map(canonical)),
-            (written.len(), Some(canonical(addresses)))
+            (written.len(), expected.map(canonical))
         );
     }
 }

@@ -101,11 +101,12 @@ impl<'a> Scope<'a> {
         self.get(name).map_or(self.span(), |directive| directive.span)
     }
 
-    /// Finds an `upstream`, a `log_format`, a `match` or a named `location` in this block itself.
+    /// Finds an `upstream`, a `log_format`, a `match`, a named `location` or the path of a cache
+    /// zone in this block itself.
     ///
     /// The label of an `upstream` must be in lower case, and that of a `location` must include its
     /// `@`.
-    pub fn find_labelled(&self, name: &'static str, label: &str) -> Option<&'a Directive> {
+    pub fn find_labelled(&self, name: &str, label: &str) -> Option<&'a Directive> {
         self.by_label.get(&(name, label.to_owned())).copied()
     }
 
@@ -160,6 +161,14 @@ fn label_of(directive: &Directive) -> Option<String> {
         ("upstream", label) => Some(label.to_ascii_lowercase()),
         ("log_format" | "match", label) => Some(label.to_owned()),
         ("location", label) if label.starts_with('@') => Some(directive.args.concat()),
+        (name, _) if name.ends_with("_cache_path") => {
+            keys_zone(directive).map(|(zone_name, _)| zone_name.to_owned())
+        }
         _ => None,
     }
+}
+
+/// Returns the name and the size in the `keys_zone` of a `proxy_cache_path` or one of its relatives.
+pub fn keys_zone(cache_path: &Directive) -> Option<(&str, &str)> {
+    cache_path.args.iter().find_map(|arg| arg.strip_prefix("keys_zone="))?.split_once(':')
 }

@@ -226,10 +226,12 @@ impl Snapshot {
     /// Returns the caches of `config`. One with a directory keeps its content even if it is
     /// renamed.
     fn next_caches(&self, config: &Config, workers: NonZeroUsize) -> Caches {
+        let by_directory: HashMap<_, _> =
+            self.caches.values().filter_map(|cache| Some((cache.directory()?, cache))).collect();
         let caches = config.caches.iter().map(|(name, zone)| {
             let name = name.as_str().as_bytes().to_vec();
             let previous = match Cache::directory_of(zone, &config.directory) {
-                Some(path) => self.caches.values().find(|cache| cache.directory() == Some(&path)),
+                Some(path) => by_directory.get(path.as_path()).copied(),
                 None => self.caches.get(&name),
             };
             (name, Cache::reuse_or_new(previous, zone, &config.directory, workers))

@@ -87,9 +87,13 @@ impl Validator<'_> {
 
     fn caching(&mut self, path: &KeyPath, caching: &Caching) {
         let zones = || self.config.caches.keys().map(Name::as_str);
+        let is_defined = |text: &str| {
+            let name = Name::try_from(text.to_owned());
+            name.is_ok_and(|name| name.as_str() == text && self.config.caches.contains_key(&name))
+        };
         if let Some(name) = caching.name.as_literal()
             && !self.is_report_full()
-            && !zones().any(|zone| zone == name)
+            && !is_defined(name)
         {
             let message = match closest_match(name, zones()) {
                 Some(other) => format!("no cache is named `{name}`; did you mean `{other}`?"),

@@ -11,7 +11,7 @@ use crate::{
     nginx::{
         diagnostic::quote,
         origin::{Located, set},
-        scope::Scope,
+        scope::{Scope, keys_zone},
         syntax::Directive,
         template::TemplateContext,
         translator::Translator,
@@ -89,9 +89,12 @@ impl Translator {
         let has_variables = name.contains('$');
         let path_name = format!("{}_path", cache.name);
         let mut is_defined = false;
-        for path in context.scope.top().own(&path_name) {
-            let zone = path.args.iter().find_map(|arg| arg.strip_prefix("keys_zone="));
-            let zone = zone.and_then(|zone| zone.split_once(':'));
+        let http = context.scope.top();
+        let named = http.find_labelled(&path_name, name).filter(|_| !has_variables);
+        // A name with variables can be that of any zone. An unknown name may be that of a malformed one.
+        let candidates = if named.is_some() { named.as_slice() } else { http.own(&path_name) };
+        for path in candidates {
+            let zone = keys_zone(path);
             let Some((zone_name, size)) = self.require(zone, path, "`keys_zone=NAME:SIZE`") else {
                 continue;
             };

@@ -191,9 +191,9 @@ impl Reloader {
         self.rejected = rejection;
     }
 
-    fn watch_lists(&mut self, files: ListPaths) {
+    fn watch_lists(&mut self, paths: ListPaths) {
         if self.reload_on == ReloadOn::FileChange {
-            self.list_watcher = ListWatcher::start(files);
+            self.list_watcher = ListWatcher::start(paths);
         }
     }
 }

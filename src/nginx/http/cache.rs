@@ -91,7 +91,8 @@ impl Translator {
         let mut is_defined = false;
         let http = context.scope.top();
         let named = http.find_labelled(&path_name, name).filter(|_| !has_variables);
-        // A name with variables can be that of any zone. An unknown name may be that of a malformed one.
+        // Every zone is examined if the name has variables. The same holds for an unknown name,
+        // because its `keys_zone` may be malformed.
         let candidates = if named.is_some() { named.as_slice() } else { http.own(&path_name) };
         for path in candidates {
             let zone = keys_zone(path);

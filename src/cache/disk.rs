@@ -53,6 +53,18 @@ pub struct QueuedWrite {
 
 impl Disk {
     pub fn start(directory: PathBuf, index: SharedIndex) -> Arc<Self> {
+        let (disk, queue) = Self::new(directory, index);
+        let weak = Arc::downgrade(&disk);
+        let thread = std::thread::Builder::new().name("cache".to_owned());
+        if let Err(error) = thread.spawn(move || manage(&weak, &queue)) {
+            disk.report(&error);
+            disk.index.lock().end_scan();
+        }
+        disk
+    }
+
+    /// Also returns the queue of writes, which is for the manager.
+    fn new(directory: PathBuf, index: SharedIndex) -> (Arc<Self>, Receiver<QueuedWrite>) {
         let (writes, queue) = mpsc::sync_channel(MAX_QUEUED_WRITES);
         let disk = Arc::new(Self {
             directory,
@@ -62,13 +74,7 @@ impl Disk {
             is_released: AtomicBool::new(false),
             needs_scan: AtomicBool::new(false),
         });
-        let weak = Arc::downgrade(&disk);
-        let thread = std::thread::Builder::new().name("cache".to_owned());
-        if let Err(error) = thread.spawn(move || manage(&weak, &queue)) {
-            disk.report(&error);
-            disk.index.lock().is_scanning = false;
-        }
-        disk
+        (disk, queue)
     }
 
     pub fn directory(&self) -> &Path {
@@ -84,7 +90,7 @@ impl Disk {
     pub fn reclaim(&self) {
         if self.is_released.swap(false, SeqCst) {
             let mut index = self.index.lock();
-            index.is_scanning = true;
+            index.begin_scan();
             self.needs_scan.store(true, SeqCst);
         }
     }
@@ -182,9 +188,12 @@ impl Disk {
         file::write_metadata(temporary.as_file(), metadata, body)?;
         let status = temporary.as_file().metadata()?;
         let path = self.path(id);
-        let _lock = self.lock_names();
+        let names = self.lock_names();
         if self.is_released.load(SeqCst) {
             return Ok(());
+        }
+        if self.index.lock().is_backlog_full() {
+            self.remove_next_evicted(&names);
         }
         in_directory(path.parent().unwrap_or(&path), || fs::rename(temporary.path(), &path))?;
         // The temporary name is gone, so there is nothing to clean up.
@@ -203,7 +212,11 @@ impl Disk {
 
     /// Removes one evicted file. Returns `false` if there is none.
     pub fn remove_evicted(&self) -> bool {
-        let _lock = self.lock_names();
+        self.remove_next_evicted(&self.lock_names())
+    }
+
+    /// Like [`Self::remove_evicted`], for a caller that holds the lock on the names.
+    fn remove_next_evicted(&self, _names: &MutexGuard<'_, ()>) -> bool {
         let mut index = self.index.lock();
         let Some(id) = index.next_evicted() else { return false };
         if !index.has_file(id) {
@@ -215,7 +228,7 @@ impl Disk {
     }
 
     pub fn wait_for_scan(&self) {
-        while self.index.lock().is_scanning {
+        while self.index.lock().is_scanning() {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
@@ -243,7 +256,7 @@ impl Disk {
             if let Some(id) = file.file_name().to_str().and_then(Id::parse)
                 && file.path() == self.path(id)
             {
-                // A response that has been invalidated during the scan must not come back.
+                // A response that has been removed during the scan must not come back.
                 while self.remove_evicted() {}
                 if let Ok(status) = file.metadata() {
                     self.index.lock().insert_scanned(id, status.len(), Instant::now());
@@ -306,7 +319,9 @@ fn manage(disk: &Weak<Disk>, queue: &Receiver<QueuedWrite>) {
             disk.scan(subdirectory);
             while disk.remove_evicted() {}
             let mut index = disk.index.lock();
-            index.is_scanning = !unscanned.is_empty() || disk.needs_scan.load(SeqCst);
+            if unscanned.is_empty() && !disk.needs_scan.load(SeqCst) {
+                index.end_scan();
+            }
         }
         let now = Instant::now();
         if now >= next_eviction && !disk.is_released.load(SeqCst) {
@@ -351,3 +366,6 @@ const INTERVAL: Duration = Duration::from_millis(500);
 
 /// A slow disk makes the cache skip writes beyond this many, and never makes a client wait.
 const MAX_QUEUED_WRITES: usize = 4096;
+
+#[cfg(test)]
+mod tests;

@@ -24,13 +24,17 @@ pub(super) struct Index {
     /// The quotas for responses that are still being stored. They are equal to the cache's size.
     pub fill_quotas: BufferQuotas,
     /// Whether the directory may have files that are not listed here yet.
-    pub is_scanning: bool,
+    is_scanning: bool,
+    /// Each [`Id::bucket`] whose unlisted files may be outdated. Those files are not served, and the
+    /// scan removes them. A collision is harmless: it costs another key a miss.
+    outdated_buckets: foldhash::HashSet<u16>,
     /// In each table, the entry that was used last is at the back.
     memory: Tier<Arc<Entry>>,
     disk: Tier<CheckedAt>,
     /// How often the responses that are not stored yet have been asked for.
     uses: LinkedHashMap<Id, u32>,
-    /// The files that are to be removed.
+    /// The files that are to be removed. Together with `disk`, this has at most `max_entries` and
+    /// [`MAX_BACKLOG`] files.
     evicted: VecDeque<Id>,
     latest: Version,
     /// The number of invalidations for each [`Id::bucket`]. A collision is harmless: at worst, a
@@ -42,7 +46,7 @@ pub(super) struct Index {
 /// invalidation.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Version {
-    /// It is 0 if nothing is stored.
+    /// It is 0 if nothing is stored, or if the response is from an earlier run.
     serial: u64,
     /// The number of purges. In the version of an id, it includes the invalidations of its bucket.
     removals: u64,
@@ -97,6 +101,19 @@ impl Index {
         self.evict(0);
     }
 
+    pub fn is_scanning(&self) -> bool {
+        self.is_scanning
+    }
+
+    pub fn begin_scan(&mut self) {
+        self.is_scanning = true;
+    }
+
+    pub fn end_scan(&mut self) {
+        self.is_scanning = false;
+        self.outdated_buckets = foldhash::HashSet::default();
+    }
+
     pub fn usage(&self) -> Usage {
         Usage {
             entries: [self.memory.slots.len() as u64, self.disk.slots.len() as u64],
@@ -108,10 +125,11 @@ impl Index {
     pub fn get(&mut self, id: Id, now: Instant) -> (Found, Version) {
         self.remove_inactive(now);
         let on_disk = self.disk.touch(id, now).map(|slot| slot.serial);
-        let (found, serial) = match (self.memory.touch(id, now), on_disk) {
-            (Some(slot), _) => (Found::InMemory(slot.value.clone()), slot.serial),
+        let in_memory = self.memory.touch(id, now).map(|slot| (slot.value.clone(), slot.serial));
+        let (found, serial) = match (in_memory, on_disk) {
+            (Some((entry, serial)), _) => (Found::InMemory(entry), serial),
             (None, Some(serial)) => (Found::OnDisk, serial),
-            (None, None) if self.is_scanning => (Found::OnDisk, 0),
+            (None, None) if self.is_scanning && !self.may_be_outdated(id) => (Found::OnDisk, 0),
             (None, None) => (Found::Nowhere, 0),
         };
         (found, Version { serial, ..self.latest_for(id) })
@@ -139,9 +157,12 @@ impl Index {
     /// being fetched from being stored.
     pub fn invalidate(&mut self, id: Id) {
         *self.invalidations.entry(id.bucket()).or_default() += 1;
+        if self.is_scanning {
+            self.outdated_buckets.insert(id.bucket());
+        }
         let tiers = [&self.memory.ids, &self.disk.ids];
         let stored = tiers.into_iter().flat_map(|ids| ids.range(id.with_same_text()));
-        // During the scan of the directory, `id` may have a file that is not listed yet.
+        // An unlisted file of `id` itself is removed without waiting for the scan to reach it.
         for stored in stored.copied().chain([id]).collect::<Vec<_>>() {
             self.remove(stored);
         }
@@ -172,12 +193,22 @@ impl Index {
         self.evict(0);
     }
 
-    /// Lists a file from an earlier run, unless it has been replaced or removed since.
+    /// Lists a file from an earlier run, or evicts it if it has been replaced or invalidated since.
     pub fn insert_scanned(&mut self, id: Id, size: u64, now: Instant) {
-        let is_known = self.memory.slots.contains_key(&id) || self.has_file(id);
-        if !is_known {
+        if self.has_file(id) {
+            return;
+        }
+        let is_replaced = self.memory.slots.get(&id).is_some_and(|slot| slot.serial != 0);
+        if is_replaced || self.may_be_outdated(id) {
+            self.evicted.push_back(id);
+        } else {
             self.insert_on_disk(id, size, None, Version::default(), now);
         }
+    }
+
+    /// Returns whether a file for `id` that is not listed yet may predate its removal.
+    fn may_be_outdated(&self, id: Id) -> bool {
+        self.outdated_buckets.contains(&id.bucket())
     }
 
     pub fn has_file(&self, id: Id) -> bool {
@@ -200,9 +231,12 @@ impl Index {
     pub fn remove(&mut self, id: Id) {
         self.memory.remove(id);
         self.uses.remove(&id);
-        let may_be_unlisted = self.is_scanning && self.evicted.len() < self.zone.max_entries();
-        if self.disk.remove(id) || may_be_unlisted {
+        // During the scan of the directory, `id` may have a file that is not listed yet.
+        let was_listed = self.disk.remove(id);
+        if was_listed || (self.is_scanning && !self.is_backlog_full()) {
             self.evicted.push_back(id);
+        } else if self.is_scanning {
+            self.outdated_buckets.insert(id.bucket());
         }
     }
 
@@ -238,6 +272,11 @@ impl Index {
         {
             self.remove(id);
         }
+    }
+
+    /// Returns whether so many files wait for their removal that their number must not grow.
+    pub fn is_backlog_full(&self) -> bool {
+        self.evicted.len() >= MAX_BACKLOG
     }
 
     /// Returns the next file to remove.
@@ -279,3 +318,7 @@ impl<T> Tier<T> {
 
 /// Nearly every file system gives a file whole blocks of this size.
 const BLOCK_SIZE: u64 = 4096;
+
+/// While this many evicted files wait for their removal, each new file takes the place of one. A
+/// disk that keeps up has far fewer, so there a client does not have to remove a file.
+const MAX_BACKLOG: usize = 4096;

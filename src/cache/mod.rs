@@ -161,7 +161,6 @@ impl Cache {
     }
 
     /// Removes the responses for the text of `key`, in every variant and slice, and from every route.
-    /// While the directory is still being scanned, the unlisted files of other slices and routes stay.
     pub fn invalidate(&self, key: &Key) {
         self.index.lock().invalidate(key.id());
     }

@@ -1,7 +1,7 @@
 //! The response cache.
 
 use std::{
-    fs,
+    fs, io,
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::{
@@ -459,6 +459,52 @@ fn if_modified_since_accepts_a_later_date_except_under_nginxs_policy() {
         }
         assert_eq!(upstream.requests(), 2);
     }
+}
+
+#[test]
+fn date_stands_in_for_last_modified_only_in_a_stored_response() {
+    let upstream = counter();
+    let (_balancer, front) = start(&upstream, "");
+    let answer = |target: &str, line: &str| {
+        let headers = format!(
+            "If-Modified-Since: Fri, 01 Jan 2100 00:00:00 GMT\r\n\
+             X-Send: Date: {} | {line}\r\n",
+            httpdate::fmt_http_date(std::time::SystemTime::now())
+        );
+        ask(front, &format!("GET {target}"), &headers).status()
+    };
+    assert_eq!([(); 2].map(|()| answer("/private", "Cache-Control: private")), [200, 200]);
+    assert_eq!([(); 2].map(|()| answer("/public", "Cache-Control: max-age=600")), [200, 304]);
+    assert_eq!(answer("/dated", "Last-Modified: Fri, 02 Jan 2015 00:00:00 GMT"), 304);
+}
+
+#[test]
+fn a_request_goes_to_the_upstream_without_the_lock_after_16_others_have_failed_with_it() {
+    let (sender, fetches) = mpsc::channel();
+    let upstream = TcpUpstream::scripted(move |stream| {
+        Message::read(&mut io::BufReader::new(&stream))?;
+        sender.send(stream).map_err(io::Error::other)
+    });
+    let front = free_address();
+    // With one worker, every waiting request has its turn before the next fetch can fail.
+    let _balancer = Launch { workers: 1, ..Launch::new() }.start(&format!(
+        "{}cache = {{ name = 'pages', lock_timeout = '10m', lock_age = '10m' }}\n\
+         route = [{{ path = '/local', respond = 200 }}]\n{}health.check = 'none'\n[cache.pages]",
+        pooled_listener("http", front),
+        pool(&[upstream.address])
+    ));
+    let mut clients: Vec<_> = (0..18).map(|_| HttpClient::connect(front)).collect();
+    for client in &mut clients {
+        // The worker turns to the second request as soon as it has answered the first.
+        client.write("GET /local HTTP/1.1\r\nHost: a\r\n\r\nGET / HTTP/1.1\r\nHost: a\r\n\r\n");
+        assert_eq!(client.response().status(), 200);
+    }
+    assert_eq!(get(front, "/local").status(), 200);
+    for _ in 0..16 {
+        let _failing = fetches.recv_timeout(PATIENCE).unwrap();
+        assert!(fetches.try_recv().is_err());
+    }
+    let _at_once = [(); 2].map(|()| fetches.recv_timeout(PATIENCE).unwrap());
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::{
         context::{CONDITIONS, Outcome, RequestContext},
         response::Response,
     },
+    session::CacheStatus,
     wire::http::{Header, Headers},
 };
 
@@ -18,8 +19,8 @@ use crate::{
 pub enum ModifiedSince {
     /// Only the same time does, so that a file which was rolled back is sent again.
     Exact,
-    /// An earlier time does too, and `Date` stands in for a missing `Last-Modified` (RFC 9111,
-    /// section 4.3.2).
+    /// An earlier time does too. In a stored response, `Date` stands in for a missing
+    /// `Last-Modified` (RFC 9111, section 4.3.2).
     Before,
 }
 
@@ -38,7 +39,7 @@ pub fn select(
         if has_changed(request, headers) {
             return Err(StatusCode::PRECONDITION_FAILED.into());
         }
-        if is_cached(request, headers, rule) {
+        if is_cached(request, headers, rule, is_from_cache(context)) {
             headers.remove(Header::ContentLength);
             headers.remove(Header::ContentEncoding);
             headers.remove(Header::AcceptRanges);
@@ -59,7 +60,13 @@ fn has_changed(request: &Headers, response: &Headers) -> bool {
         .is_some_and(|since| date(response, Header::LastModified) > Some(since))
 }
 
-fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince) -> bool {
+/// Returns whether the response is a stored one, and not one that the upstream has just sent.
+fn is_from_cache(context: &RequestContext<'_>) -> bool {
+    use CacheStatus::{Hit, Revalidated, Stale, Updating};
+    matches!(context.request().cache_status, Some(Hit | Stale | Updating | Revalidated))
+}
+
+fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince, is_stored: bool) -> bool {
     if request.contains(Header::IfNoneMatch) {
         let own = response.get(Header::Etag).map(opaque_tag);
         return request
@@ -70,9 +77,10 @@ fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince) -> bool
     let modified = date(response, Header::LastModified);
     match rule {
         ModifiedSince::Exact => modified == Some(since),
-        ModifiedSince::Before => {
+        ModifiedSince::Before if is_stored => {
             modified.or_else(|| date(response, Header::Date)).is_some_and(|time| time <= since)
         }
+        ModifiedSince::Before => modified.is_some_and(|time| time <= since),
     }
 }
 

@@ -259,6 +259,48 @@ fn pipelined_queries_over_tcp_pass_whole_however_they_are_cut() {
 }
 
 #[test]
+fn nothing_is_read_from_a_client_while_it_has_64_open_queries() {
+    let (sender, received) = mpsc::channel();
+    let upstream = TcpUpstream::scripted(move |stream| {
+        loop {
+            let _ = sender.send((read_frame(&stream)?, stream.try_clone()?));
+        }
+    });
+    let (_balancer, client) =
+        unchecked(&[upstream.address], &format!("{PATIENT}allow_zone_operations = []"));
+    // A transfer is refused as soon as it is read.
+    let transfer = framed(&query(100, "test", AXFR));
+    let ordinary = framed(&query(1, "x.test", A));
+    let mut stream = connect(client.target);
+    stream
+        .write_all(&[ordinary.repeat(63), transfer.clone(), ordinary, transfer].concat())
+        .unwrap();
+    let next_code = || read_frame(&stream).unwrap()[3];
+    assert_eq!(next_code(), REFUSED);
+
+    let [(asked, mut server), ..] = [(); 64].map(|()| received.recv_timeout(PATIENCE).unwrap());
+    server.write_all(&framed(&answer(&asked, "a"))).unwrap();
+    assert_eq!([next_code(), next_code()], [0, REFUSED]);
+}
+
+#[test]
+fn nothing_is_read_from_a_client_that_leaves_its_answers_unread() {
+    let upstream = bulky_server();
+    let keys = format!("{PATIENT}idle_timeout = '1h'\naccess_log = 'combined'");
+    let (balancer, client) = unchecked(&[upstream.address], &keys);
+    let mut stream = connect(client.target);
+    // The answers take 45 MB, which is more than the kernel's buffers hold.
+    stream.write_all(&framed(&query(1, "x.test", A)).repeat(1500)).unwrap();
+    let answered = || balancer.process.stdout().matches("NOERROR").count();
+    until("the first queries are answered", || answered() >= 64);
+    let_pass(1000);
+    assert!(answered() < 1500);
+    for _ in 0..1500 {
+        read_frame(&stream).unwrap();
+    }
+}
+
+#[test]
 fn over_tcp_a_transfer_cannot_hide_among_queries_and_nonsense_ends_the_connection() {
     let upstream = bulky_server();
     let (balancer, client) = unchecked(&[upstream.address], "allow_zone_operations = []");
@@ -343,7 +385,7 @@ fn with_transport_tcp_neither_queries_nor_checks_use_udp() {
 fn dns_over_https(listener_keys: &str) -> (Balancer, DnsStreamUpstream, std::net::SocketAddr) {
     let (upstream, front) = (DnsStreamUpstream::named("a"), free_address());
     let http = format!(
-        "\n[[listener]]\nprotocol = 'http'\nlisten = '{front}'\nroute = [{{ path = '/dns-query', dns = 'dns' }}]\n"
+        "\n[[listener]]\nprotocol = 'http'\nlisten = '{front}'\nmax_header_size = '128KiB'\nroute = [{{ path = '/dns-query', dns = 'dns' }}]\n"
     );
     let keys = format!("name = 'dns'\n{PATIENT}{listener_keys}{http}");
     (unchecked(&[upstream.address], &keys).0, upstream, front)
@@ -378,6 +420,19 @@ fn an_http_route_answers_queries_by_get_and_by_post() {
     ] {
         assert_eq!(crate::kit::ask(front, start, headers).status(), status, "{start} {headers}");
     }
+}
+
+#[test]
+fn a_query_over_65_535_bytes_gets_400_by_get() {
+    let (_balancer, _upstream, front) = dns_over_https("");
+    let status = |length: usize| {
+        // An update needs no upstream, which could not fit its answer into a message.
+        let update = with_opcode(query(0, "test", 6), 5);
+        let data = vec![0; length - update.len() - 12];
+        let padded = dns::with_record(&update, dns::AUTHORITY, 16, 0, &data);
+        get(front, &format!("/dns-query?dns={}", URL_SAFE_NO_PAD.encode(padded))).status()
+    };
+    assert_eq!([65_535, 65_536].map(status), [200, 400]);
 }
 
 #[test]

@@ -264,6 +264,12 @@ fn refusals_are_resent_at_once_and_need_no_budget() {
 }
 
 #[test]
+fn a_query_is_sent_8_times_however_many_servers_are_left_to_try() {
+    let outcome = simulate(0, 12, 0, |_, _| Behaviour::Refuse);
+    assert_eq!((outcome.sent, outcome.expired), (8 * CLIENTS, CLIENTS));
+}
+
+#[test]
 fn slow_answers_all_arrive_and_add_only_the_budget_to_the_load() {
     for_each_seed(|seed| {
         let outcome =

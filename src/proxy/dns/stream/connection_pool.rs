@@ -152,3 +152,140 @@ const MAX_SINGLE_QUERIES: usize = 64;
 /// The most connections that one worker uses for one upstream. By default, Unbound accepts ten
 /// for each of its threads.
 const MAX_SHARED: usize = 8;
+
+#[cfg(test)]
+mod tests {
+    use std::{num::NonZeroUsize, time::Duration};
+
+    use super::*;
+    use crate::{
+        config::{self, ListenSet},
+        tls::Credentials,
+        upstream::{Fallback, HashKey, PoolContext, Resolver, SessionTables},
+    };
+
+    /// The connections to one upstream. None has a socket, and only the test moves the clock.
+    struct Connections {
+        all: ConnectionPool,
+        pool: Arc<Pool>,
+        now: Instant,
+    }
+
+    impl Connections {
+        fn new() -> Self {
+            let text = "[[listener]]\nprotocol = 'dns'\nlisten = '127.0.0.1:1'\npool = 'p'\n\
+                        [pool.p]\nupstreams = ['127.0.0.1:2']";
+            let config = config::toml::parse("test", text, config::UsedBy::Binary, &|_| None);
+            let config = config.unwrap();
+            let (name, (pool, protocol)) = config.all_pools().pop_first().unwrap();
+            let context = PoolContext {
+                resolver: &Resolver::default(),
+                credentials: &Credentials::default(),
+                session_tables: &SessionTables::default(),
+                workers: NonZeroUsize::MIN,
+            };
+            let pool = Pool::new(&name, (&pool, protocol), &ListenSet::default(), None, context);
+            Self { all: ConnectionPool::default(), pool: Arc::new(pool), now: Instant::now() }
+        }
+
+        fn pick(&mut self, sharing: Sharing) -> Option<PickedConnection> {
+            let member = self.pool.pick_member(HashKey::default(), Fallback::AvoidDown, |_| false);
+            self.all.pick((&self.pool, member.ok().unwrap()), None, 53, sharing, self.now)
+        }
+
+        /// Sends a query of `length` bytes, and returns its connection and its ID.
+        fn send(&mut self, length: usize) -> Option<(Rc<UpstreamConnection>, u16)> {
+            let (PickedConnection::Existing(connection) | PickedConnection::New(connection, _)) =
+                self.pick(Sharing::Shared)?;
+            let id = connection.draw_id().unwrap();
+            connection.send(id, &vec![0; length], self.now);
+            Some((connection, id))
+        }
+
+        /// Sends queries of `length` bytes until one is refused, and returns how many were sent.
+        fn fill(&mut self, length: usize) -> usize {
+            (0..100_000).map_while(|_| self.send(length)).count()
+        }
+
+        fn loads(&self) -> Vec<usize> {
+            let connections = self.all.connections.values().flatten();
+            connections.map(|connection| connection.queries_in_flight()).collect()
+        }
+    }
+
+    #[test]
+    fn another_connection_opens_at_256_queries_until_8_share_the_load() {
+        let mut connections = Connections::new();
+        let mut loads_after = |count| {
+            for _ in 0..count {
+                connections.send(12).unwrap();
+            }
+            connections.loads()
+        };
+        assert_eq!(loads_after(256), [256]);
+        assert_eq!(loads_after(1), [256, 1]);
+        assert_eq!(loads_after(8 * 300 - 257), [300; 8]);
+    }
+
+    #[test]
+    fn another_connection_opens_after_50_ms_without_a_reply() {
+        let mut connections = Connections::new();
+        for pause in [0, 49, 1] {
+            connections.now += Duration::from_millis(pause);
+            connections.send(12).unwrap();
+        }
+        assert_eq!(connections.loads(), [2, 1]);
+    }
+
+    #[test]
+    fn a_shared_connection_takes_no_more_than_4096_queries_or_256_kib_of_unsent_ones() {
+        assert_eq!(Connections::new().fill(12), 8 * 4096);
+        // With its length prefix, each of these takes 4 KiB.
+        assert_eq!(Connections::new().fill(4094), 8 * 64);
+    }
+
+    #[test]
+    fn after_10_s_without_a_reply_a_connection_takes_no_query_and_closes_once_its_own_time_out() {
+        let mut connections = Connections::new();
+        let timeout = Duration::from_secs(30);
+        let began = connections.now;
+        let (silent, _) = connections.send(12).unwrap();
+        assert!(!silent.is_retired(began + Duration::from_millis(9999)));
+
+        connections.now += Duration::from_secs(10);
+        connections.send(12).unwrap();
+        assert_eq!(connections.loads(), [1]);
+        assert_eq!(silent.handle_time(connections.now, timeout), Some(began + timeout));
+        assert_eq!(silent.handle_time(began + timeout, timeout), None);
+    }
+
+    #[test]
+    fn a_connection_closes_10_s_after_its_last_reply() {
+        let mut connections = Connections::new();
+        let timeout = Duration::from_secs(30);
+        let (connection, id) = connections.send(12).unwrap();
+        let replied = connections.now + Duration::from_secs(1);
+        assert!(connection.handle_reply(id, replied));
+        let closing = replied + Duration::from_secs(10);
+        assert_eq!(connection.handle_time(replied, timeout), Some(closing));
+        assert_eq!(connection.handle_time(closing, timeout), None);
+    }
+
+    #[test]
+    fn a_query_uses_a_shared_connection_while_64_others_have_one_of_their_own() {
+        let mut connections = Connections::new();
+        let alone: Vec<_> = (0..64)
+            .map(|_| match connections.pick(Sharing::SingleQuery) {
+                Some(PickedConnection::New(connection, None)) => connection,
+                _ => panic!("the connection is shared"),
+            })
+            .collect();
+        let next = connections.pick(Sharing::SingleQuery);
+        assert!(matches!(next, Some(PickedConnection::New(_, Some(_)))));
+        assert!(connections.all.open_like(&alone[0], connections.now).is_none());
+
+        connections.all.remove(None, &alone[0]);
+        let next = connections.pick(Sharing::SingleQuery);
+        assert!(matches!(next, Some(PickedConnection::New(_, None))));
+    }
+}

@@ -3,10 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use quinn::crypto::rustls::QuicClientConfig;
 
 use super::{
     Edge,
-    client::{Connector, NO_ERROR, close_code, raw_exchange, raw_head, reply, request},
+    client::{
+        Connector, NO_ERROR, close_code, headers_frame, raw_exchange, raw_head, reply, request,
+    },
     eventually,
 };
 use crate::kit::{http2::run, *};
@@ -54,6 +58,55 @@ fn a_head_over_max_header_size_gets_431_before_all_of_it_has_arrived() {
             assert!(raw_exchange(&quic, &head).await.unwrap().contains("431 Request Header"));
         }
         assert!(raw_exchange(&quic, &raw_head(&[0xdf; 5])).await.unwrap().ends_with("served"));
+    });
+}
+
+#[test]
+fn trailers_over_max_header_size_get_400() {
+    let upstream = HttpUpstream::named("a");
+    let edge = Edge::start(upstream.address, "http3 = true\nmax_header_size = '8KiB'");
+    run(async {
+        let quic = edge.connector().raw(edge.front).await;
+        // Each line is `x: 1`, which counts as 34 bytes.
+        for (lines, is_refused) in [(200, false), (2500, true)] {
+            let trailers = headers_frame(&[&b"\0\0"[..], &b"\x21x\x011".repeat(lines)].concat());
+            let request = [&raw_head(b"")[..], b"\x00\x02ab", &trailers].concat();
+            let answer = raw_exchange(&quic, &request).await.unwrap();
+            assert_eq!(answer.contains("400 Bad Request"), is_refused, "{answer}");
+        }
+    });
+}
+
+#[test]
+fn a_tls_hello_over_32_kib_fails_the_handshake() {
+    let edge = Edge::start(free_address(), "http3 = true");
+    run(async {
+        for (kib, is_accepted) in [(29, true), (35, false)] {
+            let mut tls = edge.authority.client().offering(&["h3"]).0;
+            tls.alpn_protocols.extend(vec![vec![b'x'; 255]; 4 * kib]);
+            let tls = Arc::new(QuicClientConfig::try_from(tls).unwrap());
+            let connector = Connector { config: quinn::ClientConfig::new(tls), ..edge.connector() };
+            match connector.begin(edge.front).1.await {
+                Ok(_) => assert!(is_accepted),
+                Err(error) => {
+                    assert!(!is_accepted, "{error}");
+                    assert!(error.to_string().contains("invalid ClientHello"), "{error}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_client_may_open_8_unidirectional_streams_and_send_256_kib_ahead_on_a_stream() {
+    let edge = Edge::start(free_address(), "http3 = true");
+    run(async {
+        let quic = edge.connector().raw(edge.front).await;
+        let streams: Vec<_> = (0..20).map_while(|_| quic.open_uni().now_or_never()).collect();
+        assert_eq!(streams.iter().flatten().count(), 8);
+
+        let (mut sending, _receiving) = quic.open_bi().await.unwrap();
+        assert_eq!(sending.write(&vec![0; 1 << 20]).await.unwrap(), 256 << 10);
     });
 }
 

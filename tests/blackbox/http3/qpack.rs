@@ -3,8 +3,10 @@
 
 use std::{
     io::{Read, Write},
-    sync::mpsc,
+    sync::{Arc, mpsc},
 };
+
+use futures_util::future::join_all;
 
 use super::{
     Edge,
@@ -28,7 +30,10 @@ struct TableUser {
 
 impl TableUser {
     async fn connect(edge: &Edge) -> Self {
-        let quic = edge.connector().raw(edge.front).await;
+        Self::over(edge.connector().raw(edge.front).await).await
+    }
+
+    async fn over(quic: quinn::Connection) -> Self {
         let control = quic.accept_uni().await.unwrap();
         let mut encoder = quic.open_uni().await.unwrap();
         // These are the stream's type, a capacity of 64, and the insertion.
@@ -150,6 +155,27 @@ fn a_client_that_stops_the_decoder_stream_loses_its_connection() {
         let mut user = TableUser::connect(&edge).await;
         user.decoder.stop(0x100_u32.into()).unwrap();
         assert_eq!(close_code(&user.quic).await, 0x104);
+    });
+}
+
+#[test]
+fn a_client_that_leaves_16_kib_of_the_decoder_stream_unread_loses_its_connection() {
+    let edge = Edge::start(free_address(), "http3 = true\nroute = [{ path = '/', respond = 204 }]");
+    run(async {
+        let mut connector = edge.connector();
+        let mut transport = quinn::TransportConfig::default();
+        transport.stream_receive_window(256_u32.into());
+        connector.config.transport_config(Arc::new(transport));
+        let user = TableUser::over(connector.raw(edge.front).await).await;
+        let head = head_with_entry(1, b"");
+        let mut served = 0;
+        while served < 6000 && user.quic.close_reason().is_none() {
+            let answers = join_all((0..50).map(|_| raw_exchange(&user.quic, &head))).await;
+            served += answers.iter().flatten().count();
+        }
+        // The acknowledgments of about 5,200 requests fill the window and the 16 KiB.
+        assert!((5000..6000).contains(&served), "{served}");
+        assert_eq!(close_code(&user.quic).await, 0x107);
     });
 }
 

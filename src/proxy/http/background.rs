@@ -40,3 +40,25 @@ const MAX_TASKS: usize = 256;
 
 /// The usual timeouts end a task that stalls. This ends one whose upstream sends for ever.
 const MAX_TIME: Duration = Duration::from_secs(600);
+
+#[cfg(test)]
+mod tests {
+    use tokio::{task::LocalSet, time::sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn at_most_256_tasks_run_and_each_for_at_most_10_minutes() {
+        let tasks = BackgroundTasks::default();
+        let test = async {
+            for _ in 0..300 {
+                tasks.spawn(std::future::pending());
+            }
+            sleep(Duration::from_secs(599)).await;
+            assert_eq!(tasks.0.get(), 256);
+            sleep(Duration::from_secs(2)).await;
+            assert_eq!(tasks.0.get(), 0);
+        };
+        LocalSet::new().run_until(test).await;
+    }
+}

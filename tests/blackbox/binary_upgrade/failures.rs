@@ -1,6 +1,6 @@
 //! When an upgrade fails, the old process says why and loses nothing.
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 
 use super::Services;
 use crate::kit::*;
@@ -118,6 +118,23 @@ fn a_new_process_that_hangs_during_the_handover_is_killed_and_the_flows_go_on() 
         running.balancer.await_log("it has stopped answering during the handover");
         process.await_exit();
     });
+}
+
+#[test]
+fn an_upgrade_fails_if_the_old_process_has_no_second_descriptor_for_each_socket() {
+    let fronts: Vec<_> = (0..40).map(|_| free_address()).collect();
+    let responding =
+        |front| format!("[[listener]]\nprotocol = 'http'\nlisten = '{front}'\nrespond = 200\n");
+    let mut running = Upgradable::start(&fronts.iter().map(responding).collect::<String>());
+    let pid = Pid::from_raw(running.balancer.process.id().cast_signed());
+    let current = Some(running.balancer.process.descriptors().len() as u64 + 20);
+    let lowered = Rlimit { current, ..getrlimit(Resource::Nofile) };
+    let original = prlimit(pid, Resource::Nofile, lowered).unwrap();
+    assert_fails_with(&running, "open files");
+
+    prlimit(pid, Resource::Nofile, original).unwrap();
+    assert_eq!(get(fronts[0], "/").status(), 200);
+    running.upgrade();
 }
 
 #[test]

@@ -4,6 +4,8 @@
 //! does, it can fail without any client noticing. The sockets never close, so their queues lose
 //! nothing.
 
+pub mod message;
+
 use std::{
     collections::{HashMap, HashSet},
     io,

@@ -38,6 +38,11 @@ use std::{
 
 use socket2::Socket;
 
+#[cfg(feature = "unstable")]
+pub use self::admin::{
+    drain::DrainQuery, log_level::parse_query as parse_log_level_query,
+    purge::parse_query as parse_purge_query, tail::parse_filter as parse_tail_query,
+};
 use self::{
     admin::Admin,
     capabilities::Capabilities,
@@ -55,7 +60,7 @@ pub use self::{
         log_level::LogLevelStatus,
     },
     embedding::Embedding,
-    handover::{ListeningSocket, SavedState, SocketRole},
+    handover::{ListeningSocket, SavedState, SocketRole, message},
     offline::compile_offline,
     state::State,
     worker::{FlowsBySocket, SocketId},

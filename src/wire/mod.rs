@@ -5,6 +5,7 @@ pub mod cgi;
 pub mod client_hello;
 pub mod dns;
 pub mod fastcgi;
+pub mod handover;
 pub mod http;
 #[cfg(feature = "http3")]
 pub mod http3;

@@ -1,11 +1,4 @@
-//! The Unix stream socket between the two processes of an upgrade.
-//!
-//! The new process begins with the line `evenkeel handover VERSION`. That line stays the same in
-//! every version. Frames follow in both directions, and each of them has:
-//!
-//! 1. The length of its message and the number of its descriptors, as big-endian `u32`s.
-//! 2. The message, as JSON.
-//! 3. One byte for each 253 descriptors, which carries them as `SCM_RIGHTS`.
+//! The Unix stream socket between the two processes of an upgrade. [`handover`] has its format.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -22,7 +15,10 @@ use tokio::{
     net::UnixStream,
 };
 
-use super::message::{Message, VERSION};
+use crate::{
+    server::message::{Message, VERSION},
+    wire::handover::{self, FrameHeader, MAX_GREETING_LENGTH},
+};
 
 pub struct Channel(UnixStream);
 
@@ -59,8 +55,7 @@ impl Channel {
         while !line.ends_with(b"\n") && line.len() < MAX_GREETING_LENGTH {
             line.push(self.0.read_u8().await?);
         }
-        let line = String::from_utf8_lossy(&line);
-        match line.strip_prefix(GREETING).and_then(|version| version.trim().parse().ok()) {
+        match handover::parse_greeting(&line) {
             Some(VERSION) => Ok(()),
             Some(version) => Err(ChannelError::Version(version)),
             None => Err(ChannelError::NotEvenkeel),
@@ -81,18 +76,16 @@ impl Channel {
 
     /// Returns the next message and its descriptors. [`Message::Failed`] is returned as an error.
     pub async fn receive(&mut self) -> Result<(Message, Vec<OwnedFd>), ChannelError> {
-        let length = self.0.read_u32().await? as usize;
-        let count = self.0.read_u32().await? as usize;
-        if length > MAX_MESSAGE_SIZE {
-            return Err(too_large());
-        }
-        let mut json = vec![0; length];
+        let mut header = [0; FrameHeader::SIZE];
+        self.0.read_exact(&mut header).await?;
+        let header = FrameHeader::parse(header).ok_or_else(too_large)?;
+        let mut json = vec![0; header.length];
         self.0.read_exact(&mut json).await?;
         let message = serde_json::from_slice(&json)
             .map_err(|error| ChannelError::Invalid(error.to_string()))?;
         // The limit on open files bounds this list.
         let mut descriptors = Vec::new();
-        while descriptors.len() < count {
+        while descriptors.len() < header.descriptors {
             let read = self.0.async_io(Interest::READABLE, || self.receive_descriptors());
             descriptors.extend(read.await??);
         }
@@ -151,34 +144,36 @@ impl From<io::Error> for ChannelError {
     }
 }
 
-/// Returns the first line that the new process sends.
-pub fn greeting() -> String {
-    format!("{GREETING}{VERSION}\n")
-}
-
 /// Returns a frame, up to the bytes that carry its descriptors.
 pub fn encode(message: &Message, descriptors: usize) -> Result<Vec<u8>, ChannelError> {
     let json = serde_json::to_vec(message).map_err(io::Error::from)?;
-    if json.len() > MAX_MESSAGE_SIZE {
-        return Err(too_large());
-    }
-    let field = |value: usize| u32::try_from(value).map(u32::to_be_bytes).map_err(|_| too_large());
-    Ok([&field(json.len())?[..], &field(descriptors)?, &json].concat())
+    let header = FrameHeader { length: json.len(), descriptors }.encode().ok_or_else(too_large)?;
+    Ok([header, json].concat())
 }
 
 fn too_large() -> ChannelError {
     ChannelError::Io(io::Error::other("a message of the handover is larger than 256 MiB"))
 }
 
-const GREETING: &str = "evenkeel handover ";
-
-/// Has room for the greeting with any version.
-const MAX_GREETING_LENGTH: usize = 32;
-
 /// Linux passes no more descriptors in one call (`SCM_MAX_FD`).
 const MAX_DESCRIPTORS_AT_ONCE: usize = 253;
 
 const CONTROL_SIZE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS_AT_ONCE));
 
-/// The largest message is the state of all upstreams. This has room for about half a million.
-const MAX_MESSAGE_SIZE: usize = 256 << 20;
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_message_over_256_mib_is_refused_before_it_is_read() {
+        for (length, expected) in [(256_u32 << 20, "has closed"), ((256 << 20) + 1, "256 MiB")] {
+            let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+            theirs.write_all(&[length.to_be_bytes(), [0; 4]].concat()).unwrap();
+            drop(theirs);
+            let error = Channel::new(ours).unwrap().receive().await.err().unwrap();
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+}

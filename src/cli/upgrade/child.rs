@@ -16,8 +16,7 @@ use rustix::thread::{
 };
 use tokio::sync::oneshot;
 
-use super::message::VERSION;
-use crate::cli::binary;
+use crate::{cli::binary, server::message::VERSION};
 
 /// Tells a process that its stdin leads to the old process of an upgrade. Its value is that
 /// process's version of the handover format.

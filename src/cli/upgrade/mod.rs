@@ -1,14 +1,13 @@
 //! Replaces the running binary on USR2, without closing a listening socket.
 //!
 //! This file decides what each signal means at each stage. `successor` is what the old process
-//! does, `predecessor` is what the new one does, and `message` lists what they send each other.
+//! does, and `predecessor` is what the new one does. `server::message` lists what they send.
 //!
 //! `evenkeel run` drains as soon as the new process serves. As `nginx`, the old process stays until
 //! it gets QUIT, and serves again if the new one stops first.
 
 mod channel;
 mod child;
-mod message;
 mod predecessor;
 mod successor;
 mod transfer;

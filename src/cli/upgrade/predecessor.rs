@@ -14,7 +14,6 @@ use rustix::{
 use super::{
     channel::{self, Channel, ChannelError},
     child::HANDOVER_VARIABLE,
-    message::{Message, VERSION},
     transfer,
 };
 use crate::{
@@ -22,7 +21,11 @@ use crate::{
     config::{Config, KeyPath, Problem},
     loader::LoadedConfig,
     net::descriptors,
-    server::{ListeningSocket, Server, StartError, StopMode},
+    server::{
+        ListeningSocket, Server, StartError, StopMode,
+        message::{Message, VERSION},
+    },
+    wire::handover,
 };
 
 /// The connection to the old process, before the event loop exists.
@@ -53,7 +56,7 @@ pub fn handshake() -> Result<Option<HandoverSocket>, TakeOverError> {
         let cause = format!("{HANDOVER_VARIABLE} is set, but only an upgrade may set it; unset it");
         return Err(ChannelError::Io(io::Error::other(cause)).into());
     }
-    stream.write_all(channel::greeting().as_bytes()).map_err(ChannelError::from)?;
+    stream.write_all(handover::greeting(VERSION).as_bytes()).map_err(ChannelError::from)?;
     match version.to_string_lossy().parse() {
         Ok(VERSION) => Ok(Some(HandoverSocket(stream))),
         Ok(version) => Err(ChannelError::Version(version).into()),

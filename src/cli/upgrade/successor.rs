@@ -12,13 +12,15 @@ use std::{
 use super::{
     channel::{Channel, ChannelError},
     child::Child,
-    message::{Message, SocketLabel},
     transfer,
 };
 use crate::{
     cli::binary,
     config::Name,
-    server::{FlowsBySocket, ListeningSocket, Server},
+    server::{
+        FlowsBySocket, ListeningSocket, Server,
+        message::{Message, SocketLabel},
+    },
 };
 
 /// The new process, once it is ready. Dropping this kills it.

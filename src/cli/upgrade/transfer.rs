@@ -6,13 +6,10 @@
 
 use std::{os::fd::AsFd, time::Duration};
 
-use super::{
-    channel::{Channel, ChannelError},
-    message::Message,
-};
+use super::channel::{Channel, ChannelError};
 use crate::{
     proxy::datagram::DetachedFlow,
-    server::{FlowsBySocket, SavedState, Server},
+    server::{FlowsBySocket, SavedState, Server, message::Message},
 };
 
 /// Suspends `server`, and has the other process serve in its place. After an error, the caller has

@@ -90,16 +90,16 @@ pub fn apply_to(
 }
 
 /// The decoded parameters of a request.
-struct DrainQuery {
+pub struct DrainQuery {
     /// `None` selects every pool.
-    pool: Option<String>,
-    upstream: String,
+    pub pool: Option<String>,
+    pub upstream: String,
 }
 
 impl DrainQuery {
     /// Rejects unknown and repeated parameters, so that a mistyped `pool` cannot drain the upstream
     /// in every pool.
-    fn parse(query: &str) -> Result<Self, DrainError> {
+    pub fn parse(query: &str) -> Result<Self, DrainError> {
         let mut pool = None;
         let mut upstream = None;
         for pair in split_query(query.as_bytes()) {

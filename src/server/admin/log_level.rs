@@ -42,10 +42,7 @@ pub fn status() -> Result<LogLevelStatus, LogLevelError> {
 /// Sets the level that `query` names, and returns the new status.
 pub fn change(query: &str) -> Result<LogLevelStatus, LogLevelError> {
     let before = status()?;
-    let level = match query.strip_prefix("level=").ok_or(LogLevelError::BadQuery)? {
-        "configured" => None,
-        name => Some(name.parse().map_err(|_| LogLevelError::BadQuery)?),
-    };
+    let level = parse_query(query)?;
     let after = level.unwrap_or(before.configured);
     // The line is written under the lower of the two levels.
     override_level(Some(after.min(before.level)));
@@ -53,4 +50,12 @@ pub fn change(query: &str) -> Result<LogLevelStatus, LogLevelError> {
     tracing::warn!("an operator has {verb} the log level to {after}");
     override_level(level);
     status()
+}
+
+/// Returns the level that `query` names, or `None` for the configured one.
+pub fn parse_query(query: &str) -> Result<Option<LogLevel>, LogLevelError> {
+    match query.strip_prefix("level=").ok_or(LogLevelError::BadQuery)? {
+        "configured" => Ok(None),
+        name => name.parse().map(Some).map_err(|_| LogLevelError::BadQuery),
+    }
 }

@@ -8,8 +8,8 @@ mod handler;
 mod history;
 pub mod log_level;
 mod page;
-mod purge;
-mod tail;
+pub mod purge;
+pub mod tail;
 
 use std::{
     cell::Cell, collections::HashMap, convert::Infallible, os::unix::fs::MetadataExt, rc::Rc,

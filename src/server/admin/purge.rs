@@ -32,9 +32,16 @@ impl PurgeError {
 }
 
 /// Removes the responses that `query` selects. This may read many files.
+pub fn apply(snapshot: &Snapshot, query: &str) -> Result<Purged, PurgeError> {
+    let (name, purge) = parse_query(query)?;
+    let cache = snapshot.caches.get(&name).ok_or(PurgeError::NoCache)?;
+    Ok(Purged { purged: cache.purge(&purge) })
+}
+
+/// Returns the name of the cache, and what is to be removed from it.
 ///
 /// An unknown or repeated parameter is an error, so that a typing mistake cannot widen a purge.
-pub fn apply(snapshot: &Snapshot, query: &str) -> Result<Purged, PurgeError> {
+pub fn parse_query(query: &str) -> Result<(Vec<u8>, Purge), PurgeError> {
     let mut name = None;
     let mut purge = None;
     for pair in split_query(query.as_bytes()) {
@@ -48,7 +55,5 @@ pub fn apply(snapshot: &Snapshot, query: &str) -> Result<Purged, PurgeError> {
             _ => return Err(PurgeError::BadQuery),
         }
     }
-    let (name, purge) = name.zip(purge).ok_or(PurgeError::BadQuery)?;
-    let cache = snapshot.caches.get(&name).ok_or(PurgeError::NoCache)?;
-    Ok(Purged { purged: cache.purge(&purge) })
+    name.zip(purge).ok_or(PurgeError::BadQuery)
 }

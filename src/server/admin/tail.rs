@@ -118,7 +118,7 @@ impl Body for TailBody {
 }
 
 /// Rejects unknown and repeated parameters, so that a mistyped filter does not match everything.
-fn parse_filter(query: &str) -> Result<TailFilter, TailError> {
+pub fn parse_filter(query: &str) -> Result<TailFilter, TailError> {
     let mut filter = TailFilter::default();
     for pair in split_query(query.as_bytes()).filter(|pair| !pair.name().is_empty()) {
         let value = decode_query_value(pair.value().ok_or(TailError::BadQuery)?);

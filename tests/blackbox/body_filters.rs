@@ -86,6 +86,24 @@ fn an_nginx_conf_runs_includes_and_adds_trailers() {
     assert!(client.rest().unwrap().ends_with("body\r\n0\r\nX-Host: test\r\n\r\n"));
 }
 
+#[test]
+fn a_malformed_page_shows_nothing_of_a_false_branch() {
+    let nested = "<!--#if expr='a' -->".repeat(16) + &"<!--#endif -->".repeat(16);
+    for hidden in [nested.as_str(), "<!--#echo var='a -->"] {
+        let text = format!("a<!--#if expr=\"\" -->{hidden}secret<!--#endif -->");
+        let upstream = page("", text.into());
+        let (_balancer, front) = start(&upstream, "ssi.silent_errors = true");
+        assert_eq!(get(front, "/").text(), "a");
+    }
+}
+
+#[test]
+fn a_page_can_echo_a_cookie_with_a_hyphen_in_its_name() {
+    let upstream = page("", b"<!--#echo var='cookie_a-b' -->".to_vec());
+    let (_balancer, front) = start(&upstream, "ssi = true");
+    assert_eq!(ask(front, "GET /", "Cookie: a=1; a-b=2\r\n").text(), "2");
+}
+
 /// At 20 KiB/s, this much takes 2 s. A stalled machine can only make that longer.
 const LIMITED_SIZE: usize = 40 << 10;
 const LEAST_TIME: Duration = Duration::from_millis(900);

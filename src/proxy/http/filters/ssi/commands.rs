@@ -23,6 +23,8 @@ pub struct Interpreter {
     inclusion: Inclusion,
     /// The `if` commands that are open, the innermost last.
     branches: Vec<Branch>,
+    /// How many more are open, which were nested too deeply.
+    excess_ifs: usize,
     blocks: HashMap<Vec<u8>, Rc<[u8]>>,
     /// The `block` that is being read: its name, and its text so far.
     open_block: Option<(Vec<u8>, Vec<u8>)>,
@@ -64,6 +66,7 @@ impl Interpreter {
             request: context.detach(),
             inclusion: context.inclusion.clone().unwrap_or_default(),
             branches: Vec::new(),
+            excess_ifs: 0,
             blocks: HashMap::new(),
             open_block: None,
             error_text: (!settings.silent_errors).then_some(Bytes::from_static(DEFAULT_ERROR_TEXT)),
@@ -160,10 +163,19 @@ impl Interpreter {
     }
 
     fn branch(&mut self, command: &Command) -> Result<(), CommandError> {
-        if command.name == "if" {
-            if self.branches.len() == MAX_NESTED_IFS {
-                return Err("`if` is nested too deeply");
+        // An `if` that is too deep shows neither of its branches. It still has its own `endif`,
+        // which must not end an outer branch.
+        if command.name == "if" && self.branches.len() == MAX_NESTED_IFS {
+            self.excess_ifs += 1;
+            return Err("`if` is nested too deeply");
+        }
+        if self.excess_ifs > 0 {
+            if command.name == "endif" {
+                self.excess_ifs -= 1;
             }
+            return Ok(());
+        }
+        if command.name == "if" {
             self.branches.push(if self.is_shown() { Branch::Waiting } else { Branch::Skipped });
         }
         let branch = self.branches.pop().ok_or("the command has no `if` before it")?;
@@ -212,7 +224,7 @@ impl Interpreter {
     }
 
     fn is_shown(&self) -> bool {
-        self.branches.last().is_none_or(|&branch| branch == Branch::Taken)
+        self.excess_ifs == 0 && self.branches.last().is_none_or(|&branch| branch == Branch::Taken)
     }
 
     fn values(&self) -> Values<'_> {

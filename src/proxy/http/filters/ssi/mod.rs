@@ -98,10 +98,7 @@ impl Page {
     fn poll_token(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, TransferError>> {
         let Some((token, length)) = next_token(&self.input) else {
             let Some(source) = &mut self.source else {
-                // What looked like the start of a command is text after all.
-                return Poll::Ready(Ok(
-                    (!self.input.is_empty()).then(|| self.input.split().freeze())
-                ));
+                return Poll::Ready(Ok(self.take_rest()));
             };
             match ready!(source.poll_frame(cx)).transpose()? {
                 Some(Frame::Data(data)) => self.input.extend_from_slice(&data),
@@ -133,6 +130,15 @@ impl Page {
         };
         self.input.advance(length);
         Poll::Ready(Ok(Some(output)))
+    }
+
+    /// Returns what is left once the page has ended. It looked like the start of a command, but it
+    /// is text after all, and so is hidden wherever other text would be.
+    fn take_rest(&mut self) -> Option<Bytes> {
+        let rest = self.input.split().freeze();
+        let action = self.interpreter.run(&Token::Text(&rest), &rest);
+        let is_shown = matches!(action, Ok(Action::Keep));
+        (is_shown && !rest.is_empty()).then_some(rest)
     }
 
     /// Logs why a command has failed, and returns the text that takes its place.

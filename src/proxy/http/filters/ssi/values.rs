@@ -36,7 +36,7 @@ impl Values<'_> {
             }
             _ => nginx::builtin_template(name),
         };
-        let template = Template::parse(builtin.as_ref().unwrap_or(&format!("$({name})"))).ok()?;
+        let template = template_for(name, builtin.as_deref())?;
         match template.parts() {
             // Pages are written for nginx, which has no variable with a name such as `path`.
             [TemplatePart::Variable(Variable::Builtin(_) | Variable::Field(..))]
@@ -107,16 +107,35 @@ impl Values<'_> {
     }
 }
 
+/// Returns the template for the variable `name`. `builtin` is its text if nginx has that variable.
+/// No part of the name is ever read as the syntax of a template.
+fn template_for(name: &str, builtin: Option<&str>) -> Option<Template> {
+    if name.contains(')') {
+        return None;
+    }
+    let text = match builtin {
+        Some(builtin) if name.as_bytes().iter().all(|&byte| is_in_name(byte)) => builtin.to_owned(),
+        // This is a name such as `cookie_a-b`, which would end at its `-` without parentheses.
+        Some(field) => format!("$({})", field.strip_prefix('$')?),
+        None => format!("$({name})"),
+    };
+    Template::parse(&text).ok()
+}
+
+fn is_in_name(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || byte == b'_'
+}
+
 fn format_time(format: &[u8], time: &jiff::ZonedDateTime) -> Option<MarkedBytes> {
     strtime::format(format, time).ok().map(MarkedBytes::unmarked)
 }
 
 /// Splits off the name that follows a `$`.
 fn split_name(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
     let inside = text.strip_prefix(b"{");
     let start = inside.unwrap_or(text);
-    let (name, rest) = start.split_at(start.iter().take_while(is_in_name).count());
+    let length = start.iter().take_while(|&&byte| is_in_name(byte)).count();
+    let (name, rest) = start.split_at(length);
     let rest = if inside.is_some() { rest.strip_prefix(b"}")? } else { rest };
     (!name.is_empty()).then_some((name, rest))
 }

@@ -16,7 +16,7 @@ use instant_acme::{BodyWrapper, BytesResponse, HttpClient, Problem};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::schedule::DAY;
+use super::schedule::MAX_RETRY_AFTER;
 use crate::{
     net::fetch,
     runtime,
@@ -61,26 +61,42 @@ impl Client {
         request.headers_mut().insert(ACCEPT_LANGUAGE, HeaderValue::from_static("en"));
         *request.uri_mut() =
             url.path_and_query().map_or("/", |target| target.as_str()).try_into()?;
-        let (mut parts, body) = fetch::exchange(channel, request, MAX_RESPONSE_SIZE).await?;
-        let retry_after = clamp_retry_after(&mut parts);
-        let status = parts.status;
-        let problem = || serde_json::from_slice::<Problem>(&body).ok();
-        let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
-        let is_rate_limit = status == StatusCode::TOO_MANY_REQUESTS || json["type"] == RATE_LIMITED;
-        if is_rate_limit || status.is_server_error() {
-            return Err(Overload { status, problem: problem(), retry_after }.into());
-        }
-        // A proxy in front of the server may answer with a page of its own.
-        if !status.is_success() && problem().is_none() {
-            return Err(format!("the response was {status}").into());
-        }
-        // instant-acme would panic at such a directory.
-        if json["newNonce"].as_str().is_some_and(|url| url.parse::<http::Uri>().is_err()) {
-            return Err("the directory's `newNonce` is not a URL".into());
-        }
-        let body = with_instance_in_detail(json).unwrap_or(body);
-        Ok(BytesResponse { parts, body: Box::new(body) })
+        let (parts, body) = fetch::exchange(channel, request, MAX_RESPONSE_SIZE).await?;
+        check_response(parts, body)
     }
+}
+
+/// Returns a response as instant-acme is to see it, or else the error that it stands for.
+pub fn check_response(mut parts: response::Parts, body: Bytes) -> Result<BytesResponse, BoxError> {
+    let retry_after = clamp_retry_after(&mut parts);
+    let status = parts.status;
+    let problem = || serde_json::from_slice::<Problem>(&body).ok();
+    let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+    let is_rate_limit = status == StatusCode::TOO_MANY_REQUESTS || json["type"] == RATE_LIMITED;
+    if is_rate_limit || status.is_server_error() {
+        return Err(Overload { status, problem: problem(), retry_after }.into());
+    }
+    // A proxy in front of the server may answer with a page of its own.
+    if !status.is_success() && problem().is_none() {
+        return Err(format!("the response was {status}").into());
+    }
+    // instant-acme also reads a directory from an array, or from an object with a field that is not
+    // valid JSON. Neither would have its URL checked here.
+    let looks_like_json = matches!(body.trim_ascii_start(), [b'{' | b'[', ..]);
+    if looks_like_json && !json.is_object() {
+        return Err("the response is not a valid JSON object".into());
+    }
+    if is_invalid_url(&json["newNonce"]) {
+        return Err("the directory's `newNonce` is not a URL".into());
+    }
+    let body = with_instance_in_detail(json).unwrap_or(body);
+    Ok(BytesResponse { parts, body: Box::new(body) })
+}
+
+/// Returns whether `field` is text, but not a URL. instant-acme panics if the URL of a directory, or
+/// its `newNonce`, is such a text.
+pub fn is_invalid_url(field: &Value) -> bool {
+    field.as_str().is_some_and(|url| url.parse::<http::Uri>().is_err())
 }
 
 /// If `problem` asks the user to visit a page (RFC 8555, section 7.3.3), this returns it with the
@@ -90,7 +106,7 @@ fn with_instance_in_detail(mut problem: Value) -> Option<Bytes> {
         return None;
     }
     let url = problem["instance"].as_str()?;
-    let detail = problem["detail"].as_str().unwrap_or("it gave no detail");
+    let detail = problem["detail"].as_str().unwrap_or(NO_DETAIL);
     problem["detail"] = format!("{detail}; visit {url}").into();
     Some(problem.to_string().into())
 }
@@ -137,6 +153,9 @@ impl HttpClient for Client {
     }
 }
 
+/// What a message shows for a problem that has no `detail`.
+pub const NO_DETAIL: &str = "it gave no detail";
+
 /// RFC 8555, section 6.1, asks for the name and version of the ACME software.
 const PRODUCT: &str = concat!("evenkeel/", env!("CARGO_PKG_VERSION"));
 
@@ -147,6 +166,3 @@ const USER_ACTION_REQUIRED: &str = "urn:ietf:params:acme:error:userActionRequire
 const MAX_RESPONSE_SIZE: usize = 1 << 20;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(45);
-
-/// The longest of Let's Encrypt's rate limits spans a week.
-const MAX_RETRY_AFTER: i64 = 7 * DAY;

@@ -3,7 +3,7 @@
 use std::{cell::Cell, io, sync::Arc, time::Duration};
 
 use instant_acme::{Account, AccountCredentials, ExternalAccountKey, NewAccount};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use tokio::{
     sync::{Mutex, Semaphore, SemaphorePermit},
     time::Instant,
@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     challenges::Answers,
-    client::Client,
+    client::{Client, is_invalid_url},
     order::OrderError,
     store::{self, Store},
 };
@@ -42,9 +42,10 @@ pub struct Settings {
 
 /// The content of `account.json`. Its fields are part of the stored format.
 #[derive(Deserialize, Serialize)]
-struct StoredAccount {
+pub struct StoredAccount {
     /// The contacts that the authority has.
     contact: Vec<String>,
+    #[serde(deserialize_with = "with_valid_urls")]
     credentials: AccountCredentials,
 }
 
@@ -170,6 +171,18 @@ impl Issuer {
     fn contact(&self) -> Vec<&str> {
         self.settings.config.contact.iter().map(|contact| contact.0.as_str()).collect()
     }
+}
+
+/// Reads credentials, and fails if instant-acme would panic at one of their URLs. The file then
+/// counts as damaged.
+fn with_valid_urls<'de, D: Deserializer<'de>>(input: D) -> Result<AccountCredentials, D::Error> {
+    let credentials = AccountCredentials::deserialize(input)?;
+    // The fields are private.
+    let fields = serde_json::to_value(&credentials).map_err(D::Error::custom)?;
+    if is_invalid_url(&fields["directory"]) || is_invalid_url(&fields["urls"]["newNonce"]) {
+        return Err(D::Error::custom("the account has an invalid URL"));
+    }
+    Ok(credentials)
 }
 
 /// Each open order polls the authority a few times a second, and Let's Encrypt allows about twenty

@@ -37,6 +37,13 @@ impl Failures {
         self.backoff_until.max(self.retry_after)
     }
 
+    /// Returns whether a stored record can be right. A damaged one, or one that was written while
+    /// the clock was far ahead, could hold back orders until the certificate has expired.
+    pub fn is_plausible(&self, now: i64) -> bool {
+        let latest = now + MAX_CLOCK_SKEW;
+        (1..=latest).contains(&self.last) && self.next_order() <= latest + MAX_RETRY_AFTER
+    }
+
     pub fn add(&mut self, kind: FailureKind, now: i64) {
         let delay = match kind {
             FailureKind::Refused => {
@@ -78,6 +85,13 @@ pub fn renewal_time(validity: &Range<i64>, suggested: Option<&Range<i64>>, jitte
 pub const MINUTE: i64 = 60;
 pub const HOUR: i64 = 60 * MINUTE;
 pub const DAY: i64 = 24 * HOUR;
+
+/// The longest of Let's Encrypt's rate limits spans a week.
+pub const MAX_RETRY_AFTER: i64 = 7 * DAY;
+
+/// How far ahead the clock of another process that shares the state directory may be. This allows
+/// for a clock that is set to the wrong time zone.
+const MAX_CLOCK_SKEW: i64 = DAY;
 
 /// A certificate that lasts less than this is renewed halfway, since a third would leave too little
 /// time to notice a failure.
@@ -122,6 +136,15 @@ mod tests {
         failures.retry_after = DAY;
         failures.shorten_after_restart(200);
         assert_eq!(failures.next_order(), DAY);
+    }
+
+    #[test]
+    fn a_stored_failure_from_the_far_future_is_not_believed() {
+        let stored = Failures { last: DAY, retry_after: 8 * DAY, ..Failures::default() };
+        assert!(stored.is_plausible(DAY));
+        assert!(!Failures { last: 400 * DAY, ..stored.clone() }.is_plausible(DAY));
+        assert!(!Failures { retry_after: 400 * DAY, ..stored.clone() }.is_plausible(DAY));
+        assert!(!Failures { backoff_until: i64::MAX, ..stored }.is_plausible(DAY));
     }
 
     #[test]

@@ -5,10 +5,11 @@
 #[path = "fuzz/inputs/mod.rs"]
 mod inputs;
 
-use std::{panic, path::Path};
+use std::{io::Write, panic, path::Path};
 
 use evenkeel::unstable::fuzz_checks;
 use fastrand::Rng;
+use flate2::{Compression, write::DeflateEncoder};
 
 #[test]
 fn an_nginx_conf_becomes_a_config_that_survives_printing_or_a_report() {
@@ -72,12 +73,40 @@ fn fastcgi_records_includes_and_replacements_read_the_same_in_any_pieces() {
 }
 
 #[test]
+fn an_ssi_page_is_the_same_in_any_pieces_and_a_false_branch_shows_nothing() {
+    holds("ssi", fuzz_checks::ssi, 2000);
+}
+
+#[test]
+fn gunzip_gives_the_same_body_in_any_pieces_and_fails_if_it_is_cut_short() {
+    holds("gunzip", fuzz_checks::gunzip, 1000);
+}
+
+/// This input is no seed, because its variations would take too long.
+#[test]
+fn gunzip_splits_a_highly_compressed_body_into_bounded_frames() {
+    let mut encoder = DeflateEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(&vec![0; 1 << 20]).unwrap();
+    fuzz_checks::gunzip(&encoder.finish().unwrap());
+}
+
+#[test]
+fn the_messages_of_a_handover_and_a_forwarded_datagram_survive_being_sent_on() {
+    holds("handover", fuzz_checks::handover, 3000);
+}
+
+#[test]
+fn an_admin_query_survives_encoding_and_no_parameter_of_it_is_ignored() {
+    holds("admin", fuzz_checks::admin, 3000);
+}
+
+#[test]
 fn header_values_survive_being_written_again_and_a_private_response_is_never_stored() {
     holds("headers", fuzz_checks::headers, 3000);
 }
 
 #[test]
-fn lists_and_saved_state_survive_being_written_again_and_a_damaged_cache_file_is_a_miss() {
+fn lists_survive_being_written_again_and_no_damaged_file_of_a_cache_or_of_acme_is_used() {
     holds("files", fuzz_checks::files, 3000);
 }
 

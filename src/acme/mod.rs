@@ -24,6 +24,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use challenges::HttpChallenges;
 pub use manager::Manager;
+#[cfg(all(feature = "acme", feature = "unstable"))]
+pub use {
+    client::check_response,
+    issuer::StoredAccount,
+    schedule::{DAY, FailureKind, Failures, renewal_time},
+};
 
 use crate::tls::{CertificateRequest, ManagedCertificate};
 

@@ -1,10 +1,8 @@
-//! Checks for the lists that a config names, for the files of a cache, and for the state that an
-//! upgrade hands over.
+//! Checks for the lists that a config names, and for the files of a cache.
 
 use std::{fs::File, os::unix::fs::FileExt};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use serde::{Serialize, de::DeserializeOwned};
 
 use super::responses::fields;
 use crate::{
@@ -14,14 +12,13 @@ use crate::{
     },
     config::{Upstream, UpstreamAddress},
     loader::{UpstreamList, zone_list},
-    proxy::datagram::SavedFlow,
-    server::SavedState,
     upstream::parse_hosts,
     wire::dns::{self, Message},
 };
 
 /// Checks that what each parser accepts survives being written and read again, that comments and
 /// line endings mean nothing in a list, and that a damaged file in a cache is never served.
+/// The input is also tried as each of the files and responses of ACME.
 pub fn files(bytes: &[u8]) {
     if let Ok(text) = str::from_utf8(bytes) {
         let commented = text.replace('\n', " # a comment\r\n");
@@ -30,8 +27,8 @@ pub fn files(bytes: &[u8]) {
         assert_eq!(parse_hosts(text), parse_hosts(&commented));
     }
     cache_file(bytes);
-    handover::<SavedState>(bytes);
-    handover::<Vec<SavedFlow>>(bytes);
+    #[cfg(feature = "acme")]
+    super::acme::acme(bytes);
 }
 
 fn upstreams(text: &str, commented: &str) {
@@ -92,12 +89,4 @@ fn assert_same(loaded: &Metadata, stored: &Metadata) {
     assert_eq!((vary, variant), (&stored.vary, &stored.variant));
     assert_eq!((*generation, *freshness), (stored.generation, stored.freshness));
     assert_eq!((head.status, fields(head)), (stored.head.status, fields(&stored.head)));
-}
-
-/// Checks that a new process can hand back what it was given, as it does when it stops early.
-fn handover<T: Serialize + DeserializeOwned>(bytes: &[u8]) {
-    let Ok(received) = serde_json::from_slice::<T>(bytes) else { return };
-    let sent = serde_json::to_value(received).unwrap();
-    let returned: T = serde_json::from_value(sent.clone()).unwrap();
-    assert_eq!(serde_json::to_value(returned).unwrap(), sent);
 }

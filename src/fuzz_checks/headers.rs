@@ -3,17 +3,19 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use http::StatusCode;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
+use super::requests;
 use crate::{
     cache::{
         UnixMillis,
         policy::{self, Directives, Freshness, RoundTrip},
     },
-    config::{CachePolicy, Caching, Coding},
-    proxy::http::{coding_weight, parse_ranges},
+    config::{CachePolicy, Caching, Coding, Condition, Network, RealIp, Referer},
+    proxy::http::{Response, coding_weight, parse_ranges, whole_length},
     session::{
-        Request, basic_credentials,
+        Request, Session, basic_credentials,
         pairs::{self, Matching},
     },
     wire::{
@@ -28,12 +30,16 @@ use crate::{
 pub fn headers(bytes: &[u8]) {
     let text = [b"HTTP/1.1 200 OK\n", bytes, b"\n\n"].concat();
     let Ok(Some(head)) = parse::response(&text) else { return };
+    let mut transaction = requests::transaction(&requests::client());
     for field in head.headers.iter() {
         traceparent(field.value());
         ranges(field.value());
+        content_range(field.value());
         address(field.value());
         host(field.value());
         query_and_cookie(field.value());
+        forwarded_for(&mut transaction.session, field.value());
+        referer(&mut transaction.session, field.value());
     }
     for policy in [CachePolicy::Rfc9111, CachePolicy::Nginx] {
         caching(&head, &Caching { policy, ..Caching::default() });
@@ -68,6 +74,58 @@ fn ranges(value: &[u8]) {
             assert_eq!(parse_ranges(written.as_bytes(), length, MAX_RANGES), Some(ranges));
         }
     }
+}
+
+/// Checks that a slice is accepted only if its `Content-Range` has exactly the numbers that are due.
+fn content_range(value: &[u8]) {
+    const SLICE_SIZE: u64 = 1000;
+    let text = String::from_utf8_lossy(value);
+    let words = text.split(|letter: char| !letter.is_ascii_digit());
+    let numbers: Vec<u64> = words.filter_map(|word| word.parse().ok()).collect();
+    let mut response = Response::local(StatusCode::PARTIAL_CONTENT, None, "");
+    response.head.headers = Headers::default();
+    response.head.headers.append(Header::ContentRange, value);
+    for start in [0, SLICE_SIZE, u64::MAX - 1] {
+        let Ok(length) = whole_length(&response, start, SLICE_SIZE) else { continue };
+        let end = length.min(start.saturating_add(SLICE_SIZE));
+        assert!(start < end);
+        assert_eq!(numbers, [start, end - 1, length]);
+    }
+}
+
+/// Checks that nothing which a client puts into `X-Forwarded-For` counts once a trusted proxy has
+/// added the client's address, and that an address which is not in the header is never found.
+fn forwarded_for(session: &mut Session, value: &[u8]) {
+    let proxy = IpAddr::from([10, 0, 0, 1]);
+    let trusted = Network::try_from("10.0.0.0/8".to_owned()).unwrap();
+    let from = [trusted].into_iter().collect();
+    let rule = RealIp { from, header: None, recursive: None, first_line: false };
+    let mut client_in = |line: &[u8]| {
+        session.request_mut().head.headers.set(Header::XForwardedFor, line);
+        session.client_behind(proxy, &rule)
+    };
+    let extended = [value, b", 192.0.2.7:1, 10.0.0.2"].concat();
+    assert_eq!(client_in(&extended), Some(([192, 0, 2, 7], 1).into()));
+    let Some(client) = client_in(value) else { return };
+    let text = String::from_utf8_lossy(value);
+    assert!(text.split([',', ' ', '\t']).any(|hop| ip::parse_with_port(hop) == Some(client)));
+}
+
+/// Checks that a `Referer` is valid only if the `http` crate finds the valid host and path in it.
+fn referer(session: &mut Session, value: &[u8]) {
+    let site = Referer::Site { host: "a.example".into(), path: "/b".into() };
+    session.request_mut().head.headers.set(Header::Referer, value);
+    if !session.holds(&Condition::Referer(site.into())) {
+        return;
+    }
+    // nginx too ends the host at the first colon, and the port at the first slash. Browsers send
+    // neither credentials nor a fragment, and they put a path before any query.
+    if value.iter().any(|byte| b"@?#".contains(byte)) {
+        return;
+    }
+    let Ok(url) = http::Uri::try_from(value) else { return };
+    assert!(url.host().unwrap().eq_ignore_ascii_case("a.example"));
+    assert!(url.path().starts_with("/b"));
 }
 
 /// Checks that an address is read as the standard library reads it, and is written as that does.

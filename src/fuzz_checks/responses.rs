@@ -1,7 +1,11 @@
-//! Checks for what an application sends: FastCGI records, the head of a CGI response, and a body
-//! that is searched for server-side includes or by `sub_filter`.
+//! Checks for what an application sends: FastCGI records, the head of a CGI response, a gRPC
+//! health status, and a body that is searched for server-side includes or by `sub_filter`.
+
+use http::{HeaderMap, HeaderValue};
+use prost::Message;
 
 use crate::{
+    health_check::check_grpc_response,
     proxy::http::Replacer,
     wire::{
         fastcgi::{Decoder, Event},
@@ -20,6 +24,7 @@ pub fn responses(bytes: &[u8]) {
     let piece_size = 1 + bytes.len() / MAX_PIECES;
     fastcgi(bytes, piece_size);
     cgi_head(bytes);
+    grpc_health(bytes);
     assert_eq!(ssi_tokens(bytes, piece_size), ssi_tokens(bytes, usize::MAX));
     sub_filter(bytes, piece_size);
 }
@@ -86,6 +91,33 @@ fn cgi_head(bytes: &[u8]) {
     for line_end in *b"\r\n" {
         assert_eq!(memchr::memchr_iter(line_end, &forwarded).count(), fields(&head).len() + 2);
     }
+}
+
+/// The message of `grpc.health.v1`, with a field that a later version might add.
+#[derive(Message)]
+struct HealthCheckResponse {
+    #[prost(int32, tag = "1")]
+    status: i32,
+    #[prost(bytes = "vec", tag = "2")]
+    unknown: Vec<u8>,
+}
+
+/// Checks that a message which prost has encoded passes if, and only if, its status is SERVING and
+/// the call has succeeded.
+fn grpc_health(bytes: &[u8]) {
+    const SERVING: i32 = 1;
+    let passes = |code: &'static str, framed: &[u8]| {
+        let mut trailers = HeaderMap::new();
+        trailers.insert("grpc-status", HeaderValue::from_static(code));
+        check_grpc_response(&trailers, framed).is_ok()
+    };
+    assert!(!passes("14", bytes));
+    let Ok(response) = HealthCheckResponse::decode(bytes) else { return };
+    let message = response.encode_to_vec();
+    let length = u32::try_from(message.len()).unwrap().to_be_bytes();
+    let framed = [&[0], &length[..], &message].concat();
+    assert_eq!(passes("0", &framed), response.status == SERVING);
+    assert!(!passes("14", &framed));
 }
 
 /// Returns the names and values besides those that frame the body, which are never copied.

@@ -50,7 +50,7 @@ fn encode_request(service: &str) -> Bytes {
 }
 
 /// Returns the reason for failure, unless `message` is a `HealthCheckResponse` that says SERVING.
-fn check_response(trailers: &HeaderMap, message: &[u8]) -> Result<(), String> {
+pub fn check_response(trailers: &HeaderMap, message: &[u8]) -> Result<(), String> {
     let code = trailers.get("grpc-status").and_then(|code| code.to_str().ok()?.parse::<u8>().ok());
     let reason = match (code, message) {
         (Some(OK), [0, _, _, _, _, STATUS_TAG, SERVING, ..]) => return Ok(()),

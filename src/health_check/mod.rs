@@ -15,6 +15,8 @@ mod udp;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+#[cfg(feature = "unstable")]
+pub use grpc::check_response as check_grpc_response;
 pub use schedule::HealthChecker;
 
 use crate::{

@@ -13,5 +13,7 @@ mod tokens;
 
 pub use connection::{Closed, Connection, Opened};
 pub use endpoint::{Endpoint, Settings};
+#[cfg(feature = "unstable")]
+pub use routing::{ID_LENGTH, destination_id, encode_path, parse_forwarded};
 pub use routing::{SavedRoutes, load_routes, save_routes};
 pub use stream::{RecvStream, SendStream, StreamClosed};

@@ -180,7 +180,7 @@ fn has_gone(error: &io::Error) -> bool {
 
 /// Returns the destination connection ID of the first packet, if it could be one of ours (RFC 8999,
 /// section 5).
-fn destination_id(datagram: &[u8]) -> Option<&[u8]> {
+pub fn destination_id(datagram: &[u8]) -> Option<&[u8]> {
     match datagram {
         [..0x80, rest @ ..] => rest.get(..ID_LENGTH),
         [_, _, _, _, _, length, rest @ ..] if usize::from(*length) == ID_LENGTH => {
@@ -191,7 +191,7 @@ fn destination_id(datagram: &[u8]) -> Option<&[u8]> {
 }
 
 /// Returns what precedes a forwarded datagram. This is part of the handover format.
-fn encode_path(Path { peer, local }: Path) -> Vec<u8> {
+pub fn encode_path(Path { peer, local }: Path) -> Vec<u8> {
     let bits = |ip| match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
         IpAddr::V6(ip) => ip.to_bits(),
@@ -259,7 +259,7 @@ static ROUTES: LazyLock<ArcSwap<Vec<Arc<Route>>>> = LazyLock::new(ArcSwap::defau
 
 /// A connection ID is a random nonce, and a tag of four bytes. A forged tag gains nothing but that
 /// the datagram is dropped by another endpoint.
-const ID_LENGTH: usize = 12;
+pub const ID_LENGTH: usize = 12;
 const NONCE_LENGTH: usize = 8;
 
 #[cfg(test)]

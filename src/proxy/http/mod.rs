@@ -42,6 +42,13 @@ pub use downstream::serve;
 pub use explain::explain;
 #[cfg(feature = "unstable")]
 pub use {
-    codings::weight as coding_weight, filters::sub_filter::Replacer,
-    handlers::ranges::parse as parse_ranges,
+    body::{Body, BodyStream, Frame, PolledFrame, RequestBody},
+    client::Client,
+    codings::weight as coding_weight,
+    context::RequestContext,
+    filters::{gunzip::apply as apply_gunzip, ssi::apply as apply_ssi, sub_filter::Replacer},
+    handlers::{ranges::parse as parse_ranges, slices::whole_length},
+    response::Response,
+    subrequest::{Subrequest, SubrequestFuture},
+    transaction::Transaction,
 };

@@ -24,6 +24,11 @@ pub fn seeds(root: &Path, name: &str) -> Vec<Vec<u8>> {
             let resources = samples.filter(|text| text.contains("kind: NginxLB"));
             resources.map(String::into_bytes).chain(one_on_each_line(&own())).collect()
         }
+        "handover" => {
+            let released = read("src/server/handover/version_1.json");
+            let messages = released.lines().map(|line| line.trim_end_matches(',').into());
+            messages.chain(one_on_each_line(&own())).collect()
+        }
         _ => one_on_each_line(&own()).collect(),
     }
 }

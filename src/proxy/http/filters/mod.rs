@@ -5,10 +5,10 @@ pub mod buffer;
 mod compress;
 pub mod cors;
 mod encoder;
-mod gunzip;
+pub mod gunzip;
 mod headers;
 pub mod limit_rate;
-mod ssi;
+pub mod ssi;
 pub mod sub_filter;
 
 use http::{Method, StatusCode, Version};

@@ -16,4 +16,4 @@ mod proxy_request;
 mod proxy_rewrite;
 pub mod ranges;
 pub mod respond;
-mod slices;
+pub mod slices;

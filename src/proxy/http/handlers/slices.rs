@@ -86,7 +86,7 @@ async fn fetch_slice(
 
 /// Returns the length of the whole resource, after checking that `response` is the slice at
 /// `start`.
-fn whole_length(response: &Response, start: u64, size: u64) -> Result<u64, TransferError> {
+pub fn whole_length(response: &Response, start: u64, size: u64) -> Result<u64, TransferError> {
     let headers = &response.head.headers;
     let parse = || {
         let text = str::from_utf8(headers.get(Header::ContentRange)?).ok()?;

@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(admin, evenkeel::unstable::fuzz_checks::admin);

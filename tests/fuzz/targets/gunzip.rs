@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(gunzip, evenkeel::unstable::fuzz_checks::gunzip);

@@ -1,0 +1,3 @@
+#![no_main]
+
+evenkeel_fuzz::target!(ssi, evenkeel::unstable::fuzz_checks::ssi);

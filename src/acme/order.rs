@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
     path::PathBuf,
     sync::{Arc, PoisonError},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use instant_acme::{
@@ -13,9 +13,15 @@ use instant_acme::{
     Identifier, NewOrder, Order, OrderStatus, Problem, RetryPolicy,
 };
 use rcgen::{CertificateParams, CustomExtension, DistinguishedName, KeyPair, RsaKeySize};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Certificate, challenges::Token, client::Overload, issuer::Issuer, schedule::FailureKind, store,
+    Certificate,
+    challenges::Token,
+    client::{NO_DETAIL, Overload},
+    issuer::Issuer,
+    schedule::FailureKind,
+    store,
 };
 use crate::{
     config::{AcmeChallenge, AcmeKeyType},
@@ -101,10 +107,12 @@ async fn fetch_chain(order: &mut Order) -> Result<String, OrderError> {
     let deadline = Instant::now() + MAX_ISSUANCE_TIME;
     let mut pause = Duration::from_secs(1);
     loop {
-        let (error, retry_after) = match order.poll_certificate(&POLLING).await {
+        let polled = timeout_at(deadline, order.poll_certificate(&POLLING)).await;
+        let (error, retry_after) = match polled.unwrap_or(Err(instant_acme::Error::Timeout(None))) {
             Ok(chain) => return Ok(chain),
             Err(error @ instant_acme::Error::Timeout(Some(next_poll))) => {
-                (OrderError::from(error), next_poll.saturating_duration_since(Instant::now()))
+                let retry_after = next_poll.saturating_duration_since(std::time::Instant::now());
+                (OrderError::from(error), retry_after)
             }
             Err(error) => {
                 let error = OrderError::from(error);
@@ -263,7 +271,7 @@ impl Drop for PendingChallenges<'_> {
         drop(answers);
         self.certificate.current.challenges.lock().unwrap_or_else(PoisonError::into_inner).clear();
         for file in &self.files {
-            // A file that stays behind holds nothing secret, and is never asked for again.
+            // The store removes a file that stays behind, once that is old enough.
             let _ = fs::remove_file(file);
         }
     }
@@ -328,7 +336,7 @@ fn problem_type(problem: &Problem) -> &str {
 }
 
 fn describe(problem: &Problem) -> String {
-    let detail = problem.detail.as_deref().unwrap_or("it gave no detail");
+    let detail = problem.detail.as_deref().unwrap_or(NO_DETAIL);
     let mut parts = vec![format!("{detail} ({})", problem_type(problem))];
     // A subproblem names the host that it is about.
     parts.extend(problem.subproblems.iter().map(ToString::to_string));
@@ -362,3 +370,51 @@ const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(Duration::f
 
 /// A few authorities check an order by other means before they issue, which can take many minutes.
 const MAX_ISSUANCE_TIME: Duration = Duration::from_mins(30);
+
+#[cfg(test)]
+mod tests {
+    use std::pin::Pin;
+
+    use bytes::Bytes;
+    use instant_acme::{BodyWrapper, BytesResponse, HttpClient, NewAccount};
+
+    use super::*;
+
+    /// An authority whose orders stay `processing`. It has one response for every request.
+    struct NeverIssuing;
+
+    impl HttpClient for NeverIssuing {
+        fn request(
+            &self,
+            _: http::Request<BodyWrapper<Bytes>>,
+        ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, instant_acme::Error>> + Send>>
+        {
+            let body = serde_json::json!({
+                "newNonce": URL, "newAccount": URL, "newOrder": URL,
+                "status": "processing", "authorizations": [], "finalize": URL,
+            });
+            let head =
+                http::Response::builder().header("replay-nonce", "a").header("location", URL);
+            let response = head.body(body.to_string()).unwrap();
+            Box::pin(std::future::ready(Ok(response.into())))
+        }
+    }
+
+    const URL: &str = "https://ca.test/";
+
+    #[tokio::test(start_paused = true)]
+    async fn an_order_fails_if_its_certificate_is_not_issued_within_30_minutes() {
+        let new =
+            NewAccount { contact: &[], terms_of_service_agreed: true, only_return_existing: false };
+        let builder = Account::builder_with_http(Box::new(NeverIssuing));
+        let (account, _) = builder.create(&new, URL.to_owned(), None).await.unwrap();
+        let mut order = account.order(URL.to_owned()).await.unwrap();
+
+        let began = Instant::now();
+        let error = fetch_chain(&mut order).await.unwrap_err();
+        assert!(matches!(error, OrderError::NotDelivered { .. }), "{error}");
+        // The order is given up early if its next pause, of up to a minute, would end too late.
+        let waited = began.elapsed().as_secs();
+        assert!((29 * 60..=30 * 60).contains(&waited), "{waited}");
+    }
+}

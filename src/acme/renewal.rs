@@ -53,6 +53,9 @@ impl Renewal {
     pub async fn run(mut self) {
         loop {
             self.publish_progress();
+            if let Some(store) = self.store() {
+                store.remove_abandoned_challenges();
+            }
             if now() >= self.next_order() {
                 self.renew().await;
                 continue;
@@ -182,6 +185,7 @@ impl Renewal {
     fn read_failures(&mut self) {
         let file = self.store().map(|store| store.failure_file(&self.certificate.request));
         if let Some(stored) = file.and_then(|file| store::read_json::<Failures>(&file).ok()?)
+            && stored.is_plausible(now())
             && stored.last > self.failures.last
         {
             self.failures = stored;

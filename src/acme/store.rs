@@ -82,6 +82,18 @@ impl Store {
         self.directory.join("challenges")
     }
 
+    /// Removes the answers that a killed process has left behind, including half-written ones.
+    pub fn remove_abandoned_challenges(&self) {
+        for file in fs::read_dir(self.challenge_directory()).into_iter().flatten().flatten() {
+            let modified = file.metadata().and_then(|status| status.modified());
+            let age = modified.ok().and_then(|time| time.elapsed().ok());
+            if age > Some(CHALLENGE_ABANDONED_AFTER) {
+                // Another process may have been faster, and any other failure is tried again.
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
+
     pub fn load_certificate(&self, request: &CertificateRequest) -> Option<Identity> {
         load_certificate(&self.certificate_file(request))
     }
@@ -185,3 +197,7 @@ const MAX_HOST_IN_FILE_NAME: usize = 128;
 
 /// An order takes seconds, so a shorter interval would gain nothing.
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+/// A challenge is validated within minutes. A file that is younger than this may belong to an open
+/// order of another process, whose clock may also differ from ours.
+const CHALLENGE_ABANDONED_AFTER: Duration = Duration::from_hours(1);

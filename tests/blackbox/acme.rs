@@ -6,6 +6,7 @@ use std::{
     io::{BufReader, Write},
     net::SocketAddr,
     sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
 };
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -263,6 +264,41 @@ fn the_state_directory_of_the_first_layout_is_read_and_a_damaged_file_is_replace
     let mut names = fs::read_dir(account).unwrap().map(|entry| entry.unwrap().path());
     assert!(names.any(|file| file.extension().is_some_and(|extension| extension == "old")));
     assert!(authority.roots.client().connect(front, "a.test").is_ok());
+}
+
+#[test]
+fn a_challenge_file_that_was_left_behind_is_removed_once_it_is_an_hour_old() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    await_valid(&authority.balancer(&state, free_address()));
+    let account = fs::read_dir(state.path().join("v1")).unwrap().next().unwrap().unwrap().path();
+    let files = [("old", 61), ("old.tmp", 61), ("recent", 50)].map(|(name, minutes)| {
+        let file = account.join("challenges").join(name);
+        let modified = SystemTime::now() - Duration::from_mins(minutes);
+        fs::File::create(&file).unwrap().set_modified(modified).unwrap();
+        file
+    });
+    // The new host causes an order, which shows that the renewal has looked at the files.
+    let config = authority.config(&state, free_address(), "'a.test', 'b.test'");
+    authority.roots.launch().start(&config).await_log("obtained a certificate");
+    assert_eq!(files.map(|file| file.exists()), [false, false, true]);
+}
+
+#[test]
+fn a_response_over_1_mib_fails_its_request() {
+    for (length, expected, failures) in
+        [(1 << 20, "obtained a certificate", 0), ((1 << 20) + 1, "length limit exceeded", 1)]
+    {
+        let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+        let url = |path| format!("https://{}/{path}", authority.server.address);
+        let directory = json!({ "newNonce": url("nonce"), "newAccount": url("account"),
+                                "newOrder": url("new-order") })
+        .to_string();
+        let padding = " ".repeat(length - directory.len());
+        authority.respond_once("/directory", 200, directory + &padding);
+        let balancer = authority.balancer(&state, free_address());
+        balancer.await_log(expected);
+        assert_eq!(balancer.times_logged("cannot obtain a certificate"), failures);
+    }
 }
 
 #[test]

@@ -350,6 +350,17 @@ impl Listener {
         })
     }
 
+    /// Returns the name of the pool that the listener's own `upstreams` make. That pool has the
+    /// listener's `name`.
+    pub fn inline_pool<'a>(&self, name: &'a Name) -> Option<&'a Name> {
+        self.upstreams.as_ref().map(|_| name)
+    }
+
+    /// Returns the names of all pools that the listener called `name` can send to.
+    pub fn all_pools<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+        self.named_pools().chain(self.inline_pool(name))
+    }
+
     pub fn freebind(&self) -> Freebind {
         if self.freebind == Some(true) { Freebind::On } else { Freebind::Off }
     }

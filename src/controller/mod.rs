@@ -11,6 +11,7 @@ mod apply;
 mod cache;
 mod cluster;
 mod conditions;
+mod config_map;
 mod endpoints;
 mod informer;
 mod leader;

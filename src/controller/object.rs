@@ -9,7 +9,10 @@ use std::{
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::nginxlb::{Kind, crd, file_hash, names};
+use crate::{
+    config::file_hash,
+    nginxlb::{Kind, crd, names},
+};
 
 /// The pod annotation that the controller changes to make the kubelet refresh the pod's config. It
 /// records which config was asked for, and how many times.

@@ -25,8 +25,18 @@ pub struct Refresher {
     last_round: Option<Instant>,
 }
 
-/// The name of a pod, and the next value of its annotation.
-type Request = (String, String);
+/// One request for the refresh of a pod.
+struct Request {
+    pod: String,
+    /// The next value of the pod's annotation.
+    annotation: String,
+}
+
+impl Request {
+    fn new(pod: &str, version: &str, attempt: u8) -> Self {
+        Self { pod: pod.to_owned(), annotation: format!("{version}.{attempt}") }
+    }
+}
 
 impl Refresher {
     /// Asks every running pod for `files`, which have just been written.
@@ -39,7 +49,7 @@ impl Refresher {
         let version = files.version();
         let requests = pods::live_pods(children)
             .filter(|(_, pod)| pod.admin.is_some() && attempts(pod, &version) == 0)
-            .map(|(name, _)| (name.clone(), format!("{version}.1")));
+            .map(|(name, _)| Request::new(name, &version, 1));
         let requests = requests.collect();
         self.send(owner, requests).await
     }
@@ -64,7 +74,7 @@ impl Refresher {
                 Some(Err(_)) => report.pod.is_ready && attempts < MAX_UNCONFIRMED_ATTEMPTS,
             };
             if is_due {
-                requests.push((report.name.clone(), format!("{version}.{}", attempts + 1)));
+                requests.push(Request::new(&report.name, &version, attempts + 1));
             }
         }
         self.send(owner, requests).await
@@ -95,9 +105,9 @@ fn attempts(pod: &PodStatus, version: &str) -> u8 {
     }
 }
 
-async fn annotate(owner: Owner<'_>, (pod, value): Request) -> kube::Result<()> {
+async fn annotate(owner: Owner<'_>, Request { pod, annotation }: Request) -> kube::Result<()> {
     let patch =
-        Patch::Merge(json!({ "metadata": { "annotations": { REFRESH_ANNOTATION: value } } }));
+        Patch::Merge(json!({ "metadata": { "annotations": { REFRESH_ANNOTATION: annotation } } }));
     let api = owner.api(Kind::Pod);
     match owner.cluster.write(api.patch_metadata(&pod, &cluster::patch_params(), &patch)).await {
         // A pod that has just been deleted needs no refresh.

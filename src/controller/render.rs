@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// All that follows from a resource's spec.
-pub struct Rendered {
+pub struct RenderedResource {
     pub desired: Result<DesiredState, SyncError>,
     pub warnings: Vec<Warning>,
     pub source_checks: Vec<SourceCheck>,
@@ -29,11 +29,15 @@ pub struct Renderer {
 type Inputs = (Option<i64>, Exposure);
 
 impl Renderer {
-    pub async fn render(&mut self, object: &DynamicObject, options: RenderOptions) -> Rendered {
+    pub async fn render(
+        &mut self,
+        object: &DynamicObject,
+        options: RenderOptions,
+    ) -> RenderedResource {
         let resource = match Resource::new(&cluster::to_json(object)) {
             Ok(resource) => resource,
             Err(invalid) => {
-                return Rendered {
+                return RenderedResource {
                     desired: Err(invalid.into()),
                     warnings: Vec::new(),
                     source_checks: Vec::new(),
@@ -53,7 +57,7 @@ impl Renderer {
                 self.keep(inputs, desired)
             }
         };
-        Rendered { desired, warnings, source_checks }
+        RenderedResource { desired, warnings, source_checks }
     }
 
     fn keep(

@@ -5,28 +5,26 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use kube::api::{DynamicObject, Patch};
-use serde_json::{Map, json};
+use kube::api::DynamicObject;
 
 use super::{
     apply::ApplyHistory,
     cache::{Cache, Children},
-    cluster::{self, Cluster},
+    cluster::Cluster,
+    config_map,
     endpoints::{EndpointWatches, ListsByPort, Subscription},
     name_check::NameCheck,
-    object::{CachedObject, ConfigFiles, ObjectStatus},
     owner::Owner,
     pods,
     refresh::Refresher,
-    render::{Rendered, Renderer},
+    render::{RenderedResource, Renderer},
     report::Findings,
     status::StatusWriter,
     succession,
     sync_error::SyncError,
 };
 use crate::nginxlb::{
-    DesiredState, Exposure, Kind, RenderOptions, ServicePort, SourceCheck, Warning, file_hash,
-    names, status::ConditionStatus,
+    DesiredState, Exposure, Kind, RenderOptions, SourceCheck, Warning, status::ConditionStatus,
 };
 
 /// What the reconciles of all resources share.
@@ -94,7 +92,7 @@ impl<'a> ResourceSync<'a> {
         let owner = Owner::new(&shared.cluster, object);
         let exposure = shared.cache.exposure();
         let options = RenderOptions { exposure, ..shared.options.clone() };
-        let Rendered { desired, warnings, source_checks } =
+        let RenderedResource { desired, warnings, source_checks } =
             state.renderer.render(object, options).await;
         let mut sync = Self {
             owner,
@@ -160,12 +158,15 @@ impl<'a> ResourceSync<'a> {
 
     /// Runs the steps that follow pruning. Fails only if the status cannot be written.
     pub async fn apply_and_report(&mut self) -> kube::Result<SyncOutcome> {
-        let old_files = self.config_files().cloned();
+        let old_files = config_map::files(self.owner, &self.children).cloned();
         let errors = self.apply().await;
         // The apply may have created the successors that some children were waiting for.
         let mut result = self.prune().await;
-        result = result.and(self.write_upstream_lists().await);
-        let files = self.config_files().cloned();
+        // While the spec is invalid, nothing is applied and the pods keep their last config. The
+        // upstreams of that config still come and go.
+        let lists = &self.upstream_lists;
+        result = result.and(config_map::update_lists(self.owner, &mut self.children, lists).await);
+        let files = config_map::files(self.owner, &self.children).cloned();
         let refresher = &mut self.state.refresher;
         // The pods are told before they are queried, because a query can take seconds.
         if let Some(files) = &files
@@ -217,7 +218,7 @@ impl<'a> ResourceSync<'a> {
         let rolled_out = self.state.rolled_out_sha256.as_ref();
         let mut ports = BTreeSet::new();
         if !self.desired.as_ref().is_ok_and(|desired| rolled_out == Some(&desired.sha256)) {
-            ports.extend(self.stored_lists().map(|(port, _)| port));
+            ports = config_map::listed_ports(self.owner, &self.children);
         }
         ports.extend(self.desired.iter().flat_map(|desired| desired.service_ports.clone()));
         if ports.is_empty() {
@@ -275,50 +276,5 @@ impl<'a> ResourceSync<'a> {
             }
         }
         errors
-    }
-
-    /// Brings the lists in the `ConfigMap` up to date, if the apply has not. The pods keep their
-    /// last config while the spec is invalid, and its upstreams still come and go.
-    async fn write_upstream_lists(&mut self) -> kube::Result<()> {
-        let mut data = Map::new();
-        for (port, stored_hash) in self.stored_lists() {
-            if let Some(list) = self.upstream_lists.get(&port)
-                && file_hash(&list.text) != *stored_hash
-            {
-                data.insert(port.list_key(), list.text.as_str().into());
-            }
-        }
-        let key = self.config_map_key();
-        let Some(stored) = self.children.get(&key) else { return Ok(()) };
-        if data.is_empty() {
-            return Ok(());
-        }
-        let patch = Patch::Merge(json!({ "metadata": { "uid": stored.uid }, "data": data }));
-        let api = self.owner.api(Kind::ConfigMap);
-        let patched =
-            self.owner.cluster.write(api.patch(&key.1, &cluster::patch_params(), &patch)).await?;
-        self.children.insert(key, CachedObject::new(Kind::ConfigMap, &cluster::to_json(&patched)));
-        Ok(())
-    }
-
-    /// Returns the port and the hash of each list in the `ConfigMap`.
-    fn stored_lists(&self) -> impl Iterator<Item = (ServicePort, &String)> {
-        let lists = self.config_files().into_iter().flat_map(|files| &files.upstream_lists);
-        lists.filter_map(|(key, hash)| Some((ServicePort::from_list_key(key)?, hash)))
-    }
-
-    /// Returns the files in the resource's own `ConfigMap`, if it has one.
-    fn config_files(&self) -> Option<&ConfigFiles> {
-        let config_map = self.children.get(&self.config_map_key())?;
-        match &config_map.status {
-            ObjectStatus::ConfigFiles(files) if config_map.owner_uid == self.owner.uid => {
-                Some(files)
-            }
-            _ => None,
-        }
-    }
-
-    fn config_map_key(&self) -> (Kind, String) {
-        (Kind::ConfigMap, names::config_map(self.owner.name))
     }
 }

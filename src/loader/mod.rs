@@ -39,7 +39,7 @@ use self::referenced_files::{FileContents, ReferencedFiles};
 use crate::{
     config::{
         self, Admin, Config, FileLine, FilePath, FileProblem, ListenAddress, Name, NonZeroDuration,
-        Pool, Problem, Protocol, Report, Setting, UsedBy, Zone,
+        Pool, Problem, Protocol, Report, Setting, UsedBy, Zone, file_hash,
     },
     nginx::{self, Severity, Translation},
     tls::Credentials,
@@ -149,7 +149,7 @@ impl ConfigInput {
     /// Does what [`read`](Self::read) would if the file held `bytes`.
     pub fn with_contents(&self, bytes: Vec<u8>) -> Result<ConfigSource, Report> {
         let name = self.name();
-        let sha256 = hex::encode(Sha256::digest(&bytes));
+        let sha256 = file_hash(&bytes);
         let content = match self.format.unwrap_or_else(|| Format::guess(&self.path, &bytes)) {
             Format::Toml => Content::Toml(read::text(&name, bytes)?),
             Format::Nginxlb => render(&name, &read::text(&name, bytes)?)?,
@@ -160,7 +160,7 @@ impl ConfigInput {
 
     /// Wraps a config that was built in code. Its SHA-256 is that of the TOML that it prints as.
     pub fn with_config(&self, config: Config) -> Result<ConfigSource, Report> {
-        let sha256 = hex::encode(Sha256::digest(self.print(&config)?));
+        let sha256 = file_hash(self.print(&config)?);
         Ok(ConfigSource { input: self.clone(), content: Content::Built(Box::new(config)), sha256 })
     }
 

@@ -2,10 +2,8 @@
 
 use std::{collections::HashMap, path::Path, sync::Arc};
 
-use sha2::{Digest, Sha256};
-
 use super::read;
-use crate::config::{FilePath, Upstream};
+use crate::config::{FilePath, Upstream, file_hash};
 
 /// The list in each file, by the path that the config gives.
 pub type UpstreamLists = HashMap<FilePath, Arc<UpstreamList>>;
@@ -51,7 +49,7 @@ impl UpstreamList {
             let upstream = Upstream::from_line(text, None);
             upstreams.push(upstream.map_err(|cause| UpstreamListError::Upstream { line, cause })?);
         }
-        Ok(Self { upstreams, sha256: hex::encode(Sha256::digest(bytes)) })
+        Ok(Self { upstreams, sha256: file_hash(bytes) })
     }
 }
 

@@ -66,6 +66,14 @@ fn a_message_names_the_value_and_the_other_line_involved() {
 }
 
 #[test]
+fn a_cache_path_without_a_valid_keys_zone_is_an_error_even_if_nothing_uses_it() {
+    for path in ["proxy_cache_path /a levels=1;", "fastcgi_cache_path /a keys_zone=a;"] {
+        let output = output_of(&format!("{path} server {{ }}"));
+        assert_eq!(output.matches("needs `keys_zone=NAME:SIZE`").count(), 1, "{output}");
+    }
+}
+
+#[test]
 fn an_error_never_quotes_an_argument_that_can_hold_a_secret() {
     for config in [
         "server { return hunter2; }",

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::{
     checks,
-    config::{self, Rendered, RunLocation},
+    config::{self, RenderedConfig, RunLocation},
     hostname,
     kind::Kind,
     manifest::DesiredObject,
@@ -20,7 +20,7 @@ use super::{
     spec::{Port, Transport},
     workload::{self, UpdateOrder},
 };
-use crate::config::toml;
+use crate::config::{file_hash, toml};
 
 /// What the cluster should contain for one resource.
 #[derive(Clone, Default)]
@@ -62,17 +62,12 @@ impl DesiredState {
     }
 }
 
-/// Returns the hash by which a pod identifies a file on `/status`.
-pub fn file_hash(content: &str) -> String {
-    hex::encode(Sha256::digest(content))
-}
-
 impl Resource {
     /// Validates the spec, and renders the resource's objects.
     pub fn desired_state(&self, options: &RenderOptions) -> Result<DesiredState, InvalidSpec> {
         checks::check(self, options)?;
         let admin_port = self.admin_port()?;
-        let Rendered { config, mounts, service_ports } =
+        let RenderedConfig { config, mounts, service_ports } =
             config::render(&[self], RunLocation::Pod { admin_port })?;
         let text =
             toml::print(&config).map_err(|error| InvalidSpec::one(format!("spec: {error}")))?;

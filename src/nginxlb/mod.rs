@@ -30,7 +30,7 @@ mod workload;
 
 pub use self::{
     allowed_sources::SourceCheck,
-    desired::{DesiredState, file_hash},
+    desired::DesiredState,
     file::{ResourceFile, to_yaml},
     kind::Kind,
     manifest::DesiredObject,

@@ -90,8 +90,7 @@ impl Router {
         let variables = inputs.config.variables_for(listener);
         let needs = Needs::of(inputs.config, listener, &variables);
         let contexts = RouteContexts::new(state, needs);
-        let inline_pool = listener.upstreams.as_ref().map(|_| name);
-        let pools = Pools::new(listener.named_pools().chain(inline_pool), inputs.pools);
+        let pools = Pools::new(listener.all_pools(name), inputs.pools);
         let compiler = Compiler {
             listener,
             inputs,
@@ -102,7 +101,7 @@ impl Router {
             proxy_protocol_trusted: None,
         };
         let rules = Rules {
-            pool: listener.rules.pool.as_ref().or(inline_pool).cloned(),
+            pool: listener.rules.pool.as_ref().or(listener.inline_pool(name)).cloned(),
             ..listener.rules.clone()
         };
         let every_path = || PathMatch::SegmentPrefix(Vec::new());

@@ -250,8 +250,7 @@ impl Snapshot {
         let mut next = BTreeMap::new();
         let mut listen_addresses = HashMap::<_, Vec<_>>::new();
         for (name, listener) in loaded.config.named_listeners() {
-            let inline = listener.upstreams.as_ref().map(|_| name);
-            for pool in listener.named_pools().cloned().chain(inline) {
+            for pool in listener.all_pools(&name).cloned() {
                 listen_addresses.entry(pool).or_default().extend(listener.listen.entries());
             }
         }

@@ -43,7 +43,7 @@ pub struct Request {
     pub cache_status: Option<CacheStatus>,
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
-    /// The length of a body that came in chunks, once all of it has been buffered.
+    /// The length of the body, once all of it has been buffered. A chunked body has no other.
     pub buffered_length: Option<u64>,
     /// The request's position on its connection, starting at 1.
     pub number: u32,

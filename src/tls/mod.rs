@@ -36,6 +36,6 @@ pub use dynamic::CertificatePaths;
 pub use identity::Identity;
 pub use managed::{CertificateRequest, ManagedCertificate};
 #[cfg(feature = "http3")]
-pub use quic::QuicAcceptor;
+pub use quic::{AnnouncedLimits, QuicAcceptor};
 pub use server::{CertificateSupplier, Terminator};
 pub use ticket_keys::TicketKeys;

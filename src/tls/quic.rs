@@ -31,9 +31,15 @@ pub struct QuicAcceptor {
     pub terminator: Option<Terminator>,
     pub local: IpAddr,
     pub allows_early_data: bool,
-    /// `max_header_size` and `max_streams`, which a client remembers for its early data.
-    pub announced_limits: [u64; 2],
+    pub announced_limits: AnnouncedLimits,
     pub certificate_paths: Box<RenderPaths>,
+}
+
+/// The limits that a client remembers from one connection, and applies to its early data in the next.
+#[derive(Clone, Copy, Debug)]
+pub struct AnnouncedLimits {
+    pub max_header_size: usize,
+    pub max_streams: u32,
 }
 
 /// Fills in the variables in the paths of certificates, for a server name.
@@ -277,13 +283,14 @@ impl ProducesTickets for NoTickets {
 /// must not have lowered them (RFC 9000, section 7.4.1, and RFC 9114, section 7.2.4.2).
 #[derive(Debug)]
 struct SessionsByLimits {
-    limits: [u64; 2],
+    limits: AnnouncedLimits,
     cache: Arc<dyn StoresServerSessions>,
 }
 
 impl SessionsByLimits {
     fn prepend_limits(&self, key: &[u8]) -> Vec<u8> {
-        [self.limits.map(u64::to_be_bytes).as_flattened(), key].concat()
+        let AnnouncedLimits { max_header_size, max_streams } = self.limits;
+        [&max_header_size.to_be_bytes()[..], &max_streams.to_be_bytes(), key].concat()
     }
 }
 
@@ -301,7 +308,7 @@ impl StoresServerSessions for SessionsByLimits {
     }
 
     fn can_cache(&self) -> bool {
-        true
+        self.cache.can_cache()
     }
 }
 

@@ -21,7 +21,7 @@ use super::{
     dynamic::DynamicUpstreams,
     healthy_set::HealthySet,
     pool_state::PoolState,
-    sticky::{SessionTables, Sticky},
+    sticky::{SessionAffinity, SessionTables},
 };
 use crate::{
     config::{
@@ -48,7 +48,7 @@ pub struct Pool {
     pub members: Vec<Member>,
     /// The entries of `upstreams` whose names have no usable address, each with the reason.
     pub unresolved: Vec<(config::Upstream, String)>,
-    pub(super) sticky: Option<Sticky>,
+    pub(super) sticky: Option<SessionAffinity>,
     pub(super) balance: Balance,
     /// Present if `balance` is one of the nginx-compatible hashes.
     pub(super) nginx_hash: Option<nginx::NginxHash>,
@@ -150,7 +150,7 @@ impl Pool {
         }
         if let Some(sticky) = &config.sticky {
             pool.sticky =
-                Some(Sticky::new(sticky, name, &mut pool.members, context.session_tables));
+                Some(SessionAffinity::new(sticky, name, &mut pool.members, context.session_tables));
         }
         pool
     }

@@ -72,6 +72,12 @@ impl Hook for Scripted {
             b"/replace" => {
                 response.replace(http::Response::new(response.status().to_string().into()))
             }
+            b"/cookies" => {
+                for cookie in ["a=1", "b=2"] {
+                    let value = HeaderValue::from_static(cookie);
+                    response.append_header("Set-Cookie", &value).unwrap();
+                }
+            }
             b"/late-panic" => panic!("the hook fails on purpose"),
             _ => assert_eq!(
                 response.remove_header("transfer-encoding"),
@@ -122,6 +128,15 @@ fn a_hook_changes_a_request_before_it_is_routed_and_marks_its_response() {
     );
     assert_eq!((response.header("x-mark"), upstreams[1].requests()), (Some("127.0.0.1"), 1));
     assert_eq!(get(front, "/inner").status(), 404);
+}
+
+#[test]
+fn a_hook_adds_several_lines_of_one_header_to_a_response() {
+    let (front, _upstreams, _server) = hooked();
+    let response = get(front, "/cookies");
+    let cookies = response.headers.iter().filter(|(name, _)| name == "set-cookie");
+    let values: Vec<_> = cookies.map(|(_, value)| value.as_str()).collect();
+    assert_eq!(values, ["a=1", "b=2"]);
 }
 
 #[test]

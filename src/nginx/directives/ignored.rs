@@ -44,7 +44,7 @@ pub const IGNORED: &[Spec] = &[
     spec("log_subrequest", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: subrequests are not logged")),
     spec("rewrite_log uninitialized_variable_warn", HTTP_ANY_IF, Flag, IgnoredUnless(&["off"], "has no effect: rewrites and variables are not logged")),
 
-    spec("status_zone", &[Http, If, ServerIf, Stream], ONE, Ignored("has no effect here; put it into a `server` or a `location`")),
+    spec("status_zone", &[Http, If, ServerIf, Stream], ONE, Ignored("has no effect directly in `http`, `stream` or an `if`; put it into a `server` or a `location`")),
     spec("tcp_nodelay", BOTH, Flag, IgnoredUnless(&["on"], "has no effect: TCP_NODELAY is always on")),
     spec("reset_timedout_connection", HTTP, Flag, IgnoredUnless(&["off"], "has no effect: an idle connection that times out is closed, not reset")),
     spec("keepalive_disable", HTTP, Simple(1..=2), IgnoredUnless(&["none"], "has no effect: keep-alive is offered to every browser")),
@@ -63,7 +63,7 @@ pub const IGNORED: &[Spec] = &[
     spec("if_modified_since", HTTP, ONE, IgnoredUnless(&["exact"], "has no effect: a client gets 304 only if it sends the file's exact date")),
 
     spec(upstream_names!(busy_buffers_size temp_file_write_size), HTTP, ONE, TUNING),
-    spec("proxy_buffer_size", STREAM, ONE, TUNING),
+    spec("proxy_buffer_size", STREAM, ONE, Harmless("is tuning in `stream`, and has no effect there")),
     spec(concat!("proxy_next_upstream_timeout grpc_next_upstream_timeout", cgi_names!(next_upstream_timeout)), BOTH, ONE, IgnoredUnless(&["0"], "has no effect: each attempt gets its full timeouts, however long the earlier ones took")),
     spec("resolver_timeout", UPSTREAMS, ONE, Ignored("has no effect in an `upstream`: each name server has 2 s to answer, and the last known addresses are kept if none does")),
 

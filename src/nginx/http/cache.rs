@@ -20,6 +20,13 @@ use crate::{
 };
 
 impl Translator {
+    /// Reports each `proxy_cache_path` or relative that names no zone, whether or not it is used.
+    pub(super) fn check_cache_paths(&self, http: &Directive) {
+        for path in http.children().iter().filter(|child| child.name.ends_with("_cache_path")) {
+            self.require(keys_zone(path), path, "`keys_zone=NAME:SIZE`");
+        }
+    }
+
     /// Adds the settings `cache` and `slice` for a block that passes requests by `module`.
     pub(super) fn cache_settings(
         &self,
@@ -86,25 +93,16 @@ impl Translator {
     /// that nothing uses is never defined, so its directory need not be writable.
     fn cache_name(&self, cache: &Directive, context: TemplateContext<'_>) -> Option<Template> {
         let name = cache.arg(0);
-        let has_variables = name.contains('$');
         let path_name = format!("{}_path", cache.name);
-        let mut is_defined = false;
         let http = context.scope.top();
-        let named = http.find_labelled(&path_name, name).filter(|_| !has_variables);
-        // Every zone is examined if the name has variables. The same holds for an unknown name,
-        // because its `keys_zone` may be malformed.
-        let candidates = if named.is_some() { named.as_slice() } else { http.own(&path_name) };
-        for path in candidates {
-            let zone = keys_zone(path);
-            let Some((zone_name, size)) = self.require(zone, path, "`keys_zone=NAME:SIZE`") else {
-                continue;
-            };
-            if has_variables || zone_name == name {
-                is_defined = true;
+        let named = http.find_labelled(&path_name, name);
+        let paths = if name.contains('$') { http.own(&path_name) } else { named.as_slice() };
+        for path in paths {
+            if let Some((zone_name, size)) = keys_zone(path) {
                 self.define_cache_zone(path, zone_name, size);
             }
         }
-        if !is_defined {
+        if paths.is_empty() {
             let predicate =
                 format!("names the unknown zone {}; define it with `{path_name}`", quote(name));
             self.error(cache, predicate);

@@ -32,6 +32,7 @@ impl Translator {
         let context = TemplateContext::new(Subsystem::Http, &scope);
         self.define_maps(context);
         self.define_limit_zones(context);
+        self.check_cache_paths(block);
         self.define_acme_issuers(&scope);
         self.define_otel_exporter(&scope);
         let servers = scope.servers();

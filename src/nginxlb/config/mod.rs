@@ -26,7 +26,7 @@ use super::{
 use crate::config::{Admin, Config, ConfigDuration, KeyPath, ListenAddress, Name, UsedBy};
 
 /// A valid config, and what its pods need beside it.
-pub struct Rendered {
+pub struct RenderedConfig {
     pub config: Config,
     pub mounts: BTreeSet<Mount>,
     /// The ports whose lists of upstreams the config refers to.
@@ -43,7 +43,10 @@ struct Origin {
 
 /// Renders and validates one config for all `resources`. If there are several, the names of their
 /// listeners and pools, and their error messages, begin with the resource's name.
-pub fn render(resources: &[&Resource], location: RunLocation) -> Result<Rendered, InvalidSpec> {
+pub fn render(
+    resources: &[&Resource],
+    location: RunLocation,
+) -> Result<RenderedConfig, InvalidSpec> {
     let mut config = Config::default();
     if let (RunLocation::Pod { admin_port }, [resource]) = (location, resources) {
         add_pod_settings(&mut config, resource, admin_port).map_err(InvalidSpec::one)?;
@@ -79,7 +82,11 @@ pub fn render(resources: &[&Resource], location: RunLocation) -> Result<Rendered
         return Err(InvalidSpec::one("spec.loadbalancers: expected at least one entry".to_owned()));
     }
     validate(&config, &origins)?;
-    Ok(Rendered { config, mounts: references.mounts.used, service_ports: references.service_ports })
+    Ok(RenderedConfig {
+        config,
+        mounts: references.mounts.used,
+        service_ports: references.service_ports,
+    })
 }
 
 fn add_pod_settings(

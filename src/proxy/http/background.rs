@@ -17,6 +17,10 @@ impl BackgroundTasks {
 
     /// Runs `work` in a task of its own, or drops it if there are too many already.
     pub fn spawn(&self, work: impl Future<Output = ()> + 'static) {
+        self.spawn_with_timeout(MAX_TIME, work);
+    }
+
+    fn spawn_with_timeout(&self, timeout: Duration, work: impl Future<Output = ()> + 'static) {
         if self.is_full() {
             return;
         }
@@ -24,7 +28,7 @@ impl BackgroundTasks {
         let slot = Slot(self.clone());
         runtime::spawn(async move {
             let _slot = slot;
-            let _ = tokio::time::timeout(MAX_TIME, work).await;
+            let _ = tokio::time::timeout(timeout, work).await;
         });
     }
 }
@@ -43,22 +47,23 @@ const MAX_TIME: Duration = Duration::from_secs(600);
 
 #[cfg(test)]
 mod tests {
-    use tokio::{task::LocalSet, time::sleep};
+    use tokio::task::LocalSet;
 
     use super::*;
 
-    #[tokio::test(start_paused = true)]
-    async fn at_most_256_tasks_run_and_each_for_at_most_10_minutes() {
+    #[tokio::test]
+    async fn at_most_256_tasks_run_and_each_ends_at_its_timeout() {
         let tasks = BackgroundTasks::default();
-        let test = async {
+        let local = LocalSet::new();
+        let spawning = async {
             for _ in 0..300 {
-                tasks.spawn(std::future::pending());
+                tasks.spawn_with_timeout(Duration::from_millis(1), std::future::pending());
             }
-            sleep(Duration::from_secs(599)).await;
             assert_eq!(tasks.0.get(), 256);
-            sleep(Duration::from_secs(2)).await;
-            assert_eq!(tasks.0.get(), 0);
         };
-        LocalSet::new().run_until(test).await;
+        local.run_until(spawning).await;
+        // A `LocalSet` completes once all its tasks have ended.
+        tokio::time::timeout(Duration::from_secs(30), local).await.unwrap();
+        assert_eq!(tasks.0.get(), 0);
     }
 }

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use self::sessions::SessionTable;
 use super::{Member, Pool};
 use crate::{
-    config::{self, Name, StickyMethod, Template},
+    config::{Name, Sticky, StickyMethod, Template},
     session::{
         Session,
         pairs::{Matching, cookie_value},
@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// The session affinity of one generation of a pool.
-pub(super) struct Sticky {
-    config: config::Sticky,
+pub(super) struct SessionAffinity {
+    config: Sticky,
     cookie_name: String,
     /// Maps an ID to indices into `Pool::members`. Several members can have one `route`.
     members_by_id: HashMap<Box<[u8]>, Vec<usize>>,
@@ -62,10 +62,10 @@ impl Pool {
     }
 }
 
-impl Sticky {
+impl SessionAffinity {
     /// Builds the pool's session affinity, and sets `sticky_id` on each of `members`.
     pub(super) fn new(
-        config: &config::Sticky,
+        config: &Sticky,
         pool: &Name,
         members: &mut [Member],
         tables: &SessionTables,
@@ -157,7 +157,7 @@ impl Sticky {
 
 /// Returns an ID that every replica computes alike. Releases must agree too, so it must never
 /// change.
-fn member_id(config: &config::Sticky, pool: &Name, member: &Member) -> String {
+fn member_id(config: &Sticky, pool: &Name, member: &Member) -> String {
     let route = member.config.route.as_ref().map(Name::to_string);
     let address = member.upstream.address.to_string();
     if config.method == StickyMethod::Cookie {
@@ -168,7 +168,7 @@ fn member_id(config: &config::Sticky, pool: &Name, member: &Member) -> String {
 }
 
 /// Hashes `text` with the `secret` of `config`, and returns the first `bytes` in hex.
-fn keyed_hash(config: &config::Sticky, text: &str, bytes: usize) -> String {
+fn keyed_hash(config: &Sticky, text: &str, bytes: usize) -> String {
     let secret = config.secret.as_ref().map_or(&[][..], |secret| secret.expose());
     let keyed = Sha256::new_with_prefix(Sha256::digest(secret));
     hex::encode(&keyed.chain_update(text).finalize()[..bytes])

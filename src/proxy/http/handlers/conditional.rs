@@ -39,7 +39,7 @@ pub fn select(
         if has_changed(request, headers) {
             return Err(StatusCode::PRECONDITION_FAILED.into());
         }
-        if is_cached(request, headers, rule, is_from_cache(context)) {
+        if is_unmodified(context, headers, rule) {
             headers.remove(Header::ContentLength);
             headers.remove(Header::ContentEncoding);
             headers.remove(Header::AcceptRanges);
@@ -66,7 +66,9 @@ fn is_from_cache(context: &RequestContext<'_>) -> bool {
     matches!(context.request().cache_status, Some(Hit | Stale | Updating | Revalidated))
 }
 
-fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince, is_stored: bool) -> bool {
+/// Returns whether the client's copy of the response is still current.
+fn is_unmodified(context: &RequestContext<'_>, response: &Headers, rule: ModifiedSince) -> bool {
+    let request = &context.request().head.headers;
     if request.contains(Header::IfNoneMatch) {
         let own = response.get(Header::Etag).map(opaque_tag);
         return request
@@ -77,7 +79,7 @@ fn is_cached(request: &Headers, response: &Headers, rule: ModifiedSince, is_stor
     let modified = date(response, Header::LastModified);
     match rule {
         ModifiedSince::Exact => modified == Some(since),
-        ModifiedSince::Before if is_stored => {
+        ModifiedSince::Before if is_from_cache(context) => {
             modified.or_else(|| date(response, Header::Date)).is_some_and(|time| time <= since)
         }
         ModifiedSince::Before => modified.is_some_and(|time| time <= since),

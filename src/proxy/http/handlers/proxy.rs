@@ -51,9 +51,8 @@ pub async fn run(
         if settings.request.sends_body { context.body.clone() } else { RequestBody::default() };
     if !body.is_empty() || settings.request.body.is_some() {
         body = Box::pin(prepare_body(context, settings, pool, body)).await?;
-    } else if context.request().head.headers.contains(Header::TransferEncoding) {
-        // An empty chunked body that arrives with the head needs no buffering.
-        context.request_mut().buffered_length = context.body.length();
+    } else {
+        record_body_length(context);
     }
     if let Some(feedback) = context.feedback {
         feedback.ignores_client_abort.set(settings.ignores_client_abort);
@@ -155,13 +154,9 @@ async fn write_body_file(
     if !body.is_replayable() {
         return Err(StatusCode::BAD_GATEWAY.into());
     }
-    let is_chunked = is_chunked(context, body);
     if let Some(mut path) = body.buffer(buffering, &context.listener.directory, timeout).await? {
         path.disable_cleanup(buffering.file == Some(BodyFile::Keep));
         session.set_body_file(path);
-    }
-    if is_chunked {
-        context.request_mut().buffered_length = context.body.length();
     }
     Ok(())
 }
@@ -183,13 +178,10 @@ async fn prepare_body(
         (!has_length && needs_length(pool, settings)) || settings.request.body.is_some();
     let by_default = must_buffer.then(BufferBody::default);
     if let Some(buffering) = settings.request.buffer_body.as_ref().or(by_default.as_ref()) {
-        let is_chunked = is_chunked(context, &body);
         if !body.is_whole() && !context.session().is_explained() {
             body.buffer(buffering, &context.listener.directory, settings.body_timeout).await?;
         }
-        if is_chunked {
-            context.request_mut().buffered_length = body.length();
-        }
+        record_body_length(context);
         if context.session().needs().request_body && !body.is_empty() {
             context.request_mut().body = body.in_memory();
         }
@@ -199,10 +191,13 @@ async fn prepare_body(
     Ok(RequestBody::new(Body::Bytes(text.into()), None))
 }
 
-/// Returns whether the client has sent a body without stating its length. If all of such a body
-/// arrives with the head, `body` knows its length already.
-fn is_chunked(context: &RequestContext<'_>, body: &RequestBody) -> bool {
-    body.length().is_none() || context.request().head.headers.contains(Header::TransferEncoding)
+/// Records the length of the client's body, if it is known by now. A request without a body has no
+/// length, but an empty chunked body has the length 0.
+fn record_body_length(context: &mut RequestContext<'_>) {
+    let headers = &context.request().head.headers;
+    if !context.body.is_empty() || headers.contains(Header::TransferEncoding) {
+        context.request_mut().buffered_length = context.body.length();
+    }
 }
 
 /// Adds the cookie that keeps the client on its upstream.

@@ -141,7 +141,6 @@ impl<'a> Request<'a> {
             return Ok(Bytes::new());
         }
         if !self.body.is_whole() {
-            let is_chunked = self.body.length().is_none();
             let config = &self.listener.config;
             let timeout = config.body_timeout(&config.rules);
             let in_memory = BufferBody {
@@ -153,9 +152,7 @@ impl<'a> Request<'a> {
                 .buffer(&in_memory, &self.listener.directory, timeout)
                 .await
                 .map_err(to_error)?;
-            if is_chunked {
-                self.session.request_mut().buffered_length = self.body.length();
-            }
+            self.session.request_mut().buffered_length = self.body.length();
         }
         self.body.in_memory().ok_or(Error::BodyTooLarge)
     }

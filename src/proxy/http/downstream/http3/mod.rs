@@ -32,7 +32,7 @@ use crate::{
     },
     runtime::{self, TaskGroup, Timer, wake_after_io_poll},
     session::{Connection, ErrorEntry, ErrorKind},
-    tls::QuicAcceptor,
+    tls::{AnnouncedLimits, QuicAcceptor},
     wire::{http3::ErrorCode, proxy_protocol::AddressPair},
 };
 
@@ -207,7 +207,10 @@ fn quic_settings(listener: &WorkerListener, addresses: AddressPair) -> Settings 
         terminator: listener.tls.clone(),
         local: addresses.listener.ip(),
         allows_early_data: http3.early_data,
-        announced_limits: [config.max_header_size() as u64, config.max_streams().into()],
+        announced_limits: AnnouncedLimits {
+            max_header_size: config.max_header_size(),
+            max_streams: config.max_streams(),
+        },
         certificate_paths: Box::new(move |server_name, certificates| {
             let connection = Connection::new(addresses);
             WorkerListener::new(&shared).certificate_paths(connection, server_name, certificates)

@@ -82,7 +82,7 @@ fn gunzip_gives_the_same_body_in_any_pieces_and_fails_if_it_is_cut_short() {
     holds("gunzip", fuzz_checks::gunzip, 1000);
 }
 
-/// This input is no seed, because its variations would take too long.
+/// This input is not a seed, because its variations would take too long.
 #[test]
 fn gunzip_splits_a_highly_compressed_body_into_bounded_frames() {
     let mut encoder = DeflateEncoder::new(Vec::new(), Compression::best());

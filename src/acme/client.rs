@@ -66,7 +66,7 @@ impl Client {
     }
 }
 
-/// Returns a response as instant-acme is to see it, or else the error that it stands for.
+/// Validates a response, and prepares it for instant-acme.
 pub fn check_response(mut parts: response::Parts, body: Bytes) -> Result<BytesResponse, BoxError> {
     let retry_after = clamp_retry_after(&mut parts);
     let status = parts.status;
@@ -80,8 +80,8 @@ pub fn check_response(mut parts: response::Parts, body: Bytes) -> Result<BytesRe
     if !status.is_success() && problem().is_none() {
         return Err(format!("the response was {status}").into());
     }
-    // instant-acme also reads a directory from an array, or from an object with a field that is not
-    // valid JSON. Neither would have its URL checked here.
+    // instant-acme accepts a directory that is an array, or that has a field which `Value` rejects.
+    // Both would bypass the check of `newNonce` below.
     let looks_like_json = matches!(body.trim_ascii_start(), [b'{' | b'[', ..]);
     if looks_like_json && !json.is_object() {
         return Err("the response is not a valid JSON object".into());
@@ -93,8 +93,8 @@ pub fn check_response(mut parts: response::Parts, body: Bytes) -> Result<BytesRe
     Ok(BytesResponse { parts, body: Box::new(body) })
 }
 
-/// Returns whether `field` is text, but not a URL. instant-acme panics if the URL of a directory, or
-/// its `newNonce`, is such a text.
+/// Returns whether `field` is text, but not a URL. instant-acme panics if a directory's URL or
+/// its `newNonce` is not a valid URL.
 pub fn is_invalid_url(field: &Value) -> bool {
     field.as_str().is_some_and(|url| url.parse::<http::Uri>().is_err())
 }

@@ -402,7 +402,7 @@ mod tests {
     const URL: &str = "https://ca.test/";
 
     #[tokio::test]
-    async fn an_order_fails_if_its_certificate_is_not_issued_by_the_deadline() {
+    async fn the_deadline_interrupts_the_wait_for_a_certificate() {
         let new =
             NewAccount { contact: &[], terms_of_service_agreed: true, only_return_existing: false };
         let builder = Account::builder_with_http(Box::new(NeverIssuing));

@@ -37,8 +37,8 @@ impl Failures {
         self.backoff_until.max(self.retry_after)
     }
 
-    /// Returns whether a stored record can be right. A damaged one, or one that was written while
-    /// the clock was far ahead, could hold back orders until the certificate has expired.
+    /// Returns whether a stored record has believable times. A damaged one, or one that was written
+    /// while the clock was far ahead, could hold back orders until the certificate has expired.
     pub fn is_plausible(&self, now: i64) -> bool {
         let latest = now + MAX_CLOCK_SKEW;
         (1..=latest).contains(&self.last) && self.next_order() <= latest + MAX_RETRY_AFTER

@@ -67,11 +67,13 @@ pub struct Key {
 /// Names a place in the cache, and a file in its directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Id {
-    /// The hash of the key's text.
-    text: [u8; 16],
+    text: TextHash,
     /// The hash of the key's qualifier and of the variant.
     rest: [u8; 8],
 }
+
+/// The hash of a key's text, which all its slices and variants share.
+pub(super) type TextHash = [u8; 16];
 
 impl Entry {
     /// Returns roughly how much memory the entry takes.
@@ -131,6 +133,10 @@ impl Key {
 }
 
 impl Id {
+    pub fn text_hash(self) -> TextHash {
+        self.text
+    }
+
     /// Returns one of 65,536 numbers, which depends only on the key's text.
     pub fn bucket(self) -> u16 {
         u16::from_be_bytes([self.text[0], self.text[1]])

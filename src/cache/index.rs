@@ -9,7 +9,10 @@ use std::{
 
 use hashlink::LinkedHashMap;
 
-use super::entry::{Entry, Id};
+use super::{
+    entry::{Entry, Id},
+    outdated::OutdatedKeys,
+};
 use crate::{
     config::{CacheZone, ResponseBuffers, Size},
     limits::BufferQuotas,
@@ -25,15 +28,14 @@ pub(super) struct Index {
     pub fill_quotas: BufferQuotas,
     /// Whether the directory may have files that are not listed here yet.
     is_scanning: bool,
-    /// Each [`Id::bucket`] whose unlisted files may be outdated. Those files are not served, and the
-    /// scan removes them. A collision is harmless: it costs another key a miss.
-    outdated_buckets: foldhash::HashSet<u16>,
+    /// The keys whose unlisted files are not served. The scan removes those files.
+    outdated: OutdatedKeys,
     /// In each table, the entry that was used last is at the back.
     memory: Tier<Arc<Entry>>,
     disk: Tier<CheckedAt>,
     /// How often the responses that are not stored yet have been asked for.
     uses: LinkedHashMap<Id, u32>,
-    /// The files that are to be removed. Together with `disk`, this has at most `max_entries` and
+    /// The files that are to be removed. Together with `disk`, this has at most `max_entries` plus
     /// [`MAX_BACKLOG`] files.
     evicted: VecDeque<Id>,
     latest: Version,
@@ -111,7 +113,7 @@ impl Index {
 
     pub fn end_scan(&mut self) {
         self.is_scanning = false;
-        self.outdated_buckets = foldhash::HashSet::default();
+        self.outdated = OutdatedKeys::default();
     }
 
     pub fn usage(&self) -> Usage {
@@ -129,7 +131,7 @@ impl Index {
         let (found, serial) = match (in_memory, on_disk) {
             (Some((entry, serial)), _) => (Found::InMemory(entry), serial),
             (None, Some(serial)) => (Found::OnDisk, serial),
-            (None, None) if self.is_scanning && !self.may_be_outdated(id) => (Found::OnDisk, 0),
+            (None, None) if self.is_scanning && !self.outdated.contains(id) => (Found::OnDisk, 0),
             (None, None) => (Found::Nowhere, 0),
         };
         (found, Version { serial, ..self.latest_for(id) })
@@ -158,7 +160,7 @@ impl Index {
     pub fn invalidate(&mut self, id: Id) {
         *self.invalidations.entry(id.bucket()).or_default() += 1;
         if self.is_scanning {
-            self.outdated_buckets.insert(id.bucket());
+            self.outdated.insert(id);
         }
         let tiers = [&self.memory.ids, &self.disk.ids];
         let stored = tiers.into_iter().flat_map(|ids| ids.range(id.with_same_text()));
@@ -195,20 +197,16 @@ impl Index {
 
     /// Lists a file from an earlier run, or evicts it if it has been replaced or invalidated since.
     pub fn insert_scanned(&mut self, id: Id, size: u64, now: Instant) {
-        if self.has_file(id) {
+        // The scan empties `evicted` before each file, so this search is short.
+        if self.has_file(id) || self.evicted.contains(&id) {
             return;
         }
         let is_replaced = self.memory.slots.get(&id).is_some_and(|slot| slot.serial != 0);
-        if is_replaced || self.may_be_outdated(id) {
+        if is_replaced || self.outdated.contains(id) {
             self.evicted.push_back(id);
         } else {
             self.insert_on_disk(id, size, None, Version::default(), now);
         }
-    }
-
-    /// Returns whether a file for `id` that is not listed yet may predate its removal.
-    fn may_be_outdated(&self, id: Id) -> bool {
-        self.outdated_buckets.contains(&id.bucket())
     }
 
     pub fn has_file(&self, id: Id) -> bool {
@@ -236,7 +234,7 @@ impl Index {
         if was_listed || (self.is_scanning && !self.is_backlog_full()) {
             self.evicted.push_back(id);
         } else if self.is_scanning {
-            self.outdated_buckets.insert(id.bucket());
+            self.outdated.insert(id);
         }
     }
 
@@ -319,6 +317,6 @@ impl<T> Tier<T> {
 /// Nearly every file system gives a file whole blocks of this size.
 const BLOCK_SIZE: u64 = 4096;
 
-/// While this many evicted files wait for their removal, each new file takes the place of one. A
-/// disk that keeps up has far fewer, so there a client does not have to remove a file.
+/// While this many files wait for their removal, storing a file first removes one of them. A disk
+/// that keeps up never reaches this number.
 const MAX_BACKLOG: usize = 4096;

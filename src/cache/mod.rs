@@ -14,6 +14,7 @@ mod fill;
 mod headers;
 mod index;
 mod lock;
+mod outdated;
 pub mod policy;
 
 use std::{

@@ -357,7 +357,7 @@ impl Listener {
     }
 
     /// Returns the names of all pools that the listener called `name` can send to.
-    pub fn all_pools<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
+    pub fn pool_names<'a>(&'a self, name: &'a Name) -> impl Iterator<Item = &'a Name> {
         self.named_pools().chain(self.inline_pool(name))
     }
 

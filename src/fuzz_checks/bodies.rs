@@ -24,7 +24,7 @@ pub(super) fn in_pieces(body: &[u8], piece_size: usize) -> Response {
 /// Reads a body up to its end or its first error.
 pub(super) fn read(mut body: Body) -> Output {
     let mut output = Output::default();
-    loop {
+    for _ in 0..MAX_POLLS {
         match body.poll_frame(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(Some(Ok(Frame::Data(data)))) => {
                 assert!(!data.is_empty());
@@ -38,7 +38,11 @@ pub(super) fn read(mut body: Body) -> Output {
             Poll::Pending => {}
         }
     }
+    panic!("the body does not end");
 }
+
+/// This is far more than any input needs, even if it arrives one byte at a time.
+const MAX_POLLS: usize = 10_000_000;
 
 struct Pieces {
     unread: Bytes,

@@ -70,8 +70,8 @@ fn decode(body: &[u8], piece_size: usize) -> Output {
 /// The header of a member that has no optional field (RFC 1952, section 2.3).
 const HEADER: &[u8] = &[0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 3];
 
-/// The filter promises about 512 KiB. Deflate expands its 512 bytes at most 1032 times, and a match
-/// may be left over from the step before.
+/// The filter inflates 512 bytes at a time, and deflate expands them at most 1032 times. A match
+/// may also be left over from the step before.
 const MAX_FRAME: usize = 520 << 10;
 
 /// This is several times the window of deflate, and the buffer of the decoder.

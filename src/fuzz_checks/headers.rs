@@ -76,7 +76,7 @@ fn ranges(value: &[u8]) {
     }
 }
 
-/// Checks that a slice is accepted only if its `Content-Range` has exactly the numbers that are due.
+/// Checks that a slice is accepted only if its `Content-Range` has the expected start, end and length.
 fn content_range(value: &[u8]) {
     const SLICE_SIZE: u64 = 1000;
     let text = String::from_utf8_lossy(value);

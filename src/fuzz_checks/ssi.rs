@@ -150,7 +150,7 @@ const MAX_FAILED_INCLUDES: u8 = 3;
 /// Each variable whose value changes with the time has one of these in its name.
 const CLOCKS: &[&str] = &["date", "time", "msec"];
 
-/// This much text fits into a command even if it is all quoted, and may be too long for a regex.
+/// This much text fits into a command even if it is all quoted. It exceeds the limit on a regex.
 const MAX_TEXT: usize = 300;
 
 /// This is deeper than `if` may be nested.

@@ -90,7 +90,7 @@ impl Router {
         let variables = inputs.config.variables_for(listener);
         let needs = Needs::of(inputs.config, listener, &variables);
         let contexts = RouteContexts::new(state, needs);
-        let pools = Pools::new(listener.all_pools(name), inputs.pools);
+        let pools = Pools::new(listener.pool_names(name), inputs.pools);
         let compiler = Compiler {
             listener,
             inputs,

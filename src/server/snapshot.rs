@@ -250,7 +250,7 @@ impl Snapshot {
         let mut next = BTreeMap::new();
         let mut listen_addresses = HashMap::<_, Vec<_>>::new();
         for (name, listener) in loaded.config.named_listeners() {
-            for pool in listener.all_pools(&name).cloned() {
+            for pool in listener.pool_names(&name).cloned() {
                 listen_addresses.entry(pool).or_default().extend(listener.listen.entries());
             }
         }

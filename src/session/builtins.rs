@@ -133,7 +133,7 @@ impl Session {
                 write_bytes(into, self.connection.tls.as_ref()?.variable(variable)?)
             }
             UnreservedBuiltin::Trace(variable) => write_bytes(into, self.trace_variable(variable)?),
-            UnreservedBuiltin::BodyLength => match request?.buffered_length {
+            UnreservedBuiltin::BodyLength => match request?.body_length {
                 Some(length) => write_number(into, length),
                 None => write_number(into, request?.head.headers.content_length().ok()??),
             },

@@ -43,8 +43,8 @@ pub struct Request {
     pub cache_status: Option<CacheStatus>,
     /// The slice that is being fetched. It is boxed because few requests have one.
     pub slice: Option<Box<Range<u64>>>,
-    /// The length of the body, once all of it has been buffered. A chunked body has no other.
-    pub buffered_length: Option<u64>,
+    /// The body's length, once it is known. A chunked body has no `Content-Length` to take it from.
+    pub body_length: Option<u64>,
     /// The request's position on its connection, starting at 1.
     pub number: u32,
     /// The headers of the last response from an upstream, if a template reads any.
@@ -92,7 +92,7 @@ impl Request {
             is_complete: false,
             cache_status: None,
             slice: None,
-            buffered_length: None,
+            body_length: None,
             number,
             upstream_headers: Headers::default(),
             response_headers: Headers::default(),

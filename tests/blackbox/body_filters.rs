@@ -89,10 +89,12 @@ fn an_nginx_conf_runs_includes_and_adds_trailers() {
 #[test]
 fn a_malformed_page_shows_nothing_of_a_false_branch() {
     let nested = "<!--#if expr='a' -->".repeat(16) + &"<!--#endif -->".repeat(16);
-    for hidden in [nested.as_str(), "<!--#echo var='a -->"] {
+    for (hidden, keys) in
+        [(nested.as_str(), "ssi = true"), ("<!--#echo var='a -->", "ssi.silent_errors = true")]
+    {
         let text = format!("a<!--#if expr=\"\" -->{hidden}secret<!--#endif -->");
         let upstream = page("", text.into());
-        let (_balancer, front) = start(&upstream, "ssi.silent_errors = true");
+        let (_balancer, front) = start(&upstream, keys);
         assert_eq!(get(front, "/").text(), "a");
     }
 }

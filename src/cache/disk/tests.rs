@@ -72,7 +72,7 @@ impl Unmanaged {
         assert!(fill.finish().is_none());
     }
 
-    /// Stores an empty response in the way of one that is too large for memory.
+    /// Stores an empty response directly on disk, as a large one would be stored.
     fn store_on_disk(&self, key: &Key) {
         let (_, version) = self.find(key);
         let file = (self.disk.create_temporary().unwrap(), BodySum::default());
@@ -138,7 +138,7 @@ fn the_least_recently_used_file_is_removed_at_max_entries_or_at_the_size_of_the_
 }
 
 #[test]
-fn the_least_recently_used_response_leaves_a_full_memory() {
+fn the_least_recently_used_response_is_evicted_when_memory_is_full() {
     let directory = TempDir::new().unwrap();
     let cache = Unmanaged::scanned(&directory, &[("memory", "64KiB")]);
     for new in (0..100).map(key) {
@@ -236,6 +236,18 @@ fn a_removal_during_the_scan_is_not_lost_while_4096_others_wait() {
     assert_eq!(std::iter::from_fn(|| cache.cache.index.lock().next_evicted()).count(), 4096);
     cache.scan();
     assert_eq!(cache.file_count(), 0);
+}
+
+#[test]
+fn a_file_that_is_removed_just_as_the_scan_finds_it_does_not_come_back() {
+    let directory = directory_with(&[key(0)]);
+    let cache = Unmanaged::unscanned(&directory, &[]);
+    let mut index = cache.cache.index.lock();
+    index.remove(key(0).id());
+    index.insert_scanned(key(0).id(), 1, Instant::now());
+    drop(index);
+    cache.scan();
+    assert_eq!((cache.has(&key(0)), cache.file_count()), (false, 0));
 }
 
 #[test]

@@ -20,7 +20,7 @@ use crate::{
 };
 
 impl Translator {
-    /// Reports each `proxy_cache_path` or relative that names no zone, whether or not it is used.
+    /// Reports each `*_cache_path` without a valid `keys_zone`, whether or not it is used.
     pub(super) fn check_cache_paths(&self, http: &Directive) {
         for path in http.children().iter().filter(|child| child.name.ends_with("_cache_path")) {
             self.require(keys_zone(path), path, "`keys_zone=NAME:SIZE`");

@@ -63,16 +63,16 @@ fn a_head_over_max_header_size_gets_431_before_all_of_it_has_arrived() {
 
 #[test]
 fn trailers_over_max_header_size_get_400() {
-    let upstream = HttpUpstream::named("a");
+    let upstream = HttpUpstream::named("served");
     let edge = Edge::start(upstream.address, "http3 = true\nmax_header_size = '8KiB'");
     run(async {
         let quic = edge.connector().raw(edge.front).await;
         // Each line is `x: 1`, which counts as 34 bytes.
-        for (lines, is_refused) in [(200, false), (2500, true)] {
+        for (lines, expected) in [(240, "served"), (241, "400 Bad"), (2500, "400 Bad")] {
             let trailers = headers_frame(&[&b"\0\0"[..], &b"\x21x\x011".repeat(lines)].concat());
             let request = [&raw_head(b"")[..], b"\x00\x02ab", &trailers].concat();
             let answer = raw_exchange(&quic, &request).await.unwrap();
-            assert_eq!(answer.contains("400 Bad Request"), is_refused, "{answer}");
+            assert!(answer.contains(expected), "{lines} lines: {answer}");
         }
     });
 }

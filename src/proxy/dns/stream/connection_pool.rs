@@ -245,7 +245,8 @@ mod tests {
     }
 
     #[test]
-    fn after_10_s_without_a_reply_a_connection_takes_no_query_and_closes_once_its_own_time_out() {
+    fn after_10_s_without_a_reply_a_connection_takes_no_query_and_closes_once_its_queries_time_out()
+    {
         let mut connections = Connections::new();
         let timeout = Duration::from_secs(30);
         let began = connections.now;

@@ -196,7 +196,7 @@ async fn prepare_body(
 fn record_body_length(context: &mut RequestContext<'_>) {
     let headers = &context.request().head.headers;
     if !context.body.is_empty() || headers.contains(Header::TransferEncoding) {
-        context.request_mut().buffered_length = context.body.length();
+        context.request_mut().body_length = context.body.length();
     }
 }
 

@@ -152,7 +152,7 @@ impl<'a> Request<'a> {
                 .buffer(&in_memory, &self.listener.directory, timeout)
                 .await
                 .map_err(to_error)?;
-            self.session.request_mut().buffered_length = self.body.length();
+            self.session.request_mut().body_length = self.body.length();
         }
         self.body.in_memory().ok_or(Error::BodyTooLarge)
     }

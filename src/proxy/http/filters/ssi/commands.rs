@@ -23,7 +23,7 @@ pub struct Interpreter {
     inclusion: Inclusion,
     /// The `if` commands that are open, the innermost last.
     branches: Vec<Branch>,
-    /// How many more are open, which were nested too deeply.
+    /// The number of open `if` commands beyond [`MAX_NESTED_IFS`].
     excess_ifs: usize,
     blocks: HashMap<Vec<u8>, Rc<[u8]>>,
     /// The `block` that is being read: its name, and its text so far.
@@ -166,8 +166,9 @@ impl Interpreter {
         // An `if` that is too deep shows neither of its branches. It still has its own `endif`,
         // which must not end an outer branch.
         if command.name == "if" && self.branches.len() == MAX_NESTED_IFS {
+            let is_shown = self.is_shown();
             self.excess_ifs += 1;
-            return Err("`if` is nested too deeply");
+            return if is_shown { Err("`if` is nested too deeply") } else { Ok(()) };
         }
         if self.excess_ifs > 0 {
             if command.name == "endif" {

@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::StatusCode;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
-use super::requests;
+use super::{links_and_cookies, requests};
 use crate::{
     cache::{
         UnixMillis,
@@ -40,6 +40,8 @@ pub fn headers(bytes: &[u8]) {
         query_and_cookie(field.value());
         forwarded_for(&mut transaction.session, field.value());
         referer(&mut transaction.session, field.value());
+        links_and_cookies::secure_link(&mut transaction.session, field.value());
+        links_and_cookies::set_cookie(&transaction.session, field.value());
     }
     for policy in [CachePolicy::Rfc9111, CachePolicy::Nginx] {
         caching(&head, &Caching { policy, ..Caching::default() });

@@ -24,6 +24,7 @@ mod headers;
 mod http1;
 #[cfg(feature = "http3")]
 mod http3;
+mod links_and_cookies;
 mod requests;
 mod responses;
 mod ssi;

@@ -47,7 +47,9 @@ pub use {
     codings::weight as coding_weight,
     context::RequestContext,
     filters::{gunzip::apply as apply_gunzip, ssi::apply as apply_ssi, sub_filter::Replacer},
-    handlers::{ranges::parse as parse_ranges, slices::whole_length},
+    handlers::{
+        proxy_rewrite::rewrite_cookie, ranges::parse as parse_ranges, slices::whole_length,
+    },
     response::Response,
     subrequest::{Subrequest, SubrequestFuture},
     transaction::Transaction,

@@ -13,7 +13,7 @@ mod listing;
 pub mod php;
 pub mod proxy;
 mod proxy_request;
-mod proxy_rewrite;
+pub mod proxy_rewrite;
 pub mod ranges;
 pub mod respond;
 pub mod slices;

@@ -68,7 +68,7 @@ fn attribute(session: &Session, template: &Template) -> Vec<u8> {
     text
 }
 
-fn rewrite_cookie(rules: &CookieRules, cookie: &[u8], session: &Session) -> Vec<u8> {
+pub fn rewrite_cookie(rules: &CookieRules, cookie: &[u8], session: &Session) -> Vec<u8> {
     let mut parts = split_cookie(cookie).filter(|part| !part.trimmed().is_empty());
     let pair = parts.next().unwrap_or_default();
     let flags = rules.flags.iter().find(|flags| {

@@ -302,6 +302,20 @@ fn a_response_over_1_mib_fails_its_request() {
 }
 
 #[test]
+fn an_order_with_more_authorizations_than_hosts_fails() {
+    let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());
+    let url = format!("https://{}/order", authority.server.address);
+    let order = json!({ "status": "pending", "authorizations": [url, url], "finalize": url });
+    let response = format!("HTTP/1.1 201 Created\r\nLocation: {url}\r\n\r\n{order}");
+    authority.state.lock().unwrap().next_response.insert("/new-order", response);
+    let certificate = await_error(&authority.balancer(&state, free_address()));
+    assert_eq!(
+        certificate["error"],
+        "the ACME server asks for more authorizations than there are hosts"
+    );
+}
+
+#[test]
 fn a_failed_request_for_an_issued_certificate_causes_no_second_order() {
     for path in ["/finalize", "/chain"] {
         let (authority, state) = (Scripted::start(), tempfile::tempdir().unwrap());

@@ -1,7 +1,8 @@
 //! The response cache.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, BufReader, Read, Write},
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::{
@@ -176,6 +177,42 @@ fn the_directory_stays_within_its_limit() {
         assert_eq!(get(front, &format!("/{page}")).body, noise(100 << 10));
     }
     until("old files are removed", || (1..=10).contains(&stored_files(directory.path()).len()));
+}
+
+#[test]
+fn a_response_is_not_stored_while_unfinished_ones_take_up_the_caches_memory() {
+    const LENGTH: usize = 64 << 10;
+    let (gate, opened) = mpsc::channel::<()>();
+    let opened = Mutex::new(opened);
+    let upstream = TcpUpstream::scripted(move |mut stream| {
+        let request = Message::read(&mut BufReader::new(&stream))?;
+        let head = format!("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {LENGTH}");
+        write!(stream, "{head}\r\n\r\n{}", "a".repeat(LENGTH - 1))?;
+        if request.second_word() != "/complete" {
+            let _ = opened.lock().unwrap().recv();
+        }
+        stream.write_all(b"a")
+    });
+    let front = free_address();
+    let _balancer = Balancer::start(&format!(
+        "{}cache = {{ name = 'pages', ttl = '1m' }}\n\
+         response_headers.set = {{ X-Cache = '$cache_status' }}\n\
+         [cache.pages]\nmemory = '1MiB'",
+        listener("http", front, &[upstream.address])
+    ));
+    let start_download = |number| {
+        let mut client = HttpClient::connect(front);
+        client.write(format!("GET /{number} HTTP/1.1\r\nHost: test\r\n\r\n"));
+        Message::read_head(&mut client.0).unwrap();
+        client.0.read_exact(&mut vec![0; LENGTH - 1]).unwrap();
+        client
+    };
+    let _unfinished: Vec<_> = (0..16).map(start_download).collect();
+    let is_hit = || get(front, "/complete").header("x-cache") == Some("HIT");
+    assert_eq!([is_hit(), is_hit()], [false, false]);
+
+    drop(gate);
+    until("the response is stored", is_hit);
 }
 
 #[test]

@@ -276,6 +276,19 @@ mod tests {
         assert_eq!(parse_forwarded(&[]), None);
     }
 
+    #[tokio::test]
+    async fn an_inbox_that_is_not_read_refuses_further_datagrams() {
+        let bound: SocketAddr = "192.0.2.1:443".parse().unwrap();
+        let [forwarder, owner] = [(); 2].map(|()| Inbox::new(bound).unwrap());
+        let id = owner.route.key.id_for([0; NONCE_LENGTH]);
+        let datagram = [&[0x40][..], &id, &[0; 1200]].concat();
+        let path = Path::new("192.0.2.2:7".parse().unwrap(), bound.ip());
+        // Linux doubles the buffer's 4 MiB to allow for its own overhead.
+        let attempts = (8 << 20) / datagram.len();
+        let refusal = (0..attempts).find_map(|_| forwarder.forward(path, &datagram).unwrap().err());
+        assert_eq!(refusal.unwrap().kind(), io::ErrorKind::WouldBlock);
+    }
+
     #[test]
     fn only_its_own_key_recognises_an_id_in_either_form_of_header() {
         let id = RouteKey([1; 16]).generate_cid();

@@ -67,6 +67,20 @@ fn an_upstream_that_is_down_or_drained_stays_so() {
 }
 
 #[test]
+fn an_admin_request_that_never_ends_does_not_hold_up_an_upgrade() {
+    let upstream = HttpUpstream::named("a");
+    let mut running = with_token(&listener("http", free_address(), &[upstream.address]));
+    let mut tail = HttpClient::connect(running.balancer.admin);
+    tail.write(format!(
+        "GET /tail HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n\r\n"
+    ));
+    assert_eq!(Message::read_head(&mut tail.0).unwrap().status(), 200);
+    running.upgrade();
+    running.await_old_processes();
+    assert_eq!(running.balancer.upstream(upstream.address)["state"], "up");
+}
+
+#[test]
 fn an_ejection_goes_on_in_the_new_process_and_ends_there() {
     let (upstream, dead, front) = (TcpUpstream::named("a"), free_address(), free_address());
     let config = |eject_for| {

@@ -32,8 +32,8 @@ fn counter() -> HttpUpstream {
     })
 }
 
-fn config(front: SocketAddr, upstream: &HttpUpstream, settings: &str, zone: &str) -> String {
-    let listener = listener("http", front, &[upstream.address]);
+fn config(front: SocketAddr, upstream: SocketAddr, settings: &str, zone: &str) -> String {
+    let listener = listener("http", front, &[upstream]);
     format!(
         "{listener}cache.name = 'pages'\nresponse_headers.set = {{ X-Cache = '$cache_status' }}\n\
          {settings}\n[cache.pages]\n{zone}\n"
@@ -42,7 +42,7 @@ fn config(front: SocketAddr, upstream: &HttpUpstream, settings: &str, zone: &str
 
 fn start(upstream: &HttpUpstream, settings: &str) -> (Balancer, SocketAddr) {
     let front = free_address();
-    (Balancer::start(&config(front, upstream, settings, "")), front)
+    (Balancer::start(&config(front, upstream.address, settings, "")), front)
 }
 
 /// Returns the cache status and the body of a response.
@@ -68,7 +68,7 @@ fn a_fresh_response_is_reused_also_for_a_range_and_after_a_reload() {
     assert_eq!(fetch(front, "/a", ""), "HIT 0001");
     assert_eq!(fetch(front, "/a", "Range: bytes=2-\r\n"), "HIT 01");
     assert_eq!(fetch(front, "/a", "Host: other\r\n"), "MISS 0002");
-    balancer.reload(&config(front, &upstream, "gzip = true", ""));
+    balancer.reload(&config(front, upstream.address, "gzip = true", ""));
     assert_eq!(fetch(front, "/a", ""), "HIT 0001");
     assert_eq!(balancer.metric("evenkeel_cache_entries"), 2);
 }
@@ -146,7 +146,7 @@ fn many_requests_for_a_missing_response_cause_one_fetch() {
 fn responses_survive_a_restart_and_a_damaged_file_is_a_miss() {
     let (upstream, front, directory) = (counter(), free_address(), tempfile::tempdir().unwrap());
     let zone = format!("directory = '{}'", directory.path().display());
-    let config = config(front, &upstream, "", &zone);
+    let config = config(front, upstream.address, "", &zone);
     let balancer = Balancer::start(&config);
     assert_eq!(fetch(front, "/", ""), "MISS 0001");
     until("the response is on disk", || stored_files(directory.path()).len() == 1);
@@ -172,7 +172,7 @@ fn the_directory_stays_within_its_limit() {
     let (front, directory) = (free_address(), tempfile::tempdir().unwrap());
     let zone =
         format!("directory = '{}'\ndisk = '1MiB'\nmemory = '0B'", directory.path().display());
-    let _balancer = Balancer::start(&config(front, &upstream, "cache.ttl = '1m'", &zone));
+    let _balancer = Balancer::start(&config(front, upstream.address, "cache.ttl = '1m'", &zone));
     for page in 0..40 {
         assert_eq!(get(front, &format!("/{page}")).body, noise(100 << 10));
     }
@@ -194,12 +194,8 @@ fn a_response_is_not_stored_while_unfinished_ones_take_up_the_caches_memory() {
         stream.write_all(b"a")
     });
     let front = free_address();
-    let _balancer = Balancer::start(&format!(
-        "{}cache = {{ name = 'pages', ttl = '1m' }}\n\
-         response_headers.set = {{ X-Cache = '$cache_status' }}\n\
-         [cache.pages]\nmemory = '1MiB'",
-        listener("http", front, &[upstream.address])
-    ));
+    let config = config(front, upstream.address, "cache.ttl = '1m'", "memory = '1MiB'");
+    let _balancer = Balancer::start(&config);
     let start_download = |number| {
         let mut client = HttpClient::connect(front);
         client.write(format!("GET /{number} HTTP/1.1\r\nHost: test\r\n\r\n"));
@@ -218,7 +214,7 @@ fn a_response_is_not_stored_while_unfinished_ones_take_up_the_caches_memory() {
 #[test]
 fn a_purge_needs_the_token_and_removes_only_what_it_names() {
     let (upstream, front) = (counter(), free_address());
-    let config = config(front, &upstream, "", "");
+    let config = config(front, upstream.address, "", "");
     let launch = Launch::new();
     fs::write(launch.directory.path().join("token"), "a-long-secret-token").unwrap();
     let balancer = launch.start(&format!("admin.token_file = 'token'\n{config}"));
@@ -382,7 +378,7 @@ fn a_304_with_another_etag_causes_a_whole_fetch() {
     // The limit shows that the 304 gives its place back before the second fetch.
     let plain = format!("\"{}\"", upstream.address);
     let limited = format!("{{ address = {plain}, max_conns = 1 }}");
-    let config = config(front, &upstream, "", "");
+    let config = config(front, upstream.address, "", "");
     let _balancer = Balancer::start(&config.replace(&plain, &limited));
     fetch(front, "/", TAGGED);
     assert_eq!(fetch(front, "/", &confirmed_with("ETag: \"2\"")), "EXPIRED 0003");

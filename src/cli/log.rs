@@ -34,7 +34,7 @@ pub fn install(logs: &[ErrorLog]) {
     log_panics(flush);
 }
 
-/// Replaces the destinations of the log. One that cannot be opened is replaced by stderr.
+/// Replaces the destinations of the log. If a destination cannot be opened, its lines go to stderr.
 pub fn configure(logs: &[ErrorLog]) {
     let mut open = process_log().to_vec();
     let mut loggers = Vec::new();
@@ -83,7 +83,8 @@ pub fn rejected_config(report: &Report) {
     }
 }
 
-/// Logs the error that has ended the command, unless the caller prints it where the log goes.
+/// Logs the error that has ended the command to every destination except stderr. The caller prints
+/// the error to stderr.
 pub fn log_fatal_error(error: &dyn fmt::Display) {
     let record = Record::new(LogLevel::Emerg.into(), error.to_string());
     for logger in process_log().iter().filter(|logger| !is_on_stderr(logger)) {
@@ -92,7 +93,7 @@ pub fn log_fatal_error(error: &dyn fmt::Display) {
 }
 
 /// Prints the error that has ended the command to stderr, after the lines that are queued for it.
-/// If it is about a config, its `report` is printed with the source lines.
+/// For an error in a config, this prints `report`, which quotes the config's lines.
 pub fn print_final_error(error: &dyn fmt::Display, report: Option<&Report>) {
     let message = match report {
         Some(report) => report.render(style()) + "\n",
@@ -115,7 +116,8 @@ fn flush(timeout: Duration) {
     LogSinkHandle::flush_all(&handles, Instant::now() + timeout);
 }
 
-/// Returns the logger for `log`. It shares the sink of one of `open` that has the same destination.
+/// Returns the logger for `log`. If a logger in `open` has the same destination, the two loggers
+/// share a sink.
 fn open_logger(log: &ErrorLog, open: &[ErrorLogger]) -> io::Result<ErrorLogger> {
     let target = LogTarget::of_main_error_log(log);
     let style = if target == LogTarget::Stderr { style() } else { Style::Plain };
@@ -149,8 +151,8 @@ fn style() -> Style {
 struct ProcessLog;
 
 impl Subscriber for ProcessLog {
-    /// Dependencies are left out. They log single frames and packets, at any level and without a
-    /// rate limit.
+    /// Ignores the events of other crates. Those crates log single frames and packets, at any level
+    /// and without a rate limit.
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event()
             && metadata.target().starts_with("evenkeel")
